@@ -1,0 +1,63 @@
+"""The one way in which data files are opened, and the folders to which a shared daemon confines that."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable
+
+from loaderd.protocol.errors import DataError
+
+_roots: tuple[str, ...] = ()  # each with a trailing slash; none in a process that may read anywhere
+
+
+def confine(roots: Iterable[str]) -> None:
+    """From now on this process reads only what resolves under one of `roots`."""
+    global _roots
+    _roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
+
+
+def is_confined() -> bool:
+    return bool(_roots)
+
+
+def check_allowed(path: str) -> None:
+    """For folders, and for files that a library opens itself."""
+    if _roots:
+        _check_resolved(path, os.path.realpath(path))
+
+
+def open_file(path: str) -> tuple[int, os.stat_result]:
+    """A descriptor of a regular file, and its status. The caller closes it."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the open
+    except OSError as error:
+        check_allowed(path)
+        raise unreachable(path, error) from None
+    try:
+        if _roots:
+            _check_resolved(path, os.readlink(f"/proc/self/fd/{fd}"))
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(path, "it is not a regular file", "Narrow the pattern so that it matches only data files")
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd, status
+
+
+def unreachable(path: str, error: OSError) -> DataError:
+    if isinstance(error, FileNotFoundError) and os.path.islink(path):
+        return DataError(path, f"it is a link to {os.readlink(path)}, which does not exist", "Fetch the link's target")
+    if isinstance(error, FileNotFoundError):
+        return DataError(path, "the file does not exist", "Restore it, or declare the dataset without it")
+    return DataError(path, f"it cannot be read: {error.strerror}", "Check its permissions and its file system")
+
+
+def _check_resolved(path: str, resolved: str) -> None:
+    if not (resolved + "/").startswith(_roots):
+        raise DataError(
+            path,
+            f"it lies outside the folders that this daemon serves ({', '.join(_roots)})",
+            "Start the daemon with a --root that contains it",
+        )

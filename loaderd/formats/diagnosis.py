@@ -1,0 +1,49 @@
+"""Say why a file cannot be read, in its user's terms. Libraries often name the wrong cause."""
+
+from __future__ import annotations
+
+import os
+
+from loaderd.formats.access import open_file
+from loaderd.protocol.errors import DataError
+
+_FETCH_AGAIN = "Copy, download or write it again"
+_IMPOSTORS = (
+    (b"version https://git-lfs", "it is a Git LFS pointer, not the data", "Run 'git lfs pull' in its repository"),
+    (b"/annex/objects/", "it is a git-annex pointer, not the data", "Run 'git annex get' in its repository"),
+    (b"\x00\x05\x16\x07", "it is a macOS resource fork, not the data", "Delete it, or narrow the pattern"),
+    (b"<!doctype html", "it is a web page, not the data", "Download it again, and check for a login page"),
+    (b"<html", "it is a web page, not the data", "Download it again, and check for a login page"),
+)
+_OTHER_FORMATS = (
+    (b"\x93NUMPY", "a .npy file", "Read it with ld.npy"),
+    (b"\x89HDF\r\n", "an HDF5 file", "Read it with ld.h5"),
+    (b"MATLAB 7.3", "an HDF5 file", "Read it with ld.h5"),
+    (b"MATLAB 5.0", "a MATLAB file older than v7.3", "Save it again with -v7.3, and read it with ld.h5"),
+    (b"PK\x03\x04", "a zip archive", "Read a .npz file with ld.npz and a PyTorch file with ld.pt, or unpack it"),
+    (b"\x1f\x8b", "gzip-compressed", "Decompress it first"),
+)
+
+
+def diagnose(path: str, key: str, description: str, error: Exception) -> DataError:
+    """The DataError for an `error` that was raised while `path` was read as `description`."""
+    try:
+        fd, _ = open_file(path)
+    except DataError as unreadable:
+        return unreadable
+    try:
+        head = os.pread(fd, 64, 0)
+    except OSError as failure:
+        return DataError(path, f"it cannot be read: {failure.strerror}", "Check its disk and its file system", key)
+    finally:
+        os.close(fd)
+    if not head:
+        return DataError(path, "the file is empty", _FETCH_AGAIN, key)
+    for start, cause, remedy in _IMPOSTORS:
+        if head.lstrip().lower().startswith(start):
+            return DataError(path, cause, remedy, key)
+    cause = f"it cannot be read as {description} ({str(error).rstrip('.') or type(error).__name__})"
+    for start, looks_like, remedy in _OTHER_FORMATS:
+        if head.startswith(start) and looks_like not in description:
+            return DataError(path, f"it is {looks_like}, so {cause}", remedy, key)
+    return DataError(path, cause, f"It is damaged, truncated or of another format. {_FETCH_AGAIN}", key)

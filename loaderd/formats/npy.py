@@ -1,0 +1,68 @@
+"""NumPy's .npy files: a text header, then the array as plain bytes."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from loaderd.formats.source import Layout, Source, Stored, fortran_strides
+from loaderd.protocol.declaration import Key
+
+MAGIC = b"\x93NUMPY"
+HEADER_LIMIT = 2**20  # far above np.load's own 10,000, and still quick to parse
+# By major version: the bytes that hold the header's length, and its encoding.
+_VERSIONS = {1: (2, "latin1"), 2: (4, "latin1"), 3: (4, "utf8")}
+_PYTHON2_LONG = re.compile(r"""('[^']*'|"[^"]*")|(?<=\d)L""")
+
+
+class NpySource(Source):
+    description = "a .npy file"
+    scanned = False
+    header_decides = True
+
+    def open(self) -> None:
+        self._layout, self._offset = read_header(lambda size: os.pread(self.fd, size, 0))
+
+    def locate(self, key: Key) -> Stored:
+        assert self._layout.dtype is not None
+        if self._layout.dtype.hasobject:
+            raise self.error("it holds pickled Python objects", "Save it as an array of numbers or strings")
+        return self.plain(self._layout, self._offset)
+
+
+def read_header(first_bytes: Callable[[int], bytes]) -> tuple[Layout, int]:
+    """The layout and the offset of the data, given a function that returns up to so many of the first bytes."""
+    head = first_bytes(128)
+    if not head.startswith(MAGIC):
+        raise ValueError("it does not begin like one")
+    if len(head) < 12:
+        raise ValueError("it is truncated inside its header")
+    if head[6] not in _VERSIONS or head[7]:
+        raise ValueError(f"its format version {head[6]}.{head[7]} is unknown")
+    width, encoding = _VERSIONS[head[6]]
+    end = 8 + width + int.from_bytes(head[8 : 8 + width], "little")
+    if end > HEADER_LIMIT:
+        raise ValueError(f"its header claims {end:,} bytes, over the limit of {HEADER_LIMIT:,}")
+    if end > len(head) and end > len(head := first_bytes(end)):
+        raise ValueError("it is truncated inside its header")
+    return _parse(head[8 + width : end].decode(encoding)), end
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> Layout:
+    """NumPy's own header readers are not used: the public ones lack version 3, and warn about Python 2 files."""
+    header = ast.literal_eval(_PYTHON2_LONG.sub(lambda found: found[1] or "", text).strip())
+    if not isinstance(header, dict) or header.keys() != {"descr", "fortran_order", "shape"}:
+        raise ValueError("its header lacks the usual keys")
+    shape, fortran = header["shape"], header["fortran_order"]
+    if not isinstance(shape, tuple) or not all(type(n) is int and n >= 0 for n in shape) or type(fortran) is not bool:
+        raise ValueError(f"its header has the invalid shape {shape!r} or order {fortran!r}")
+    dtype = np.lib.format.descr_to_dtype(header["descr"])
+    if dtype.subdtype:
+        raise ValueError(f"its header has the invalid type {dtype}")
+    return Layout(dtype, shape, fortran_strides(shape, dtype.itemsize) if fortran and len(shape) > 1 else None)

@@ -1,0 +1,134 @@
+"""The interface of a format: where a file's arrays lie, and how to decode those that are not plain bytes."""
+
+from __future__ import annotations
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from loaderd.formats.access import open_file
+from loaderd.protocol.declaration import Key
+from loaderd.protocol.errors import DataError
+from loaderd.protocol.machine import format_bytes
+
+# One slice for each axis, with explicit bounds inside the array and a positive step.
+Region = tuple[slice, ...]
+
+# No single value is decoded, inflated or unpickled beyond this size: a few bytes of header can claim terabytes.
+DECODED_LIMIT = 8 * 2**30
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The type and shape of a stored value."""
+
+    dtype: np.dtype | None  # None for what is no array: a list, a dict, None
+    shape: tuple[int, ...] = ()  # (length,) for a list
+    strides: tuple[int, ...] | None = None  # in bytes and never negative; None in C order
+    chunks: tuple[int, ...] | None = None  # the unit of decoding, where part of a value can be decoded alone
+    rate: int = 0  # the frames a second of audio that is not resampled; a field's files must agree on it
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.dtype is None else math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        assert self.dtype is not None
+        return self.strides or c_strides(self.shape, self.dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a value lies. With neither `offset` nor `held`, only `Source.read` can get it."""
+
+    layout: Layout
+    offset: int | None = None  # the file holds the array as plain bytes from here on
+    held: np.ndarray | None = None  # the array itself, where finding it meant decoding it; the index keeps it
+
+
+class Source(ABC):
+    """An open file of one format. Callers work inside `reading`, which turns any exception into a DataError."""
+
+    description: ClassVar[str]  # completes "cannot be read as ..."
+    # Whether the index locates every value ahead of time. False where a header is as cheap to check while reading.
+    scanned: ClassVar[bool] = True
+    # Whether two files that agree on the bytes before an array's offset agree on its layout.
+    header_decides: ClassVar[bool] = False
+
+    def __init__(self, path: str, options: Mapping[str, Any]) -> None:
+        self.path, self.options = path, options
+        self.self_contained = True  # False once a value proves to depend on another file: it is then not cached
+        self.retained_bytes = 0  # decoded data kept for later reads; a worker closes sources to bound the total
+        self.fd, self.status = open_file(path)
+        try:
+            self.open()
+        except BaseException:
+            os.close(self.fd)
+            raise
+
+    @abstractmethod
+    def open(self) -> None:
+        """Check that `fd` holds this format, and read what describes the whole file."""
+
+    def children(self, group: Key) -> Iterable[str]:
+        """The names directly below `group`; none if that is absent or no container."""
+        return ()
+
+    @abstractmethod
+    def locate(self, key: Key) -> Stored | None:
+        """Where the value at `key` lies, or None if there is none."""
+
+    def read(self, key: Key, region: Region) -> Any:
+        """A located value through the format's library: that region of an array, or the whole of anything else."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def plain(self, layout: Layout, offset: int, key: Key = ()) -> Stored:
+        """A plain byte range, checked against the size of the file."""
+        assert layout.dtype is not None
+        end = offset + span(layout.shape, layout.byte_strides, layout.dtype.itemsize)
+        if end > self.status.st_size:
+            raise truncated(self.path, self.status.st_size, end, key)
+        return Stored(layout, offset)
+
+    def check_decoded_size(self, size: int, key: Key = ()) -> None:
+        """Call before allocating what a header asks for."""
+        if size > DECODED_LIMIT:
+            raise self.error(
+                f"decoding it would take {format_bytes(size)}, over the limit of {format_bytes(DECODED_LIMIT)}",
+                "If the file is sound, store it uncompressed or in smaller pieces",
+                key,
+            )
+
+    def error(self, cause: str, remedy: str, key: Key = ()) -> DataError:
+        return DataError(self.path, cause, remedy, "/".join(key))
+
+
+def truncated(path: str, size: int, needed: int, key: Key = ()) -> DataError:
+    return DataError(
+        path,
+        f"the file is truncated: it has {size:,} bytes, but its header declares {needed:,}",
+        "Copy, download or write it again",
+        "/".join(key),
+    )
+
+
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def fortran_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return c_strides(shape[::-1], itemsize)[::-1]
+
+
+def span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
+    """The bytes from an array's first element to the end of its last."""
+    return 0 if 0 in shape else itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))

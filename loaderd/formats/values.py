@@ -1,0 +1,118 @@
+"""From what a file stores to what a user receives: casts that lose nothing, and one form for each kind of value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from loaderd.protocol.dtypes import is_number
+
+
+class CastError(ValueError):
+    """A value does not fit the dtype that was asked for. The caller knows its path."""
+
+
+def is_array_type(dtype: np.dtype) -> bool:
+    """Whether values of this type arrive as arrays, and not as lists or dicts."""
+    return is_number(dtype) or dtype.kind in "mM"
+
+
+def delivered(value: Any, dtype: np.dtype | None = None) -> Any:
+    """Numbers as C-contiguous native arrays or NumPy scalars, strings as lists, compound types as dicts."""
+    if isinstance(value, dict):
+        return {name: delivered(item, dtype) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        if dtype is not None and not any(isinstance(item, list | tuple | dict | np.ndarray) for item in value):
+            return delivered(np.array(value), dtype)
+        items = [delivered(item, dtype) if dtype is not None or _is_nested(item) else item for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, np.ndarray | np.generic | bool | int | float | complex):
+        return _delivered_array(np.asarray(value), dtype)
+    if dtype is not None and isinstance(value, str | bytes):
+        return _delivered_array(np.array(value), dtype)
+    return value
+
+
+def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Never rescales. Floats may be rounded; nothing may overflow, and no fraction may be dropped."""
+    if array.dtype.kind in "SU" or dtype.kind in "SU":
+        return _cast_text(array, dtype)
+    try:
+        with np.errstate(all="ignore"):
+            if np.can_cast(array.dtype, dtype):
+                return array.astype(dtype, copy=False)
+            result = (array.real if array.dtype.kind == "c" and dtype.kind != "c" else array).astype(dtype)
+            wrong = _misfits(array, result)
+    except (TypeError, ValueError) as error:
+        raise CastError(f"{array.dtype} cannot be cast to {dtype}: {error}") from None
+    if wrong.any():
+        raise CastError(f"the value {array[wrong].flat[0]} does not fit {dtype}")
+    return result
+
+
+def _misfits(array: np.ndarray, result: np.ndarray) -> np.ndarray:
+    if result.dtype.kind in "biu" or array.dtype.kind in "mM":
+        wrong = result.astype(array.dtype) != array
+        if array.dtype.kind in "mM":
+            return np.asarray(wrong & ~np.isnat(array))
+        if array.dtype.kind in "iu":  # a round trip hides a change of sign
+            return np.asarray(wrong | ((result < 0) != (array < 0)))
+        if result.dtype.kind != "b":  # some processors saturate, and the round trip hides that too
+            wrong |= array.real.astype(np.float64) >= float(np.iinfo(result.dtype).max + 1)
+        return np.asarray(wrong)
+    wrong = ~np.isfinite(result)
+    if wrong.any():
+        wrong &= np.isfinite(array)
+    if array.dtype.kind == "c" and result.dtype.kind != "c":
+        wrong |= array.imag != 0
+    return np.asarray(wrong)
+
+
+def _cast_text(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    try:
+        text = np.char.decode(array) if array.dtype.kind == "S" and dtype.kind != "S" else array
+        if dtype.kind in "SU":
+            text = np.char.encode(text) if text.dtype.kind == "U" and dtype.kind == "S" else text
+            return text.astype(dtype.kind)
+        if dtype.kind in "mM":
+            return cast(text.astype(dtype.kind + "8"), dtype)
+    except ValueError as error:
+        raise CastError(f"the text cannot be cast to {dtype}: {error}") from None
+    result = np.empty(array.shape, dtype)
+    for at, cell in np.ndenumerate(text):
+        result[at] = cast(np.array(_parse_number(str(cell))), dtype)
+    return result
+
+
+def _parse_number(text: str) -> float:
+    if (word := text.strip().lower()) in ("true", "false"):
+        return word == "true"
+    for parse in (int, float) if "_" not in text else ():  # Python would read the name 1_2 as twelve
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    raise CastError(f"the text {text!r} is not a number")
+
+
+def _delivered_array(array: np.ndarray, dtype: np.dtype | None) -> Any:
+    if array.dtype.names:
+        return {name: _delivered_array(array[name], dtype) for name in array.dtype.names}
+    if array.dtype.hasobject:
+        content = array.tolist()
+        if isinstance(content, int) and dtype is None:  # too large for NumPy
+            return content
+        if isinstance(content, int):
+            raise CastError(f"the value {content} does not fit {dtype}")
+        return delivered(content, dtype)
+    if dtype is not None:
+        array = cast(array, dtype)
+    if not is_array_type(array.dtype):
+        return array.tolist()
+    array = np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), "CAW")
+    return array if array.ndim else array[()]
+
+
+def _is_nested(item: Any) -> bool:
+    return isinstance(item, list | tuple | dict | np.ndarray)

@@ -1,0 +1,1 @@
+"""What crosses a process boundary: declarations, messages, slot layout and errors."""

@@ -1,0 +1,46 @@
+"""NumPy dtypes as text, for messages and caches."""
+
+from __future__ import annotations
+
+import ast
+from functools import lru_cache
+
+import numpy as np
+
+from loaderd.protocol.extras import require
+
+# The types that tensors may have and NumPy lacks, with the integers that hold their bits.
+TENSOR_ONLY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+
+
+@lru_cache(maxsize=256)
+def dtype_to_text(dtype: np.dtype) -> str:
+    if dtype.name in TENSOR_ONLY:
+        return dtype.name
+    return repr(_spell_out(dtype)) if dtype.names else dtype.str
+
+
+@lru_cache(maxsize=256)
+def dtype_from_text(text: str) -> np.dtype:
+    if text in TENSOR_ONLY:
+        return np.dtype(getattr(require("ml_dtypes", extra="tensors"), text))
+    dtype: np.dtype = np.dtype(ast.literal_eval(text) if text.startswith("{") else text)
+    return dtype
+
+
+def is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" or dtype.name in TENSOR_ONLY
+
+
+def _spell_out(dtype: np.dtype) -> object:
+    """Plain data from which np.dtype builds the same type. Unlike `descr`, it keeps any field offsets."""
+    if dtype.subdtype:
+        return _spell_out(dtype.subdtype[0]), dtype.subdtype[1]
+    if dtype.names is None or dtype.fields is None:
+        return dtype.str
+    return {
+        "names": list(dtype.names),
+        "formats": [_spell_out(dtype[name]) for name in dtype.names],
+        "offsets": [dtype.fields[name][1] for name in dtype.names],
+        "itemsize": dtype.itemsize,
+    }

@@ -1,0 +1,58 @@
+"""The errors that users see. An error's type says whose fault it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+EXAMPLES_SHOWN = 3
+
+
+class LoaderError(Exception):
+    """The base of every error that loaderd raises about data or daemons."""
+
+
+class DaemonError(LoaderError):
+    """The daemon cannot be reached, or cannot do the job."""
+
+
+class DataError(LoaderError):
+    """A file does not hold what the declaration says."""
+
+    def __init__(self, path: str, cause: str, remedy: str, key: str | None = None) -> None:
+        place = f"{path}, key '{key}'" if key else path
+        super().__init__(printable(f"{place}: {cause}. {remedy}."))
+        self.path, self.cause, self.remedy, self.key = path, cause, remedy, key or None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DataError, (self.path, self.cause, self.remedy, self.key), self.__dict__
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal or a log would act on. File names may hold any byte."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def examples(items: Iterable[object], count: int) -> str:
+    """The first few of `count` items, for a message."""
+    shown = "; ".join(map(str, islice(items, EXAMPLES_SHOWN)))
+    return shown if count <= EXAMPLES_SHOWN else f"{shown}; and {count - EXAMPLES_SHOWN:,} more"
+
+
+_PORTABLE: dict[str, type[Exception]] = {
+    kind.__name__: kind for kind in (DataError, DaemonError, LoaderError, IndexError, ValueError, TypeError)
+}
+
+
+def error_to_wire(error: Exception) -> list[str]:
+    """Plain strings, so that reading an error from a shared daemon runs no code."""
+    if isinstance(error, DataError):
+        return ["DataError", error.path, error.cause, error.remedy, error.key or ""]
+    if type(error) in _PORTABLE.values():
+        return [type(error).__name__, str(error)]
+    return ["DaemonError", f"a worker failed with {type(error).__name__}: {error}"]
+
+
+def error_from_wire(wire: list[str]) -> Exception:
+    return _PORTABLE[wire[0]](*wire[1:])

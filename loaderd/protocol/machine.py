@@ -1,0 +1,58 @@
+"""How much of this machine a process may use, with container limits counted."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+# Per cgroup version: the controller's folder, then the files with its limit and usage, then the reclaimable part.
+_MEMORY_FILES = (
+    ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+
+
+def available_memory() -> int:
+    """Bytes that can be allocated before the OOM killer acts."""
+    room = [_counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024]
+    for controller, limit_file, usage_file, reclaimable in _MEMORY_FILES:
+        for group in _groups(controller, limit_file):
+            if (limit := (group / limit_file).read_text().strip()) != "max":
+                cached = sum(map(_counters(group / "memory.stat").__getitem__, reclaimable))
+                room.append(int(limit) - int((group / usage_file).read_text()) + cached)
+    return max(0, min(room))
+
+
+def usable_cpus() -> int:
+    counts = [len(os.sched_getaffinity(0))]
+    for group in _groups("", "cpu.max"):
+        quota, period = (group / "cpu.max").read_text().split()
+        if quota != "max":
+            counts.append(math.ceil(int(quota) / int(period)))
+    return min(counts)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"
+
+
+def _groups(controller: str, file: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, as far as they have `file`."""
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers == controller:
+            own = Path(path.lstrip("/"))
+            groups = (CGROUPS / controller / group for group in (own, *own.parents))
+            yield from (group for group in groups if (group / file).exists())
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,73 @@
+"""Anonymous shared memory. A memfd has no name to go stale, and the kernel frees it with its last user."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+
+from loaderd.protocol.errors import DaemonError
+from loaderd.protocol.machine import available_memory, format_bytes
+
+# Python's mmap keeps a descriptor for each mapping; libc's does not, so a kept batch costs none.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+class _Mapping:
+    """The NumPy base of every view of a mapped file. It unmaps when the last view is gone."""
+
+    _unmap = staticmethod(_libc.munmap)  # module globals may be gone when __del__ runs at exit
+
+    def __init__(self, address: int, size: int, writable: bool) -> None:
+        self._address, self._size = address, size
+        self.__array_interface__: dict[str, Any] = {
+            "data": (address, not writable),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    def __del__(self) -> None:
+        self._unmap(self._address, self._size)
+
+
+def map_file(fd: int, *, writable: bool = False) -> np.ndarray:
+    """The whole file as bytes. The caller still owns `fd`, and may close it at once."""
+    size = os.fstat(fd).st_size
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    # Writable maps are slots, which are touched whole: one call is cheaper than a fault a page.
+    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if writable else 0)
+    address = _libc.mmap(None, size, protection, flags, fd, 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(_Mapping(address, size, writable))
+
+
+def create_memfd(size: int) -> int:
+    """A memfd whose pages exist and whose size is sealed, so that no mapping of it can fault."""
+    # An oversized memfd ends in the OOM killer, not in an error.
+    if size > (available := available_memory()):
+        raise DaemonError(
+            f"{format_bytes(size)} of shared memory are needed, but only {format_bytes(available)} are available. "
+            "Use a smaller batch_size, or raise the memory limit."
+        )
+    fd = os.memfd_create("loaderd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.posix_fallocate(fd, 0, size)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def address_of(array: np.ndarray) -> int:
+    return int(array.__array_interface__["data"][0])

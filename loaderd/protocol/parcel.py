@@ -1,0 +1,209 @@
+"""A tree of plain values and arrays, laid out in one buffer so that readers use the arrays in place.
+
+Batches, declarations, indexes and index caches are all parcels:
+
+    0        64                                      manifest_at
+    | header | array | array | ... each 64-aligned | manifest |
+
+The manifest is the tree in msgpack, with each array replaced by its offset, dtype and shape. The header holds
+the manifest's offset and length, and is written last. Reading a parcel never runs code: beyond plain values it
+builds only the dataclasses marked `portable`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import struct
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
+from typing import Any, TypeVar
+
+import msgpack
+import numpy as np
+
+from loaderd.protocol.dtypes import dtype_from_text, dtype_to_text
+from loaderd.protocol.memory import create_memfd, map_file
+
+ALIGNMENT = 64  # a cache line, and enough for every dtype and vector unit
+_HEADER = struct.Struct("<QQ")
+_portable: dict[str, type] = {}
+_Class = TypeVar("_Class", bound=type)
+
+# Builds a reader's value for the array at (offset, dtype as text, shape).
+MakeArray = Callable[[int, str, list[int]], Any]
+
+
+class _Tag(IntEnum):
+    ARRAY = 1
+    TUPLE = 2
+    DATACLASS = 3
+    SCALAR = 4
+    SLICE = 5
+    ELLIPSIS = 6
+    COMPLEX = 7
+
+
+def portable(cls: _Class) -> _Class:
+    """Let a dataclass travel in parcels."""
+    _portable[cls.__name__] = cls
+    return cls
+
+
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    """An array whose bytes are already in the parcel being written."""
+
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class ParcelWriter:
+    """Writes one parcel into `memory`, and moves to `enlarge(size)` if that proves too small."""
+
+    def __init__(self, memory: np.ndarray, enlarge: Callable[[int], np.ndarray]) -> None:
+        self.memory = memory
+        self.end = ALIGNMENT
+        self._enlarge = enlarge
+
+    def reserve(self, size: int) -> None:
+        """Make room for `size` more bytes. Views taken earlier are stale afterwards."""
+        if self.end + size > len(self.memory):
+            written = self.memory[: self.end]
+            self.memory = self._enlarge(self.end + size)
+            self.memory[: len(written)] = written
+
+    def place(self, dtype: np.dtype, shape: tuple[int, ...]) -> Placed:
+        """Room for an array, which the caller must fill through `view`."""
+        placed = Placed(self.end, dtype, shape)
+        self.reserve(_aligned(placed.nbytes))
+        self.end += _aligned(placed.nbytes)
+        return placed
+
+    def view(self, placed: Placed) -> np.ndarray:
+        return np.ndarray(placed.shape, placed.dtype, self.memory, placed.offset)
+
+    def finish(self, tree: object) -> int:
+        """Copy in the arrays that are not yet placed and write the manifest. Returns the parcel's size."""
+        loose: list[tuple[Placed, np.ndarray]] = []
+        manifest_at = self.end
+
+        def refer(array: np.ndarray) -> Placed:
+            nonlocal manifest_at
+            loose.append((Placed(manifest_at, array.dtype, array.shape), array))
+            manifest_at += _aligned(array.nbytes)
+            return loose[-1][0]
+
+        manifest = _pack(tree, refer)
+        size = manifest_at + len(manifest)
+        self.reserve(size - self.end)
+        for placed, array in loose:
+            self.view(placed)[...] = array
+        self.memory.data[manifest_at:size] = manifest
+        _HEADER.pack_into(self.memory.data, 0, manifest_at, len(manifest))
+        return size
+
+
+def read_parcel(memory: np.ndarray, make_array: MakeArray | None = None) -> Any:
+    """The tree in `memory`. By default its arrays are views."""
+    manifest_at, length = _HEADER.unpack_from(memory.data)
+    return _unpack(memory.data[manifest_at : manifest_at + length], make_array or partial(array_at, memory))
+
+
+def parcel_size(memory: np.ndarray) -> int:
+    return int(sum(_HEADER.unpack_from(memory.data)))
+
+
+def array_at(memory: np.ndarray, offset: int, dtype: str, shape: list[int]) -> np.ndarray:
+    if (parsed := dtype_from_text(dtype)).hasobject:
+        raise ValueError("a parcel cannot hold an array of objects")
+    return np.ndarray(shape, parsed, memory, offset)
+
+
+def parcel_bytes(tree: object) -> bytes:
+    writer = ParcelWriter(np.zeros(0, np.uint8), lambda size: np.zeros(size, np.uint8))
+    size = writer.finish(tree)
+    return writer.memory[:size].tobytes()
+
+
+def from_parcel_bytes(data: bytes) -> Any:
+    return read_parcel(np.frombuffer(data, np.uint8))
+
+
+def parcel_memfd(tree: object) -> int:
+    """A new memfd that holds `tree`. The caller closes it."""
+    created: list[int] = []
+
+    def allocate(size: int) -> np.ndarray:
+        created.append(create_memfd(size))
+        return map_file(created[0], writable=True)
+
+    ParcelWriter(np.zeros(0, np.uint8), allocate).finish(tree)
+    return created[0]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
+    def tagged(tag: _Tag, *content: object) -> msgpack.ExtType:
+        return msgpack.ExtType(int(tag), _pack(list(content), refer))
+
+    def encode(value: Any) -> object:
+        if isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                return value.tolist()
+            value = refer(value)
+        if isinstance(value, Placed):
+            return tagged(_Tag.ARRAY, value.offset, dtype_to_text(value.dtype), list(value.shape))
+        if type(value) in _portable.values():
+            content = (getattr(value, field.name) for field in dataclasses.fields(value))
+            return tagged(_Tag.DATACLASS, type(value).__name__, *content)
+        if isinstance(value, np.str_ | np.bytes_):
+            return value.item()
+        if isinstance(value, np.generic):
+            return tagged(_Tag.SCALAR, dtype_to_text(value.dtype), value.tobytes())
+        if isinstance(value, tuple):
+            return tagged(_Tag.TUPLE, *value)
+        if isinstance(value, slice):
+            return tagged(_Tag.SLICE, value.start, value.stop, value.step)
+        if isinstance(value, complex):
+            return tagged(_Tag.COMPLEX, value.real, value.imag)
+        if value is Ellipsis:
+            return tagged(_Tag.ELLIPSIS)
+        for plain in (dict, list, str, bytes, float):
+            if isinstance(value, plain):
+                return plain(value)
+        raise TypeError(f"this {type(value).__name__} cannot be passed between processes: {value!r:.80}")
+
+    return msgpack.packb(tree, default=encode, strict_types=True, unicode_errors="surrogatepass")
+
+
+def _unpack(data: bytes | memoryview, make_array: MakeArray) -> Any:
+    def decode(tag: int, packed: bytes) -> object:
+        content = _unpack(packed, make_array)
+        match tag:
+            case _Tag.ARRAY:
+                return make_array(*content)
+            case _Tag.TUPLE:
+                return tuple(content)
+            case _Tag.DATACLASS:
+                return _portable[content[0]](*content[1:])
+            case _Tag.SCALAR:
+                return np.frombuffer(content[1], dtype_from_text(content[0]))[0]
+            case _Tag.SLICE:
+                return slice(*content)
+            case _Tag.COMPLEX:
+                return complex(*content)
+            case _Tag.ELLIPSIS:
+                return Ellipsis
+        raise ValueError(f"a parcel holds the unknown tag {tag}")
+
+    return msgpack.unpackb(data, ext_hook=decode, strict_map_key=False, unicode_errors="surrogatepass")
