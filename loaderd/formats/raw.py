@@ -1,0 +1,47 @@
+"""Files that do not describe themselves: the declaration gives an item's type and shape, and the size their count."""
+
+from __future__ import annotations
+
+import os
+
+from loaderd.formats import npy
+from loaderd.formats.source import Layout, Source, Stored
+from loaderd.protocol.declaration import Key
+from loaderd.protocol.dtypes import dtype_from_text
+
+# Any bytes make a raw array, so only signatures too long to occur by chance are held against a file.
+_POINTERS = (b"version https://git-lfs", b"/annex/objects/")
+_HEADERS = (npy.MAGIC, b"\x89HDF\r\n\x1a\n")
+
+
+class RawSource(Source):
+    description = "a raw array"
+    scanned = False
+
+    def open(self) -> None:
+        head = os.pread(self.fd, 32, 0)
+        if not head or head.startswith(_POINTERS):
+            raise ValueError("it holds no data")
+        if head.startswith(_HEADERS) and not self.options["header_bytes"]:
+            raise ValueError("its header would be taken for data")
+
+    def locate(self, key: Key) -> Stored:
+        dtype = dtype_from_text(self.options["stored_dtype"])
+        shape = (*self.options["shape"], *dtype.shape)
+        item_bytes = Layout(dtype.base, shape).nbytes
+        if dtype.hasobject or item_bytes <= 0:
+            raise self.error(f"it cannot hold items of {dtype.base} and shape {shape}", "Check stored_dtype and shape")
+        size, header_bytes = self.status.st_size, self.options["header_bytes"]
+        if size <= header_bytes:
+            raise self.error(
+                f"it has {size:,} bytes, so no data follows a header of {header_bytes:,}",
+                "Check header_bytes, and that the file is complete",
+            )
+        count, left_over = divmod(size - header_bytes, item_bytes)
+        if left_over:
+            raise self.error(
+                f"its {size - header_bytes:,} bytes of data are not a whole number of {item_bytes:,}-byte items "
+                f"({dtype.base}, shape {shape}): {count:,} fit, with {left_over:,} left over",
+                "Check stored_dtype, shape and header_bytes, and that the file is complete",
+            )
+        return self.plain(Layout(dtype.base, (count, *shape)), header_bytes)

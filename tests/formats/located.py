@@ -1,0 +1,66 @@
+"""Read values from a Source as a worker does, and make the regions and the damage to try on it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+from loaderd.formats import opened
+from loaderd.formats.ranges import Extent
+from loaderd.formats.source import Region, Source
+from loaderd.protocol.declaration import Key
+
+
+def seeded(examples: int) -> settings:
+    """Every example writes its file anew, so they may share one `tmp_path`."""
+    return settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+def read_located(source: Source, key: Key = (), region: Region | None = None) -> np.ndarray:
+    """That region, or the whole, after checking that it has the type and shape that `locate` promised."""
+    stored = source.locate(key)
+    assert stored is not None
+    region = region or tuple(slice(0, length, 1) for length in stored.layout.shape)
+    if stored.offset is not None:
+        value = Extent.of(stored.layout, stored.offset, region).read(source.fd)
+    elif stored.held is not None:
+        value = stored.held[(*region, ...)]
+    else:
+        value = source.read(key, region)
+    assert value.dtype == stored.layout.dtype
+    assert value.shape == tuple(len(range(part.start, part.stop, part.step)) for part in region)
+    return value
+
+
+def load(format: str, path: Path, key: Key = (), **options: Any) -> np.ndarray:
+    with opened(format, str(path), options) as source:
+        try:
+            return read_located(source, key)
+        except AssertionError as failure:
+            broken_promise = failure  # inside `opened` it would pass for a DataError
+    raise broken_promise
+
+
+@st.composite
+def regions(draw: st.DrawFn, shape: tuple[int, ...]) -> Region:
+    starts = [draw(st.integers(0, length - 1)) for length in shape]
+    return tuple(
+        slice(start, draw(st.integers(start + 1, length)), draw(st.sampled_from([1, 1, 3])))
+        for start, length in zip(starts, shape, strict=True)
+    )
+
+
+@st.composite
+def mutations(draw: st.DrawFn, data: bytes, header_bytes: int = 128) -> bytes:
+    """`data` with a few bytes changed, mostly in its header, and sometimes cut."""
+    places = st.integers(0, min(header_bytes, len(data)) - 1) | st.integers(0, len(data) - 1)
+    mutated = bytearray(data)
+    for place, byte in draw(st.lists(st.tuples(places, st.integers(0, 255)), min_size=1, max_size=3)):
+        mutated[place] = byte
+    return bytes(mutated[: draw(st.none() | st.none() | st.integers(0, len(data)))])
