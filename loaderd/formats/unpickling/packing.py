@@ -1,0 +1,48 @@
+"""Python's numbers and strings as one array, where that loses nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+# Strings are padded to the longest, so a few long ones among many can make a vast array.
+MAX_TEXT_BYTES = 256 * 2**20
+
+_PYTHON_SCALARS = (bool, int, float, complex, str, bytes)
+
+
+def is_scalar_type(kind: type) -> bool:
+    return kind in _PYTHON_SCALARS or issubclass(kind, np.generic)
+
+
+def packed(scalars: Sequence[Any]) -> np.ndarray | None:
+    kinds = set(map(type, scalars))
+    if not kinds:
+        return None
+    if kinds <= {str, np.str_}:
+        return _packed_strings(scalars, "\0", 4)
+    if kinds <= {bytes, np.bytes_}:
+        return _packed_strings(scalars, b"\0", 1)
+    if all(issubclass(kind, np.generic) for kind in kinds) and len({scalar.dtype for scalar in scalars}) == 1:
+        return np.array(scalars)
+    if any(np.dtype(kind).kind not in "biufc" for kind in kinds):
+        return None
+    array = np.array(scalars)
+    # Integers that fit no one type become objects or floats.
+    if array.dtype.kind not in ("biu" if all(np.dtype(kind).kind in "biu" for kind in kinds) else "fc"):
+        return None
+    return array if len(kinds) == 1 or all(map(_survived, scalars, array.tolist())) else None
+
+
+def _packed_strings(strings: Sequence[Any], nul: str | bytes, char_bytes: int) -> np.ndarray | None:
+    """NumPy takes NULs at the end of a string for padding."""
+    if len(strings) * max(map(len, strings)) * char_bytes > MAX_TEXT_BYTES or any(s.endswith(nul) for s in strings):
+        return None
+    return np.array(strings)
+
+
+def _survived(before: Any, after: Any) -> bool:
+    """Python compares integers with floats exactly; NumPy does not."""
+    return not isinstance(before, int | np.integer) or int(before) == after

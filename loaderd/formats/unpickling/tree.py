@@ -1,0 +1,89 @@
+"""The keys of a Source, served from a pickle's record or, under trust=True, from the real library."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from loaderd.formats.source import Region, Source, Stored
+from loaderd.formats.unpickling.meanings import exposed
+from loaderd.formats.unpickling.nodes import Call, NeedsTrust, Unsupported
+from loaderd.formats.unpickling.walkers import LiveWalker, Walker
+from loaderd.protocol.declaration import Key
+
+T = TypeVar("T")
+
+
+class Tree:
+    """A recorded value that lies at the key `within`. `load` runs only if trusted, once the record falls short."""
+
+    def __init__(
+        self, source: Source, root: Any, calls: Iterable[Call], load: Callable[[], Any], within: Key = ()
+    ) -> None:
+        self._source, self._load, self._within = source, load, within
+        self._trusted = bool(source.options.get("trust"))
+        self._recorded = Walker(source, root, exposed(calls) if self._trusted else set())
+
+    def children(self, group: Key) -> Iterable[str]:
+        return self._serve(group, lambda walker: walker.children(group))
+
+    def locate(self, key: Key) -> Stored | None:
+        return self._serve(key, lambda walker: walker.locate(key))
+
+    def read(self, key: Key, region: Region) -> Any:
+        return self._serve(key, lambda walker: walker.read(key, region))
+
+    def whole(self) -> Any:
+        return self._serve((), Walker.whole)
+
+    def _serve(self, key: Key, request: Callable[[Walker], T]) -> T:
+        try:
+            try:
+                return request(self._recorded)
+            except NeedsTrust:
+                if not self._trusted:
+                    raise
+            return request(self._loaded)
+        except Unsupported as refusal:
+            raise self._source.error(refusal.cause, refusal.remedy, self._within + key) from None
+
+    @cached_property
+    def _loaded(self) -> Walker:
+        try:
+            root = self._load()
+        except (ImportError, AttributeError) as error:
+            raise Unsupported(
+                f"it needs code that cannot be found ({error})",
+                "Install the package that defines it, or put its module on PYTHONPATH",
+            ) from error
+        self._source.retained_bytes += self._source.status.st_size
+        return LiveWalker(self._source, root)
+
+
+class TreeSource(Source):
+    """A file that is one tree."""
+
+    @abstractmethod
+    def record(self) -> Tree: ...
+
+    @cached_property
+    def tree(self) -> Tree:
+        return self.record()
+
+    def open(self) -> None:
+        self.tree = self.record()
+
+    def children(self, group: Key) -> Iterable[str]:
+        return self.tree.children(group)
+
+    def locate(self, key: Key) -> Stored | None:
+        return self.tree.locate(key)
+
+    def read(self, key: Key, region: Region) -> Any:
+        return self.tree.read(key, region)
+
+    def close(self) -> None:
+        vars(self).pop("tree", None)  # it refers back to this source, so it would wait for the cycle collector
+        super().close()
