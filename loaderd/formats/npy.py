@@ -1,16 +1,23 @@
-"""NumPy's .npy files: a text header, then the array as plain bytes."""
+"""NumPy's .npy files: a text header, then the array as plain bytes, or pickled if it holds objects."""
 
 from __future__ import annotations
 
 import ast
 import os
+import pickle
 import re
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from loaderd.formats.source import Layout, Source, Stored, fortran_strides
+from loaderd.formats.blobs import Blob
+from loaderd.formats.source import Layout, Stored, fortran_strides
+from loaderd.formats.unpickling.arrays import holds_objects
+from loaderd.formats.unpickling.nodes import Array
+from loaderd.formats.unpickling.recorder import Recorder
+from loaderd.formats.unpickling.tree import Tree, TreeSource
 from loaderd.protocol.declaration import Key
 
 MAGIC = b"\x93NUMPY"
@@ -20,7 +27,7 @@ _VERSIONS = {1: (2, "latin1"), 2: (4, "latin1"), 3: (4, "utf8")}
 _PYTHON2_LONG = re.compile(r"""('[^']*'|"[^"]*")|(?<=\d)L""")
 
 
-class NpySource(Source):
+class NpySource(TreeSource):
     description = "a .npy file"
     scanned = False
     header_decides = True
@@ -28,11 +35,26 @@ class NpySource(Source):
     def open(self) -> None:
         self._layout, self._offset = read_header(lambda size: os.pread(self.fd, size, 0))
 
-    def locate(self, key: Key) -> Stored:
-        assert self._layout.dtype is not None
-        if self._layout.dtype.hasobject:
-            raise self.error("it holds pickled Python objects", "Save it as an array of numbers or strings")
+    def record(self) -> Tree:
+        return array_tree(Blob.of_file(self), self._layout, self._offset)
+
+    def locate(self, key: Key) -> Stored | None:
+        if key or holds_objects(self._layout):
+            return super().locate(key)
         return self.plain(self._layout, self._offset)
+
+
+def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> Tree:
+    """What follows the header: the array's bytes or, if it holds Python objects, a pickle of it."""
+    data = file.part(offset, file.size - offset)
+
+    def load() -> Any:
+        return pickle.load(data.stream(), encoding="latin1")
+
+    if not holds_objects(layout):
+        return Tree(file.source, Array(layout, data.part(0, layout.nbytes)), (), load, within)
+    recorder = Recorder(data)
+    return Tree(file.source, recorder.load(), recorder.calls, load, within)
 
 
 def read_header(first_bytes: Callable[[int], bytes]) -> tuple[Layout, int]:

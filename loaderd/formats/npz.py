@@ -1,0 +1,54 @@
+"""NumPy's .npz files: a zip archive of .npy files, which are plain ranges unless they are compressed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from loaderd.formats.archives import Archive
+from loaderd.formats.npy import array_tree, read_header
+from loaderd.formats.source import Layout, Region, Source, Stored
+from loaderd.formats.unpickling.tree import Tree
+from loaderd.protocol.declaration import Key
+
+
+class NpzSource(Source):
+    """A key begins with a member's name. Further segments lead into an array of objects."""
+
+    description = "a .npz file, which is a zip archive of .npy files"
+
+    def open(self) -> None:
+        self._archive = Archive(self)
+        names = [name for name in self._archive.names if name.endswith(".npy") and not name.startswith("__MACOSX/")]
+        if self._archive.names and not names:
+            raise self.error("it is a zip archive without .npy files", "Read a PyTorch file with ld.pt, or unpack it")
+        self._members = {name.removesuffix(".npy"): name for name in names}
+        self._trees: dict[str, Tree] = {}
+
+    def children(self, group: Key) -> Iterable[str]:
+        if not group:
+            return list(self._members)
+        return self._tree(group[0]).children(group[1:]) if group[0] in self._members else ()
+
+    def locate(self, key: Key) -> Stored | None:
+        if not key:
+            return Stored(Layout(None))
+        return self._tree(key[0]).locate(key[1:]) if key[0] in self._members else None
+
+    def read(self, key: Key, region: Region) -> Any:
+        if not key:
+            return {name: self._tree(name).whole() for name in self._members}
+        return self._tree(key[0]).read(key[1:], region)
+
+    def close(self) -> None:
+        self._trees.clear()  # they refer back to this source, so they would otherwise wait for the cycle collector
+        super().close()
+
+    def _tree(self, name: str) -> Tree:
+        if name not in self._trees:
+            member = self._archive.member(self._members[name])
+            deflated = member.offset is None
+            layout, start = read_header(partial(self._archive.head, self._members[name]) if deflated else member.head)
+            self._trees[name] = array_tree(member, layout, start, (name,))
+        return self._trees[name]

@@ -1,0 +1,51 @@
+"""Files from torch.save: a pickle of views, and the storages as plain bytes. Reading them needs no PyTorch."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from loaderd.formats import archives
+from loaderd.formats.blobs import Blob
+from loaderd.formats.unpickling.nodes import Call
+from loaderd.formats.unpickling.recorder import Recorder
+from loaderd.formats.unpickling.tensors import attach_storages, read_legacy
+from loaderd.formats.unpickling.tree import Tree, TreeSource
+from loaderd.protocol.extras import require
+
+
+class PtSource(TreeSource):
+    description = "a PyTorch file, which is a zip archive or a series of pickles"
+
+    def record(self) -> Tree:
+        file = Blob.of_file(self)
+        zipped = file.head(len(archives.MAGIC)) == archives.MAGIC
+        root, calls = self._read_archive() if zipped else read_legacy(file)
+
+        def load() -> Any:
+            return require("torch", extra="torch").load(file.stream(), map_location="cpu", weights_only=False)
+
+        return Tree(self, root, calls, load)
+
+    def _read_archive(self) -> tuple[Any, list[Call]]:
+        archive = archives.Archive(self)
+        # All members lie in one folder, which is named after the file as it was first saved.
+        members = {name.partition("/")[2]: name for name in archive.names if not name.startswith("__MACOSX/")}
+        if "constants.pkl" in members:
+            raise self.error("it is a TorchScript program, not data", "Save its tensors with torch.save")
+        if "data.pkl" not in members:
+            raise self.error(
+                "it is a zip archive that torch.save did not write", "Read a .npz file with ld.npz, or unpack it"
+            )
+
+        @cache
+        def storage(key: str) -> Blob:
+            if f"data/{key}" not in members:
+                raise ValueError(f"its storage {key} is missing")
+            return archive.member(members[f"data/{key}"])
+
+        recorder = Recorder(archive.member(members["data.pkl"]))
+        root = recorder.load()
+        big_endian = "byteorder" in members and archive.member(members["byteorder"]).head(8) == b"big"
+        attach_storages(recorder.calls, storage, big_endian)
+        return root, recorder.calls
