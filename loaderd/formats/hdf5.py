@@ -23,6 +23,7 @@ REFERENCE_DEPTH = 8  # MATLAB nests cells; a longer chain is taken for a cycle
 
 class Hdf5Source(Source):
     description = "an HDF5 file"
+    keys_are_paths = True
 
     def open(self) -> None:
         try:

@@ -30,7 +30,6 @@ _PYTHON2_LONG = re.compile(r"""('[^']*'|"[^"]*")|(?<=\d)L""")
 class NpySource(TreeSource):
     description = "a .npy file"
     scanned = False
-    header_decides = True
 
     def open(self) -> None:
         self._layout, self._offset = read_header(lambda size: os.pread(self.fd, size, 0))
@@ -42,6 +41,9 @@ class NpySource(TreeSource):
         if key or holds_objects(self._layout):
             return super().locate(key)
         return self.plain(self._layout, self._offset)
+
+    def deciding_header(self) -> bytes:
+        return b"" if holds_objects(self._layout) else os.pread(self.fd, self._offset, 0)
 
 
 def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> Tree:

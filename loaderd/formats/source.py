@@ -58,8 +58,8 @@ class Source(ABC):
     description: ClassVar[str]  # completes "cannot be read as ..."
     # Whether the index locates every value ahead of time. False where a header is as cheap to check while reading.
     scanned: ClassVar[bool] = True
-    # Whether two files that agree on the bytes before an array's offset agree on its layout.
-    header_decides: ClassVar[bool] = False
+    # Whether a slash in a key separates two levels, as in a path.
+    keys_are_paths: ClassVar[bool] = False
 
     def __init__(self, path: str, options: Mapping[str, Any]) -> None:
         self.path, self.options = path, options
@@ -87,6 +87,10 @@ class Source(ABC):
     def read(self, key: Key, region: Region) -> Any:
         """A located value through the format's library: that region of an array, or the whole of anything else."""
         raise NotImplementedError
+
+    def deciding_header(self) -> bytes:
+        """The file's first bytes, if any file that begins with them holds the same layout right after them."""
+        return b""
 
     def close(self) -> None:
         os.close(self.fd)

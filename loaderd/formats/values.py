@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.protocol.dtypes import is_number
+from loaderd.protocol.dtypes import is_number, native
 
 
 class CastError(ValueError):
@@ -79,10 +79,14 @@ def _cast_text(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
             return cast(text.astype(dtype.kind + "8"), dtype)
     except ValueError as error:
         raise CastError(f"the text cannot be cast to {dtype}: {error}") from None
-    result = np.empty(array.shape, dtype)
-    for at, cell in np.ndenumerate(text):
-        result[at] = cast(np.array(_parse_number(str(cell))), dtype)
-    return result
+    numbers = [_parse_number(cell) for cell in text.ravel().tolist()]
+    if dtype.kind not in "iu":
+        return cast(np.array(numbers, np.float64), dtype).reshape(array.shape)
+    limits = np.iinfo(dtype)
+    for number in numbers:  # in Python, since float64 would round large integers
+        if not limits.min <= number <= limits.max or number % 1:
+            raise CastError(f"the value {number} does not fit {dtype}")
+    return np.array([int(number) for number in numbers], dtype).reshape(array.shape)
 
 
 def _parse_number(text: str) -> float:
@@ -110,7 +114,7 @@ def _delivered_array(array: np.ndarray, dtype: np.dtype | None) -> Any:
         array = cast(array, dtype)
     if not is_array_type(array.dtype):
         return array.tolist()
-    array = np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), "CAW")
+    array = np.require(array, native(array.dtype), "CAW")
     return array if array.ndim else array[()]
 
 

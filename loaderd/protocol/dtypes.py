@@ -22,10 +22,13 @@ def dtype_to_text(dtype: np.dtype) -> str:
 
 @lru_cache(maxsize=256)
 def dtype_from_text(text: str) -> np.dtype:
-    if text in TENSOR_ONLY:
-        return np.dtype(getattr(require("ml_dtypes", extra="tensors"), text))
-    dtype: np.dtype = np.dtype(ast.literal_eval(text) if text.startswith("{") else text)
+    spelling = getattr(require("ml_dtypes", extra="tensors"), text) if text in TENSOR_ONLY else text
+    dtype: np.dtype = np.dtype(ast.literal_eval(text) if text.startswith("{") else spelling)
     return dtype
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def is_number(dtype: np.dtype) -> bool:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+WORKERS_LIMIT = 8  # by default; this many saturate a fast disk
 CGROUPS = Path("/sys/fs/cgroup")
 # Per cgroup version: the controller's folder, then the files with its limit and usage, then the reclaimable part.
 _MEMORY_FILES = (
@@ -33,6 +34,10 @@ def usable_cpus() -> int:
         if quota != "max":
             counts.append(math.ceil(int(quota) / int(period)))
     return min(counts)
+
+
+def default_workers() -> int:
+    return max(2, min(usable_cpus(), WORKERS_LIMIT))
 
 
 def format_bytes(count: float) -> str:

@@ -31,8 +31,8 @@ _HEADER = struct.Struct("<QQ")
 _portable: dict[str, type] = {}
 _Class = TypeVar("_Class", bound=type)
 
-# Builds a reader's value for the array at (offset, dtype as text, shape).
-MakeArray = Callable[[int, str, list[int]], Any]
+# Builds a reader's value for the array at (offset, dtype as text, shape, stays_numpy).
+MakeArray = Callable[[int, str, list[int], bool], Any]
 
 
 class _Tag(IntEnum):
@@ -58,6 +58,8 @@ class Placed:
     offset: int
     dtype: np.dtype
     shape: tuple[int, ...]
+    stays_numpy: bool = False  # in a batch: user code made it a NumPy array, so it becomes no tensor
+    bits_of: str = ""  # the real dtype, where that is one which only tensors have
 
     @property
     def nbytes(self) -> int:
@@ -120,7 +122,7 @@ def parcel_size(memory: np.ndarray) -> int:
     return int(sum(_HEADER.unpack_from(memory.data)))
 
 
-def array_at(memory: np.ndarray, offset: int, dtype: str, shape: list[int]) -> np.ndarray:
+def array_at(memory: np.ndarray, offset: int, dtype: str, shape: list[int], stays_numpy: bool = True) -> np.ndarray:
     if (parsed := dtype_from_text(dtype)).hasobject:
         raise ValueError("a parcel cannot hold an array of objects")
     return np.ndarray(shape, parsed, memory, offset)
@@ -162,7 +164,8 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
                 return value.tolist()
             value = refer(value)
         if isinstance(value, Placed):
-            return tagged(_Tag.ARRAY, value.offset, dtype_to_text(value.dtype), list(value.shape))
+            dtype = value.bits_of or dtype_to_text(value.dtype)
+            return tagged(_Tag.ARRAY, value.offset, dtype, list(value.shape), value.stays_numpy)
         if type(value) in _portable.values():
             content = (getattr(value, field.name) for field in dataclasses.fields(value))
             return tagged(_Tag.DATACLASS, type(value).__name__, *content)
@@ -183,7 +186,7 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
                 return plain(value)
         raise TypeError(f"this {type(value).__name__} cannot be passed between processes: {value!r:.80}")
 
-    return msgpack.packb(tree, default=encode, strict_types=True, unicode_errors="surrogatepass")
+    return msgpack.Packer(default=encode, strict_types=True, unicode_errors="surrogatepass").pack(tree)
 
 
 def _unpack(data: bytes | memoryview, make_array: MakeArray) -> Any:

@@ -1,0 +1,1 @@
+"""The scheduler, the event loop around it, and the supervision of workers."""

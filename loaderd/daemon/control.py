@@ -1,0 +1,62 @@
+"""The ZeroMQ socket on which clients hand in slots and get them back."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+import zmq
+
+from loaderd.protocol.messages import MESSAGE_LIMIT, SLOT_LIMIT, Message
+
+BURST = 64  # messages handled before the loop's other work gets a turn
+
+
+class Control:
+    def __init__(self, endpoint: str, on_message: Callable[[bytes, bytes], None]) -> None:
+        """`on_message` gets the sender's token and the message's bytes."""
+        self._on_message, self._loop = on_message, asyncio.get_running_loop()
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.linger = 0
+        self._socket.router_mandatory = True
+        self._socket.maxmsgsize = MESSAGE_LIMIT
+        self._socket.sndhwm = 2 * SLOT_LIMIT  # a client is owed at most one message a slot
+        self._socket.bind(endpoint)
+        self._is_due = False
+        self._loop.add_reader(self._socket.fileno(), self._read)
+        self._check_soon()
+
+    def send(self, token: bytes, message: Message) -> bool:
+        """False if the client is unreachable, which ROUTER would otherwise keep to itself."""
+        try:
+            self._socket.send(token, zmq.DONTWAIT | zmq.SNDMORE)
+            self._socket.send(message.encode(), zmq.DONTWAIT)
+        except zmq.ZMQError:
+            return False
+        finally:
+            self._check_soon()
+        return True
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+        self._context.term()
+
+    def _check_soon(self) -> None:
+        """The socket's descriptor signals only changes, and any call on the socket may consume the signal."""
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._read)
+
+    def _read(self) -> None:
+        self._is_due = False
+        for _ in range(BURST):
+            if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & _READABLE:
+                return
+            token, *frames = self._socket.recv_multipart(zmq.DONTWAIT)
+            self._on_message(token, frames[0] if len(frames) == 1 else b"")
+        self._check_soon()
+
+
+_READABLE = int(zmq.POLLIN)

@@ -1,0 +1,170 @@
+"""Carry out the scheduler's actions on real workers, and turn what happens to those into its events."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from loaderd.daemon.job import Job
+from loaderd.daemon.pool import Pool, Worker
+from loaderd.daemon.scheduler import Action, Culprit, Dispatch, Outcome, Release, Return, Scheduler, Work
+from loaderd.protocol.errors import DaemonError, DataError, LoaderError, error_to_wire
+from loaderd.protocol.messages import (
+    Buffer,
+    Cancelled,
+    Done,
+    Failed,
+    Filled,
+    Forget,
+    Message,
+    Reading,
+    Refused,
+    Serve,
+    Task,
+)
+
+COMMON_POOL = -1  # the scheduler's name for the clean workers, whichever fork server they come from
+STOPPED_LIMIT_S = 1.0  # a worker that a signal has stopped for longer, while it holds a task, is replaced
+BOOT_FAILURES_LIMIT = 20  # workers in a row that died before they had started
+
+logger = logging.getLogger("loaderd")
+
+
+@dataclass
+class _Member:
+    worker: Worker
+    since: float = field(default_factory=time.monotonic)  # when its current task became its oldest
+    culprit: Culprit | None = None
+    is_retiring: bool = False
+
+
+class Crew:
+    def __init__(
+        self, jobs: Mapping[int, Job], reply: Callable[[Job, Message], None], on_grown: Callable[[Job], None]
+    ) -> None:
+        self.scheduler = Scheduler()
+        self._jobs, self._reply, self._on_grown = jobs, reply, on_grown
+        self._members: dict[int, _Member] = {}
+        self._boot_failures = 0
+
+    def staff(self, pool: Pool, count: int) -> None:
+        for number in range(count):
+            pool.spawn(number, self)
+
+    def act(self, actions: Iterable[Action], answer: Message | None = None, how: str = "") -> None:
+        """`answer` is the worker's reply, or `how` the way it died, if one of those caused the actions."""
+        for action in actions:
+            match action:
+                case Dispatch():
+                    self._dispatch(action)
+                case Release():
+                    self._members[action.worker].worker.peer.send(Forget(action.job))
+                case Return(work=work) if job := self._jobs.get(work.job):
+                    self._reply(job, _reply_for(job, action, answer, how))
+
+    def enforce_deadlines(self) -> None:
+        now = time.monotonic()
+        for identity, member in self._members.items():
+            if (work := self.scheduler.current(identity)) is None:
+                continue
+            timeout = job.request.timeout_s if (job := self._jobs.get(work.job)) else 0
+            if timeout and now - member.since > timeout:
+                member.worker.end(f"passed the timeout of {timeout:g} s")
+            elif now - member.since > STOPPED_LIMIT_S and is_stopped(member.worker.pid):
+                member.worker.end("was stopped by a signal")
+
+    def status(self) -> list[dict[str, Any]]:
+        return [
+            {"pid": member.worker.pid, "job": work.job if (work := self.scheduler.current(identity)) else None}
+            for identity, member in self._members.items()
+        ]
+
+    def on_started(self, worker: Worker) -> None:
+        self._boot_failures = 0
+        self._members[worker.identity] = _Member(worker)
+        pool = worker.pool.identity if worker.pool.holds_user_code else COMMON_POOL
+        self.act(self.scheduler.add_worker(worker.identity, pool, worker.number))
+
+    def on_message(self, worker: Worker, message: Message, fd: int | None) -> None:
+        member, work = self._members[worker.identity], self.scheduler.current(worker.identity)
+        if isinstance(message, Reading):
+            member.culprit = Culprit(message.what, message.position)
+            return
+        assert work is not None
+        job, busy_s = self._jobs.get(work.job), time.monotonic() - member.since
+        member.since, member.culprit = time.monotonic(), None
+        member.is_retiring = isinstance(message, Done) and message.retiring
+        if job and isinstance(message, Done):
+            job.count(message)
+            job.restarts += message.retiring
+            if fd is not None:
+                (slot := job.slots[work.slot]).replace(fd)
+                job.peer.send(Buffer(work.slot, slot.serial), fd)
+        self.act(self.scheduler.answered(worker.identity, busy_s, is_last=member.is_retiring), answer=message)
+        if member.is_retiring:
+            worker.end()
+        if job and fd is not None:
+            self._on_grown(job)
+
+    def on_dead(self, worker: Worker, how: str) -> None:
+        member = self._members.pop(worker.identity, None)
+        self._boot_failures += member is None
+        if member and not member.is_retiring:
+            if worker.pool.is_alive:
+                logger.warning("worker %s %s, and is replaced", worker.pid, how)
+            for job in self._jobs.values():
+                job.restarts += job.own_pool is worker.pool if worker.pool.holds_user_code else not job.own_pool
+            self.act(self.scheduler.worker_died(worker.identity, member.culprit), how=how)
+        if self._boot_failures > BOOT_FAILURES_LIMIT and worker.pool.is_alive:
+            logger.error("workers keep dying before they have started")
+            worker.pool.close()
+        elif worker.pool.is_alive:
+            worker.pool.spawn(worker.number, self)
+
+    def _dispatch(self, dispatch: Dispatch) -> None:
+        member, work = self._members[dispatch.worker], dispatch.work
+        job = self._jobs[work.job]
+        if dispatch.is_jobs_first:
+            member.worker.peer.send(Serve(job.number, job.request.settings), job.index_fd)
+        if self.scheduler.current(dispatch.worker) is work:
+            member.since = time.monotonic()
+        slot = job.slots[work.slot]
+        member.worker.peer.send(Task(job.number, work.slot, slot.serial, work.request, work.is_careful), slot.fd)
+
+
+def is_stopped(pid: int | None) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+    except (OSError, IndexError):
+        return False
+
+
+def _reply_for(job: Job, returned: Return, answer: Message | None, how: str) -> Message:
+    work = returned.work
+    if returned.outcome is Outcome.CANCELLED:
+        return Cancelled(work.slot)
+    if returned.outcome is Outcome.FATAL:
+        culprit = work.deaths[-1] if work.deaths else None
+        return Failed(work.slot, error_to_wire(_fatal_error(work, how)), culprit.position if culprit else -1)
+    if isinstance(answer, Refused):
+        return Failed(work.slot, answer.error, -1)
+    return Filled(work.slot, job.slots[work.slot].serial, job.restarts)
+
+
+def _fatal_error(work: Work, how: str) -> LoaderError:
+    if len(work.deaths) <= 1:
+        return DaemonError(
+            f"a worker {how}. An iterable's batches cannot be redone, so this pass cannot go on; "
+            "num_workers=0 runs the iterable in this process."
+        )
+    if (culprit := work.deaths[-1]) is None:
+        return DaemonError(f"{len(work.deaths)} workers in a row died while they made one batch; the last {how}")
+    return DataError(
+        culprit.what,
+        f"{len(work.deaths)} workers in a row died on it; the last {how}",
+        "Try it with num_workers=0, or pass on_error='skip'",
+    )

@@ -1,0 +1,57 @@
+"""Have a worker build one job's index, and try again if that worker dies."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from loaderd.daemon.pool import Pool, Worker
+from loaderd.daemon.scheduler import DEATHS_FOR_BLAME, DEATHS_LIMIT
+from loaderd.protocol.errors import DaemonError, DataError, error_to_wire
+from loaderd.protocol.messages import Message, Reading, Refused, Resolve, Resolved
+
+
+class Indexing:
+    """`report` gets any number of Progress messages, then one Resolved or Refused."""
+
+    def __init__(
+        self, declaration_fd: int, pool: Callable[[], Pool], report: Callable[[Message, int | None], None]
+    ) -> None:
+        self._declaration_fd: int | None = os.dup(declaration_fd)
+        self._pool, self._report = pool, report
+        self._reading = ""
+        self._deaths: list[str] = []  # the file that was being read at each
+        self._worker = pool().spawn(0, self)
+
+    def stop(self) -> None:
+        if self._declaration_fd is not None:
+            os.close(self._declaration_fd)
+            self._declaration_fd = None
+            self._worker.end()
+
+    def on_started(self, worker: Worker) -> None:
+        worker.peer.send(Resolve(careful=bool(self._deaths)), self._declaration_fd)
+
+    def on_message(self, worker: Worker, message: Message, fd: int | None) -> None:
+        if isinstance(message, Reading):
+            self._reading = message.what
+            return
+        if isinstance(message, Resolved | Refused):
+            self.stop()
+        self._report(message, fd)
+
+    def on_dead(self, worker: Worker, how: str) -> None:
+        if self._declaration_fd is None:
+            return
+        self._deaths.append(self._reading)
+        self._reading = ""
+        error: Exception
+        if len(self._deaths) >= DEATHS_FOR_BLAME and self._deaths[-1] and self._deaths[-1] == self._deaths[-2]:
+            error = DataError(self._deaths[-1], f"every worker that opened it {how}", "Write it again, or leave it out")
+        elif len(self._deaths) >= DEATHS_LIMIT:
+            error = DaemonError(f"{DEATHS_LIMIT} workers in a row failed to index the dataset; the last {how}")
+        else:
+            self._worker = self._pool().spawn(0, self)
+            return
+        self.stop()
+        self._report(Refused(error_to_wire(error)), None)

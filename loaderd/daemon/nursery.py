@@ -1,0 +1,53 @@
+"""The clean fork server, which the daemon launches itself and launches again if it is lost."""
+
+from __future__ import annotations
+
+import logging
+import subprocess
+from collections.abc import Callable
+
+from loaderd.daemon.config import Config
+from loaderd.daemon.crew import Crew, is_stopped
+from loaderd.daemon.pool import Pool
+from loaderd.protocol.launch import await_exit, launch
+
+LAUNCH_FAILURES_LIMIT = 3  # fork servers in a row that never produced a worker
+
+logger = logging.getLogger("loaderd")
+
+
+class Nursery:
+    def __init__(self, config: Config, crew: Crew, on_hopeless: Callable[[], None]) -> None:
+        self._config, self._crew, self._on_hopeless = config, crew, on_hopeless
+        self._running: tuple[subprocess.Popen[bytes], Pool] | None = None
+        self._failures = 0
+        self._is_closed = False
+
+    def pool(self) -> Pool:
+        if self._running is None:
+            process, channel = launch("loaderd.worker.fork_server:serve_declarations", roots=self._config.roots)
+            self._running = process, Pool(channel, self._on_lost, holds_user_code=False)
+            self._crew.staff(self._running[1], self._config.workers)
+        return self._running[1]
+
+    def check(self) -> None:
+        if self._running and is_stopped(self._running[0].pid):
+            self._running[0].kill()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._running:
+            self._running[1].close()
+
+    def _on_lost(self, pool: Pool) -> None:
+        assert self._running is not None
+        process, self._running = self._running[0], None
+        await_exit(process)
+        if self._is_closed:
+            return
+        self._failures = 0 if pool.has_worked else self._failures + 1
+        if self._failures >= LAUNCH_FAILURES_LIMIT:
+            self._on_hopeless()
+        else:
+            logger.warning("the workers' fork server is gone (status %s), and is replaced", process.returncode)
+            self.pool()

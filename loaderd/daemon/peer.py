@@ -1,0 +1,87 @@
+"""A channel on the event loop. It never blocks, so that no peer can stall the daemon."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections import deque
+from collections.abc import Callable
+
+from loaderd.protocol.channel import Channel, closing_fd
+from loaderd.protocol.messages import Message, ProtocolError
+
+BACKLOG_LIMIT = 4096  # messages; a peer that leaves more unread is dropped
+
+logger = logging.getLogger("loaderd")
+
+
+class Peer:
+    """`on_message` borrows the descriptor, and must duplicate one that it keeps. `on_close` is called once."""
+
+    def __init__(
+        self, channel: Channel, on_message: Callable[[Message, int | None], None], on_close: Callable[[], None]
+    ) -> None:
+        self._channel, self._on_message, self._on_close = channel, on_message, on_close
+        self._backlog: deque[tuple[Message, int | None]] = deque()
+        self._loop, self._fd = asyncio.get_running_loop(), channel.socket.fileno()
+        channel.socket.setblocking(False)
+        self._loop.add_reader(self._fd, self._read)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._channel.is_closed
+
+    def send(self, message: Message, fd: int | None = None) -> None:
+        if self.is_closed or (not self._backlog and self._try_send(message, fd)):
+            return
+        if len(self._backlog) >= BACKLOG_LIMIT:
+            self._loop.call_soon(self.close)
+            return
+        self._backlog.append((message, None if fd is None else os.dup(fd)))
+        self._loop.add_writer(self._fd, self._write)
+
+    def close(self) -> None:
+        if self.is_closed:
+            return
+        self._loop.remove_reader(self._fd)
+        self._loop.remove_writer(self._fd)
+        self._channel.close()
+        while self._backlog:
+            self._drop_oldest()
+        self._on_close()
+
+    def _read(self) -> None:
+        try:
+            message, fd = self._channel.receive(wait=False)
+            with closing_fd(fd):
+                self._on_message(message, fd)
+        except BlockingIOError:
+            pass
+        except EOFError:
+            self.close()
+        except (ProtocolError, OSError) as error:
+            logger.warning("dropped a peer: %s", error)
+            self.close()
+
+    def _write(self) -> None:
+        while self._backlog and self._try_send(*self._backlog[0]):
+            self._drop_oldest()
+        if not self._backlog:
+            self._loop.remove_writer(self._fd)
+
+    def _try_send(self, message: Message, fd: int | None) -> bool:
+        try:
+            self._channel.send(message, fd)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            pass  # its EOF follows, after whatever it sent last
+        except OSError as error:
+            logger.warning("dropped a peer: %s", error)
+            self._loop.call_soon(self.close)
+        return True
+
+    def _drop_oldest(self) -> None:
+        if (fd := self._backlog.popleft()[1]) is not None:
+            os.close(fd)

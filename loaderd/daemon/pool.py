@@ -1,0 +1,112 @@
+"""The workers of one fork server: start them, and tell when each is certainly dead."""
+
+from __future__ import annotations
+
+import itertools
+import signal
+from collections.abc import Callable
+from typing import Protocol
+
+from loaderd.daemon.peer import Peer
+from loaderd.protocol.channel import Channel
+from loaderd.protocol.messages import Message, Reap, Reaped, Spawn, Started
+
+_identities = itertools.count()
+
+
+class Listener(Protocol):
+    def on_started(self, worker: Worker) -> None: ...
+
+    def on_message(self, worker: Worker, message: Message, fd: int | None) -> None: ...
+
+    def on_dead(self, worker: Worker, how: str) -> None:
+        """`how` completes "the worker ..."."""
+
+
+class Worker:
+    def __init__(self, pool: Pool, number: int, listener: Listener, channel: Channel) -> None:
+        self.identity, self.pool, self.number = next(_identities), pool, number
+        self.pid: int | None = None
+        self._listener = listener
+        self._is_ending = False
+        self._how = ""  # why the daemon ended it, if it did
+        self._is_reaped = False
+        self.peer = Peer(channel, self._on_message, self._on_eof)
+
+    def end(self, how: str = "") -> None:
+        if not self._is_ending:
+            self._is_ending, self._how = True, how
+            if self.pid is not None:
+                self.pool.reap(self.pid)
+
+    def reaped(self, exit_code: int | None) -> None:
+        if not self._is_reaped:
+            self._is_reaped = True
+            self.peer.close()
+            self.pool.workers.pop(self.identity)
+            self._listener.on_dead(self, self._how or _describe_exit(exit_code))
+
+    def _on_message(self, message: Message, fd: int | None) -> None:
+        if not isinstance(message, Started):
+            if not self._is_ending:
+                self._listener.on_message(self, message, fd)
+            return
+        self.pid, self.pool.has_worked = message.pid, True
+        if self._is_ending:
+            self.pool.reap(self.pid)
+        else:
+            self._listener.on_started(self)
+
+    def _on_eof(self) -> None:
+        if self.pid is None or not self.pool.is_alive:
+            self.reaped(None)
+        else:
+            self.end()  # the fork server knows how it ended
+
+
+class Pool:
+    def __init__(self, channel: Channel, on_lost: Callable[[Pool], None], *, holds_user_code: bool) -> None:
+        self.identity, self.holds_user_code = next(_identities), holds_user_code
+        self.workers: dict[int, Worker] = {}
+        self.has_worked = False
+        self._on_lost = on_lost
+        self._server = Peer(channel, self._on_message, self._on_eof)
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._server.is_closed
+
+    def spawn(self, number: int, listener: Listener) -> Worker:
+        channel, theirs = Channel.pair()
+        with theirs:
+            self._server.send(Spawn(number), theirs.fileno())
+        worker = Worker(self, number, listener, channel)
+        self.workers[worker.identity] = worker
+        return worker
+
+    def reap(self, pid: int) -> None:
+        self._server.send(Reap(pid))
+
+    def close(self) -> None:
+        """The fork server kills its workers and leaves. Their EOFs then report them dead."""
+        self._server.close()
+
+    def _on_message(self, message: Message, fd: int | None) -> None:
+        for worker in list(self.workers.values()):
+            if isinstance(message, Reaped) and worker.pid == message.pid:
+                worker.reaped(message.exit_code)
+
+    def _on_eof(self) -> None:
+        self._on_lost(self)
+        for worker in list(self.workers.values()):
+            if worker.peer.is_closed:
+                worker.reaped(None)
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "died"
+    if code >= 0:
+        return f"exited with status {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"was killed by {name}" + " (perhaps for lack of memory)" * (-code == signal.SIGKILL)

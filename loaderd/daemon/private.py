@@ -1,0 +1,34 @@
+"""The daemon that a Loader starts for itself. It ends when its one client's channel closes, for whatever reason."""
+
+from __future__ import annotations
+
+import logging
+import os
+import resource
+
+import uvloop
+
+from loaderd.daemon.config import Config
+from loaderd.daemon.server import Daemon
+from loaderd.protocol.channel import Channel
+from loaderd.protocol.machine import available_memory
+
+
+def main(fd: int, endpoint: str, workers: int) -> None:
+    async def run() -> int:
+        daemon = Daemon(Config(workers, available_memory()), endpoint)
+        daemon.attach(Channel.inherit(fd))
+        try:
+            return await daemon.finished
+        finally:
+            daemon.close()
+
+    logging.basicConfig(format="loaderd: %(message)s", level=logging.WARNING)
+    allow_many_files()
+    os._exit(uvloop.run(run()))
+
+
+def allow_many_files() -> None:
+    """Each slot, worker and open data file takes a descriptor."""
+    _, allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))

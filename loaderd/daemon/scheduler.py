@@ -1,0 +1,214 @@
+"""Decides which worker fills which slot. It takes events and returns actions, with no socket or clock inside.
+
+From `submit` until a `Return`, a slot has exactly one owner: its job's queue, or one worker.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+# One task is being filled, one has been asked of the disk, and one is on its way to the worker.
+WORKER_DEPTH = 3
+DEATHS_FOR_BLAME = 3  # the first death shows that there is a problem; two more show which sample it is
+DEATHS_LIMIT = 10  # of one task, without the same culprit twice in a row
+ANY_WORKER = -1
+
+
+@dataclass(frozen=True)
+class Culprit:
+    what: str
+    position: int
+
+
+@dataclass(eq=False)
+class Work:
+    job: int
+    slot: int
+    request: bytes
+    worker_number: int = ANY_WORKER
+    deaths: list[Culprit | None] = field(default_factory=list)
+    is_careful: bool = False  # a worker died holding it
+    is_cancelled: bool = False
+
+
+class Outcome(Enum):
+    ANSWERED = auto()  # by its worker, with a batch or an error
+    CANCELLED = auto()
+    FATAL = auto()  # it keeps killing workers, or cannot be redone
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    worker: int
+    work: Work
+    is_jobs_first: bool  # the worker must be told of the job
+
+
+@dataclass(frozen=True)
+class Return:
+    work: Work
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Release:
+    """The worker will get no more of this job."""
+
+    worker: int
+    job: int
+
+
+Action = Dispatch | Return | Release
+
+
+@dataclass
+class _Job:
+    pool: int | None = None
+    is_redoable: bool = True
+    waiting: deque[Work] = field(default_factory=deque)
+    slots: set[int] = field(default_factory=set)
+    served_s: float = 0.0
+
+
+@dataclass
+class _Worker:
+    pool: int
+    number: int
+    tasks: deque[Work] = field(default_factory=deque)
+    jobs: set[int] = field(default_factory=set)
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._jobs: dict[int, _Job] = {}
+        self._workers: dict[int, _Worker] = {}
+
+    def open_job(self, job: int) -> None:
+        self._jobs[job] = _Job()
+
+    def assign_pool(self, job: int, pool: int | None, *, is_redoable: bool = True) -> list[Action]:
+        self._jobs[job].pool, self._jobs[job].is_redoable = pool, is_redoable
+        return self._dispatch()
+
+    def close_job(self, job: int) -> list[Action]:
+        del self._jobs[job]
+        return [action for worker in self._workers for action in self._release(worker)]
+
+    def holds(self, job: int, slot: int) -> bool:
+        return slot in self._jobs[job].slots
+
+    def submit(self, work: Work) -> list[Action]:
+        job = self._jobs[work.job]
+        assert work.slot not in job.slots, f"slot {work.slot} of job {work.job} was submitted twice"
+        if not job.slots:  # time that a job spent idle is no credit against the others
+            job.served_s = max(job.served_s, min((j.served_s for j in self._jobs.values() if j.slots), default=0))
+        job.slots.add(work.slot)
+        job.waiting.append(work)
+        return self._dispatch()
+
+    def cancel(self, job: int) -> list[Action]:
+        """Slots that workers hold come back when those are done with them."""
+        for worker in self._workers.values():
+            for work in worker.tasks:
+                work.is_cancelled |= work.job == job
+        waiting, self._jobs[job].waiting = self._jobs[job].waiting, deque()
+        return [self._return(work, Outcome.CANCELLED) for work in waiting]
+
+    def add_worker(self, worker: int, pool: int, number: int) -> list[Action]:
+        self._workers[worker] = _Worker(pool, number)
+        return self._dispatch()
+
+    def current(self, worker: int) -> Work | None:
+        return next(iter(self._workers[worker].tasks), None) if worker in self._workers else None
+
+    def answered(self, worker: int, busy_s: float, *, is_last: bool = False) -> list[Action]:
+        """The worker has answered its oldest task. With `is_last`, it will not touch its others."""
+        work, actions = self._workers[worker].tasks.popleft(), list[Action]()
+        if work.job in self._jobs:
+            self._jobs[work.job].served_s += busy_s
+            actions.append(self._return(work, Outcome.ANSWERED))
+        actions += self._take_back(self._workers.pop(worker)) if is_last else self._release(worker)
+        return actions + self._dispatch()
+
+    def worker_died(self, worker: int, culprit: Culprit | None) -> list[Action]:
+        """Only once it is known to be dead: until then it could still write to its slots."""
+        if (dead := self._workers.pop(worker, None)) is None:
+            return []
+        for work in dead.tasks:
+            work.is_careful = True  # even asking the disk ahead can crash
+        if dead.tasks:
+            dead.tasks[0].deaths.append(culprit)
+        return self._take_back(dead) + self._dispatch()
+
+    def check(self) -> None:
+        """Recompute the books from scratch."""
+        held = [work for worker in self._workers.values() for work in worker.tasks]
+        for number, job in self._jobs.items():
+            owned = [work.slot for work in (*job.waiting, *held) if work.job == number]
+            assert sorted(owned) == sorted(job.slots), f"job {number} owns {owned}, but its books say {job.slots}"
+            assert not any(self._choose_worker(job, work) is not None for work in job.waiting), "work is left waiting"
+        for worker in self._workers.values():
+            busy_with = {work.job for work in worker.tasks}
+            assert len(worker.tasks) <= WORKER_DEPTH
+            assert busy_with <= worker.jobs <= busy_with | self._jobs.keys()
+
+    def _take_back(self, worker: _Worker) -> list[Action]:
+        actions: list[Action] = []
+        for work in reversed(worker.tasks):
+            if (job := self._jobs.get(work.job)) is None:
+                continue
+            if work.is_cancelled:
+                actions.append(self._return(work, Outcome.CANCELLED))
+            elif not job.is_redoable or _is_fatal(work.deaths):
+                actions.append(self._return(work, Outcome.FATAL))
+            else:
+                job.waiting.appendleft(work)
+        return actions
+
+    def _release(self, worker: int) -> list[Action]:
+        own = self._workers[worker]
+        ended = own.jobs - self._jobs.keys() - {work.job for work in own.tasks}
+        own.jobs -= ended
+        return [Release(worker, job) for job in sorted(ended)]
+
+    def _return(self, work: Work, outcome: Outcome) -> Return:
+        self._jobs[work.job].slots.remove(work.slot)
+        return Return(work, outcome)
+
+    def _dispatch(self) -> list[Action]:
+        actions: list[Action] = []
+        while choice := self._choose():
+            worker, work = choice
+            own = self._workers[worker]
+            actions.append(Dispatch(worker, work, work.job not in own.jobs))
+            self._jobs[work.job].waiting.remove(work)
+            own.tasks.append(work)
+            own.jobs.add(work.job)
+        return actions
+
+    def _choose(self) -> tuple[int, Work] | None:
+        """The job that has had the least of the workers' time goes first."""
+        for job in sorted((job for job in self._jobs.values() if job.waiting), key=lambda job: job.served_s):
+            for work in job.waiting:
+                if (worker := self._choose_worker(job, work)) is not None:
+                    return worker, work
+                if work.worker_number == ANY_WORKER:
+                    break
+        return None
+
+    def _choose_worker(self, job: _Job, work: Work) -> int | None:
+        loads = [
+            (len(worker.tasks), identity)
+            for identity, worker in self._workers.items()
+            if worker.pool == job.pool
+            and len(worker.tasks) < WORKER_DEPTH
+            and work.worker_number in (ANY_WORKER, worker.number)
+        ]
+        return min(loads)[1] if loads else None
+
+
+def _is_fatal(deaths: list[Culprit | None]) -> bool:
+    is_proven = len(deaths) >= DEATHS_FOR_BLAME and deaths[-1] is not None and deaths[-1] == deaths[-2]
+    return is_proven or len(deaths) >= DEATHS_LIMIT

@@ -1,0 +1,67 @@
+"""From a declaration to its index."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from loaderd.index.columns import class_numbers, column_field
+from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
+from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, layout_from_text
+from loaderd.index.parts import index_part
+from loaderd.index.scan import Executor
+from loaderd.index.selection import Selector
+from loaderd.order.epoch import choose_blocks
+from loaderd.protocol.declaration import ColumnField, Declaration, Part, Rows, parts_of
+from loaderd.protocol.job import Summary
+
+
+def build_index(declaration: Declaration, executor: Executor) -> Index:
+    declared = parts_of(declaration)
+    warnings: list[str] = []
+    parts = list(_with_columns_encoded(declared, [index_part(part, executor, warnings.append) for part in declared]))
+    selector = Selector(parts)
+    selection = selector.select(declaration).merged()
+    fingerprints = [part_fingerprint(part) for part in parts]
+    tables = [field for field in parts[0].fields.values() if isinstance(field, FileTable)]
+    stored_bytes = sum(map(_bytes_per_sample, tables))
+    summary = Summary(
+        selection.count,
+        dataset_fingerprint(fingerprints, selection),
+        fingerprints,
+        sum(layout_from_text(table.example).nbytes for table in tables),
+        *choose_blocks(
+            selection.count, stored_bytes, _chunk_length(max(tables, key=_bytes_per_sample)) if tables else 1
+        ),
+        warnings=list(dict.fromkeys(warnings)),
+    )
+    return Index(parts, selector.part_runs, selection, summary)
+
+
+def _with_columns_encoded(declared: Sequence[Part], parts: Sequence[PartIndex]) -> Iterator[PartIndex]:
+    uses: dict[str, list[tuple[ColumnField, Column]]] = {}
+    for part, indexed in zip(declared, parts, strict=True):
+        for name, spec in part.fields.items():
+            if isinstance(spec, ColumnField) and spec.encode:
+                uses.setdefault(name, []).append((spec, indexed.columns[spec.name]))
+    classes = {name: class_numbers(name, own) for name, own in uses.items()}
+    for part, indexed in zip(declared, parts, strict=True):
+        origin = part.table if isinstance(part.table, str) else "the table" if part.table else part.root
+        finished = {
+            name: column_field(spec, indexed.columns[spec.name], classes[name] if spec.encode else None, origin)
+            for name, spec in part.fields.items()
+            if isinstance(spec, ColumnField)
+        }
+        yield dataclasses.replace(indexed, fields=indexed.fields | finished)
+
+
+def _bytes_per_sample(table: FileTable) -> int:
+    """How far apart neighbours lie, which for overlapping windows is less than their size."""
+    return int(table.step.max()) or layout_from_text(table.example).nbytes
+
+
+def _chunk_length(table: FileTable) -> int:
+    """How many neighbouring samples are decoded together."""
+    first, located = next(iter(table.spec.operations), None), table.layout[table.layout != NONE]
+    chunks = layout_from_text(table.layouts[located[0]]).chunks if located.size else None
+    return chunks[first.axis] if chunks and isinstance(first, Rows) else 1

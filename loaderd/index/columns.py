@@ -1,0 +1,101 @@
+"""Fields whose values are placeholders or cells of the table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loaderd.formats.values import CastError, cast, delivered
+from loaderd.index.entries import OWN, TABLE_ROW
+from loaderd.index.matching import Context
+from loaderd.index.model import Column, Texts, narrowed
+from loaderd.index.table import is_blank
+from loaderd.protocol.declaration import ColumnField
+from loaderd.protocol.dtypes import dtype_from_text
+from loaderd.protocol.errors import DataError, examples
+
+
+def group_columns(codes: dict[str, np.ndarray], context: Context) -> dict[str, Column]:
+    """Every placeholder and every column of the table, for each group."""
+    columns = {}
+    for name, own in codes.items():
+        if not name.startswith(OWN):
+            columns[name] = Column(narrowed(own), Texts.of(context.vocabulary.codes(name)))
+    for name, cells in context.table.columns.items():
+        rows = codes[TABLE_ROW]
+        if isinstance(cells, list) and all(isinstance(cell, str) for cell in cells):
+            distinct: dict[str, int] = {}
+            numbers = np.array([distinct.setdefault(cell, len(distinct)) for cell in cells])
+            columns[name] = Column(narrowed(numbers[rows]), Texts.of(distinct))
+        else:
+            columns[name] = Column(narrowed(rows), cells)
+    return columns
+
+
+def distinct_values(column: Column) -> list[Any]:
+    """What a column's codes stand for, as Python values."""
+    values = column.values
+    if isinstance(values, Texts):
+        return [values[code] for code in range(len(values))]
+    return list(values.tolist() if isinstance(values, np.ndarray) else values)
+
+
+def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]]) -> dict[Any, int]:
+    """The code of each class. `uses` holds the field of every part, so that their codes agree."""
+    classes = uses[0][0].classes
+    if any(spec.classes != classes for spec, _ in uses):
+        raise ValueError(f"the datasets that were added give '{name}' different classes; pass the same classes= to all")
+    if classes is None:
+        try:
+            classes = sorted({value for _, column in uses for value in distinct_values(column) if not is_blank(value)})
+        except TypeError as error:
+            raise ValueError(f"the values of '{name}' have no order to number them in ({error})") from None
+    numbers = {value: number for number, value in enumerate(classes)}
+    return {str(value): number for value, number in numbers.items()} | numbers  # CSV cells are text
+
+
+def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | None, origin: str) -> Column:
+    """The column encoded, cast and with blanks filled. `origin` names the table or folder for messages."""
+    dtype = dtype_from_text(spec.dtype) if spec.dtype else None
+    is_text = isinstance(column.values, Texts) and (dtype is None or dtype.kind == "U")
+    if classes is None and spec.missing is None and is_text:
+        return column
+    try:
+        if classes is None and spec.missing is None and isinstance(column.values, np.ndarray):
+            return Column(column.codes, delivered(column.values, dtype))
+        values = distinct_values(column)
+        blank = [is_blank(value) for value in values]
+        if spec.missing is None and any(blank) and (classes is not None or dtype is not None):
+            raise DataError(origin, "it has an empty cell", "Fill it in, or give the field a missing= value", spec.name)
+        present = [value for value, is_gap in zip(values, blank, strict=True) if not is_gap]
+        if classes is not None:
+            present = _encoded(present, classes, spec.name, origin)
+        if isinstance(column.values, np.ndarray) and classes is None:
+            dtype = dtype or column.values.dtype
+        return Column(column.codes, _with_blanks_filled(present, blank, spec.missing, dtype))
+    except CastError as error:
+        raise DataError(origin, str(error), "Correct the value, or choose another dtype=", spec.name) from None
+
+
+def _encoded(values: list[Any], classes: dict[Any, int], name: str, origin: str) -> list[int]:
+    if unknown := list(dict.fromkeys(value for value in values if value not in classes)):
+        cause = f"it has values that classes= does not list: {examples(map(repr, unknown), len(unknown))}"
+        raise DataError(origin, cause, "Add them to classes=, or select samples with a table", name)
+    return [classes[value] for value in values]
+
+
+def _with_blanks_filled(
+    present: list[Any], blank: list[bool], missing: Any, dtype: np.dtype | None
+) -> np.ndarray | list[Any]:
+    are_numbers = all(isinstance(value, int | float) for value in present)
+    converted = delivered(np.array(present) if are_numbers else present, dtype)
+    if not isinstance(converted, np.ndarray):
+        remaining = iter(converted)
+        return [missing if is_gap else next(remaining) for is_gap in blank]
+    filled = np.empty(len(blank), converted.dtype)
+    filled[np.logical_not(blank)] = converted
+    if any(blank):
+        filled[blank] = cast(np.array(np.nan if missing is None else missing), converted.dtype)
+    return filled

@@ -1,0 +1,154 @@
+"""The index: a few flat arrays that every worker maps and none copies.
+
+A part's samples fall into *groups*. A group is one pairing of stored values, one for each field; it holds a single
+sample, or all the rows or windows of those values.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from loaderd.formats.source import Layout
+from loaderd.index.runs import Runs
+from loaderd.protocol.declaration import FileField, Key
+from loaderd.protocol.dtypes import dtype_from_text, dtype_to_text
+from loaderd.protocol.job import Summary
+from loaderd.protocol.parcel import portable
+
+NONE = -1  # in any array of numbers below: there is no such thing
+
+
+@portable
+@dataclass(frozen=True)
+class Texts:
+    """Many strings, without an object for each."""
+
+    blob: np.ndarray
+    bounds: np.ndarray
+    prefix: str = ""  # a folder for those that are relative paths
+
+    @staticmethod
+    def of(texts: Iterable[str]) -> Texts:
+        encoded = [text.encode(errors="surrogatepass") for text in texts]
+        bounds = np.cumsum([0, *map(len, encoded)])
+        return Texts(np.frombuffer(b"".join(encoded), np.uint8), narrowed(bounds))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, number: int) -> str:
+        text = str(self.blob.data[self.bounds.item(number) : self.bounds.item(number + 1)], "utf-8", "surrogatepass")
+        return text if text.startswith("/") else self.prefix + text
+
+    def under(self, folder: str) -> Texts:
+        return Texts(self.blob, self.bounds, os.path.join(folder, ""))
+
+
+@portable
+@dataclass(frozen=True)
+class Column:
+    """A value for each group, with each distinct one stored once."""
+
+    codes: np.ndarray
+    values: np.ndarray | Texts | list[Any]
+
+    def take(self, groups: np.ndarray) -> np.ndarray | list[Any]:
+        codes = self.codes[groups]
+        if isinstance(self.values, np.ndarray):
+            return np.asarray(self.values[codes])
+        return [None if code == NONE else self.values[code] for code in codes.tolist()]
+
+
+@portable
+@dataclass(frozen=True)
+class Starts:
+    """Where the paired windows of an array of length n may start: from `first` up to n - `reach`."""
+
+    first: int
+    reach: int
+
+
+@portable
+@dataclass(frozen=True)
+class FileTable:
+    """Where one field's values lie."""
+
+    spec: FileField
+    starts: tuple[Starts | None, ...]  # one for each operation
+    example: str  # the layout of the first sample, before any cast
+
+    files: Texts
+    stamps: np.ndarray  # for each file, the (size, mtime) at which it was scanned, or NONE
+    keys: Texts
+    layouts: Texts
+    held: np.ndarray  # the bytes of values that are small enough to live in the index
+
+    # The rest has one entry for each group.
+    file: np.ndarray  # NONE: absent, so the field's `missing` stands in
+    key: np.ndarray
+    layout: np.ndarray  # NONE: found out while reading
+    offset: np.ndarray  # in the file, or in `held`; NONE: only the format's library can read it
+    is_held: np.ndarray
+    # Sample i of a group is this field's sample first + i // repeat.
+    first: np.ndarray
+    repeat: np.ndarray
+    # Where each sample is one run of bytes: sample k has the layout `form` and lies at start + k * step.
+    form: np.ndarray
+    start: np.ndarray
+    step: np.ndarray
+
+
+@portable
+@dataclass(frozen=True)
+class PartIndex:
+    fields: dict[str, FileTable | Column]
+    columns: dict[str, Column]  # placeholders and the table's columns
+    groups: Runs  # group g holds the samples of run g
+
+
+@portable
+@dataclass(frozen=True)
+class Index:
+    parts: list[PartIndex]
+    part_runs: Runs  # the parts laid end to end
+    selection: Runs  # the dataset's samples among those
+    summary: Summary
+
+
+def narrowed(numbers: np.ndarray) -> np.ndarray:
+    """The same integers in the smallest signed type. Widen them before doing arithmetic."""
+    largest = int(np.abs(numbers).max(initial=0))
+    return numbers.astype(np.min_scalar_type(-largest - 1))
+
+
+def key_to_text(key: Key) -> str:
+    return "".join(name + "\0" for name in key)
+
+
+def key_from_text(text: str) -> Key:
+    return tuple(text.split("\0")[:-1])
+
+
+@lru_cache(maxsize=4096)
+def layout_to_text(layout: Layout) -> str:
+    dtype = None if layout.dtype is None else dtype_to_text(layout.dtype)
+    return json.dumps([dtype, layout.shape, layout.strides, layout.chunks, layout.rate], separators=(",", ":"))
+
+
+@lru_cache(maxsize=4096)
+def layout_from_text(text: str) -> Layout:
+    dtype, shape, strides, chunks, rate = json.loads(text)
+    return Layout(
+        None if dtype is None else dtype_from_text(dtype),
+        tuple(shape),
+        tuple(strides) if strides else None,
+        tuple(chunks) if chunks else None,
+        rate,
+    )

@@ -1,0 +1,137 @@
+"""Index one call of `ld.dataset`: match its fields, pair them, and lay the result out for reading."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from loaderd.formats import opened
+from loaderd.index.columns import group_columns
+from loaderd.index.cutting import CutError, measure, shared_starts
+from loaderd.index.entries import LIST_ROW, Entries
+from loaderd.index.matching import Context, Matcher, names_in
+from loaderd.index.measuring import Measured
+from loaderd.index.model import NONE, Column, FileTable, PartIndex, Texts, layout_from_text, layout_to_text, narrowed
+from loaderd.index.pairing import pair_by_name, pair_by_position
+from loaderd.index.runs import Runs
+from loaderd.index.scan import Executor
+from loaderd.index.table import Table
+from loaderd.protocol.declaration import ColumnField, FileField, Part, PathField, Pick, Rows
+from loaderd.protocol.errors import DataError
+
+EXAMPLE_ATTEMPTS = 100  # files tried for a field's first readable sample
+
+
+def index_part(part: Part, executor: Executor, warn: Callable[[str], None]) -> PartIndex:
+    """Column fields still hold their raw values: encoding them needs every part."""
+    specs = {name: spec for name, spec in part.fields.items() if isinstance(spec, FileField)}
+    wanted = [spec.name for spec in part.fields.values() if isinstance(spec, ColumnField)]
+    table = Table.of(part, {*wanted, *(name for spec in specs.values() for name in names_in(spec))})
+    context = Context(part.root, table, executor)
+    found = [_match(name, spec, context) for name, spec in specs.items()]
+    if part.pair == "name":
+        found = _share_row_names(found)
+    starts = shared_starts([entries.spec for entries in found])
+    measured = [Measured.of(entries, own, context) for entries, own in zip(found, starts, strict=True)]
+    groups = (pair_by_name if part.pair == "name" else pair_by_position)(measured, context)
+    if not groups.counts.any():
+        raise found[0].error(0, "the dataset has no samples", "Check that its arrays have rows, and fit a window")
+    for warning in context.warnings:
+        warn(warning)
+
+    columns = group_columns(groups.codes, context)
+    tables = {f.entries.name: _file_table(f, repeat) for f, repeat in zip(groups.fields, groups.repeats, strict=True)}
+    fields: dict[str, FileTable | Column] = {}
+    for name, spec in part.fields.items():
+        if isinstance(spec, PathField):
+            fields[name] = Column(tables[spec.field].file, tables[spec.field].files)
+        elif isinstance(spec, FileField):
+            fields[name] = tables[name]
+        elif spec.name in columns:
+            fields[name] = columns[spec.name]
+        else:
+            cause = f"there is no column or placeholder '{spec.name}'; there are: {', '.join(columns) or 'none'}"
+            raise DataError(table.name, cause, "Check the name that ld.column is given")
+    return PartIndex(fields, columns, Runs.end_to_end(groups.counts))
+
+
+def _match(name: str, spec: FileField, context: Context) -> Entries:
+    """An operation that steps into a dict or a list becomes part of the key, so the arrays there are located too."""
+    entries = Matcher(name, spec, context).entries()
+    containers = [layout for layout in map(layout_from_text, entries.layouts) if layout.dtype is None]
+    first = next(iter(spec.operations), None)
+    if containers and isinstance(first, Pick) and isinstance(first.index, str | int):
+        segment = str(first.index).replace("{", "{{").replace("}", "}}")
+    elif any(layout.shape for layout in containers) and isinstance(first, Rows) and first.axis == 0:
+        segment = f"{{{first.name or LIST_ROW + 'x' * sum(LIST_ROW in part for part in spec.key)}}}"
+    else:
+        return entries
+    return _match(name, dataclasses.replace(spec, key=(*spec.key, segment), operations=spec.operations[1:]), context)
+
+
+def _share_row_names(found: list[Entries]) -> list[Entries]:
+    """Unnamed rows take the name of the rows that they are paired with."""
+    names = [step.name for entries in found for step in entries.spec.operations if isinstance(step, Rows) and step.name]
+    names += [name for entries in found for name in entries.codes if name.startswith(LIST_ROW)]
+    shared = []
+    for entries in found:
+        spare = (name for name in dict.fromkeys(names) if name not in names_in(entries.spec))
+        steps = list(entries.spec.operations)
+        for at, step in enumerate(steps):
+            if isinstance(step, Rows) and not step.name:
+                steps[at] = Rows(step.axis, next(spare, None))
+            elif not isinstance(step, Pick | Rows):
+                break
+        shared.append(dataclasses.replace(entries, spec=dataclasses.replace(entries.spec, operations=tuple(steps))))
+    return shared
+
+
+def _file_table(field: Measured, repeat: np.ndarray) -> FileTable:
+    entries = field.entries
+    layouts = {text: number for number, text in enumerate(entries.layouts)}
+    runs = [
+        (layouts.setdefault(layout_to_text(m.sample), len(layouts)), *m.run) if m.run else (NONE, 0, 0)
+        for m in field.measures
+    ]
+    form, start, step = np.array([*runs, (NONE, 0, 0)], np.int64)[entries.layout].T
+    return FileTable(
+        entries.spec,
+        field.starts,
+        _example(field),
+        entries.files,
+        entries.stamps,
+        entries.keys,
+        Texts.of(layouts),
+        entries.held,
+        file=narrowed(entries.file),
+        key=narrowed(entries.key),
+        layout=narrowed(entries.layout),
+        offset=narrowed(entries.offset),
+        is_held=entries.is_held,
+        first=narrowed(entries.first),
+        repeat=narrowed(np.maximum(repeat, 1)),
+        form=narrowed(np.where(entries.offset == NONE, NONE, form)),
+        start=narrowed(entries.offset + start),
+        step=narrowed(step),
+    )
+
+
+def _example(field: Measured) -> str:
+    entries = field.entries
+    if field.measures:
+        return layout_to_text(field.measures[entries.layout[np.argmax(entries.layout != NONE)]].sample)
+    problems: list[DataError] = []
+    for entry in np.flatnonzero(entries.file != NONE)[:EXAMPLE_ATTEMPTS]:
+        try:
+            with opened(entries.spec.format, entries.files[entries.file[entry]], entries.spec.options) as source:
+                stored = source.locate(())
+            assert stored is not None
+            steps = list(zip(entries.spec.operations, field.starts, strict=True))
+            return layout_to_text(measure(stored.layout, steps).sample)
+        except DataError as error:
+            problems.append(error)
+        except CutError as error:
+            problems.append(entries.error(entry, str(error), "Check the field's operations"))
+    raise problems[0]

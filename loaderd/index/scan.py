@@ -1,0 +1,147 @@
+"""Open files and find where their values lie. This is the slow part of indexing, so its results are cached."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from loaderd.formats import opened, reading
+from loaderd.formats.ranges import Extent, bytes_of
+from loaderd.formats.source import Source, Stored
+from loaderd.index.cache import ScanCache
+from loaderd.index.model import NONE, key_to_text, layout_to_text
+from loaderd.index.patterns import Pattern, Walker
+from loaderd.index.trees import Keys
+from loaderd.protocol.declaration import FileField, Key, Rows
+from loaderd.protocol.dtypes import is_number
+from loaderd.protocol.errors import DataError, error_to_wire
+
+# A label costs a whole disk page and a system call for its few bytes, so the index holds such values itself.
+HELD_SAMPLE_BYTES = 64
+HELD_FIELD_BYTES = 32 * 2**20
+KEYS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class ScanRequest:
+    field: FileField
+    path: str
+    patterns: tuple[Pattern, ...]  # of keys
+    held_bytes: int  # this file's share of HELD_FIELD_BYTES
+
+
+class Item(NamedTuple):
+    key: str
+    values: list[str]  # of the key pattern's placeholders
+    layout: str | None  # None if the value is broken
+    offset: int
+    held: bytes | None
+    problem: list[str] | None
+
+    @staticmethod
+    def broken(key: Key, problem: list[str], values: Sequence[str] = ()) -> Item:
+        return Item(key_to_text(key), list(values), None, NONE, None, problem)
+
+
+class Scan(NamedTuple):
+    stamp: list[int]  # size and mtime
+    items: list[list[Any]]  # for each pattern, what matched it, as Items
+    hint: str  # some keys that the file does have, if a pattern matched none
+    problem: list[str] | None  # why the file cannot be opened
+
+
+# Runs `scan_file` on each request, perhaps in parallel, and yields the results in order. The text names the work.
+Executor = Callable[[Sequence[ScanRequest], str], Iterable[tuple[bytes, bool]]]
+
+
+def scan_files(requests: Sequence[ScanRequest], cache: ScanCache, executor: Executor) -> Iterable[Scan]:
+    signatures = [cache.signature(request.path, repr(request.patterns)) for request in requests]
+    results = [cache.get(request.path, signature) for request, signature in zip(requests, signatures, strict=True)]
+    if unknown := [at for at, result in enumerate(results) if result is None]:
+        try:
+            scanned = executor([requests[at] for at in unknown], requests[0].field.path)
+            for at, (result, lasting) in zip(unknown, scanned, strict=True):
+                results[at] = result
+                if lasting:
+                    cache.put(requests[at].path, signatures[at], result)
+        finally:
+            cache.save()  # an interrupted scan continues where it stopped
+    return (Scan(*msgpack.unpackb(result or b"", unicode_errors="surrogatepass")) for result in results)
+
+
+def scan_file(request: ScanRequest) -> tuple[bytes, bool]:
+    """A packed `Scan`, and whether it holds for as long as the file is unchanged."""
+    try:
+        with opened(request.field.format, request.path, request.field.options) as source:
+            scan = _Scanner(request, source).scan()
+            lasting = source.self_contained and not any(item.problem for items in scan.items for item in items)
+    except DataError as error:
+        scan, lasting = Scan([NONE, NONE], [], "", error_to_wire(error)), False
+    return msgpack.packb(scan, unicode_errors="surrogatepass"), lasting
+
+
+def stamp_of(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns]
+
+
+class _Scanner:
+    def __init__(self, request: ScanRequest, source: Source) -> None:
+        self._request, self._source, self._room = request, source, request.held_bytes
+        first = next(iter(request.field.operations), None)
+        self._by_rows = isinstance(first, Rows) and first.axis == 0
+
+    def scan(self) -> Scan:
+        walker = Walker(Keys(self._source))
+        items = [
+            [item for key, values, _ in walker.walk(pattern) if (item := self._item(key, list(values)))]
+            for pattern in self._request.patterns
+        ]
+        hint = "" if all(items) else self._some_keys(self._request.patterns[items.index([])])
+        return Scan(stamp_of(self._source.status), items, hint, None)
+
+    def _item(self, key: Key, values: list[str]) -> Item | None:
+        if self._source.keys_are_paths:
+            key = tuple(name for name in key if name not in ("", "."))
+        try:
+            with reading(self._request.field.format, self._source.path, key):
+                if (stored := self._source.locate(key)) is None:
+                    return None
+                held = self._held(key, stored)
+        except DataError as error:
+            return Item.broken(key, error_to_wire(error), values)
+        offset = NONE if stored.offset is None else stored.offset
+        return Item(key_to_text(key), values, layout_to_text(stored.layout), offset, held, None)
+
+    def _held(self, key: Key, stored: Stored) -> bytes | None:
+        """The value's bytes in C order, if the index should keep them."""
+        layout, array = stored.layout, stored.held
+        if array is None:
+            samples = max(1, layout.shape[0]) if self._by_rows and layout.shape else 1
+            if layout.dtype is None or not is_number(layout.dtype) or layout.nbytes > samples * HELD_SAMPLE_BYTES:
+                return None
+            if not 0 < layout.nbytes <= self._room:
+                return None
+            self._room -= layout.nbytes
+            whole = tuple(slice(0, n, 1) for n in layout.shape)
+            if stored.offset is None:
+                array = self._source.read(key, whole)
+            else:
+                array = Extent.of(layout, stored.offset, whole).read(self._source.fd)
+        return bytes(bytes_of(np.ascontiguousarray(array, layout.dtype)))
+
+    def _some_keys(self, pattern: Pattern) -> str:
+        """The names at the deepest level that the pattern's literal start reaches."""
+        group: Key = ()
+        for segment in pattern.segments:
+            name = Pattern((segment,), pattern.splits).literal
+            if name is None or not any(True for _ in self._source.children(group + name)):
+                break
+            group += name
+        names = ["/".join((*group, name)) for name in islice(self._source.children(group), KEYS_SHOWN + 1)]
+        return ", ".join(names[:KEYS_SHOWN] + ["..."] * (len(names) > KEYS_SHOWN))

@@ -1,0 +1,93 @@
+"""Which of the parts' samples a dataset holds after `+`, `subset` and `split`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from loaderd.index.model import Column, FileTable, PartIndex
+from loaderd.index.runs import Runs
+from loaderd.order.epoch import Purpose
+from loaderd.order.permutation import derive, permute
+from loaderd.protocol.declaration import Concat, Declaration, Part, Split, Subset
+
+SPLIT_UNITS = 2**22  # a longer dataset is split in runs of neighbours, so that a split's size stays bounded
+
+
+class Selector:
+    """Samples are numbered through the parts laid end to end, and so are groups."""
+
+    def __init__(self, parts: Sequence[PartIndex]) -> None:
+        self._parts = parts
+        self.part_runs = Runs.end_to_end([part.groups.count for part in parts])
+
+    def select(self, declaration: Declaration) -> Runs:
+        return self._select(declaration, iter(range(len(self._parts))))
+
+    def values(self, selection: Runs, name: str) -> tuple[list[Any], Runs]:
+        """A column over `selection`: one value for each run of the second result."""
+        groups = Runs.end_to_end(np.concatenate([part.groups.lengths for part in self._parts]))
+        pieces = groups.take(selection)
+        values = [value for part in self._parts for value in _listed(column_named(part, name), part)]
+        return [values[group] for group in groups.locate(pieces.starts)[0].tolist()], pieces
+
+    def _select(self, declaration: Declaration, parts: Iterator[int]) -> Runs:
+        if isinstance(declaration, Part):
+            part = next(parts)
+            return Runs.of([self.part_runs.starts[part]], [self._parts[part].groups.count])
+        if isinstance(declaration, Concat):
+            members = [self._select(member, parts) for member in declaration.members]
+            return Runs.of(np.concatenate([m.starts for m in members]), np.concatenate([m.lengths for m in members]))
+        whole = self._select(declaration.of, parts)
+        if isinstance(declaration, Subset):
+            return whole.take(subset_places(declaration, whole.count)).merged()
+        return self._split(declaration, whole).merged()
+
+    def _split(self, split: Split, whole: Runs) -> Runs:
+        key, wanted = derive(Purpose.SPLIT, split.seed), round(split.fraction * whole.count)
+        if not whole.count:
+            return whole
+        if not split.by:
+            unit = -(-whole.count // SPLIT_UNITS)
+            starts = np.arange(0, whole.count, unit)
+            lengths = np.minimum(unit, whole.count - starts)
+            drawn = permute(np.arange(len(starts)), len(starts), key)
+            chosen = np.empty_like(lengths)
+            chosen[drawn] = np.diff(np.minimum(np.cumsum(lengths[drawn]), wanted), prepend=0)
+            return whole.take(Runs.of(starts + chosen, lengths - chosen) if split.rest else Runs.of(starts, chosen))
+
+        columns = [self.values(whole, name) for name in split.by]
+        pieces = columns[0][1]
+        # As text, so that the same speaker in a CSV and in a file name stays one group.
+        labels = ["\0".join(map(str, values)) for values in zip(*(values for values, _ in columns), strict=True)]
+        numbers = {label: number for number, label in enumerate(sorted(set(labels)))}
+        if len(numbers) < 2:
+            raise ValueError(f"all samples have the same {' and '.join(split.by)}, so they cannot be split by it")
+        group = permute(np.array([numbers[label] for label in labels]), len(numbers), key)
+        sizes = np.cumsum(np.bincount(group, pieces.lengths))[:-1]  # neither side may be empty
+        kept = (group <= np.argmin(np.abs(sizes - wanted))) != split.rest
+        return Runs.of(pieces.starts[kept], pieces.lengths[kept])
+
+
+def subset_places(subset: Subset, count: int) -> Runs:
+    if subset.mask_length not in (None, count):
+        raise IndexError(f"subset got a mask of {subset.mask_length:,} for a dataset of {count:,} samples")
+    starts = np.where(subset.starts < 0, subset.starts + count, subset.starts)
+    for run in np.flatnonzero((starts < 0) | (starts + subset.lengths > count))[:1]:
+        index = subset.starts[run] if starts[run] < 0 else max(starts[run], count)
+        raise IndexError(f"subset got the index {index} for a dataset of {count:,} samples")
+    return Runs.of(starts, subset.lengths)
+
+
+def column_named(part: PartIndex, name: str) -> Column:
+    """A placeholder or a table column; failing that, a field's values, or its paths if it is read from files."""
+    found = part.columns.get(name) or part.fields.get(name)
+    if found is None:
+        raise ValueError(f"there is no column '{name}'; there are: {', '.join({**part.columns, **part.fields})}")
+    return Column(found.file, found.files) if isinstance(found, FileTable) else found
+
+
+def _listed(column: Column, part: PartIndex) -> list[Any]:
+    return list(column.take(np.arange(len(part.groups.starts))))

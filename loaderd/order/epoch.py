@@ -1,0 +1,71 @@
+"""An epoch's global order: sequential, an exact shuffle, or a shuffle of blocks."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+import numpy as np
+
+from loaderd.order.permutation import derive, permute
+from loaderd.protocol.job import Order
+
+LANES = 64
+MIXED_BLOCKS = 256  # from here on, batches are about as varied as under an exact shuffle
+BLOCK_BYTES = 256 * 2**10  # large enough for a disk's full throughput
+SMALL_BLOCK_BYTES = 2**20  # up to this size a lane can afford to mix more blocks
+SMALL_LANE_BLOCKS = 16  # a rank sees only its own lanes, and should still mix many blocks
+
+
+class Purpose(IntEnum):
+    """Keeps the random streams that share a seed apart."""
+
+    SHUFFLE = 0
+    LANE = 1
+    ROTATION = 2
+    WINDOW = 3
+    SPLIT = 4
+    USER_CODE = 5
+
+
+def samples_at(order: Order, epoch: int, positions: np.ndarray) -> np.ndarray:
+    positions = positions % order.count
+    if not order.shuffle:
+        return positions
+    if order.block_length == 1:
+        return permute(positions, order.count, derive(Purpose.SHUFFLE, order.seed, epoch))
+    return _in_shuffled_blocks(order, epoch, _place_in_lanes(order, epoch, positions))
+
+
+def choose_blocks(count: int, bytes_per_sample: int, chunk_length: int) -> tuple[int, int]:
+    """The block length and the blocks a lane mixes, for samples that are decoded `chunk_length` at a time."""
+    chunk_bytes = max(1, bytes_per_sample) * chunk_length
+    length = max(1, min(chunk_length * max(1, BLOCK_BYTES // chunk_bytes), count // MIXED_BLOCKS))
+    return length, SMALL_LANE_BLOCKS if length * bytes_per_sample <= SMALL_BLOCK_BYTES else MIXED_BLOCKS // LANES
+
+
+def _place_in_lanes(order: Order, epoch: int, positions: np.ndarray) -> np.ndarray:
+    """Deal positions to lanes. Each lane owns one stretch of the blocks, and shuffles it a window at a time."""
+    turn, lane = np.divmod(positions, LANES)
+    share, longer_lanes = divmod(order.count, LANES)
+    lane_start, lane_length = lane * share + np.minimum(lane, longer_lanes), share + (lane < longer_lanes)
+    width = order.block_length * order.lane_blocks
+    # Lanes change windows at different times, which spreads the reading. Odd ends join their neighbours.
+    stagger = lane * width // LANES
+    last = np.maximum((lane_length - stagger) // width - 1, 0)
+    window = np.clip((turn - stagger) // width, 0, last)
+    start = np.where(window == 0, 0, stagger + window * width)
+    stop = np.where(window == last, lane_length, stagger + (window + 1) * width)
+    key = derive(Purpose.LANE, order.seed, epoch, lane, window)
+    places: np.ndarray = lane_start + start + permute(turn - start, stop - start, key)
+    return places
+
+
+def _in_shuffled_blocks(order: Order, epoch: int, places: np.ndarray) -> np.ndarray:
+    whole_blocks = order.count // order.block_length
+    # The incomplete last block is not permuted; turning the whole sequence moves it about.
+    turned_by = int(derive(Purpose.ROTATION, order.seed, epoch)[0]) % (whole_blocks + 1) * order.block_length
+    block, within = np.divmod((places + turned_by) % order.count, order.block_length)
+    whole = block < whole_blocks
+    block[whole] = permute(block[whole], whole_blocks, derive(Purpose.SHUFFLE, order.seed, epoch))
+    samples: np.ndarray = block * order.block_length + within
+    return samples

@@ -1,0 +1,113 @@
+"""Messages over a Unix socket, which unlike ZeroMQ carries descriptors and reports the peer's death as EOF."""
+
+from __future__ import annotations
+
+import array
+import os
+import socket
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from loaderd.protocol.messages import MESSAGE_LIMIT, Message, ProtocolError
+
+PACKET_BYTES = 32 * 2**10  # well inside any socket buffer
+_SPILLED = b"\xc1"  # no msgpack begins so: the message is too long for a packet, and is in the last descriptor
+_FD_SPACE = socket.CMSG_SPACE(2 * 4)
+
+
+class Channel:
+    """Closed in forked children, so that the peer's EOF means that this very process is gone."""
+
+    _all: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+    def __init__(self, connected: socket.socket) -> None:
+        self.socket = connected
+        Channel._all.add(self)
+
+    @staticmethod
+    def pair() -> tuple[Channel, socket.socket]:
+        """A channel, and the other end to hand to a new process."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        return Channel(ours), theirs
+
+    @staticmethod
+    def inherit(fd: int) -> Channel:
+        os.set_inheritable(fd, False)
+        inherited = socket.socket(fileno=fd)
+        inherited.setblocking(True)
+        return Channel(inherited)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.socket.fileno() < 0
+
+    def send(self, message: Message, fd: int | None = None) -> None:
+        """The caller still owns `fd`."""
+        data, fds = message.encode(), [] if fd is None else [fd]
+        if len(data) <= PACKET_BYTES:
+            self._send_packet(data, fds)
+            return
+        with open(os.memfd_create("loaderd-message"), "wb", buffering=0) as spill:
+            spill.write(data)
+            self._send_packet(_SPILLED, [*fds, spill.fileno()])
+
+    def receive(self, *, wait: bool = True) -> tuple[Message, int | None]:
+        """The next message and its descriptor, which the caller closes. Raises EOFError or BlockingIOError."""
+        flags = socket.MSG_CMSG_CLOEXEC | (0 if wait else socket.MSG_DONTWAIT)
+        try:
+            data, ancillary, outcome, _ = self.socket.recvmsg(PACKET_BYTES, _FD_SPACE, flags)
+        except ConnectionResetError:
+            raise EOFError from None
+        fds = [fd for _, _, packed in ancillary for fd in array.array("i", packed)]
+        try:
+            if not data:
+                raise EOFError
+            if outcome & _TRUNCATED:
+                raise ProtocolError("a message that is too long, or whose descriptor exceeds the limit on open files")
+            if data == _SPILLED and fds:
+                data = _read_spilled(fds[-1])
+                os.close(fds.pop())
+            return Message.decode(data), fds.pop(0) if fds else None
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _send_packet(self, data: bytes, fds: list[int]) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+        self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+
+
+_TRUNCATED = int(socket.MSG_TRUNC | socket.MSG_CTRUNC)
+
+
+@contextmanager
+def closing_fd(fd: int | None) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if fd is not None:
+            os.close(fd)
+
+
+def path_through(folder_fd: int, name: str) -> str:
+    """A short path to a socket in an open folder: socket paths end at 107 bytes, and folders' paths do not."""
+    return f"/proc/self/fd/{folder_fd}/{name}"
+
+
+def _read_spilled(fd: int) -> bytes:
+    try:
+        return os.pread(fd, min(os.fstat(fd).st_size, MESSAGE_LIMIT), 0)
+    except OSError:
+        raise ProtocolError("a message in an unreadable file") from None
+
+
+def _close_all() -> None:
+    for channel in list(Channel._all):
+        channel.close()
+
+
+os.register_at_fork(after_in_child=_close_all)

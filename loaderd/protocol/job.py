@@ -1,0 +1,95 @@
+"""What a loader asks of workers. The daemon passes these on as bytes, unread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgpack
+
+from loaderd.protocol.parcel import portable
+
+BATCH_LIMIT = 2**22  # samples; the bookkeeping of a larger batch would itself take gigabytes
+
+
+@portable
+@dataclass(frozen=True)
+class Settings:
+    """How samples become batches; fixed for a loader's life."""
+
+    output: Any = None  # None, a name, or nested tuples, lists and dicts of names
+    pad: Any = None  # None, a fill value, or a dict of them by field
+    batched: bool = True
+    skip_errors: bool = False
+    max_growth: int | None = None  # bytes by which a worker that runs user code may grow
+
+
+@portable
+@dataclass(frozen=True)
+class Summary:
+    """What a loader must know of its dataset."""
+
+    count: int
+    fingerprint: str
+    part_fingerprints: list[str]
+    sample_bytes: int  # of the first sample
+    block_length: int
+    lane_blocks: int
+    warnings: list[str]
+
+
+class Order(NamedTuple):
+    """Everything but the epoch that decides which sample stands at which position."""
+
+    count: int
+    seed: int
+    shuffle: bool = False
+    block_length: int = 1  # neighbours that stay together; 1 in an exact shuffle
+    lane_blocks: int = 1  # blocks that each lane mixes at a time
+
+
+class Request(NamedTuple):
+    """One batch: `range(start, stop, step)` of an epoch's positions. Those past its end wrap around."""
+
+    order: Order
+    epoch: int
+    start: int
+    stop: int
+    step: int
+    indices: list[int] | bytes | None = None  # a sampler's choice instead of the order; pickled unless they are ints
+    fatal: tuple[int, ...] = ()  # positions that killed workers, and are skipped
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.stop, self.step)
+
+    def to_bytes(self) -> bytes:
+        return msgpack.packb(self)
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Request:
+        order, *rest = msgpack.unpackb(data)
+        return Request(Order(*order), *rest)
+
+
+class Report(NamedTuple):
+    """What making a batch took. It travels in the slot, beside the batch."""
+
+    samples: int
+    disk_s: float
+    decode_s: float
+    transform_s: float
+    bytes_read: int  # from storage, as the kernel counts them
+    bytes_used: int
+    skipped: list[tuple[Any, str]]  # each sample's index (as text, unless it is an int) and its error
+    warnings: list[tuple[str, str]]  # a topic that is warned of only once (or none), and the text
+    is_exhausted: bool  # an iterable has ended, and there is no batch
+
+
+def output_names(output: Any) -> list[str]:
+    if isinstance(output, str):
+        return [output]
+    if isinstance(output, dict | tuple | list) and output:
+        members = output.values() if isinstance(output, dict) else output
+        return [name for member in members for name in output_names(member)]
+    raise TypeError(f"output must be a field's name, or tuples and dicts of names, not {output!r}")

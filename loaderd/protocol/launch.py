@@ -1,0 +1,46 @@
+"""Start one of loaderd's own programs as a clean process, tied to its parent by a channel."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+from loaderd.protocol.channel import Channel
+
+EXIT_WAIT_S = 5.0  # they leave within milliseconds of EOF, unless they are stopped or stuck in the kernel
+
+# The parent's import path comes last, so that it finds loaderd but a user's file cannot shadow the standard library.
+_BOOT = """\
+import json, pkgutil, sys
+path, fd, arguments = json.loads(sys.argv[2])
+sys.path += path
+pkgutil.resolve_name(sys.argv[1])(fd, **arguments)"""
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+def launch(entry: str, **arguments: Any) -> tuple[subprocess.Popen[bytes], Channel]:
+    """Run the function `entry` with the channel's other end. Its own session keeps Ctrl-C from reaching it."""
+    channel, theirs = Channel.pair()
+    with theirs:
+        setup = json.dumps([[os.path.abspath(folder) for folder in sys.path], theirs.fileno(), arguments])
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT, entry, setup],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | _ONE_THREAD,
+            start_new_session=True,
+        )
+    return process, channel
+
+
+def await_exit(process: subprocess.Popen[bytes]) -> None:
+    """For a launched process whose channel has been closed."""
+    try:
+        process.wait(EXIT_WAIT_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

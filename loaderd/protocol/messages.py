@@ -1,0 +1,214 @@
+"""Every control message. None holds sample bytes, and each is a flat record that is checked when it arrives.
+
+    client ──channel──► daemon      Hello, Open, Adopt, Dismiss, AskStatus
+    client ◄─channel─── daemon      Welcome, Progress, Opened, Adopted, Refused, Buffer, Status
+    client ──ZeroMQ───► daemon      Fill, Cancel
+    client ◄─ZeroMQ──── daemon      Filled, Failed, Cancelled
+    daemon ──channel──► fork server Spawn, Reap                     ◄── Reaped
+    daemon ──channel──► worker      Resolve, Serve, Task, Forget    ◄── Started, Progress, Reading, Resolved, Done, Refused
+
+"+fd" marks a message that carries a descriptor.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, dataclass_transform, get_origin, get_type_hints
+
+import msgpack
+
+PROTOCOL_VERSION = 1
+MESSAGE_LIMIT = 16 * 2**20  # bytes; a sampler's batch is the only message that grows
+SLOT_LIMIT = 1024  # for each job
+ATTACH_SOCKET, CONTROL_SOCKET = "attach.sock", "control.sock"
+
+
+class ProtocolError(Exception):
+    """A peer sent something that is no message, or one that it may not send."""
+
+
+@dataclass_transform(frozen_default=True)
+class Message:
+    _kinds: ClassVar[dict[str, tuple[type[Message], tuple[type, ...]]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+        hints = (hint for name, hint in get_type_hints(cls).items() if name != "_kinds")
+        Message._kinds[cls.__name__] = cls, tuple(get_origin(hint) or hint for hint in hints)
+
+    def encode(self) -> bytes:
+        return msgpack.packb([type(self).__name__, *vars(self).values()], unicode_errors="surrogatepass")
+
+    @staticmethod
+    def decode(data: bytes) -> Message:
+        try:
+            name, *values = msgpack.unpackb(data, unicode_errors="surrogatepass")
+            kind, types = Message._kinds[name]
+        except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
+            raise ProtocolError(f"an unreadable message ({type(error).__name__})") from None
+        if tuple(map(type, values)) != types:
+            raise ProtocolError(f"a {name} message with the wrong fields")
+        return kind(*values)
+
+
+# Hello, Welcome and Refused keep their fields in every version, so that a mismatch can be reported.
+class Hello(Message):
+    version: int
+
+
+class Welcome(Message):
+    version: int
+    token: bytes  # the identity that the client's ZeroMQ socket must have
+
+
+class Refused(Message):
+    error: list[str]
+
+
+class Open(Message):
+    """+fd: the declaration's parcel, if the data is declared."""
+
+    label: str
+    settings: bytes
+    batch_size: int
+    prefetch: int  # batches in flight for each worker
+    timeout_s: float  # for one batch; 0 for none
+
+
+class Progress(Message):
+    label: str
+    done: int
+    total: int
+
+
+class Opened(Message):
+    summary: bytes
+    workers: int
+    ring_bytes: int  # how much the job's slots may hold
+
+
+class Adopt(Message):
+    """+fd: a fork server that holds the user's code. It replaces the job's earlier one."""
+
+    workers: int
+    redoable: bool  # False for iterables: their batches depend on the worker's past
+
+
+class Adopted(Message):
+    pass
+
+
+class Dismiss(Message):
+    """End the adopted fork server."""
+
+
+class AskStatus(Message):
+    pass
+
+
+class Status(Message):
+    report: dict[str, Any]
+
+
+class Buffer(Message):
+    """+fd: a slot's new memory. It is sent before the Filled that first uses it."""
+
+    slot: int
+    serial: int
+
+
+class Fill(Message):
+    """Hands a slot to the daemon, which answers with exactly one of Filled, Failed and Cancelled."""
+
+    slot: int
+    request: bytes
+    fresh: bool  # drop the slot's memory first
+    worker: int  # the number of the worker that must do it, or -1
+
+
+class Cancel(Message):
+    """Return every slot that no worker has begun."""
+
+
+class Filled(Message):
+    slot: int
+    serial: int
+    restarts: int  # of workers, since the job began
+
+
+class Failed(Message):
+    slot: int
+    error: list[str]
+    fatal_position: int  # of a sample that kept killing workers, or -1
+
+
+class Cancelled(Message):
+    slot: int
+
+
+class Spawn(Message):
+    """+fd: the new worker's channel."""
+
+    number: int
+
+
+class Reap(Message):
+    """Kill this worker if it lives, and wait for it."""
+
+    pid: int
+
+
+class Reaped(Message):
+    pid: int
+    exit_code: int
+
+
+class Started(Message):
+    pid: int
+
+
+class Resolve(Message):
+    """+fd: a declaration."""
+
+    careful: bool
+
+
+class Resolved(Message):
+    """+fd: its index."""
+
+    summary: bytes
+    sample_bytes: int
+
+
+class Serve(Message):
+    """+fd: the job's index, if it has one. Precedes the job's first task."""
+
+    job: int
+    settings: bytes
+
+
+class Task(Message):
+    """+fd: the slot's memory, if it has any yet. A worker answers its tasks in order, with Done or Refused."""
+
+    job: int
+    slot: int
+    serial: int
+    request: bytes
+    careful: bool  # a worker died with this task: send Reading before each step
+
+
+class Forget(Message):
+    job: int
+
+
+class Reading(Message):
+    what: str
+    position: int  # or -1
+
+
+class Done(Message):
+    """+fd: larger memory, if the slot's was too small."""
+
+    samples: int
+    busy_s: list[float]  # on disk, decoding and user code
+    retiring: bool  # it has grown too much, and takes no further task

@@ -1,0 +1,212 @@
+"""Turn samples into a batch: declared fields by loaderd's rules, and whatever user code returns by DataLoader's."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from loaderd.formats.values import is_array_type
+from loaderd.protocol.errors import DataError
+from loaderd.worker import stacking
+from loaderd.worker.sinks import Sink, Stacked
+
+_NUMPY = np.ndarray | np.generic
+
+
+class Collator:
+    """`describe(row, field)` names a sample's field. `pad` is None, a fill value, or a dict of them."""
+
+    def __init__(self, sink: Sink, pad: Any, describe: Callable[[int, str], str], *, keeps_text_lists: bool) -> None:
+        self._sink, self._pad, self._describe, self._keeps_text_lists = sink, pad, describe, keeps_text_lists
+
+    def fields(self, columns: Mapping[str, Stacked | Sequence[Any]]) -> dict[str, Any]:
+        """A declared dataset's fields. Lists stay lists, and no dtype is promoted."""
+        return self._named(columns, self._pad, "", self._stored)
+
+    def samples(self, samples: Sequence[Any]) -> Any:
+        if self._pad is not None and not isinstance(samples[0], Mapping):
+            raise TypeError(f"pad needs samples that are dicts, to name their lengths; got {type(samples[0]).__name__}")
+        if isinstance(self._pad, dict) and (unknown := self._pad.keys() - samples[0].keys()):
+            raise ValueError(f"pad names {sorted(unknown)}, but the samples have {list(samples[0])}")
+        return self._returned(list(samples), self._pad, "")
+
+    def single(self, value: Any) -> Any:
+        """An unbatched sample, or an item of a list."""
+        if isinstance(value, _NUMPY):
+            return stacking.place(np.asarray(value), self._sink).handle if is_array_type(value.dtype) else value
+        if isinstance(value, Mapping):
+            return _like_mapping(value, {key: self.single(item) for key, item in value.items()})
+        if _is_sequence(value):
+            return _like_sequence(value, [self.single(item) for item in value])
+        return value
+
+    def _named(
+        self, columns: Mapping[Any, Any], pad: Any, field: str, collate: Callable[[Sequence[Any], Any, str], Any]
+    ) -> dict[Any, Any]:
+        batch = {}
+        for name, column in columns.items():
+            fill, own = pad.get(name) if isinstance(pad, dict) else pad, field or str(name)
+            if fill is not None and not _is_mask(name, columns) and (padded := self._padded(column, fill, own)):
+                if f"{name}_length" in columns:
+                    raise ValueError(f"pad adds '{name}_length', which the samples already have. Rename it.")
+                batch[name], batch[f"{name}_length"] = (stacked.handle for stacked in padded)
+            else:
+                batch[name] = column.handle if isinstance(column, Stacked) else collate(column, fill, own)
+        return batch
+
+    def _padded(self, column: Stacked | Sequence[Any], fill: Any, field: str) -> tuple[Stacked, Stacked] | None:
+        if isinstance(column, Stacked):
+            shapes = np.tile(column.shape[1:], (column.shape[0], 1))
+            return (column, stacking.place_lengths(shapes, self._sink)) if column.shape[1:] else None
+        arrays = [_as_numbers(value) for value in column]
+        if any(array is None for array in arrays) or not any(np.ndim(array) for array in arrays):
+            return None
+        describe = partial(self._describe_field, field)
+        if all(isinstance(value, np.ndarray) for value in column):
+            _check_dtypes(arrays, describe)
+        return stacking.stack_padded(arrays, fill, self._sink, describe)
+
+    def _stored(self, values: Sequence[Any], pad: Any, field: str) -> Any:
+        describe = partial(self._describe_field, field)
+        if all(isinstance(value, _NUMPY) for value in values):
+            _check_dtypes(values, describe)
+            return stacking.stack_arrays(values, self._sink, describe).handle
+        if all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
+            return self._named(_columns(values), pad, field, self._stored)
+        if any(isinstance(value, _NUMPY) for value in values):
+            kinds = ["numbers" if isinstance(value, _NUMPY) else f"a {type(value).__name__}" for value in values]
+            odd, usual = stacking.odd_one_out(kinds)
+            cause = f"it holds {kinds[odd]}, but {describe(usual)} holds {kinds[usual]}"
+            raise DataError(describe(odd), cause, "Correct the sample, or give the field a dtype=")
+        return self.single(list(values))
+
+    def _returned(self, values: Sequence[Any], pad: Any, field: str) -> Any:
+        first, describe = values[0], partial(self._describe_field, field)
+        if stacking.is_tensor(first):
+            return stacking.stack_tensors(values, self._sink, describe)
+        if isinstance(first, _NUMPY) and is_array_type(first.dtype):
+            if len({getattr(value, "dtype", None) for value in values}) > 1:
+                return self._promoted(values, describe)
+            return stacking.stack_arrays(values, self._sink, describe).handle
+        if isinstance(first, int | float):
+            numbers = np.array(values, np.float64 if isinstance(first, float) else None)
+            if isinstance(first, int) and numbers.dtype not in (np.int64, bool):
+                return self._promoted(values, describe)
+            return stacking.place(numbers, self._sink).handle
+        if isinstance(first, Mapping):
+            _check_alike([value.keys() >= first.keys() for value in values], "keys", describe)
+            return _like_mapping(first, self._named(_columns(values), pad, field, self._returned))
+        if _is_sequence(first) and not (self._keeps_text_lists and _is_text_list(first)):
+            _check_alike([len(value) == len(first) for value in values], "length", describe)
+            return _like_sequence(first, [self._returned(column, None, field) for column in zip(*values, strict=True)])
+        if (torch := sys.modules.get("torch")) and _is_registered(torch, first):
+            return torch.utils.data.default_collate(values)
+        return [value.tolist() for value in values] if isinstance(first, np.ndarray) else values
+
+    def _promoted(self, values: Sequence[Any], describe: stacking.Describe) -> Any:
+        stacking.check_shapes([np.shape(value) for value in values], describe)
+        if torch := sys.modules.get("torch"):  # its rules of promotion are not NumPy's
+            values = stacking.tensor_values(torch.utils.data.default_collate(values))
+        return stacking.place(np.asarray(values), self._sink).handle
+
+    def _describe_field(self, field: str, row: int) -> str:
+        return self._describe(row, field)
+
+
+def arrange(batch: Any, output: Any) -> Any:
+    if output is None:
+        return batch
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"output picks fields by name, so samples must be dicts, not {type(batch).__name__}")
+    if isinstance(output, str):
+        if output not in batch:
+            raise ValueError(f"output names {output!r}, but there are only {list(batch)}")
+        return batch[output]
+    if isinstance(output, dict):
+        return {key: arrange(batch, inner) for key, inner in output.items()}
+    return type(output)(arrange(batch, inner) for inner in output)
+
+
+def _columns(mappings: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    return {key: [mapping[key] for mapping in mappings] for key in mappings[0]}
+
+
+def _like_mapping(example: Mapping[Any, Any], content: dict[Any, Any]) -> Any:
+    try:
+        if type(example) is dict:
+            return content
+        if isinstance(example, MutableMapping):  # a copy keeps whatever else the object carries
+            clone = copy.copy(example)
+            clone.update(content)
+            return clone
+        return type(example)(content)  # type: ignore[call-arg]
+    except TypeError:
+        return content
+
+
+def _like_sequence(example: Any, content: list[Any]) -> Any:
+    if isinstance(example, tuple) and hasattr(example, "_fields"):
+        return type(example)(*content)
+    try:
+        if isinstance(example, tuple) or type(example) is list:
+            return content
+        if isinstance(example, MutableSequence):
+            clone = copy.copy(example)
+            for at, item in enumerate(content):
+                clone[at] = item
+            return clone
+        return type(example)(content)
+    except TypeError:
+        return content
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _is_text_list(value: Any) -> bool:
+    return isinstance(value, list) and (not value or isinstance(value[0], str | bytes) or _is_text_list(value[0]))
+
+
+def _is_mask(name: Any, columns: Mapping[Any, Any]) -> bool:
+    """A window's mask has a fixed length, and needs no length of its own."""
+    if not (isinstance(name, str) and name.endswith("_mask") and name.removesuffix("_mask") in columns):
+        return False
+    column = columns[name]
+    return not isinstance(column, Stacked) and all(
+        isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape == column[0].shape for mask in column
+    )
+
+
+def _is_registered(torch: Any, value: Any) -> bool:
+    """Whether the user has told default_collate how to collate this type."""
+    known = torch.utils.data._utils.collate.default_collate_fn_map
+    return not isinstance(value, _NUMPY | str | bytes) and any(isinstance(value, kind) for kind in known)
+
+
+def _as_numbers(value: Any) -> Any:
+    """The value as an array that can be padded, or None."""
+    if stacking.is_tensor(value):
+        return stacking.tensor_values(value)
+    if isinstance(value, list) and all(isinstance(item, int | float) for item in value):
+        return np.array(value)
+    return value if isinstance(value, _NUMPY) and is_array_type(value.dtype) else None
+
+
+def _check_dtypes(arrays: Sequence[Any], describe: stacking.Describe) -> None:
+    dtypes = [array.dtype for array in arrays]
+    if len(set(dtypes)) > 1:
+        odd, usual = stacking.odd_one_out(dtypes)
+        cause = f"its dtype is {dtypes[odd]}, but that of {describe(usual)} is {dtypes[usual]}"
+        raise DataError(describe(odd), cause, "Give the field a dtype= that holds both")
+
+
+def _check_alike(alike: list[bool], what: str, describe: stacking.Describe) -> None:
+    if not all(alike):
+        cause = f"it differs from {describe(0)} in its {what}"
+        raise DataError(describe(alike.index(False)), cause, "Make them alike, or pass a collate_fn")

@@ -1,0 +1,93 @@
+"""A bounded set of open data files, each checked against the state in which the index saw it."""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections import OrderedDict
+
+from loaderd.formats import open_source
+from loaderd.formats.access import open_file
+from loaderd.formats.source import Source
+from loaderd.index.scan import stamp_of
+from loaderd.protocol.channel import closing_fd
+from loaderd.protocol.declaration import FileField
+from loaderd.protocol.errors import DataError
+
+DESCRIPTOR_LIMIT = 1024
+SOURCE_LIMIT = 16  # a library's open file can hold megabytes of caches
+RETAINED_BYTES = 512 * 2**20  # of whole decoded files that are kept for their other rows
+# The kernel silently shortens a longer request to the device's read-ahead size, which can be as small as this.
+ADVICE_BYTES = 128 * 2**10
+SMALL_FILE_BYTES = 4 * 2**20  # a library is likely to read all of a file up to this size
+
+Stamp = tuple[int, ...]  # (size, mtime), or () for a file that was never scanned
+
+
+class OpenFiles:
+    def __init__(self) -> None:
+        allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self.capacity = max(4, min(DESCRIPTOR_LIMIT, allowed // 2))
+        self._descriptors: OrderedDict[tuple[str, Stamp], int] = OrderedDict()
+        self._sources: OrderedDict[tuple[str, Stamp, str, str], Source] = OrderedDict()
+
+    def descriptor(self, path: str, stamp: Stamp = ()) -> int:
+        """Valid until `capacity` other files have been asked for."""
+        if (fd := self._descriptors.get((path, stamp))) is not None:
+            self._descriptors.move_to_end((path, stamp))
+            return fd
+        if len(self._descriptors) >= self.capacity:
+            os.close(self._descriptors.popitem(last=False)[1])
+        fd = self._descriptors[path, stamp] = open_file(path)[0]
+        if stamp:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # else the kernel reads far around each row
+        return fd
+
+    def take(self, path: str) -> int:
+        """A descriptor of an unscanned file, which the caller closes: such a file is read once an epoch."""
+        fd = self._descriptors.pop((path, ()), None)
+        return open_file(path)[0] if fd is None else fd
+
+    def source(self, spec: FileField, path: str, stamp: Stamp) -> Source:
+        """Valid until the next call."""
+        key = path, stamp, spec.format, repr(spec.options)
+        if key not in self._sources:
+            while len(self._sources) >= SOURCE_LIMIT or self._retained_bytes() > RETAINED_BYTES:
+                self._sources.popitem(last=False)[1].close()
+            self._sources[key] = open_source(spec.format, path, spec.options)
+        self._sources.move_to_end(key)
+        return self._sources[key]
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+        while self._sources:
+            self._sources.popitem()[1].close()
+
+    def _retained_bytes(self) -> int:
+        return sum(source.retained_bytes for source in self._sources.values())
+
+
+def check_unchanged(fd: int, path: str, stamp: Stamp) -> None:
+    """Call after reading, so that a rewrite during the read is caught as well."""
+    status = os.fstat(fd)
+    if tuple(stamp_of(status)) != stamp:
+        how = (
+            f"been truncated from {stamp[0]:,} to {status.st_size:,} bytes" if status.st_size < stamp[0] else "changed"
+        )
+        raise DataError(
+            path, f"the file has {how} since it was indexed", "Finish writing it, then declare the dataset again"
+        )
+
+
+def ask_ahead(fd: int, offset: int, size: int) -> None:
+    """Have the kernel start reading a range into the page cache."""
+    for start in range(offset, offset + size, ADVICE_BYTES):
+        os.posix_fadvise(fd, start, min(ADVICE_BYTES, offset + size - start), os.POSIX_FADV_WILLNEED)
+
+
+def ask_ahead_if_small(path: str) -> None:
+    fd, status = open_file(path)
+    with closing_fd(fd):
+        if status.st_size <= SMALL_FILE_BYTES:
+            ask_ahead(fd, 0, status.st_size)

@@ -1,0 +1,71 @@
+"""The single-threaded parent of workers. Each is forked from the same clean copy, so replacing one takes a moment."""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+
+from loaderd.formats.access import confine
+from loaderd.protocol.channel import Channel, closing_fd
+from loaderd.protocol.messages import Reap, Reaped, Spawn
+from loaderd.worker.lifetime import die_with_parent
+from loaderd.worker.process import Worker
+from loaderd.worker.user_code import UserCode, limit_threads, reopen
+
+
+def serve_declarations(fd: int, roots: list[str]) -> None:
+    """The entry of the clean process that a daemon launches."""
+    confine(roots)
+    _serve(Channel.inherit(fd), None, {})
+    os._exit(0)
+
+
+def serve_user_code(connection: socket.socket, code: UserCode, offsets: dict[int, int]) -> None:
+    """The entry of the process that a loader forks from its trainer."""
+    gc.freeze()  # collecting the trainer's garbage here would run its finalizers twice, and copy its pages
+    os.setsid()  # Ctrl-C is for the trainer to handle
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    multiprocessing.current_process().daemon = False  # or it could have no children
+    limit_threads()
+    _serve(Channel.inherit(connection.detach()), code, offsets)
+
+
+def _serve(channel: Channel, code: UserCode | None, offsets: dict[int, int]) -> None:
+    # multiprocessing's fork, since it gives the managers and queues in a user's dataset connections of their own.
+    context = multiprocessing.get_context("fork")
+    workers: dict[int | None, BaseProcess] = {}
+    try:
+        with suppress(EOFError, ConnectionError):
+            while True:
+                message, fd = channel.receive()
+                with closing_fd(fd):
+                    if isinstance(message, Spawn):
+                        worker = context.Process(target=_work, args=(fd, message.number, code, offsets, os.getpid()))
+                        worker.start()
+                        workers[worker.pid] = worker
+                    elif isinstance(message, Reap):
+                        channel.send(Reaped(message.pid, _end([workers.pop(message.pid)])[0]))
+    finally:
+        _end(list(workers.values()))
+
+
+def _work(fd: int, number: int, code: UserCode | None, offsets: dict[int, int], parent: int) -> None:
+    die_with_parent(parent)
+    reopen(offsets)
+    Worker(Channel.inherit(fd), number, code).run()
+
+
+def _end(workers: list[BaseProcess]) -> list[int]:
+    for worker in workers:
+        worker.kill()
+    for worker in workers:
+        worker.join()
+    return [worker.exitcode or 0 for worker in workers]

@@ -1,0 +1,70 @@
+"""Build an index in a worker that ends afterwards, and takes the memory that building it used along."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from loaderd.index.build import build_index
+from loaderd.index.scan import ScanRequest, scan_file
+from loaderd.protocol.channel import Channel, closing_fd
+from loaderd.protocol.errors import error_to_wire
+from loaderd.protocol.machine import usable_cpus
+from loaderd.protocol.memory import map_file
+from loaderd.protocol.messages import Progress, Reading, Refused, Resolved
+from loaderd.protocol.parcel import parcel_bytes, parcel_memfd, read_parcel
+from loaderd.worker.lifetime import die_with_parent
+
+ALONE_S = 0.1  # a scan that ends within this time is not worth starting processes for
+PROGRESS_INTERVAL_S = 0.1
+SCANNERS_LIMIT = 16
+CHUNK_LIMIT = 256  # files for one call to a scanner
+
+
+def resolve(channel: Channel, declaration_fd: int, *, careful: bool) -> None:
+    try:
+        index = build_index(read_parcel(map_file(declaration_fd)), _Scans(channel, careful))
+        index_fd = parcel_memfd(index)
+    except BrokenProcessPool:
+        os._exit(1)  # a file crashed its library; the daemon tries again, carefully
+    except Exception as error:
+        channel.send(Refused(error_to_wire(error)))
+        return
+    with closing_fd(index_fd):
+        channel.send(Resolved(parcel_bytes(index.summary), index.summary.sample_bytes), index_fd)
+
+
+class _Scans:
+    def __init__(self, channel: Channel, careful: bool) -> None:
+        self._channel, self._careful = channel, careful
+
+    def __call__(self, requests: Sequence[ScanRequest], label: str) -> Iterator[tuple[bytes, bool]]:
+        self._channel.send(Progress(label, 0, len(requests)))
+        reported = time.monotonic()
+        for done, result in enumerate(self._results(requests), 1):
+            if time.monotonic() - reported > PROGRESS_INTERVAL_S or done == len(requests):
+                self._channel.send(Progress(label, done, len(requests)))
+                reported = time.monotonic()
+            yield result
+
+    def _results(self, requests: Sequence[ScanRequest]) -> Iterator[tuple[bytes, bool]]:
+        deadline = time.monotonic() + ALONE_S
+        for done, request in enumerate(requests):
+            if self._careful:
+                self._channel.send(Reading(request.path, -1))
+            elif time.monotonic() > deadline and len(requests) - done > 1:
+                yield from _in_parallel(requests[done:])
+                return
+            yield scan_file(request)
+
+
+def _in_parallel(requests: Sequence[ScanRequest]) -> Iterator[tuple[bytes, bool]]:
+    # More than the CPUs, since a cold scan mostly waits for the disk.
+    scanners = min(len(requests), 2 * usable_cpus(), SCANNERS_LIMIT)
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(scanners, context, die_with_parent, (os.getpid(),)) as pool:
+        yield from pool.map(scan_file, requests, chunksize=max(1, min(CHUNK_LIMIT, len(requests) // (4 * scanners))))

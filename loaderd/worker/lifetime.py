@@ -1,0 +1,43 @@
+"""What ends a worker: its parent's death, or its own growth."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import signal
+
+from loaderd.protocol.machine import format_bytes
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(parent: int) -> None:
+    """The kernel does it, so it works for a process that is stuck in a library too."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+class Growth:
+    """A worker's private memory beyond what it had after its first batch, which loads libraries and fills caches."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._statm = limit, os.open("/proc/self/statm", os.O_RDONLY)
+        self._baseline: int | None = None
+        self._samples = 0
+
+    def after_batch(self, samples: int) -> str:
+        """How much the worker has grown, if that is over the limit."""
+        _, resident, shared, *_ = map(int, os.pread(self._statm, 256, 0).split())
+        private = (resident - shared) * mmap.PAGESIZE
+        if self._baseline is None:
+            self._baseline = private
+            return ""
+        self._samples += samples
+        if (grown := private - self._baseline) <= self._limit:
+            return ""
+        return (
+            f"a worker grew by {format_bytes(grown)} over {self._samples:,} samples, "
+            f"{format_bytes(grown / max(1, self._samples))} per sample: the dataset's code probably leaks memory"
+        )

@@ -1,0 +1,57 @@
+"""Where a batch's time went: waiting for the disk, decoding, or user code."""
+
+from __future__ import annotations
+
+import resource
+import time
+from typing import Any
+
+from loaderd.protocol.job import Report
+
+_BLOCK_BYTES = 512  # the unit of ru_inblock
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.skipped: list[tuple[Any, str]] = []
+        self.warnings: list[tuple[str, str]] = []
+        self._disk_s = self._decode_s = self._transform_s = 0.0
+        self._blocks = 0
+        self.resume()
+
+    def resume(self) -> None:
+        """The time since the last charge belongs to another batch."""
+        self._time, self._usage = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD)
+
+    def skip(self, index: Any, reason: str) -> None:
+        self.skipped.append((index if isinstance(index, int) else repr(index), reason))
+
+    def charge_reading(self, *, decoded: bool) -> None:
+        """Plain ranges are all reading. Where a library decoded, only the time asleep is."""
+        wall, asleep, _ = self._lap()
+        self._disk_s += asleep if decoded else wall
+        self._decode_s += wall - asleep if decoded else 0
+
+    def charge_user_code(self) -> None:
+        wall, asleep, read_storage = self._lap()
+        self._disk_s += asleep if read_storage else 0
+        self._transform_s += wall - asleep if read_storage else wall
+
+    def charge_collation(self) -> None:
+        self._decode_s += self._lap()[0]
+
+    def report(self, samples: int, bytes_used: int, *, is_exhausted: bool = False) -> Report:
+        seconds = self._disk_s, self._decode_s, self._transform_s
+        bytes_read = self._blocks * _BLOCK_BYTES
+        return Report(samples, *seconds, bytes_read, bytes_used, self.skipped, self.warnings, is_exhausted)
+
+    def _lap(self) -> tuple[float, float, bool]:
+        began, before = self._time, self._usage
+        self.resume()
+        wall, after = self._time - began, self._usage
+        cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        slept, preempted = after.ru_nvcsw - before.ru_nvcsw, after.ru_nivcsw - before.ru_nivcsw
+        self._blocks += after.ru_inblock - before.ru_inblock
+        # Time off the CPU is sleep or other processes' turns; the counts of each say roughly how it divides.
+        asleep = max(0.0, wall - cpu) * slept / max(1, slept + preempted)
+        return wall, asleep, after.ru_inblock > before.ru_inblock

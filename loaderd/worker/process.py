@@ -1,0 +1,139 @@
+"""A worker's life: take tasks from the daemon, ask the disk for all of them, and fill their slots in order."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from loaderd.protocol.channel import Channel, closing_fd
+from loaderd.protocol.errors import error_to_wire
+from loaderd.protocol.job import Report, Request, Settings
+from loaderd.protocol.memory import create_memfd, map_file
+from loaderd.protocol.messages import Done, Forget, Message, Reading, Refused, Resolve, Serve, Started, Task
+from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
+from loaderd.worker.batches import BatchMaker
+from loaderd.worker.files import OpenFiles
+from loaderd.worker.indexer import resolve
+from loaderd.worker.lifetime import Growth
+from loaderd.worker.pickling import Pickled
+from loaderd.worker.sinks import SlotSink
+from loaderd.worker.supplies import Plan
+from loaderd.worker.user_code import UserCode
+
+SLOT_HEADROOM = 1.125  # batches vary a little, and the next one should fit too
+SLOT_SPARE_BYTES = 16 * 2**10  # for the manifest and small fields
+_NO_MEMORY = np.zeros(0, np.uint8)
+
+
+@dataclass
+class _Job:
+    settings: Settings
+    maker: BatchMaker
+    slots: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # each with the serial of its memory
+
+
+class Worker:
+    def __init__(self, channel: Channel, number: int, code: UserCode | None) -> None:
+        self._channel, self._number, self._code = channel, number, code
+        self._files = OpenFiles()
+        self._jobs: dict[int, _Job] = {}
+        self._queue: deque[tuple[Task, Plan | Exception]] = deque()
+        self._growth: Growth | None = None
+        self._is_retiring = False
+
+    def run(self) -> None:
+        with suppress(EOFError, ConnectionError):
+            self._channel.send(Started(os.getpid()))
+            while not self._is_retiring:
+                try:
+                    message, fd = self._channel.receive(wait=not self._queue)
+                except BlockingIOError:
+                    self._fill(*self._queue.popleft())
+                    continue
+                with closing_fd(fd):
+                    self._handle(message, fd)
+            while True:  # leaving with tasks unread would reset the connection, and could lose the last reply
+                self._channel.receive()
+
+    def _handle(self, message: Message, fd: int | None) -> None:
+        match message:
+            case Task():
+                self._queue.append((message, self._plan(message, fd)))
+            case Serve():
+                settings = from_parcel_bytes(message.settings)
+                index = None if fd is None else read_parcel(map_file(fd))
+                self._jobs[message.job] = _Job(
+                    settings, BatchMaker(settings, index, self._code, self._files, self._number)
+                )
+                if self._code and settings.max_growth:
+                    self._growth = Growth(settings.max_growth)
+            case Forget():
+                del self._jobs[message.job]
+                self._files.close()
+            case Resolve() if fd is not None:
+                resolve(self._channel, fd, careful=message.careful)
+
+    def _plan(self, task: Task, slot_fd: int | None) -> Plan | Exception:
+        job = self._jobs[task.job]
+        try:
+            if job.slots.get(task.slot, (None,))[0] != task.serial:
+                job.slots[task.slot] = task.serial, _NO_MEMORY if slot_fd is None else map_file(slot_fd, writable=True)
+            return job.maker.supply.plan(Request.from_bytes(task.request), read_ahead=not task.careful)
+        except Exception as error:
+            return error  # tasks are answered in order
+
+    def _fill(self, task: Task, plan: Plan | Exception) -> None:
+        job, replacement = self._jobs[task.job], list[int]()
+
+        def enlarge(size: int) -> np.ndarray:
+            while replacement:
+                os.close(replacement.pop())
+            replacement.append(create_memfd(int(size * SLOT_HEADROOM) + SLOT_SPARE_BYTES))
+            return map_file(replacement[0], writable=True)
+
+        try:
+            if isinstance(plan, Exception):
+                raise plan
+            writer = ParcelWriter(job.slots[task.slot][1], enlarge)
+            report = self._write(job, task, plan, writer)
+        except Exception as error:
+            self._channel.send(Refused(error_to_wire(error)))
+        else:
+            if replacement:
+                job.slots[task.slot] = task.serial + 1, writer.memory
+            done = Done(report.samples, [report.disk_s, report.decode_s, report.transform_s], self._is_retiring)
+            self._channel.send(done, *replacement)
+        finally:
+            for fd in replacement:
+                os.close(fd)
+
+    def _write(self, job: _Job, task: Task, plan: Plan, writer: ParcelWriter) -> Report:
+        sink, announce = SlotSink(writer), self._announce if task.careful else None
+        if self._code is None:
+            batch, report = job.maker.make(plan, sink, announce)
+        else:
+            try:
+                batch, report = job.maker.make(plan, sink, announce)
+                batch = Pickled.of(batch, sink)
+            except Exception as error:
+                batch, report = Pickled.of_error(error), plan.meter.report(0, 0)
+            self._watch_growth(report, self._code)
+            for stream in (sys.stdout, sys.stderr):  # workers end by SIGKILL, which would lose the user's prints
+                with suppress(AttributeError, OSError, ValueError):
+                    stream.flush()
+        writer.finish([batch, list(report)])
+        return report
+
+    def _watch_growth(self, report: Report, code: UserCode) -> None:
+        if self._growth and (grown := self._growth.after_batch(report.samples)):
+            self._is_retiring = not code.is_stream
+            action = "Such workers are replaced" if self._is_retiring else "An iterable's worker cannot be replaced"
+            report.warnings.append(("growth", f"{grown}. {action}; max_worker_growth= sets the limit."))
+
+    def _announce(self, what: str, position: int) -> None:
+        self._channel.send(Reading(what, position))

@@ -1,0 +1,58 @@
+"""Where a batch's arrays are made: in a slot, or in the private memory of the process that will use them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from loaderd.protocol.parcel import ParcelWriter
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """An array of a batch. `handle` is what stands for it in the batch's tree."""
+
+    handle: Any
+    shape: tuple[int, ...]
+
+
+class Sink(Protocol):
+    nbytes: int  # allocated so far
+
+    def allocate(self, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[Stacked, np.ndarray]:
+        """The caller fills the array, wholly and before it allocates another."""
+
+    def take_back(self, stacked: Stacked) -> None:
+        """Undo the last allocation."""
+
+
+class SlotSink:
+    def __init__(self, writer: ParcelWriter) -> None:
+        self.writer, self.nbytes = writer, 0
+
+    def allocate(self, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[Stacked, np.ndarray]:
+        placed = self.writer.place(dtype, shape)
+        self.nbytes += placed.nbytes
+        return Stacked(placed, shape), self.writer.view(placed)
+
+    def take_back(self, stacked: Stacked) -> None:
+        self.writer.end = stacked.handle.offset
+        self.nbytes -= stacked.handle.nbytes
+
+
+class PrivateSink:
+    """`wrap` must share the array's memory, as torch.from_numpy does."""
+
+    def __init__(self, wrap: Callable[[np.ndarray], Any] = np.asarray) -> None:
+        self._wrap, self.nbytes = wrap, 0
+
+    def allocate(self, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[Stacked, np.ndarray]:
+        array = np.empty(shape, dtype)
+        self.nbytes += array.nbytes
+        return Stacked(self._wrap(array), shape), array
+
+    def take_back(self, stacked: Stacked) -> None:
+        self.nbytes -= stacked.handle.nbytes
