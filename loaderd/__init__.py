@@ -1,0 +1,54 @@
+"""Feed PyTorch and Keras from the files you already have, at the disk's speed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from loaderd.protocol.errors import DaemonError, DataError, LoaderError
+    from loaderd_client.dataset import Dataset, dataset
+    from loaderd_client.fields import audio, column, h5, image, npy, npz, path, pickle, pt, raw, safetensors
+    from loaderd_client.keras_adapter import keras
+    from loaderd_client.loader import Loader
+    from loaderd_client.stats import Stats
+
+__all__ = [
+    "DaemonError",
+    "DataError",
+    "Dataset",
+    "Loader",
+    "LoaderError",
+    "Stats",
+    "audio",
+    "column",
+    "dataset",
+    "h5",
+    "image",
+    "keras",
+    "npy",
+    "npz",
+    "path",
+    "pickle",
+    "pt",
+    "raw",
+    "safetensors",
+]
+
+_HOMES = {
+    "loaderd.protocol.errors": ("DaemonError", "DataError", "LoaderError"),
+    "loaderd_client.dataset": ("Dataset", "dataset"),
+    "loaderd_client.keras_adapter": ("keras",),
+    "loaderd_client.loader": ("Loader",),
+    "loaderd_client.stats": ("Stats",),
+}
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+
+    def __getattr__(name: str) -> object:
+        """Lazily, so that the daemon, which is in this package too, loads neither the client nor NumPy."""
+        if name not in __all__:
+            raise AttributeError(f"module 'loaderd' has no attribute {name!r}")
+        home = next((module for module, names in _HOMES.items() if name in names), "loaderd_client.fields")
+        return getattr(import_module(home), name)
+
+    def __dir__() -> list[str]:
+        return __all__

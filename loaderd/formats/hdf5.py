@@ -13,7 +13,7 @@ import numpy as np
 from h5py import h5d, h5l, h5o, h5t, h5z
 
 from loaderd.formats import hdf5_links
-from loaderd.formats.source import Layout, Region, Source, Stored
+from loaderd.formats.source import Layout, Region, Source, Stored, last_axes
 from loaderd.protocol.declaration import Key
 
 OPEN_DATASETS = 4  # each has a chunk cache of its own, of up to 8 MiB
@@ -72,7 +72,7 @@ class Hdf5Source(Source):
     def read(self, key: Key, region: Region) -> Any:
         if self._attribute is not None:
             value = self._read_attribute(self._follow(key)[0])
-            return None if value is None else value[(*region, ...)]
+            return None if value is None else last_axes(value, region)
         dataset = self._dataset(key)
         if dataset.shape is None:
             return None
@@ -80,7 +80,7 @@ class Hdf5Source(Source):
         wanted = math.prod(len(range(part.start, part.stop, part.step)) for part in outer)
         self.check_decoded_size(wanted * dataset.dtype.itemsize, key)
         value = _as_array(dataset[outer], dataset.dtype, bool(outer))
-        return self._dereferenced(value[(..., *inner)], dataset.file)
+        return self._dereferenced(last_axes(value, inner), dataset.file)
 
     def close(self) -> None:
         self._datasets.clear()

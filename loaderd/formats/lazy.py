@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loaderd.formats.source import Region
+from loaderd.formats.source import Region, last_axes
 
 Fetch = Callable[[Region], np.ndarray]
 
@@ -83,7 +83,7 @@ class LazyArray:
 
         def fetch(region: Region) -> np.ndarray:
             member: np.ndarray = self[region[:outer]].load()[name]
-            return member[(..., *region[outer:])]
+            return last_axes(member, region[outer:])
 
         return LazyArray.whole(fetch, example.dtype, self.shape + example.shape[1:])
 

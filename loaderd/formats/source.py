@@ -125,6 +125,12 @@ def truncated(path: str, size: int, needed: int, key: Key = ()) -> DataError:
     )
 
 
+def last_axes(array: np.ndarray, region: Region) -> np.ndarray:
+    """A region of the array's last axes. Even a 0-d result stays an array."""
+    index: Any = (..., *region)
+    return np.asarray(array[index])
+
+
 def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

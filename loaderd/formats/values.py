@@ -6,16 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.protocol.dtypes import is_number, native
+from loaderd.protocol.dtypes import is_array_type, native
 
 
 class CastError(ValueError):
     """A value does not fit the dtype that was asked for. The caller knows its path."""
-
-
-def is_array_type(dtype: np.dtype) -> bool:
-    """Whether values of this type arrive as arrays, and not as lists or dicts."""
-    return is_number(dtype) or dtype.kind in "mM"
 
 
 def delivered(value: Any, dtype: np.dtype | None = None) -> Any:
@@ -114,7 +109,7 @@ def _delivered_array(array: np.ndarray, dtype: np.dtype | None) -> Any:
         array = cast(array, dtype)
     if not is_array_type(array.dtype):
         return array.tolist()
-    array = np.require(array, native(array.dtype), "CAW")
+    array = np.require(array, native(array.dtype), ("C", "A", "W"))
     return array if array.ndim else array[()]
 
 

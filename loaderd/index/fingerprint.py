@@ -7,7 +7,6 @@ folder that the data lies in, the times of its files, and casts.
 from __future__ import annotations
 
 import hashlib
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -46,8 +45,12 @@ def _ingredients(part: PartIndex) -> Iterator[str | np.ndarray]:
 def _path_sums(files: Texts) -> np.ndarray:
     """Of each path below the folder that holds them all."""
     paths = [files[file] for file in range(len(files))]
-    folder = os.path.commonprefix([min(paths), max(paths)]).rfind("/") + 1
+    folder = min(paths).rfind("/", 0, _common_length(min(paths), max(paths))) + 1
     return _sums(path[folder:] for path in paths)
+
+
+def _common_length(first: str, last: str) -> int:
+    return next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
 def _sums(texts: Iterable[str]) -> np.ndarray:

@@ -155,7 +155,7 @@ def _look_up(own: Codes, own_count: int, wanted: Codes, wanted_count: int) -> np
     both = _identify({name: np.concatenate([own[name], wanted[name]]) for name in own}, own_count + wanted_count)
     entry_of = np.full(both.max(initial=0) + 1, NONE)
     entry_of[both[:own_count]] = np.arange(own_count)
-    return entry_of[both[own_count:]]
+    return np.take(entry_of, both[own_count:])
 
 
 def _check_partners(
@@ -170,7 +170,7 @@ def _check_partners(
     spec, name = field.entries.spec, field.entries.name
     lacking = np.flatnonzero(entries == NONE)
     if lacking.size and spec.missing is None:
-        values = examples((vocabulary.describe(codes, group) for group in lacking), len(lacking))
+        values = examples((vocabulary.describe(codes, int(group)) for group in lacking), len(lacking))
         cause = f"it has no partner in '{name}' ({'/'.join([spec.path, *spec.key])}), which lacks {values}"
         remedy = f"Add what is missing, select samples with a table, or give '{name}' a missing= value"
         wanted = {placeholder: values[lacking[:1]] for placeholder, values in codes.items()}

@@ -57,7 +57,7 @@ class Pattern:
         for segment in self.segments:
             segments.append([])
             for token in segment:
-                if isinstance(token, Wildcard) and token.name in values:
+                if isinstance(token, Wildcard) and token.name and token.name in values:
                     first, *rest = values[token.name].split("/") if self.splits else [values[token.name]]
                     segments[-1].append(first)
                     segments += [[text] for text in rest]
@@ -200,4 +200,4 @@ def _spell(token: str | Wildcard, values: Mapping[str, str]) -> str:
         return token
     if token.name is None:
         return "**" if token.deep else "*"
-    return values[token.name] if token.name in values else f"{{{token.name}}}"
+    return values.get(token.name, f"{{{token.name}}}")

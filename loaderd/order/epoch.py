@@ -28,11 +28,11 @@ class Purpose(IntEnum):
 
 
 def samples_at(order: Order, epoch: int, positions: np.ndarray) -> np.ndarray:
-    positions = positions % order.count
+    positions = np.asarray(positions % order.size)
     if not order.shuffle:
         return positions
     if order.block_length == 1:
-        return permute(positions, order.count, derive(Purpose.SHUFFLE, order.seed, epoch))
+        return permute(positions, order.size, derive(Purpose.SHUFFLE, order.seed, epoch))
     return _in_shuffled_blocks(order, epoch, _place_in_lanes(order, epoch, positions))
 
 
@@ -46,7 +46,7 @@ def choose_blocks(count: int, bytes_per_sample: int, chunk_length: int) -> tuple
 def _place_in_lanes(order: Order, epoch: int, positions: np.ndarray) -> np.ndarray:
     """Deal positions to lanes. Each lane owns one stretch of the blocks, and shuffles it a window at a time."""
     turn, lane = np.divmod(positions, LANES)
-    share, longer_lanes = divmod(order.count, LANES)
+    share, longer_lanes = divmod(order.size, LANES)
     lane_start, lane_length = lane * share + np.minimum(lane, longer_lanes), share + (lane < longer_lanes)
     width = order.block_length * order.lane_blocks
     # Lanes change windows at different times, which spreads the reading. Odd ends join their neighbours.
@@ -61,10 +61,10 @@ def _place_in_lanes(order: Order, epoch: int, positions: np.ndarray) -> np.ndarr
 
 
 def _in_shuffled_blocks(order: Order, epoch: int, places: np.ndarray) -> np.ndarray:
-    whole_blocks = order.count // order.block_length
+    whole_blocks = order.size // order.block_length
     # The incomplete last block is not permuted; turning the whole sequence moves it about.
     turned_by = int(derive(Purpose.ROTATION, order.seed, epoch)[0]) % (whole_blocks + 1) * order.block_length
-    block, within = np.divmod((places + turned_by) % order.count, order.block_length)
+    block, within = np.divmod((places + turned_by) % order.size, order.block_length)
     whole = block < whole_blocks
     block[whole] = permute(block[whole], whole_blocks, derive(Purpose.SHUFFLE, order.seed, epoch))
     samples: np.ndarray = block * order.block_length + within

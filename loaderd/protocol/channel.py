@@ -8,6 +8,7 @@ import socket
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import ClassVar
 
 from loaderd.protocol.messages import MESSAGE_LIMIT, Message, ProtocolError
 
@@ -19,7 +20,7 @@ _FD_SPACE = socket.CMSG_SPACE(2 * 4)
 class Channel:
     """Closed in forked children, so that the peer's EOF means that this very process is gone."""
 
-    _all: weakref.WeakSet[Channel] = weakref.WeakSet()
+    _all: ClassVar[weakref.WeakSet[Channel]] = weakref.WeakSet()
 
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected

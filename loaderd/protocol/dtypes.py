@@ -35,6 +35,11 @@ def is_number(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" or dtype.name in TENSOR_ONLY
 
 
+def is_array_type(dtype: np.dtype) -> bool:
+    """Whether values of this type arrive as arrays, and not as lists or dicts."""
+    return is_number(dtype) or dtype.kind in "mM"
+
+
 def _spell_out(dtype: np.dtype) -> object:
     """Plain data from which np.dtype builds the same type. Unlike `descr`, it keeps any field offsets."""
     if dtype.subdtype:

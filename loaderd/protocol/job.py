@@ -41,7 +41,7 @@ class Summary:
 class Order(NamedTuple):
     """Everything but the epoch that decides which sample stands at which position."""
 
-    count: int
+    size: int  # of the dataset
     seed: int
     shuffle: bool = False
     block_length: int = 1  # neighbours that stay together; 1 in an exact shuffle

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-WORKERS_LIMIT = 8  # by default; this many saturate a fast disk
+WORKERS_LIMIT = 256
+DEFAULT_WORKERS_LIMIT = 8  # this many saturate a fast disk
 CGROUPS = Path("/sys/fs/cgroup")
 # Per cgroup version: the controller's folder, then the files with its limit and usage, then the reclaimable part.
 _MEMORY_FILES = (
@@ -37,7 +39,19 @@ def usable_cpus() -> int:
 
 
 def default_workers() -> int:
-    return max(2, min(usable_cpus(), WORKERS_LIMIT))
+    return max(2, min(usable_cpus() // local_ranks(), DEFAULT_WORKERS_LIMIT))
+
+
+def local_ranks() -> int:
+    """How many trainers torchrun has started on this machine."""
+    return max(1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def parse_bytes(text: str) -> int:
+    """Sizes such as "2GB" (powers of 1000) and "512MiB" (powers of 1024)."""
+    if not (size := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([KMGT])(I?))?B?\s*", text.upper())):
+        raise ValueError(f"{text!r} is no size; write it like '2GB' or '512MiB'")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index(size[2] or " "))
 
 
 def format_bytes(count: float) -> str:

@@ -4,8 +4,10 @@
     client ◄─channel─── daemon      Welcome, Progress, Opened, Adopted, Refused, Buffer, Status
     client ──ZeroMQ───► daemon      Fill, Cancel
     client ◄─ZeroMQ──── daemon      Filled, Failed, Cancelled
-    daemon ──channel──► fork server Spawn, Reap                     ◄── Reaped
-    daemon ──channel──► worker      Resolve, Serve, Task, Forget    ◄── Started, Progress, Reading, Resolved, Done, Refused
+    daemon ──channel──► fork server Spawn, Reap
+    daemon ◄─channel─── fork server Reaped
+    daemon ──channel──► worker      Resolve, Serve, Task, Forget
+    daemon ◄─channel─── worker      Started, Progress, Reading, Resolved, Done, Refused
 
 "+fd" marks a message that carries a descriptor.
 """

@@ -28,6 +28,7 @@ from loaderd.protocol.memory import create_memfd, map_file
 
 ALIGNMENT = 64  # a cache line, and enough for every dtype and vector unit
 _HEADER = struct.Struct("<QQ")
+_PLAIN: tuple[type[Any], ...] = (dict, list, str, bytes, float)  # their subclasses travel as these
 _portable: dict[str, type] = {}
 _Class = TypeVar("_Class", bound=type)
 
@@ -181,7 +182,7 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
             return tagged(_Tag.COMPLEX, value.real, value.imag)
         if value is Ellipsis:
             return tagged(_Tag.ELLIPSIS)
-        for plain in (dict, list, str, bytes, float):
+        for plain in _PLAIN:
             if isinstance(value, plain):
                 return plain(value)
         raise TypeError(f"this {type(value).__name__} cannot be passed between processes: {value!r:.80}")

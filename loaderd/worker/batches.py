@@ -131,11 +131,9 @@ class BatchMaker:
     def _substitute(self, plan: Plan) -> tuple[list[Any], list[Any]]:
         """One sound sample for a batch that lost all of its own, so that every rank still takes this step."""
         request = plan.request
-        for attempt in range(min(SUBSTITUTE_ATTEMPTS, request.order.count)):
+        for attempt in range(min(SUBSTITUTE_ATTEMPTS, request.order.size)):
             # Spread over the epoch, since the neighbours of a broken sample are likely to be broken too.
-            position = (
-                request.stop + attempt * max(1, request.order.count // SUBSTITUTE_ATTEMPTS)
-            ) % request.order.count
+            position = (request.stop + attempt * max(1, request.order.size // SUBSTITUTE_ATTEMPTS)) % request.order.size
             other = Request(request.order, request.epoch, position, position + 1, 1)
             indices, samples = self._one_by_one(self.supply.plan(other, read_ahead=False), None, None)
             if indices:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.formats.values import is_array_type
+from loaderd.protocol.dtypes import is_array_type
 from loaderd.protocol.errors import DataError
 from loaderd.worker import stacking
 from loaderd.worker.sinks import Sink, Stacked
@@ -111,7 +111,7 @@ class Collator:
     def _promoted(self, values: Sequence[Any], describe: stacking.Describe) -> Any:
         stacking.check_shapes([np.shape(value) for value in values], describe)
         if torch := sys.modules.get("torch"):  # its rules of promotion are not NumPy's
-            values = stacking.tensor_values(torch.utils.data.default_collate(values))
+            return stacking.place(stacking.tensor_values(torch.utils.data.default_collate(values)), self._sink).handle
         return stacking.place(np.asarray(values), self._sink).handle
 
     def _describe_field(self, field: str, row: int) -> str:

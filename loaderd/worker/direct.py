@@ -16,8 +16,8 @@ import numpy as np
 from loaderd.formats import opened
 from loaderd.formats.ranges import Extent, bytes_of, read_exactly
 from loaderd.formats.source import Layout
-from loaderd.formats.values import is_array_type
 from loaderd.index.model import NONE, FileTable, layout_from_text
+from loaderd.protocol.dtypes import is_array_type
 from loaderd.protocol.errors import DataError
 from loaderd.worker.files import OpenFiles, ask_ahead, check_unchanged
 

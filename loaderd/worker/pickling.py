@@ -78,8 +78,10 @@ class _Pickler(pickle.Pickler):
         return _array, (len(self.arrays) - 1,)
 
     def _placed(self, value: Any) -> Placed | None:
-        if isinstance(value, Placed) or self._sink is None:
-            return value if isinstance(value, Placed) else None
+        if type(value) is Placed:
+            return value
+        if self._sink is None:
+            return None
         if type(value) is np.ndarray and is_number(value.dtype) and value.nbytes > INLINE_ARRAY_BYTES:
             placed: Placed = stacking.place(value, self._sink).handle
             return dataclasses.replace(placed, stays_numpy=True)
@@ -119,7 +121,7 @@ def _bare_error(kind: type[Exception], args: tuple[Any, ...], attributes: dict[s
 
 @lru_cache(maxsize=256)
 def _is_importable(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
+    module: object = sys.modules.get(kind.__module__)
     found = reduce(lambda owner, name: getattr(owner, name, None), kind.__qualname__.split("."), module)
     return found is kind or kind.__module__ == "builtins"
 

@@ -33,7 +33,7 @@ class Positions:
             return list(request.indices)
         wanted = request.positions
         if self._stretch is None or self._stretch[:2] != request[:2] or not _holds(self._stretch[2], wanted):
-            count = max(len(wanted), min(STRETCH_POSITIONS, (request.order.count - wanted.start) // wanted.step + 1))
+            count = max(len(wanted), min(STRETCH_POSITIONS, (request.order.size - wanted.start) // wanted.step + 1))
             stretch = range(wanted.start, wanted.start + count * wanted.step, wanted.step)
             self._stretch = request.order, request.epoch, stretch
             self._samples = samples_at(
@@ -50,7 +50,7 @@ class Positions:
         blocks = indices // length
         new = np.unique(blocks[self._blocks_seen[blocks % _REMEMBERED_BLOCKS] != blocks])
         self._blocks_seen[new % _REMEMBERED_BLOCKS] = new
-        return Runs.of(new * length, np.minimum(length, request.order.count - new * length))
+        return Runs.of(new * length, np.minimum(length, request.order.size - new * length))
 
 
 def _holds(stretch: range, wanted: range) -> bool:

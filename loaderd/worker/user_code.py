@@ -6,7 +6,7 @@ import fcntl
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -38,7 +38,8 @@ class UserCode:
         return self.kind in ("iterable", "generator")
 
     def stream(self) -> Iterator[Any]:
-        return iter(self.dataset(**self.shard) if self.kind == "generator" else self.dataset)
+        samples: Iterable[Any] = self.dataset(**self.shard) if self.kind == "generator" else self.dataset
+        return iter(samples)
 
     def start_worker(self, number: int, seed: int) -> None:
         if "torch" in sys.modules:

@@ -14,11 +14,11 @@ from loaderd.formats import open_source, reading
 from loaderd.formats.lazy import LazyArray
 from loaderd.formats.ranges import Extent
 from loaderd.formats.source import Layout, Region, Source
-from loaderd.formats.values import CastError, cast, delivered, is_array_type
+from loaderd.formats.values import CastError, cast, delivered
 from loaderd.index.cutting import Cut, CutError, measure
 from loaderd.index.model import NONE, FileTable, key_from_text, layout_from_text
 from loaderd.protocol.declaration import Key
-from loaderd.protocol.dtypes import dtype_from_text
+from loaderd.protocol.dtypes import dtype_from_text, is_array_type
 from loaderd.protocol.errors import DataError
 from loaderd.worker.files import OpenFiles, Stamp, ask_ahead, ask_ahead_if_small, check_unchanged
 

@@ -1,0 +1,24 @@
+"""Checks of arguments, with messages that name the argument."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+_Choice = TypeVar("_Choice")
+
+
+def whole(name: str, value: Any, *, least: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def one_of(name: str, value: _Choice, choices: Collection[_Choice]) -> _Choice:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value

@@ -1,0 +1,182 @@
+"""Batches from a daemon. The position lives in the loader, so a lost daemon costs only the time to reach another."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from loaderd.protocol.channel import closing_fd
+from loaderd.protocol.declaration import Declaration
+from loaderd.protocol.errors import DaemonError, DataError, error_from_wire
+from loaderd.protocol.job import Report, Settings, Summary
+from loaderd.protocol.messages import Adopt, Adopted, Dismiss, Failed, Filled, Open, Opened, Progress
+from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
+from loaderd_client.connection import Connection, ConnectionLost
+from loaderd_client.delivery import Delivery
+from loaderd_client.progress import ProgressBar
+from loaderd_client.ring import Following, Ring, Step
+
+if TYPE_CHECKING:
+    from loaderd.worker.user_code import UserCode
+    from loaderd_client.forking import ForkServer
+
+RECONNECTS_LIMIT = 5  # in a row, without a batch in between
+
+logger = logging.getLogger("loaderd")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a feed is to deliver, and by which means."""
+
+    declaration: Declaration | None
+    code: UserCode | None
+    settings: Settings
+    batch_size: int
+    workers: int
+    prefetch: int
+    timeout_s: float
+    address: str | None
+    persistent_workers: bool
+    start_method: str
+
+
+class Feed(Protocol):
+    summary: Summary | None
+    worker_restarts: int
+
+    def get(self, step: Step, following: Following) -> tuple[Any, Report]: ...
+
+    def end_pass(self) -> None:
+        """The user may change the dataset before the next batch is asked for."""
+
+    def close(self) -> None: ...
+
+
+class DaemonFeed:
+    def __init__(self, job: Job, delivery: Delivery) -> None:
+        self._job, self._delivery = job, delivery
+        self.summary: Summary | None = None
+        self.worker_restarts = self._earlier_restarts = 0
+        self._link: tuple[Connection, Ring] | None = None
+        self._fork_server: ForkServer | None = None
+        for attempt in range(RECONNECTS_LIMIT + 1):
+            with suppress(ConnectionLost):
+                self._connect()
+                return
+            self._note_loss(attempt)
+
+    def get(self, step: Step, following: Following) -> tuple[Any, Report]:
+        attempt = 0
+        while True:
+            try:
+                connection, ring = self._link if self._link and self._link[0].pid == os.getpid() else self._connect()
+                if self._job.code and not self._fork_server:
+                    self._fork(connection, ring, self._job.code)
+                slot = ring.take(step, following)
+                while isinstance(slot.answer, Failed) and self._may_skip(slot.answer, step):
+                    fatal = (*step.request.fatal, slot.answer.fatal_position)
+                    ring.redo(slot, step := step._replace(request=step.request._replace(fatal=fatal)))
+                    slot = ring.take(step, following)
+                break
+            except ConnectionLost:
+                self.close()
+                self._note_loss(attempt := attempt + 1)
+            except BaseException:
+                self.close()  # an interrupt may have fallen between a message and its bookkeeping
+                raise
+        if isinstance(answer := slot.answer, Failed):
+            ring.release(slot)
+            raise error_from_wire(answer.error)
+        assert isinstance(answer, Filled)
+        self.worker_restarts = self._earlier_restarts + answer.restarts
+        batch, report = self._delivery.receive(ring, slot)
+        return batch.load() if self._job.code else batch, report
+
+    def end_pass(self) -> None:
+        if not (self._link and self._job.code and self._link[0].pid == os.getpid()):
+            return
+        connection, ring = self._link
+        ring.abandon()
+        if self._fork_server and not self._job.persistent_workers:
+            try:
+                connection.tell(Dismiss())
+            except (ConnectionLost, DaemonError):
+                self.close()
+            self._end_fork_server()
+
+    def close(self) -> None:
+        """The next `get` connects again."""
+        link, self._link = self._link, None
+        if link and link[0].pid == os.getpid():
+            link[1].close()
+            link[0].close()
+            self._end_fork_server()
+        self._fork_server = None
+
+    def _connect(self) -> tuple[Connection, Ring]:
+        self.close()
+        job, self._earlier_restarts = self._job, self.worker_restarts
+        connection = Connection(job.address, 0 if job.code else job.workers)
+        try:
+            opened = self._open(connection)
+            summary = from_parcel_bytes(opened.summary) if opened.summary else None
+            self._check_same_dataset(summary)
+        except BaseException:
+            connection.close()
+            raise
+        self.summary = summary
+        depth = job.prefetch * (opened.workers or job.workers)
+        self._link = (
+            connection,
+            Ring(connection, depth, opened.ring_bytes, job.batch_size * summary.sample_bytes if summary else 0),
+        )
+        return self._link
+
+    def _open(self, connection: Connection) -> Opened:
+        job = self._job
+        label = f"{os.path.basename(sys.argv[0]) if sys.argv else 'python'} (pid {os.getpid()})"
+        request = Open(label, parcel_bytes(job.settings), job.batch_size, job.prefetch, job.timeout_s)
+        with closing_fd(fd := None if job.declaration is None else parcel_memfd(job.declaration)):
+            connection.tell(request, fd)
+        with closing(ProgressBar()) as bar:
+            while isinstance(message := connection.hear()[0], Progress):
+                bar.show(message)
+        if not isinstance(message, Opened):
+            raise DaemonError(f"the daemon answered a job with {type(message).__name__}")
+        return message
+
+    def _check_same_dataset(self, summary: Summary | None) -> None:
+        if summary and self.summary and summary.fingerprint != self.summary.fingerprint:
+            cause = f"its samples changed while the daemon was away (from {self.summary.count:,} to {summary.count:,})"
+            raise DataError("the dataset", cause, "Make a new Loader")
+        for warning in summary.warnings if summary and not self.summary else ():
+            logger.warning("%s", warning)
+
+    def _fork(self, connection: Connection, ring: Ring, code: UserCode) -> None:
+        from loaderd_client.forking import ForkServer
+
+        self._fork_server = ForkServer(code, self._job.start_method)
+        with closing(self._fork_server.channel) as channel:
+            connection.tell(Adopt(code.workers, not code.is_stream), channel.socket.fileno())
+        while not isinstance((heard := connection.hear())[0], Adopted):
+            ring.accept(*heard)
+
+    def _end_fork_server(self) -> None:
+        server, self._fork_server = self._fork_server, None
+        if server:
+            server.await_exit()
+
+    def _may_skip(self, failure: Failed, step: Step) -> bool:
+        is_new = failure.fatal_position >= 0 and failure.fatal_position not in step.request.fatal
+        return is_new and self._job.settings.skip_errors and step.worker < 0
+
+    def _note_loss(self, attempt: int) -> None:
+        where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
+        if attempt >= RECONNECTS_LIMIT:
+            raise DaemonError(f"{where} was lost {attempt} times in a row; its error output says why") from None
+        logger.warning("%s was lost; connecting again", where)

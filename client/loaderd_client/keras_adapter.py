@@ -1,0 +1,31 @@
+"""Feed Keras's fit, evaluate and predict."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from loaderd.protocol.extras import require
+from loaderd_client.checks import whole
+from loaderd_client.loader import Loader
+
+
+def keras(dataset: Any, batch_size: int, *, output: Any, steps: int | None = None, **keywords: Any) -> Any:
+    """A `keras.utils.PyDataset`. It takes the Loader's keywords, and `steps` for a source that has no length.
+
+    `output` is what Keras expects of a batch: inputs, `(inputs, targets)` or `(inputs, targets, weights)`.
+    """
+    for name in keywords.keys() & {"device", "framework"}:
+        raise TypeError(f"ld.keras takes no {name}=: Keras moves and converts batches itself")
+    if isinstance(output, tuple | list) and len(output) > 3:
+        raise ValueError("output must be inputs, (inputs, targets) or (inputs, targets, weights); nest the inputs")
+    require("keras", extra="keras")
+    from loaderd_client.keras_data import KerasData
+
+    loader = Loader(dataset, batch_size, output=output, framework="numpy", **keywords)
+    try:
+        return KerasData(loader, len(loader) if steps is None else whole("steps", steps, least=1))
+    except BaseException as error:
+        loader.close()
+        if isinstance(error, TypeError) and steps is None:
+            raise TypeError(f"{error}. Pass steps=, the number of batches in an epoch.") from None
+        raise

@@ -1,0 +1,78 @@
+"""A dataset indexed and read in the caller's own process, for `len`, `ds[i]` and `num_workers=0`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from loaderd.index.build import build_index
+from loaderd.index.model import Column, Index, layout_from_text
+from loaderd.index.scan import ScanRequest, scan_file
+from loaderd.index.selection import Selector, subset_places
+from loaderd.protocol.declaration import Declaration, Subset
+from loaderd.protocol.dtypes import dtype_from_text
+from loaderd.protocol.errors import printable
+from loaderd.protocol.machine import format_bytes
+from loaderd.protocol.messages import Progress
+from loaderd.worker.files import OpenFiles
+from loaderd.worker.reader import DatasetReader
+from loaderd_client.progress import ProgressBar
+
+SAMPLES_SHOWN = 3
+
+logger = logging.getLogger("loaderd")
+
+
+class LocalView:
+    def __init__(self, declaration: Declaration) -> None:
+        self.index = index_here(declaration)
+
+    def sample(self, number: int) -> dict[str, Any]:
+        # Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it.
+        with closing(OpenFiles()) as files:
+            return DatasetReader(self.index, files).sample(number, 0, 0)
+
+    def column(self, name: str) -> np.ndarray:
+        values, runs = Selector(self.index.parts).values(self.index.selection, name)
+        is_mixed = len(set(map(type, values))) > 1  # NumPy would turn numbers among text into text
+        return np.repeat(np.array(values, object if is_mixed else None), runs.lengths, axis=0)
+
+    def check(self, subset: Subset) -> None:
+        subset_places(subset, self.index.summary.count)
+
+    def describe(self) -> str:
+        summary, fields = self.index.summary, self.index.parts[0].fields
+        lines = [
+            f"loaderd.Dataset of {summary.count} samples, about {format_bytes(summary.count * summary.sample_bytes)}"
+        ]
+        for name, field in fields.items():
+            if isinstance(field, Column):
+                values = field.values
+                lines.append(
+                    f"  {name}: {f'{values.dtype} {values.shape[1:]}' if isinstance(values, np.ndarray) else 'text'}"
+                )
+                continue
+            example = layout_from_text(field.example)
+            dtype = dtype_from_text(field.spec.dtype) if field.spec.dtype else example.dtype
+            form = "objects" if dtype is None else f"{dtype.name} {example.shape}"
+            lines.append(f"  {name}: {form} from {len(field.files)} file(s), {field.spec.path}")
+        reader = DatasetReader(self.index, OpenFiles())
+        lines += [f"  {reader.describe(number, '')}" for number in range(min(SAMPLES_SHOWN, summary.count))]
+        return "\n".join(map(printable, lines))
+
+
+def index_here(declaration: Declaration) -> Index:
+    def scan(requests: Sequence[ScanRequest], label: str) -> Iterator[tuple[bytes, bool]]:
+        for done, request in enumerate(requests):
+            bar.show(Progress(label, done, len(requests)))
+            yield scan_file(request)
+
+    with closing(ProgressBar()) as bar:
+        index = build_index(declaration, scan)
+    for warning in index.summary.warnings:
+        logger.warning("%s", warning)
+    return index

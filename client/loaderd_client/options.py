@@ -1,0 +1,204 @@
+"""Turn the Loader's looser arguments into definite values."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import random
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from loaderd.protocol.extras import require
+from loaderd.protocol.job import output_names
+from loaderd.protocol.machine import WORKERS_LIMIT, available_memory, default_workers, local_ranks, parse_bytes
+from loaderd_client.checks import one_of, whole
+from loaderd_client.dataset import Dataset
+from loaderd_client.delivery import Delivery, NumpyDelivery, TorchDelivery
+from loaderd_client.fields import Field
+
+Kind = Literal["declared", "map", "iterable", "generator"]
+LEAST_GROWTH_BYTES = 256 * 2**20
+
+
+def kind_of(dataset: Any) -> Kind:
+    torch = sys.modules.get("torch")
+    if isinstance(dataset, Dataset):
+        return "declared"
+    if torch and isinstance(dataset, torch.utils.data.IterableDataset):
+        return "iterable"
+    if inspect.isgenerator(dataset):
+        raise TypeError("a generator runs only once; pass the function that makes it, without calling it")
+    if not isinstance(dataset, str | bytes | Field | type):
+        if hasattr(dataset, "__getitem__"):
+            return "map"
+        if isinstance(dataset, Iterable) and not isinstance(dataset, Iterator):
+            return "iterable"
+        if callable(dataset):
+            return "generator"
+    raise TypeError(
+        "a Loader takes ld.dataset(...), a map-style dataset, an IterableDataset or a generator function, "
+        f"not a {type(dataset).__name__}"
+    )
+
+
+def ranks_of_run() -> tuple[int, int] | None:
+    """This process's rank and the world size, if it is part of a distributed run."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return None
+
+
+def choose_ranks(
+    distributed: bool | None, rank: int | None, world_size: int | None, *, shards_itself: bool
+) -> tuple[int, int] | None:
+    """None if this loader is not to be divided among ranks."""
+    if (rank is None) != (world_size is None) or (rank is not None and distributed is False):
+        raise ValueError("pass rank and world_size together, and not with distributed=False")
+    if rank is not None and world_size is not None:
+        if whole("rank", rank, least=0) >= whole("world_size", world_size, least=1):
+            raise ValueError(f"rank {rank} does not exist in a world of {world_size}")
+        return int(rank), int(world_size)
+    run = ranks_of_run()
+    if distributed and run is None:
+        raise ValueError("distributed=True needs torch.distributed, or RANK and WORLD_SIZE as torchrun sets them")
+    if distributed is None and not shards_itself and run and run[1] > 1:
+        raise ValueError(
+            f"this is a run of {run[1]} ranks, and each would get every sample. "
+            "Pass distributed=True to divide the samples among them, or distributed=False if that is what you want."
+        )
+    return run if distributed else None
+
+
+def choose_seed(seed: int | None, generator: Any, *, is_distributed: bool) -> int:
+    if seed is not None:
+        return whole("seed", seed) % 2**64
+    if is_distributed:
+        return 0  # every rank must have the same
+    if isinstance(generator, np.random.Generator):
+        return int(generator.integers(2**53))
+    if torch := sys.modules.get("torch"):
+        device = "cpu" if generator is None else generator.device
+        return int(torch.randint(2**53, (), generator=generator, device=device))  # JSON keeps 53 bits everywhere
+    return int(np.random.randint(2**53, dtype=np.int64))
+
+
+def choose_delivery(framework: str, device: Any, pin_memory: bool) -> Delivery:
+    if one_of("framework", framework, ("torch", "numpy")) == "numpy":
+        if device is not None:
+            raise ValueError("device= needs framework='torch'")
+        return NumpyDelivery()
+    torch = require("torch", extra="torch")
+    target = torch.device("cpu" if device is None else device)
+    if target.type == "cuda":
+        from loaderd_client import cuda
+
+        return cuda.CudaDelivery(cuda.Gpu(target))
+    if target.type != "cpu":
+        return TorchDelivery(torch, lambda tensor: tensor.to(target))
+    if pin_memory and torch.cuda.is_available():
+        # A copy: torch does not guard pinned memory that is not its own, so slots are never handed out pinned.
+        return TorchDelivery(torch, lambda tensor: tensor.pin_memory())
+    return TorchDelivery(torch)
+
+
+def choose_workers(num_workers: int | None, kind: Kind) -> int:
+    if num_workers is None:
+        return 1 if kind in ("iterable", "generator") else default_workers()
+    if (workers := whole("num_workers", num_workers, least=0)) > WORKERS_LIMIT:
+        raise ValueError(f"num_workers={workers} is over the limit of {WORKERS_LIMIT}")
+    return min(workers, 1) if kind == "generator" else workers
+
+
+def choose_growth(limit: int | str | None, workers: int) -> int:
+    if limit is None:
+        return max(LEAST_GROWTH_BYTES, available_memory() // (2 * max(1, workers) * local_ranks()))
+    return whole("max_worker_growth", parse_bytes(limit) if isinstance(limit, str) else int(limit), least=1)
+
+
+def choose_address(address: str | os.PathLike[str] | None, *, has_code: bool, workers: int) -> str | None:
+    chosen = os.environ.get("LOADERD_ADDRESS") if address is None else os.fspath(address)
+    if not chosen or not workers:
+        return None
+    if not has_code:
+        return os.path.abspath(chosen)
+    reason = "a shared daemon runs no code of yours (a Dataset, transform, collate_fn or worker_init_fn)"
+    if address is not None:
+        raise ValueError(f"{reason}. Leave out address= to use a private one.")
+    warnings.warn(f"{reason}, so this Loader uses a private daemon and not the one at {chosen}", stacklevel=3)
+    return None
+
+
+def start_method(context: Any) -> str:
+    name = "fork" if context is None else context if isinstance(context, str) else context.get_start_method()
+    return one_of("multiprocessing_context", name, ("fork", "spawn", "forkserver"))
+
+
+def generator_keywords(function: Any, ranks: tuple[int, int] | None) -> dict[str, int]:
+    rank, world_size = ranks or (0, 1)
+    if {"rank", "world_size"} <= (parameters := inspect.signature(function).parameters).keys():
+        return {"rank": rank, "world_size": world_size}
+    if ranks is None:
+        return {}
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        raise TypeError("in a distributed run a generator function must accept rank and world_size, to shard itself")
+    return {"rank": rank, "world_size": world_size}
+
+
+def check_sampling(
+    is_stream: bool, batch_size: int | None, shuffle: object, drop_last: bool, sampler: Any, batch_sampler: Any
+) -> None:
+    if is_stream and (shuffle or sampler is not None or batch_sampler is not None):
+        raise ValueError("an iterable has its own order, so it takes no shuffle, sampler or batch_sampler")
+    if sampler is not None and shuffle:
+        raise ValueError("a sampler has its own order, so it takes no shuffle")
+    if batch_sampler is not None and (batch_size != 1 or shuffle or sampler is not None or drop_last):
+        raise ValueError("a batch_sampler takes no batch_size, shuffle, sampler or drop_last")
+    if batch_size is None and drop_last:
+        raise ValueError("batch_size=None makes no batches, so it takes no drop_last")
+
+
+def check_batching(dataset: Any, is_batched: bool, output: Any, pad: Any, transform: Any, collate_fn: Any) -> None:
+    for name, function in (("transform", transform), ("collate_fn", collate_fn)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be callable, not a {type(function).__name__}")
+    if pad is not None and (collate_fn is not None or not is_batched):
+        raise ValueError("pad is part of the default collation, so it needs a batch_size and no collate_fn")
+    for fill in pad.values() if isinstance(pad, dict) else () if pad is None else (pad,):
+        if not isinstance(fill, int | float | complex | np.number | np.bool_):
+            raise TypeError(f"pad must be a number, or a dict of numbers by field, not {pad!r}")
+    wanted = [] if output is None else output_names(output)
+    if not isinstance(dataset, Dataset) or transform is not None:
+        return  # only the first sample will tell its names
+    names = dataset._names()
+    if isinstance(pad, dict) and (unknown := pad.keys() - {*names}):
+        raise ValueError(f"pad names {sorted(unknown)}, but the dataset's fields are {names}")
+    lengths = [f"{name}_length" for name in (pad if isinstance(pad, dict) else () if pad is None else names)]
+    for name in wanted:
+        if name not in names + lengths:
+            raise ValueError(f"output names {name!r}, but the dataset's fields are {names}")
+
+
+def warn_of_stored_generators(*owners: Any) -> None:
+    """Each worker has a copy of such an object in the same state, so all draw the same numbers, every epoch."""
+    torch = sys.modules.get("torch")
+    kinds = (np.random.Generator, np.random.RandomState, random.Random, *([torch.Generator] if torch else []))
+    pending = [(owner, 0) for owner in owners]
+    while pending:
+        owner, depth = pending.pop()
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if isinstance(value, kinds):
+                warnings.warn(
+                    f"{type(owner).__name__}.{name} is a random generator object. Every worker has a copy of it, so "
+                    "they all draw the same numbers. Use the global generators, which are seeded for each sample.",
+                    stacklevel=3,
+                )
+                return
+            if depth < 3 and name in ("dataset", "datasets", "transform", "transforms"):
+                pending += [(inner, depth + 1) for inner in (value if isinstance(value, list | tuple) else [value])]

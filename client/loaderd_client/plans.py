@@ -1,0 +1,164 @@
+"""The steps of a pass: which batches this rank asks for, from a cursor on, and where each leaves the cursor."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from itertools import count, cycle, islice
+from typing import Any, NamedTuple
+
+from loaderd.protocol.job import Order, Request
+from loaderd_client.ring import Step
+
+
+class Move(NamedTuple):
+    step: Step
+    cursor: int  # after it
+
+
+@dataclass(frozen=True)
+class Share:
+    """How an epoch is dealt out."""
+
+    batch_size: int
+    drop_last: bool
+    rank: int
+    world_size: int
+    equal_steps: bool
+
+
+class Plan(ABC):
+    @abstractmethod
+    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+        """`exhausted` grows during the pass, by each worker whose iterable has ended."""
+
+    @abstractmethod
+    def cursor_after(self, batches: int) -> int: ...
+
+    @abstractmethod
+    def unit(self, shuffle: object) -> str:
+        """What the cursor is a position in. A saved one means nothing in another."""
+
+    @abstractmethod
+    def length(self, order: Order) -> int:
+        """Of a whole epoch, in batches. Raises TypeError if that is unknown."""
+
+
+@dataclass(frozen=True)
+class Dealing(Plan):
+    """Position p of the global order goes to rank (p - cursor) mod world_size. The cursor counts positions."""
+
+    share: Share
+
+    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+        size, world = self.share.batch_size, self.share.world_size
+        own = self._positions(order.size, cursor)
+        for first in range(0, len(own), size):
+            batch = own[first : first + size]
+            yield Move(Step(Request(order, epoch, batch.start, batch[-1] + 1, world)), cursor + (first + size) * world)
+
+    def cursor_after(self, batches: int) -> int:
+        return batches * self.share.batch_size * self.share.world_size
+
+    def unit(self, shuffle: object) -> str:
+        return "blocks" if shuffle == "blocks" else "shuffle" if shuffle else "sequential"
+
+    def length(self, order: Order) -> int:
+        return -(-len(self._positions(order.size, 0)) // self.share.batch_size)
+
+    def _positions(self, total: int, cursor: int) -> range:
+        share, left = self.share, max(0, total - cursor)
+        if not share.equal_steps:
+            own = len(range(share.rank, left, share.world_size))
+        else:
+            own = left // share.world_size if share.drop_last else -(-left // share.world_size)
+        own -= own % share.batch_size if share.drop_last else 0
+        return range(cursor + share.rank, cursor + share.rank + own * share.world_size, share.world_size)
+
+
+@dataclass(frozen=True)
+class Sampling(Plan):
+    """The user's sampler chooses. The cursor counts its indices, or a batch sampler's batches."""
+
+    share: Share
+    sampler: Iterable[Any]
+    is_batched: bool
+    needs_integers: bool
+
+    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+        drawn = 0
+        for number, indices in enumerate(self._batches(cursor), 1):
+            drawn += len(indices)
+            # Positions only seed user code here. They must differ between ranks, whose seeds may not.
+            first = drawn - len(indices) + (0 if self.is_batched else cursor)
+            start, world = first * self.share.world_size + self.share.rank, self.share.world_size
+            request = Request(order, epoch, start, start + len(indices) * world, world, self._encode(indices))
+            if not self.is_batched:
+                yield Move(Step(request), cursor + drawn)
+            elif number > cursor:
+                yield Move(Step(request), number)
+
+    def cursor_after(self, batches: int) -> int:
+        return batches if self.is_batched else batches * self.share.batch_size
+
+    def unit(self, shuffle: object) -> str:
+        return f"{'batch ' * self.is_batched}sampler for {self.share.world_size} rank(s)"
+
+    def length(self, order: Order) -> int:
+        if not isinstance(self.sampler, Sized):
+            raise TypeError(f"this loader has no length, since its {type(self.sampler).__name__} has none")
+        return len(self.sampler) if self.is_batched else _steps(len(self.sampler), self.share)
+
+    def _batches(self, cursor: int) -> Iterator[list[Any]]:
+        if self.is_batched:
+            for batch in map(list, self.sampler):
+                if not batch:
+                    raise ValueError("the batch_sampler gave an empty batch")
+                yield batch
+            return
+        indices = islice(self.sampler, cursor, None)
+        while batch := list(islice(indices, self.share.batch_size)):
+            if len(batch) == self.share.batch_size or not self.share.drop_last:
+                yield batch
+
+    def _encode(self, indices: list[Any]) -> list[int] | bytes:
+        if self.needs_integers:
+            return list(map(operator.index, indices))
+        return indices if set(map(type, indices)) == {int} and max(map(abs, indices)) < 2**63 else pickle.dumps(indices)
+
+
+@dataclass(frozen=True)
+class Streaming(Plan):
+    """Workers take turns until each has run out. The cursor counts batches, and resuming replays them."""
+
+    share: Share
+    workers: int
+    source: object
+
+    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+        size = self.share.batch_size
+        for turn, worker in zip(count(), cycle(range(self.workers))):
+            if len(exhausted) == self.workers:
+                return
+            if worker not in exhausted:
+                start = turn // self.workers * size
+                yield Move(Step(Request(order, epoch, start, start + size, 1), worker), -1)
+
+    def cursor_after(self, batches: int) -> int:
+        return batches
+
+    def unit(self, shuffle: object) -> str:
+        share = self.share
+        return f"iterable in batches of {share.batch_size} from {self.workers} worker(s) for {share.world_size} rank(s)"
+
+    def length(self, order: Order) -> int:
+        if not isinstance(self.source, Sized):
+            raise TypeError(f"this loader has no length, since its {type(self.source).__name__} has none")
+        return _steps(len(self.source), self.share)
+
+
+def _steps(samples: int, share: Share) -> int:
+    return samples // share.batch_size if share.drop_last else -(-samples // share.batch_size)

@@ -1,0 +1,42 @@
+"""The bar that a long scan shows."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from loaderd.protocol.errors import printable
+from loaderd.protocol.messages import Progress
+
+QUIET_S = 1.0  # a shorter scan shows nothing, and does not load tqdm
+
+
+class ProgressBar:
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._bar: Any = None
+        self._label = ""
+
+    def show(self, progress: Progress) -> None:
+        if time.monotonic() - self._began < QUIET_S:
+            return
+        if progress.label != self._label:
+            self.close()
+            self._bar, self._label = (
+                bar(f"indexing {progress.label}", progress.total, "file", progress.done),
+                progress.label,
+            )
+        self._bar.update(progress.done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def bar(description: str, total: int | None, unit: str, done: int = 0) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # its thread would outlive the bar, in a process that forks
+
+    return Bar(desc=printable(description), total=total, unit=unit, initial=done, miniters=1)

@@ -1,0 +1,56 @@
+"""A loader's position as a small dict. States from every release must keep loading."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from loaderd.protocol.errors import LoaderError
+
+VERSION = 1
+
+
+class StateError(LoaderError, ValueError):
+    """A state does not belong to this loader."""
+
+
+@dataclass(frozen=True)
+class State:
+    dataset: str  # its fingerprint
+    samples: int
+    order: str  # what the cursor counts in: "sequential", "shuffle", "blocks", "sampler", ...
+    seed: int
+    block_length: int
+    lane_blocks: int
+    epoch: int
+    cursor: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": VERSION, **asdict(self)}
+
+    def continued_from(self, saved: Mapping[str, Any]) -> State:
+        """The saved state, if a loader that is in this one can take it."""
+        if not isinstance(saved, Mapping) or type(saved.get("version")) is not int:
+            raise StateError(f"this is not what a Loader's state_dict() returns: {saved!r:.80}")
+        if saved["version"] != VERSION:
+            raise StateError(
+                f"the state has format version {saved['version']}, and this loaderd reads {VERSION}. Upgrade it."
+            )
+        for field in fields(self):
+            value, least = saved.get(field.name), 1 if "block" in field.name else 0
+            if type(value) is not type(getattr(self, field.name)) or (
+                isinstance(value, int) and not least <= value < 2**64
+            ):
+                raise StateError(f"the state is damaged: its {field.name} is {value!r}")
+        state = State(**{field.name: saved[field.name] for field in fields(self)})
+        if (state.dataset, state.samples) != (self.dataset, self.samples):
+            raise StateError(
+                f"the state belongs to another dataset: {state.dataset} with {state.samples:,} samples, "
+                f"not {self.dataset} with {self.samples:,}. Files, fields or the selection differ."
+            )
+        if state.order != self.order:
+            raise StateError(
+                f"the state is a position in the order '{state.order}', but this loader's is '{self.order}'"
+            )
+        return state

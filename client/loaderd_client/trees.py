@@ -1,0 +1,36 @@
+"""Apply a function to every tensor in a batch that was made in this process."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, MutableMapping, MutableSequence
+from typing import Any
+
+import torch
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any, _within: tuple[int, ...] = ()) -> Any:
+    """Containers and objects that hold tensors are copied; all else is kept."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if id(value) in _within or callable(value):
+        return value
+
+    def changed(items: Any) -> dict[Any, Any]:
+        mapped = ((key, item, map_tensors(function, item, (*_within, id(value)))) for key, item in items)
+        return {key: new for key, old, new in mapped if new is not old}
+
+    if isinstance(value, tuple):
+        if not (changes := changed(enumerate(value))):
+            return value
+        items = [changes.get(at, item) for at, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, MutableMapping | MutableSequence):
+        changes = changed(value.items() if isinstance(value, MutableMapping) else enumerate(value))
+        clone = copy.copy(value) if changes else value
+        for key, item in changes.items():
+            clone[key] = item
+        return clone
+    if changes := changed(getattr(value, "__dict__", {}).items()):
+        vars(value := copy.copy(value)).update(changes)
+    return value

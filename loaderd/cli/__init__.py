@@ -1,0 +1,34 @@
+"""The `loaderd` command."""
+
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import Any
+
+import click
+
+from loaderd.protocol.errors import LoaderError
+
+_COMMANDS = ["demo", "serve", "status"]  # each in the module of its name
+
+
+class _Commands(click.Group):
+    """Imports only the command that runs, so that the daemon does not load NumPy."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return resolve_name(f"{__name__}.{cmd_name}:{cmd_name}") if cmd_name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LoaderError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="loaderd")
+def main() -> None:
+    """Feed PyTorch and Keras from the files you already have, at the disk's speed."""
