@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from pkgutil import resolve_name
+from pkgutil import iter_modules, resolve_name
 from typing import Any
 
 import click
 
 from loaderd.protocol.errors import LoaderError
 
-_COMMANDS = ["demo", "serve", "status"]  # each in the module of its name
+# Each public module here defines the command of its own name.
+_COMMANDS = [module.name for module in iter_modules(__path__) if not module.name.startswith("_")]
 
 
 class _Commands(click.Group):

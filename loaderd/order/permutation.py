@@ -17,8 +17,8 @@ def mix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser: each input bit flips half of the output bits."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    values ^= values >> np.uint64(31)
-    return values
+    mixed: np.ndarray = values ^ (values >> np.uint64(31))
+    return mixed
 
 
 def derive(*parts: int | np.ndarray) -> np.ndarray:

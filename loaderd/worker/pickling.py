@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.protocol.dtypes import is_number
+from loaderd.protocol.dtypes import is_number, native
 from loaderd.protocol.errors import LoaderError
 from loaderd.protocol.parcel import Placed, portable
 from loaderd.worker import stacking
@@ -77,16 +77,15 @@ class _Pickler(pickle.Pickler):
         self.arrays.append(placed)
         return _array, (len(self.arrays) - 1,)
 
-    def _placed(self, value: Any) -> Placed | None:
-        if type(value) is Placed:
+    def _placed(self, value: object) -> Placed | None:
+        if isinstance(value, Placed):
             return value
         if self._sink is None:
             return None
         if type(value) is np.ndarray and is_number(value.dtype) and value.nbytes > INLINE_ARRAY_BYTES:
-            placed: Placed = stacking.place(value, self._sink).handle
-            return dataclasses.replace(placed, stays_numpy=True)
+            return dataclasses.replace(_place(value, self._sink), stays_numpy=True)
         if stacking.is_plain_tensor(value):
-            placed = stacking.place(stacking.tensor_bits(value), self._sink).handle
+            placed = _place(stacking.tensor_bits(value), self._sink)
             return dataclasses.replace(placed, bits_of=stacking.tensor_only_name(value))
         return None
 
@@ -106,6 +105,12 @@ class _Call:
 
     def __reduce__(self) -> Any:
         return self._reduced
+
+
+def _place(array: np.ndarray, sink: SlotSink) -> Placed:
+    placed = sink.writer.place(native(array.dtype), array.shape)
+    sink.writer.view(placed)[...] = array
+    return placed
 
 
 def _array(number: int) -> Any:

@@ -1,0 +1,79 @@
+"""Every test gets its own index cache, and fails if it leaves a process or a descriptor behind."""
+
+import ctypes
+import gc
+import os
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import Served
+
+PR_SET_CHILD_SUBREAPER = 36
+LEAK_GRACE_S = 3
+
+os.environ.setdefault("KERAS_BACKEND", "torch")
+for name in ("LOADERD_ADDRESS", "RANK", "WORLD_SIZE"):
+    os.environ.pop(name, None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+# Orphans become this process's children, so that none escapes the check.
+ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+def _descriptors():
+    targets = {}
+    for fd in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            targets[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+    # The CUDA driver keeps its own for the life of the process.
+    return {fd: target for fd, target in targets.items() if not target.startswith("/dev/nvidia")}
+
+
+def _children():
+    return set(psutil.Process().children())
+
+
+def _leaks(children, descriptors):
+    for child in _children() - children:
+        with suppress(psutil.Error, ChildProcessError):
+            if child.status() == psutil.STATUS_ZOMBIE and os.getsid(child.pid) != os.getsid(0):
+                os.waitpid(child.pid, os.WNOHANG)  # an orphan, which init would have reaped
+    return _children() - children, dict(_descriptors().items() - descriptors.items())
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    before = _children(), _descriptors()
+    yield
+    deadline = time.monotonic() + LEAK_GRACE_S
+    while any(leaks := _leaks(*before)) and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.02)
+    processes, descriptors = leaks
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    assert not processes, f"leaked processes: {processes}"
+    assert not descriptors, f"leaked descriptors: {descriptors}"
+
+
+@pytest.fixture(scope="session")
+def address(tmp_path_factory):
+    """A shared daemon that may read every test's files. Attaching to it is quicker than starting a private one."""
+    with Served(tmp_path_factory.mktemp("daemon"), tmp_path_factory.getbasetemp()) as served:
+        yield served.address
