@@ -18,7 +18,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_PROT_NONE, _MAP_FIXED = 0, 0x10  # Python's mmap module lacks them
 
 
 class _Mapping:
@@ -45,10 +47,25 @@ def map_file(fd: int, *, writable: bool = False) -> np.ndarray:
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     # Writable maps are slots, which are touched whole: one call is cheaper than a fault a page.
     flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if writable else 0)
-    address = _libc.mmap(None, size, protection, flags, fd, 0)
+    return np.asarray(_Mapping(_map(None, size, protection, flags, fd), size, writable))
+
+
+def reserve_addresses(size: int) -> np.ndarray:
+    """Bytes that must not be touched until `map_into` has put a file there."""
+    return np.asarray(_Mapping(_map(None, size, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1), size, False))
+
+
+def map_into(reserved: np.ndarray, fd: int) -> None:
+    """A miss then reads its own page only. By default the kernel would read far around it."""
+    address = _map(address_of(reserved), len(reserved), mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd)
+    _libc.madvise(address, len(reserved), mmap.MADV_RANDOM)
+
+
+def _map(at: int | None, size: int, protection: int, flags: int, fd: int) -> int:
+    address: int = _libc.mmap(at, size, protection, flags, fd, 0)
     if address == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Mapping(address, size, writable))
+    return address
 
 
 def create_memfd(size: int) -> int:

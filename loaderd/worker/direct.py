@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +21,9 @@ from loaderd.index.model import NONE, FileTable, layout_from_text
 from loaderd.protocol.dtypes import is_array_type
 from loaderd.protocol.errors import DataError
 from loaderd.worker.files import OpenFiles, ask_ahead, check_unchanged
+from loaderd.worker.mapped import MAPPED_FILES_LIMIT, ROW_BYTES_LIMIT, MappedFiles, copy_runs
+
+LAYOUTS_CACHED = 1024
 
 
 class DirectReader(Protocol):
@@ -42,9 +46,16 @@ class Ranges:
 
     def __init__(self, table: FileTable, files: OpenFiles) -> None:
         self._table, self._files = table, files
+        self._identify = lru_cache(files.capacity)(lambda file: (table.files[file], tuple(table.stamps[file].tolist())))
+        self._layout = lru_cache(LAYOUTS_CACHED)(lambda number: layout_from_text(table.layouts[number]))
+        has_small_rows = layout_from_text(table.example).nbytes <= ROW_BYTES_LIMIT and table.step.any()
+        is_mappable = files.may_map and has_small_rows and len(table.files) <= MAPPED_FILES_LIMIT
+        self._mapped = MappedFiles(table.stamps[:, 0].clip(0)) if is_mappable else None
 
     def advise(self, groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
-        self.advise_runs(groups, samples, samples)
+        trusted = self._mapped.trusted(len(groups)) if self._mapped else 0
+        if trusted < len(groups):
+            self.advise_runs(groups[trusted:], samples[trusted:], samples[trusted:])
         return self.unlocated(groups)
 
     def unlocated(self, groups: np.ndarray) -> np.ndarray:
@@ -57,18 +68,18 @@ class Ranges:
         if not on_disk.any():
             return
         groups, firsts, lasts = groups[on_disk], firsts[on_disk], lasts[on_disk]
-        forms, which = np.unique(table.form[groups], return_inverse=True)
-        sizes = np.array([self._layout(form).nbytes for form in forms.tolist()])[which]
-        files, starts, ends = table.file[groups], self._offsets(groups, firsts), self._offsets(groups, lasts) + sizes
+        files, starts = table.file[groups], self._offsets(groups, firsts)
+        ends = self._offsets(groups, lasts) + self._sizes(groups)
         order = np.lexsort((starts, files))
         files, starts, ends = files[order], starts[order], ends[order]
         begins = _run_begins((files[1:] == files[:-1]) & (starts[1:] <= ends[:-1]))
-        files, starts, ends = files[begins], starts[begins], np.maximum.reduceat(ends, begins)
-        for file, own in _by_file(files):
+        sizes = np.maximum.reduceat(ends, begins) - starts[begins]
+        ranges = list(zip(starts[begins].tolist(), sizes.tolist(), strict=True))
+        for file, own in _by_file(files[begins]):
             with suppress(DataError):
                 fd = self._files.descriptor(*self._identify(file))
-                for start, end in zip(starts[own].tolist(), ends[own].tolist(), strict=True):
-                    ask_ahead(fd, start, end - start)
+                for start, size in ranges[own]:
+                    ask_ahead(fd, start, size)
 
     def form(self, groups: np.ndarray) -> Layout | None:
         forms = self._table.form[groups]
@@ -78,20 +89,36 @@ class Ranges:
         return layout if layout.dtype is not None and is_array_type(layout.dtype) else None
 
     def read(self, groups: np.ndarray, samples: np.ndarray, out: np.ndarray, rows: np.ndarray) -> bool:
-        size, offsets, held = out.nbytes // len(out), self._offsets(groups, samples), self._table.is_held[groups]
-        if not size:
+        if not (size := out.nbytes // len(out)):
             return True
+        memory, places = out.reshape(-1).view(np.uint8), rows * size
+        offsets, held = self._offsets(groups, samples), self._table.is_held[groups]
         if held.any():
-            _runs_of(out.reshape(-1).view(np.uint8), size)[rows[held] * size] = _runs_of(self._table.held, size)[
-                offsets[held]
-            ]
+            copy_runs(self._table.held, offsets[held], memory, places[held], size)
             if held.all():
                 return True
-            groups, offsets, rows = groups[~held], offsets[~held], rows[~held]
+            groups, offsets, places = groups[~held], offsets[~held], places[~held]
         try:
-            self._read_files(self._table.file[groups], offsets, bytes_of(out), rows * size, size)
+            files = self._table.file[groups]
+            if not self._gather(files, offsets, memory, places, size):
+                self._read_files(files, offsets, memory.data, places, size)
         except (DataError, OSError, EOFError):
             return False
+        return True
+
+    def _gather(self, files: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> bool:
+        if self._mapped is None:
+            return False
+        touched = set(files.tolist())
+        try:
+            for file in filter(self._mapped.lacks, touched):
+                self._mapped.add(file, self._checked(file))
+        except OSError:  # some file systems cannot map, and address space may be limited
+            self._mapped = None
+            return False
+        self._mapped.gather(files, offsets, out, places, size)
+        for file in touched:
+            self._checked(file)
         return True
 
     def _read_files(
@@ -100,8 +127,9 @@ class Ranges:
         order = files.argsort(kind="stable")
         files, offsets, places = files[order], offsets[order], places[order]
         # Neighbours in the file that are neighbours in the batch take one read.
-        begins = _run_begins((np.diff(files) == 0) & (np.diff(offsets) == size) & (np.diff(places) == size))
-        ends = places[begins] + np.diff(begins, append=len(files)) * size
+        adjacent = (offsets[1:] == offsets[:-1] + size) & (places[1:] == places[:-1] + size)
+        begins = _run_begins(adjacent & (files[1:] == files[:-1]))
+        ends = np.append(places[begins[1:] - 1], places[-1]) + size
         reads = list(zip(offsets[begins].tolist(), places[begins].tolist(), ends.tolist(), strict=True))
         preadv = os.preadv
         for file, own in _by_file(files[begins]):
@@ -112,14 +140,19 @@ class Ranges:
                     read_exactly(fd, out[place:end], offset)
             check_unchanged(fd, path, stamp)
 
+    def _checked(self, file: int) -> int:
+        path, stamp = self._identify(file)
+        check_unchanged(fd := self._files.descriptor(path, stamp), path, stamp)
+        return fd
+
     def _offsets(self, groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
         return np.asarray(self._table.start[groups] + samples * self._table.step[groups])
 
-    def _identify(self, file: int) -> tuple[str, tuple[int, ...]]:
-        return self._table.files[file], tuple(self._table.stamps[file].tolist())
-
-    def _layout(self, number: int) -> Layout:
-        return layout_from_text(self._table.layouts[number])
+    def _sizes(self, groups: np.ndarray) -> np.ndarray | int:
+        forms = self._table.form[groups]
+        if (forms == forms[0]).all():
+            return self._layout(forms.item(0)).nbytes
+        return np.array([self._layout(form).nbytes for form in forms.tolist()])
 
 
 class WholeFiles:
@@ -174,11 +207,6 @@ class WholeFiles:
             whole = Extent.of(stored.layout, stored.offset, tuple(slice(0, n, 1) for n in stored.layout.shape))
             if whole.is_contiguous and is_array_type(whole.dtype):
                 self._header, self._layout = header, Layout(whole.dtype, whole.shape)
-
-
-def _runs_of(memory: np.ndarray, size: int) -> np.ndarray:
-    """Element i is the `size` bytes from byte i on, so that one NumPy index copies many runs."""
-    return np.ndarray(len(memory) - size + 1, np.dtype((np.void, size)), memory, strides=(1,))
 
 
 def _run_begins(continues: np.ndarray) -> np.ndarray:

@@ -25,7 +25,9 @@ Stamp = tuple[int, ...]  # (size, mtime), or () for a file that was never scanne
 
 
 class OpenFiles:
-    def __init__(self) -> None:
+    def __init__(self, *, may_map: bool = False) -> None:
+        """Only a process that can be replaced may map data files."""
+        self.may_map = may_map
         allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.capacity = max(4, min(DESCRIPTOR_LIMIT, allowed // 2))
         self._descriptors: OrderedDict[tuple[str, Stamp], int] = OrderedDict()
@@ -82,6 +84,9 @@ def check_unchanged(fd: int, path: str, stamp: Stamp) -> None:
 
 def ask_ahead(fd: int, offset: int, size: int) -> None:
     """Have the kernel start reading a range into the page cache."""
+    if 0 < size <= ADVICE_BYTES:
+        os.posix_fadvise(fd, offset, size, os.POSIX_FADV_WILLNEED)
+        return
     for start in range(offset, offset + size, ADVICE_BYTES):
         os.posix_fadvise(fd, start, min(ADVICE_BYTES, offset + size - start), os.POSIX_FADV_WILLNEED)
 

@@ -1,0 +1,69 @@
+"""Gather small rows from memory maps. A system call for each would cost several times their copy.
+
+Only workers may do this: touching a map of a file that has been truncated is SIGBUS. The batch is then redone by
+reading, which reports the cause.
+"""
+
+from __future__ import annotations
+
+import mmap
+import resource
+
+import numpy as np
+
+from loaderd.protocol.memory import map_into, reserve_addresses
+
+ROW_BYTES_LIMIT = 16 * 2**10  # a larger row is read about as fast
+MAPPED_FILES_LIMIT = 1024  # for each field; a process may have some 65,000 maps
+PAGE_TABLE_BYTES = 16 * 2**20  # the kernel keeps page tables until the map goes, so it is renewed at this size
+_BYTES_PER_PAGE_TABLE_BYTE = mmap.PAGESIZE // 8
+_SLAB_BYTES = 256 * 2**10  # NumPy gathers through a buffer, which should stay in the processor's cache
+_COLD_BATCHES = 4  # that are asked for in full after a miss
+
+
+class MappedFiles:
+    """A field's files side by side in one stretch of addresses, so that one NumPy index reaches them all."""
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        self._bases = np.concatenate([[0], np.cumsum(-(-sizes // mmap.PAGESIZE) * mmap.PAGESIZE)])
+        self._memory: np.ndarray | None = None
+        self._is_mapped = np.zeros(len(sizes), bool)
+        self._faults = 0
+        self._warm_batches = -_COLD_BATCHES
+
+    def trusted(self, rows: int) -> int:
+        """How many of a batch's rows need not be asked for. It doubles with each batch that found all in memory."""
+        return min(rows, 2 ** min(self._warm_batches, 32)) if self._warm_batches >= 0 else 0
+
+    def lacks(self, file: int) -> bool:
+        return not self._is_mapped[file]
+
+    def add(self, file: int, fd: int) -> None:
+        """The caller has checked the file's size."""
+        if self._memory is None:
+            self._memory = reserve_addresses(int(self._bases[-1]))
+        map_into(self._memory[self._bases[file] : self._bases[file + 1]], fd)
+        self._is_mapped[file] = True
+
+    def gather(self, files: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> None:
+        assert self._memory is not None
+        before = resource.getrusage(resource.RUSAGE_THREAD)
+        copy_runs(self._memory, self._bases[files] + offsets, out, places, size)
+        after = resource.getrusage(resource.RUSAGE_THREAD)
+        self._warm_batches = self._warm_batches + 1 if after.ru_majflt == before.ru_majflt else -_COLD_BATCHES
+        self._faults += after.ru_majflt + after.ru_minflt - before.ru_majflt - before.ru_minflt
+        if min(len(self._memory) // _BYTES_PER_PAGE_TABLE_BYTE, self._faults * mmap.PAGESIZE) > PAGE_TABLE_BYTES:
+            self._memory, self._faults = None, 0
+            self._is_mapped[:] = False
+
+
+def copy_runs(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> None:
+    """Copy `size` bytes from each offset of `source` to the matching place of `out`."""
+    source, out, step = _runs_of(source, size), _runs_of(out, size), max(1, _SLAB_BYTES // size)
+    for first in range(0, len(offsets), step):
+        out[places[first : first + step]] = source[offsets[first : first + step]]
+
+
+def _runs_of(memory: np.ndarray, size: int) -> np.ndarray:
+    """Element i is the `size` bytes from byte i on."""
+    return np.ndarray(len(memory) - size + 1, f"V{size}", memory, strides=(1,))
