@@ -1,0 +1,126 @@
+"""Ask for several quick batches as one, and cut them apart again. A request costs more than a small batch does."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, tee
+from typing import Any
+
+import numpy as np
+
+from loaderd.protocol.errors import LoaderError
+from loaderd.protocol.job import Report, Summary
+from loaderd_client.delivery import COPY_BYTES, Delivery, NumpyDelivery, TorchDelivery
+from loaderd_client.feed import DaemonFeed, Feed, Job
+from loaderd_client.ring import Following, Step
+
+# A bundle grows until it reaches one of these.
+BUNDLE_S = 0.008  # of a worker's time; some twenty times the cost of a request
+BUNDLE_BYTES = 8 * 2**20
+BUNDLE_BATCHES = 64
+
+
+def daemon_feed(job: Job, delivery: Delivery) -> Feed:
+    """Bundles where a batch is exactly a slice of a larger one, and is handed out in host memory."""
+    settings = job.settings
+    is_sliceable = job.code is None and settings.batched and settings.pad is None and not settings.skip_errors
+    if is_sliceable and not job.timeout_s and type(delivery) in (NumpyDelivery, TorchDelivery):
+        return BundlingFeed(DaemonFeed(job, NumpyDelivery()), delivery, settings.output)
+    return DaemonFeed(job, delivery)
+
+
+class BundlingFeed:
+    def __init__(self, inner: Feed, delivery: Delivery, output: Any) -> None:
+        self._inner, self._delivery, self._output = inner, delivery, output
+        self._size, self._limit = 1, BUNDLE_BATCHES
+        self._bundles: Iterator[list[Step]] = iter(())  # those that were read ahead
+        self._steps: deque[Step] = deque()  # what is left of the current one
+        self._batch: Any = None
+        self._row = 0
+
+    @property
+    def summary(self) -> Summary | None:
+        return self._inner.summary
+
+    @property
+    def worker_restarts(self) -> int:
+        return self._inner.worker_restarts
+
+    def get(self, step: Step, following: Following) -> tuple[Any, Report]:
+        report = _NOTHING if self._steps and self._steps[0] == step else self._fetch(step, following)
+        rows = slice(self._row, self._row + len(step.request.positions))
+        batch = self._delivery.move(self._cut(self._batch, self._output, rows))
+        self._steps.popleft()
+        self._row, self._batch = rows.stop, self._batch if self._steps else None
+        return batch, report._replace(samples=rows.stop - rows.start)
+
+    def end_pass(self) -> None:
+        self._inner.end_pass()
+
+    def close(self) -> None:
+        self._steps, self._batch = deque(), None
+        self._inner.close()
+
+    def _fetch(self, step: Step, following: Following) -> Report:
+        self._steps, self._batch = deque(), None
+        if (bundle := next(self._bundles, None)) is None or bundle[0] != step:
+            [self._bundles] = tee(self._bundled(chain([step], following())), 1)
+            bundle = next(self._bundles)
+        try:
+            batch, report = self._inner.get(_merged(bundle), lambda: map(_merged, copy.copy(self._bundles)))
+        except LoaderError:
+            if len(bundle) == 1:
+                raise
+            # The fault belongs to one of the batches, or to none: shapes may differ between them.
+            self._size, self._limit, self._bundles = 1, 1, iter(())
+            return self._fetch(step, following)
+        self._steps, self._batch, self._row = deque(bundle), batch, 0
+        seconds = report.disk_s + report.decode_s
+        room = min(BUNDLE_S / max(seconds, 1e-9), BUNDLE_BYTES / max(report.bytes_used, 1))
+        self._size = max(1, min(int(room * len(bundle)), self._limit))
+        return report
+
+    def _bundled(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
+        bundle: list[Step] = []
+        for step in steps:
+            if bundle and not _continues(bundle[-1], step):
+                yield bundle
+                bundle = []
+            bundle.append(step)
+            if len(bundle) >= self._size or step.request.indices is not None:  # a sampler is never drawn from early
+                yield bundle
+                bundle = []
+        if bundle:
+            yield bundle
+
+    def _cut(self, batch: Any, output: Any, rows: slice) -> Any:
+        """`output` tells the lists that arrange fields from those that hold a field's values."""
+        if isinstance(batch, np.ndarray):
+            part = batch[rows]
+            return self._delivery.wrap(part.copy() if part.nbytes <= COPY_BYTES and len(part) < len(batch) else part)
+        if isinstance(batch, dict):
+            return {k: self._cut(v, output[k] if isinstance(output, dict) else None, rows) for k, v in batch.items()}
+        if isinstance(output, tuple | list):
+            return type(batch)(self._cut(value, inner, rows) for value, inner in zip(batch, output, strict=True))
+        return self._wrapped(batch[rows])
+
+    def _wrapped(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return self._delivery.wrap(value)
+        if isinstance(value, dict):
+            return {key: self._wrapped(item) for key, item in value.items()}
+        return [self._wrapped(item) for item in value] if isinstance(value, list) else value
+
+
+_NOTHING = Report(0, 0.0, 0.0, 0.0, 0, 0, [], [], False)
+
+
+def _continues(last: Step, step: Step) -> bool:
+    before, request = last.request, step.request
+    return before[:2] == request[:2] and before.positions[-1] + before.step == request.start
+
+
+def _merged(bundle: list[Step]) -> Step:
+    return Step(bundle[0].request._replace(stop=bundle[-1].request.stop))
