@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +30,18 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         if not torch.cuda.is_available():
             raise ValueError(f"device={str(device)!r} needs a GPU, and torch finds none")
-        self.device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-        self._stream: Any = None  # made on first use, so that merely building a Loader starts no CUDA context
+        if (device.index or 0) >= (count := torch.cuda.device_count()):
+            raise ValueError(f"device={str(device)!r} does not exist: torch finds {count} GPU(s)")
+        self._index = device.index
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Chosen at the first batch, so that a script may build its loaders before it calls `set_device`."""
+        return torch.device("cuda", torch.cuda.current_device() if self._index is None else self._index)
+
+    @cached_property
+    def _stream(self) -> Any:
+        return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
     def pin(self, memory: np.ndarray) -> bool:
         with torch.cuda.device(self.device):
@@ -50,12 +61,13 @@ class Gpu:
             return tensor.pin_memory()
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        with torch.cuda.stream(self._side_stream()):
+        # The device first, or leaving the stream would select the default GPU and start a context there.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             return tensor.to(self.device, non_blocking=True)
 
     def fence(self) -> Fence:
         """Completes when every upload so far has."""
-        event: Fence = self._side_stream().record_event()
+        event: Fence = self._stream.record_event()
         return event
 
     def hand_over(self, tensors: list[torch.Tensor], fence: Any) -> None:
@@ -63,11 +75,6 @@ class Gpu:
         compute.wait_event(fence)
         for tensor in tensors:
             tensor.record_stream(compute)  # or the allocator would reuse it while the user's kernels still run
-
-    def _side_stream(self) -> Any:
-        if self._stream is None:
-            self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
-        return self._stream
 
 
 class _Upload(NamedTuple):
@@ -85,9 +92,10 @@ class CudaDelivery(TorchDelivery):
     def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
         assert slot.memory is not None
         try:
-            for ready in (slot, *ring.filled_ahead(UPLOADS_AHEAD)):
-                ready.upload = ready.upload or self._start(ready)
-            upload: _Upload = slot.upload
+            upload: _Upload = slot.upload or self._start(slot)
+            with suppress(torch.cuda.OutOfMemoryError):  # a later batch's fault; it is tried again in its turn
+                for ready in ring.filled_ahead(UPLOADS_AHEAD):
+                    ready.upload = ready.upload or self._start(ready)
             self._gpu.hand_over(upload.tensors, slot.fence)
         finally:
             ring.release(slot, parcel_size(slot.memory))

@@ -6,6 +6,7 @@ from typing import Any
 
 from loaderd.protocol.extras import require
 from loaderd_client.checks import whole
+from loaderd_client.course import Course
 from loaderd_client.loader import Loader
 
 
@@ -21,11 +22,23 @@ def keras(dataset: Any, batch_size: int, *, output: Any, steps: int | None = Non
     require("keras", extra="keras")
     from loaderd_client.keras_data import KerasData
 
-    loader = Loader(dataset, batch_size, output=output, framework="numpy", **keywords)
+    course = Loader(dataset, batch_size, output=output, framework="numpy", **keywords)._course
     try:
-        return KerasData(loader, len(loader) if steps is None else whole("steps", steps, least=1))
-    except BaseException as error:
-        loader.close()
-        if isinstance(error, TypeError) and steps is None:
-            raise TypeError(f"{error}. Pass steps=, the number of batches in an epoch.") from None
+        return KerasData(course, _choose_steps(course, steps))
+    except BaseException:
+        course.close()
         raise
+
+
+def _choose_steps(course: Course, steps: int | None) -> int:
+    try:
+        batches = len(course)
+    except TypeError as error:
+        if steps is None:
+            raise TypeError(f"{error}. Pass steps=, the number of batches in an epoch.") from None
+        return whole("steps", steps, least=1)
+    if steps is not None and whole("steps", steps, least=1) > batches:
+        raise ValueError(f"steps={steps}, but an epoch has only {batches} batches")
+    if not batches:
+        raise ValueError("an epoch has no batches: the dataset is empty, or drop_last leaves nothing of it")
+    return batches if steps is None else int(steps)

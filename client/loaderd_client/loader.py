@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import os
-import weakref
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from itertools import count
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from loaderd.protocol.job import BATCH_LIMIT, Order, Settings
+from loaderd.protocol.job import BATCH_LIMIT, Settings
 from loaderd_client import options
 from loaderd_client.checks import one_of, whole
-from loaderd_client.feed import DaemonFeed, Feed, Job
+from loaderd_client.course import Course
+from loaderd_client.feed import Job
 from loaderd_client.passes import Pass
 from loaderd_client.plans import Dealing, Plan, Sampling, Share, Streaming
-from loaderd_client.ring import Step
-from loaderd_client.state import State
-from loaderd_client.stats import Recorder, Stats
+from loaderd_client.stats import Stats
 
 if TYPE_CHECKING:
     from loaderd.worker.user_code import UserCode
 
 DECLARED_PREFETCH = 3  # for each worker: one batch being filled, one asked of the disk, one on its way
 USER_CODE_PREFETCH = 2
-# Nothing tells how large a map-style dataset's samples are, so its blocks have a fixed length.
-USER_BLOCK_LENGTH, USER_LANE_BLOCKS, USER_LEAST_BLOCKS = 64, 16, 1024
 
 
 class Loader:
@@ -68,81 +65,52 @@ class Loader:
         in_order: bool = True,
         pin_memory_device: str = "",
     ) -> None:
-        self.dataset, self.drop_last, self.batch_sampler, self.collate_fn = (
-            dataset,
-            drop_last,
-            batch_sampler,
-            collate_fn,
+        kind, shuffle = options.kind_of(dataset), one_of("shuffle", shuffle or False, (False, True, "blocks"))
+        is_batched = batch_size is not None or batch_sampler is not None
+        options.check_sampling(
+            kind in ("iterable", "generator"), batch_size, shuffle, drop_last, sampler, batch_sampler
         )
-        self.batch_size = None if batch_sampler is not None else batch_size
-        self._kind = kind = options.kind_of(dataset)
-        self._shuffle = one_of("shuffle", shuffle or False, (False, True, "blocks"))
-        self._sampler = sampler if batch_sampler is None else batch_sampler
-        is_stream = kind in ("iterable", "generator")
-        options.check_sampling(is_stream, batch_size, self._shuffle, drop_last, sampler, batch_sampler)
-        options.check_batching(
-            dataset, batch_size is not None or batch_sampler is not None, output, pad, transform, collate_fn
-        )
-        if not timeout >= 0:
-            raise ValueError(f"timeout must be 0 or more seconds, not {timeout!r}")
+        options.check_batching(dataset, is_batched, output, pad, transform, collate_fn)
 
-        shards_itself = self._sampler is not None or kind == "iterable"
+        # Training frameworks read these, as they would a DataLoader's.
+        self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
+        self.batch_size, self.drop_last = batch_size if batch_sampler is None else None, bool(drop_last)
+        self.num_workers = workers = options.choose_workers(num_workers, kind)
+        self._sampler = sampler
+
+        shards_itself = sampler is not None or batch_sampler is not None or kind == "iterable"
         ranks = options.choose_ranks(distributed, rank, world_size, shards_itself=shards_itself)
-        own_rank, world = ranks or (options.ranks_of_run() if shards_itself else None) or (0, 1)
-        size = 1 if batch_size is None else whole("batch_size", batch_size, least=1)
-        if size > BATCH_LIMIT:
-            raise ValueError(f"batch_size {size:,} is over the limit of {BATCH_LIMIT:,}")
-        self.num_workers = options.choose_workers(num_workers, kind)
-        self._plan = self._make_plan(Share(size, bool(drop_last), own_rank, world, bool(equal_steps)))
-        self._seed = options.choose_seed(seed, generator, is_distributed=ranks is not None)
-        self._delivery_options = framework, device, pin_memory
+        self._assumes_one_rank = ranks is None and distributed is None and not shards_itself
+        place = ranks or (options.ranks_of_run() if shards_itself else None) or (0, 1)
+        share = Share(_checked_batch_size(batch_size), self.drop_last, *place, bool(equal_steps))
+        plan = self._choose_plan(kind, share)
+        seed = options.choose_seed(seed, generator, is_distributed=ranks is not None)
 
-        code: UserCode | None = None
-        if kind != "declared" or transform or collate_fn or worker_init_fn:
-            from loaderd.worker import user_code
-
-            shard = options.generator_keywords(dataset, ranks) if kind == "generator" else {}
-            code = user_code.UserCode(
-                kind, dataset, transform, collate_fn, worker_init_fn, self.num_workers, own_rank, shard, bool(drop_last)
-            )
-            if self.num_workers and worker_init_fn is None:
-                options.warn_of_stored_generators(dataset, transform)
-        settings = Settings(
-            output,
-            pad,
-            batched=batch_size is not None or batch_sampler is not None,
-            skip_errors=one_of("on_error", on_error, ("raise", "skip")) == "skip",
-            max_growth=options.choose_growth(max_worker_growth, self.num_workers),
+        code = self._user_code(kind, transform, worker_init_fn, share.rank, ranks)
+        skip_errors = one_of("on_error", on_error, ("raise", "skip")) == "skip"
+        job = Job(
+            declaration=dataset._declaration if kind == "declared" else None,
+            code=code,
+            settings=Settings(output, pad, is_batched, skip_errors, options.choose_growth(max_worker_growth, workers)),
+            batch_size=share.batch_size,
+            workers=workers,
+            prefetch=_choose_prefetch(prefetch_factor, kind),
+            timeout_s=_checked_timeout(timeout),
+            address=options.choose_address(address, has_code=code is not None, workers=workers),
+            persistent_workers=bool(persistent_workers),
+            start_method=options.start_method(multiprocessing_context),
         )
-        default_prefetch = USER_CODE_PREFETCH if kind != "declared" else DECLARED_PREFETCH
-        self._job = Job(
-            dataset._declaration if kind == "declared" else None,
-            code,
-            settings,
-            size,
-            self.num_workers,
-            default_prefetch if prefetch_factor is None else whole("prefetch_factor", prefetch_factor, least=1),
-            float(timeout),
-            options.choose_address(address, has_code=code is not None, workers=self.num_workers),
-            bool(persistent_workers),
-            options.start_method(multiprocessing_context),
-        )
-
-        self._position = self._next_start = (0, 0)  # each an epoch and a cursor
-        self._saved_blocks: tuple[int, int] | None = None
-        self._recorder = Recorder()
-        self._is_closed = False
-        self._feed: Feed | None = None
-        self._current_pass: weakref.ref[Pass] | None = None
-        self._finalizer: Callable[[], object] | None = None
-        self._open_feed()
+        make_delivery = partial(options.choose_delivery, framework, device, pin_memory)
+        self._course = Course(dataset, job, plan, shuffle, seed, make_delivery)
 
     def __iter__(self) -> Iterator[Any]:
-        self._open_feed()
-        return Pass(self)
+        if self._assumes_one_rank:  # Lightning, for one, starts its ranks after the script has built its loaders
+            options.choose_ranks(None, None, None, shards_itself=False)
+        self._course.open_feed()
+        return Pass(self._course)
 
     def __len__(self) -> int:
-        return self._plan.length(self._order())
+        return len(self._course)
 
     def __enter__(self) -> Self:
         return self
@@ -150,117 +118,82 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy in another process starts a daemon of its own."""
-        return vars(self) | dict.fromkeys(("_feed", "_current_pass", "_finalizer"))
-
     @property
     def sampler(self) -> Any:
         """The user's sampler; otherwise an object with `set_epoch`, which training loops call on it."""
-        return self._sampler if self._sampler is not None and self.batch_sampler is None else _EpochSetter(self)
+        return _EpochSetter(self) if self._sampler is None else self._sampler
 
     def set_epoch(self, epoch: int) -> None:
         """The epoch of the next pass. A loaded position in that very epoch is kept."""
-        if (epoch := whole("epoch", epoch, least=0)) != self._next_start[0]:
-            self._position = self._next_start = epoch, 0
-            self._current_pass = None
-        for sampler in (self._sampler, getattr(self.batch_sampler, "sampler", None)):
-            if set_epoch := getattr(sampler, "set_epoch", None):
-                set_epoch(epoch)
+        self._course.set_epoch(epoch := whole("epoch", epoch, least=0))
+        self._course.plan.set_sampler_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out."""
-        return self._state().to_dict()
+        return self._course.state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass finishes the saved epoch, with the saved seed."""
-        saved = self._state().continued_from(state)
-        self._seed, self._saved_blocks = saved.seed, (saved.block_length, saved.lane_blocks)
-        self._position = self._next_start = saved.epoch, saved.cursor
-        self._current_pass = None
-        self.set_epoch(saved.epoch)
+        saved, plan = self._course.restore(state), self._course.plan
+        plan.set_sampler_epoch(saved.sampler_epoch)
+        if saved.cursor and isinstance(plan, Sampling) and plan.draws_anew():
+            warnings.warn(
+                "the sampler draws a new order each time, so the rest of this epoch may repeat or miss samples. "
+                "Use shuffle=True, or a sampler whose order follows from set_epoch.",
+                stacklevel=2,
+            )
 
     def stats(self) -> Stats:
-        return self._recorder.stats(self._feed.worker_restarts if self._feed else 0)
+        return self._course.stats()
 
     def close(self) -> None:
         """End the workers and any private daemon. Batches that were handed out stay valid."""
-        self._is_closed = True
-        if self._finalizer:
-            self._finalizer()
+        self._course.close()
 
-    def _make_plan(self, share: Share) -> Plan:
+    def _choose_plan(self, kind: options.Kind, share: Share) -> Plan:
+        if self.batch_sampler is not None:
+            return Sampling(share, self.batch_sampler, is_batched=True, needs_integers=kind == "declared")
         if self._sampler is not None:
-            return Sampling(share, self._sampler, self.batch_sampler is not None, self._kind == "declared")
-        if self._kind in ("iterable", "generator"):
+            return Sampling(share, self._sampler, is_batched=False, needs_integers=kind == "declared")
+        if kind in ("iterable", "generator"):
             return Streaming(share, max(1, self.num_workers), self.dataset)
         if not isinstance(self.dataset, Sized):
             raise TypeError(f"a {type(self.dataset).__name__} has no __len__, so it needs a sampler")
         return Dealing(share)
 
-    def _open_feed(self) -> Feed:
-        if self._is_closed:
-            raise ValueError("this Loader is closed")
-        if self._feed is None:
-            delivery = options.choose_delivery(*self._delivery_options)
-            if self.num_workers:
-                feed: Feed = DaemonFeed(self._job, delivery)
-            else:
-                from loaderd_client.local_feed import LocalFeed
+    def _user_code(
+        self, kind: options.Kind, transform: Any, worker_init_fn: Any, rank: int, ranks: tuple[int, int] | None
+    ) -> UserCode | None:
+        callables = transform, self.collate_fn, worker_init_fn
+        if kind == "declared" and all(function is None for function in callables):
+            return None
+        from loaderd.worker.user_code import UserCode
 
-                feed = LocalFeed(self._job, delivery)
-            try:
-                if feed.summary:
-                    self.dataset._confirm(feed.summary)
-            except BaseException:
-                feed.close()
-                raise
-            self._feed, self._finalizer = feed, weakref.finalize(self, feed.close)
-        return self._feed
-
-    def _order(self) -> Order:
-        summary = (self._feed or self._open_feed()).summary
-        if summary:
-            total, blocks = summary.count, (summary.block_length, summary.lane_blocks)
-        else:
-            total = len(self.dataset) if self._kind == "map" and isinstance(self.dataset, Sized) else 0
-            blocks = max(1, min(USER_BLOCK_LENGTH, total // USER_LEAST_BLOCKS)), USER_LANE_BLOCKS
-        if self._shuffle != "blocks":
-            return Order(total, self._seed, bool(self._shuffle))
-        return Order(total, self._seed, True, *(self._saved_blocks or blocks))
-
-    def _state(self) -> State:
-        order, summary = self._order(), (self._feed or self._open_feed()).summary
-        named = self.dataset if self._kind == "generator" and hasattr(self.dataset, "__name__") else type(self.dataset)
-        return State(
-            summary.fingerprint if summary else named.__name__,
-            order.size,
-            self._plan.unit(self._shuffle),
-            order.seed,
-            order.block_length,
-            order.lane_blocks,
-            *self._position,
-        )
-
-    def _begin_pass(self, begun: Pass | None) -> tuple[int, int]:
-        self._open_feed().end_pass()
-        epoch, cursor = self._position = self._next_start
-        self._next_start = epoch + 1, 0
-        self._current_pass = None if begun is None else weakref.ref(begun)
-        return epoch, cursor
-
-    def _reached(self, by: Pass, epoch: int, cursor: int) -> None:
-        if self._current_pass and self._current_pass() is by:
-            self._position = epoch, cursor
-
-    def _steps_after(self, epoch: int) -> Iterator[Step]:
-        """Declared data is read on into later epochs. User code and samplers may be changed before those begin."""
-        if self._job.code or not isinstance(self._plan, Dealing) or not len(self):
-            return iter(())
-        plan, order = self._plan, self._order()  # not `self`: the read-ahead must not keep the loader alive
-        return (move.step for later in count(epoch + 1) for move in plan.moves(order, later, 0))
+        if self.num_workers and worker_init_fn is None:
+            options.warn_of_stored_generators(self.dataset, transform)
+        shard = options.generator_keywords(self.dataset, ranks) if kind == "generator" else {}
+        return UserCode(kind, self.dataset, *callables, self.num_workers, rank, shard, self.drop_last)
 
 
 class _EpochSetter:
     def __init__(self, loader: Loader) -> None:
         self.set_epoch = loader.set_epoch
+
+
+def _checked_batch_size(batch_size: int | None) -> int:
+    size = 1 if batch_size is None else whole("batch_size", batch_size, least=1)
+    if size > BATCH_LIMIT:
+        raise ValueError(f"batch_size {size:,} is over the limit of {BATCH_LIMIT:,}")
+    return size
+
+
+def _checked_timeout(timeout: float) -> float:
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, not {timeout!r}")
+    return float(timeout)
+
+
+def _choose_prefetch(prefetch_factor: int | None, kind: options.Kind) -> int:
+    if prefetch_factor is None:
+        return DECLARED_PREFETCH if kind == "declared" else USER_CODE_PREFETCH
+    return whole("prefetch_factor", prefetch_factor, least=1)

@@ -46,6 +46,13 @@ class Plan(ABC):
     def length(self, order: Order) -> int:
         """Of a whole epoch, in batches. Raises TypeError if that is unknown."""
 
+    def sampler_epoch(self, epoch: int) -> int:
+        """The epoch that the user's sampler is in, which loops may set without telling the loader."""
+        return epoch
+
+    def set_sampler_epoch(self, epoch: int) -> None:
+        return
+
 
 @dataclass(frozen=True)
 class Dealing(Plan):
@@ -111,6 +118,23 @@ class Sampling(Plan):
         if not isinstance(self.sampler, Sized):
             raise TypeError(f"this loader has no length, since its {type(self.sampler).__name__} has none")
         return len(self.sampler) if self.is_batched else _steps(len(self.sampler), self.share)
+
+    def sampler_epoch(self, epoch: int) -> int:
+        own = (getattr(sampler, "epoch", None) for sampler in self._samplers())
+        return next((number for number in own if type(number) is int and number >= 0), epoch)
+
+    def set_sampler_epoch(self, epoch: int) -> None:
+        for sampler in self._samplers():
+            if set_epoch := getattr(sampler, "set_epoch", None):
+                set_epoch(epoch)
+
+    def draws_anew(self) -> bool:
+        """Whether it is like torch's random samplers, whose order no saved epoch can bring back."""
+        return any(hasattr(sampler, "generator") and not hasattr(sampler, "set_epoch") for sampler in self._samplers())
+
+    def _samplers(self) -> tuple[Any, Any]:
+        """A batch sampler usually wraps another."""
+        return self.sampler, getattr(self.sampler, "sampler", None) if self.is_batched else None
 
     def _batches(self, cursor: int) -> Iterator[list[Any]]:
         if self.is_batched:

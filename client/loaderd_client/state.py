@@ -9,6 +9,7 @@ from typing import Any
 from loaderd.protocol.errors import LoaderError
 
 VERSION = 1
+_ALLOWED = {"seed": range(2**64), "block_length": range(1, 2**40), "lane_blocks": range(1, 2**16)}
 
 
 class StateError(LoaderError, ValueError):
@@ -25,6 +26,7 @@ class State:
     lane_blocks: int
     epoch: int
     cursor: int
+    sampler_epoch: int
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -35,13 +37,11 @@ class State:
             raise StateError(f"this is not what a Loader's state_dict() returns: {saved!r:.80}")
         if saved["version"] != VERSION:
             raise StateError(
-                f"the state has format version {saved['version']}, and this loaderd reads {VERSION}. Upgrade it."
+                f"the state has format version {saved['version']}, and this loaderd reads {VERSION}. Upgrade loaderd."
             )
         for field in fields(self):
-            value, least = saved.get(field.name), 1 if "block" in field.name else 0
-            if type(value) is not type(getattr(self, field.name)) or (
-                isinstance(value, int) and not least <= value < 2**64
-            ):
+            value, allowed = saved.get(field.name), _ALLOWED.get(field.name, range(2**63))
+            if type(value) is not type(getattr(self, field.name)) or (type(value) is int and value not in allowed):
                 raise StateError(f"the state is damaged: its {field.name} is {value!r}")
         state = State(**{field.name: saved[field.name] for field in fields(self)})
         if (state.dataset, state.samples) != (self.dataset, self.samples):
@@ -51,6 +51,9 @@ class State:
             )
         if state.order != self.order:
             raise StateError(
-                f"the state is a position in the order '{state.order}', but this loader's is '{self.order}'"
+                f"the state is a position in the order '{state.order}', but this loader's is '{self.order}'. "
+                "Build the loader as the saved one was, or start an epoch afresh with set_epoch."
             )
+        if state.order in ("sequential", "shuffle", "blocks") and state.cursor > state.samples:
+            raise StateError(f"the state is damaged: its cursor is {state.cursor:,} of {state.samples:,} samples")
         return state

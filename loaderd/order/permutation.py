@@ -25,7 +25,7 @@ def derive(*parts: int | np.ndarray) -> np.ndarray:
     """64-bit keys, one for each element of the parts broadcast together."""
     key = np.zeros(1, np.uint64)
     for part in parts:
-        word = part.astype(np.uint64) if isinstance(part, np.ndarray) else np.uint64(part % 2**64)
+        word = part.astype(np.uint64) if isinstance(part, np.ndarray) else np.uint64(int(part) % 2**64)
         key = mix(key + _GOLDEN + word)
     return key
 
