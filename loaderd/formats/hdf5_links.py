@@ -36,8 +36,9 @@ def follow_link(source: Source, parent: Any, name: bytes, key: Key, depth: int =
     if kind == h5l.TYPE_SOFT:
         return _descend(source, parent, parent.links.get_val(name), key, depth + 1)
     file_name, inner = parent.links.get_val(name)
-    path = _find(source, os.fsdecode(file_name), _file_of(parent), "HDF5_EXT_PREFIX", "its external link's target", key)
-    return _descend(source, open_hdf5(path).id, inner, key, depth + 1)
+    role = "its external link's target"
+    path = _find(source, os.fsdecode(file_name), _file_of(parent), "HDF5_EXT_PREFIX", role, key)
+    return _descend(source, _open_other(source, path, role, key).id, inner, key, depth + 1)
 
 
 def stored_sources(source: Source, dataset: h5py.Dataset, key: Key, depth: int = 0) -> Iterator[h5py.Dataset]:
@@ -56,15 +57,19 @@ def stored_sources(source: Source, dataset: h5py.Dataset, key: Key, depth: int =
         path = own = _file_of(dataset.id)
         if file_name != ".":
             path = _find(source, file_name, own, "HDF5_VDS_PREFIX", "its virtual source", key)
-        try:
-            file = open_hdf5(path)
-        except OSError as error:
-            raise source.error(f"its virtual source {path} cannot be read ({error})", _RESTORE, key) from None
+        file = _open_other(source, path, "its virtual source", key)
         origin = h5py.Dataset(_descend(source, file.id, inner.encode(), key, depth))
         if not _covers(origin, mapping):
             raise source.error(f"its virtual source {path} holds too little of '{inner}'", _RESTORE, key)
         yield origin
         yield from stored_sources(source, origin, key, depth + 1)
+
+
+def _open_other(source: Source, path: str, role: str, key: Key) -> h5py.File:
+    try:
+        return open_hdf5(path)
+    except OSError as error:
+        raise source.error(f"{role} {path} cannot be read ({error})", _RESTORE, key) from None
 
 
 def _descend(source: Source, start: Any, inner: bytes, key: Key, depth: int) -> Any:

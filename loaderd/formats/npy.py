@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import os
 import pickle
 import re
@@ -87,6 +88,6 @@ def _parse(text: str) -> Layout:
     if not isinstance(shape, tuple) or not all(type(n) is int and n >= 0 for n in shape) or type(fortran) is not bool:
         raise ValueError(f"its header has the invalid shape {shape!r} or order {fortran!r}")
     dtype = np.lib.format.descr_to_dtype(header["descr"])
-    if dtype.subdtype:
-        raise ValueError(f"its header has the invalid type {dtype}")
+    if dtype.subdtype or math.prod(filter(None, (*shape, dtype.itemsize))) >= 2**63:
+        raise ValueError(f"no array can have the type {dtype} and the shape {shape} that its header declares")
     return Layout(dtype, shape, fortran_strides(shape, dtype.itemsize) if fortran and len(shape) > 1 else None)

@@ -65,7 +65,7 @@ class Extent:
             yield from self._cut(axis, first, count).pieces((*at[:axis], place, *at[axis + 1 :]))
 
     def read(self, fd: int) -> np.ndarray:
-        array = np.empty(self.shape, self.dtype)
+        array = np.ndarray(self.shape, self.dtype)  # np.empty would widen strings of length 0
         if self.is_contiguous:
             read_exactly(fd, bytes_of(array), self.offset)
         elif array.size:

@@ -195,9 +195,11 @@ class Matcher:
                 raise error_from_wire(scan.problem)
             return [Item.broken(pattern.literal, scan.problem)]
         if not scan.items[question] and self._spec.missing is None:
+            attribute = self._spec.options.get("attribute")
+            sought = "array" if attribute is None else f"attribute '{attribute}'"
             raise DataError(
                 path,
-                f"there is no array at this key; the file has {scan.hint or 'none'}",
+                f"there is no {sought} at this key; the file's keys include {scan.hint or 'none'}",
                 "Check the key, or give the field a missing= value",
                 pattern.text({}),
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -116,7 +116,8 @@ class _Scanner:
         except DataError as error:
             return Item.broken(key, error_to_wire(error), values)
         offset = NONE if stored.offset is None else stored.offset
-        return Item(key_to_text(key), values, layout_to_text(stored.layout), offset, held, None)
+        layout = stored.layout if held is None else replace(stored.layout, strides=None)  # it is held in C order
+        return Item(key_to_text(key), values, layout_to_text(layout), offset, held, None)
 
     def _held(self, key: Key, stored: Stored) -> bytes | None:
         """The value's bytes in C order, if the index should keep them."""
