@@ -1,15 +1,17 @@
 """What tests of every kind need: numbered data, and real daemons."""
 
-import json
 import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 import loaderd as ld
+from loaderd.cli.status import ask
 
 REPOSITORY = Path(__file__).parent.parent
 LOADERD = [sys.executable, "-m", "loaderd"]
@@ -45,24 +47,30 @@ def wait_until(condition, seconds=20):
 class Served:
     """`loaderd serve` in a process of its own, with its sockets, cache and log in `folder`."""
 
-    def __init__(self, folder, root, *arguments):
+    def __init__(self, folder, root, *arguments, env=(), program=LOADERD):
         folder.mkdir(parents=True, exist_ok=True)
         self.address, self.log = str(folder / "sockets"), folder / "log"
-        command = [*LOADERD, "serve", "--address", self.address, "--root", str(root), *arguments]
+        self._command = [*program, "serve", "--address", self.address, "--root", str(root), *arguments]
+        self._environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")} | dict(env)
+        self.start()
+
+    def start(self):
+        """Also for starting it again, once it has ended."""
         with self.log.open("a") as log:
-            environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")}
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
-        wait_until(lambda: self.process.poll() is not None or os.path.exists(f"{self.address}/attach.sock"))
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self._environment)
+        wait_until(self._has_settled, 60)
 
     def status(self):
-        done = subprocess.run(
-            [*LOADERD, "status", "--address", self.address, "--json"], capture_output=True, check=True
-        )
-        return json.loads(done.stdout)
+        return ask(self.address)
+
+    def _has_settled(self):
+        with suppress(ld.DaemonError):
+            return self.process.poll() is not None or self.status()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         self.process.wait()

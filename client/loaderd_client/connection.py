@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import secrets
+import signal
 import socket
+import subprocess
 import time
 from contextlib import ExitStack, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import zmq
 
@@ -17,17 +19,24 @@ from loaderd.protocol.launch import await_exit, launch
 from loaderd.protocol.messages import (
     ATTACH_SOCKET,
     CONTROL_SOCKET,
+    MESSAGE_LIMIT,
     PROTOCOL_VERSION,
     SLOT_LIMIT,
     Hello,
     Message,
+    Ping,
+    Pong,
     Refused,
     Welcome,
 )
 
-ATTACH_WAIT_S = 10.0  # for a shared daemon to appear; $LOADERD_WAIT changes it
+# $LOADERD_WAIT replaces the first three.
+ATTACH_WAIT_S = 10.0  # for a shared daemon to appear
+RETURN_WAIT_S = 30.0  # for it to come back, which leaves a service manager time to restart it
+SILENCE_LIMIT_S = 10.0  # a shared daemon that answers no ping for so long counts as lost
+PRIVATE_SILENCE_LIMIT_S = 120.0  # Python can take a minute to start from a cold network file system
 ATTACH_RETRY_S = 0.05
-PRIVATE_START_S = 120.0  # Python can take a minute to start from a cold network file system
+PING_INTERVAL_S = 1.0
 _READABLE = int(zmq.POLLIN)
 _Expected = TypeVar("_Expected", bound=Message)
 
@@ -36,21 +45,32 @@ class ConnectionLost(Exception):
     """The daemon is gone, or has dropped this client. Starting over may help."""
 
 
-class Connection:
-    """Belongs to the process that made it."""
+class Unreachable(DaemonError):
+    """No daemon would take the job. This says nothing about the batch that was asked for."""
 
-    def __init__(self, address: str | None, workers: int = 0, wait_s: float | None = None) -> None:
-        """Without an address, start a private daemon with so many clean workers."""
+
+def patience(default_s: float) -> float:
+    try:
+        return max(0.0, float(os.environ.get("LOADERD_WAIT") or default_s))
+    except ValueError:
+        raise ValueError(f"LOADERD_WAIT must be a number of seconds, not {os.environ['LOADERD_WAIT']!r}") from None
+
+
+class Connection:
+    """Belongs to the process that made it. No wait in it outlasts the daemon."""
+
+    def __init__(self, address: str | None, workers: int = 0, wait_s: float = 0) -> None:
+        """Wait so long for a daemon at `address`. Without an address, start a private one with so many workers."""
         self.pid = os.getpid()
+        self._private: subprocess.Popen[bytes] | None = None
+        self._control: zmq.Socket[bytes] | None = None
         with ExitStack() as self._resources:
             endpoint, token = self._start(workers) if address is None else self._attach(address, wait_s)
             context = self._resources.enter_context(zmq.Context())
-            self._control = self._resources.enter_context(context.socket(zmq.DEALER))
-            self._control.linger, self._control.identity, self._control.sndhwm = 0, token, 4 * SLOT_LIMIT
-            self._control.connect(endpoint)
-            self._poller = zmq.Poller()
-            self._poller.register(self._control, zmq.POLLIN)
-            self._poller.register(self._channel.socket.fileno(), zmq.POLLIN)
+            self._control = control = self._resources.enter_context(context.socket(zmq.DEALER))
+            control.linger, control.identity, control.sndhwm = 0, token, 4 * SLOT_LIMIT
+            control.connect(endpoint)
+            self._both_sockets = _poller(self._channel.socket.fileno(), control)
             self._resources = self._resources.pop_all()
 
     def tell(self, message: Message, fd: int | None = None) -> None:
@@ -62,13 +82,11 @@ class Connection:
                 self.hear()  # raises the daemon's last word, or that it is gone
 
     def hear(self) -> tuple[Message, int | None]:
-        try:
-            message, fd = self._channel.receive()
-        except EOFError:
-            raise ConnectionLost from None
-        if isinstance(message, Refused):
-            raise error_from_wire(message.error)
-        return message, fd
+        """The next message on the channel."""
+        while True:
+            self._await(self._channel_only)
+            if heard := self._read_channel():
+                return heard
 
     def expect(self, kind: type[_Expected]) -> _Expected:
         message, _ = self.hear()
@@ -78,65 +96,108 @@ class Connection:
 
     def send(self, message: Message) -> None:
         """Over ZeroMQ."""
-        self._control.send(message.encode(), zmq.DONTWAIT)
+        assert self._control is not None
+        if len(data := message.encode()) > MESSAGE_LIMIT:  # ZeroMQ would drop it without a word
+            raise ValueError(
+                f"a batch's indices take {len(data):,} bytes, over the limit of {MESSAGE_LIMIT:,}. Use smaller batches."
+            )
+        try:
+            self._control.send(data, zmq.DONTWAIT)
+        except zmq.Again:
+            raise ConnectionLost from None
 
     def receive(self, *, wait: bool) -> tuple[Message, int | None] | None:
         """The next message on either socket; without `wait`, only one that has already come over ZeroMQ."""
-        if not int(self._control.get(zmq.EVENTS)) & _READABLE:
+        assert self._control is not None
+        while not int(self._control.get(zmq.EVENTS)) & _READABLE:
             if not wait:
                 return None
-            if self._control not in dict(self._poller.poll()):
-                return self.hear()
+            if self._control in self._await(self._both_sockets):
+                break
+            if heard := self._read_channel():
+                return heard
         return Message.decode(self._control.recv()), None
 
     def close(self) -> None:
         if self.pid == os.getpid():
             self._resources.close()
 
+    def _await(self, poller: zmq.Poller) -> dict[Any, int]:
+        """Silence is counted in polls, not by the clock, so that a suspended job does not give up when it resumes."""
+        silent_s = 0.0
+        while not (ready := poller.poll(int(PING_INTERVAL_S * 1000))):
+            if (silent_s := silent_s + PING_INTERVAL_S) >= self._silence_limit_s:
+                raise ConnectionLost
+            if self._private:
+                self._private.send_signal(signal.SIGCONT)  # nobody else looks after it
+            if self._control:
+                self.send(Ping())
+        return dict(ready)
+
+    def _read_channel(self) -> tuple[Message, int | None] | None:
+        try:
+            message, fd = self._channel.receive()
+        except EOFError:
+            raise ConnectionLost from None
+        if isinstance(message, Refused):
+            raise error_from_wire(message.error)
+        return None if isinstance(message, Pong) else (message, fd)
+
     def _start(self, workers: int) -> tuple[str, bytes]:
         endpoint = f"ipc://@loaderd-{secrets.token_hex(12)}"  # an abstract socket leaves no file behind
-        process, self._channel = launch("loaderd.daemon.private:main", endpoint=endpoint, workers=workers)
-        self._resources.callback(await_exit, process)
+        self._private, self._channel = launch("loaderd.daemon.private:main", endpoint=endpoint, workers=workers)
+        self._resources.callback(await_exit, self._private)
         self._resources.callback(self._channel.close)
-        try:
-            return endpoint, self._greet(PRIVATE_START_S, "the private daemon")
-        except (ConnectionLost, TimeoutError):
-            raise DaemonError("the private daemon did not start; its error output says why") from None
+        self._silence_limit_s = PRIVATE_SILENCE_LIMIT_S
+        return endpoint, self._greet("the private daemon")
 
-    def _attach(self, address: str, wait_s: float | None) -> tuple[str, bytes]:
-        wait_s = float(os.environ.get("LOADERD_WAIT", ATTACH_WAIT_S)) if wait_s is None else wait_s
+    def _attach(self, address: str, wait_s: float) -> tuple[str, bytes]:
         deadline = time.monotonic() + wait_s
         while True:
-            with ExitStack() as attempt, suppress(FileNotFoundError, ConnectionError, TimeoutError, ConnectionLost):
-                try:
-                    folder = os.open(address, os.O_PATH | os.O_DIRECTORY)
-                    attempt.callback(os.close, folder)
-                    self._channel = Channel(attempt.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)))
-                    self._channel.socket.settimeout(patience_s := max(deadline - time.monotonic(), 1))
-                    self._channel.socket.connect(path_through(folder, ATTACH_SOCKET))
-                except (PermissionError, NotADirectoryError, BlockingIOError) as error:
-                    raise DaemonError(
-                        f"the daemon at {address} cannot be reached: {error.strerror}. The address must be the "
-                        "daemon's socket folder, and this process must run as the daemon's user or in its --group."
-                    ) from None
-                token = self._greet(patience_s, f"the daemon at {address}")
+            with ExitStack() as attempt, suppress(FileNotFoundError, BlockingIOError, ConnectionError, ConnectionLost):
+                folder = self._connect(address, attempt)
+                self._silence_limit_s = max(deadline - time.monotonic(), 2 * PING_INTERVAL_S)
+                token = self._greet(f"the daemon at {address}")
+                self._silence_limit_s = max(patience(SILENCE_LIMIT_S), 2 * PING_INTERVAL_S)
                 self._resources.enter_context(attempt.pop_all())
                 return f"ipc://{path_through(folder, CONTROL_SOCKET)}", token
             if time.monotonic() > deadline:
-                raise DaemonError(
+                raise Unreachable(
                     f"no daemon answered at {address}{f' within {wait_s:g} s' * bool(wait_s)}. Start one with "
                     "'loaderd serve', or leave out address= and LOADERD_ADDRESS to use a private one."
                 )
             time.sleep(ATTACH_RETRY_S)
 
-    def _greet(self, patience_s: float, name: str) -> bytes:
-        self._channel.socket.settimeout(patience_s)
+    def _connect(self, address: str, attempt: ExitStack) -> int:
+        """Returns the open folder."""
+        try:
+            folder = os.open(address, os.O_PATH | os.O_DIRECTORY)
+            attempt.callback(os.close, folder)
+            self._channel = Channel(attempt.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)))
+            self._channel.socket.setblocking(False)  # or a stopped daemon's full backlog would block it
+            self._channel.socket.connect(path_through(folder, ATTACH_SOCKET))
+            self._channel.socket.setblocking(True)
+        except (PermissionError, NotADirectoryError) as error:
+            raise Unreachable(
+                f"the daemon at {address} cannot be reached: {error.strerror}. The address must be the "
+                "daemon's socket folder, and this process must run as the daemon's user or in its --group."
+            ) from None
+        return folder
+
+    def _greet(self, name: str) -> bytes:
+        self._channel_only = _poller(self._channel.socket.fileno())
         self.tell(Hello(PROTOCOL_VERSION))
         welcome = self.expect(Welcome)
-        self._channel.socket.settimeout(None)
         if welcome.version != PROTOCOL_VERSION:
-            raise DaemonError(
+            raise Unreachable(
                 f"{name} speaks protocol version {welcome.version}, and this client version {PROTOCOL_VERSION}. "
                 "Install the same release of loaderd for both."
             )
         return welcome.token
+
+
+def _poller(*sockets: int | zmq.Socket[bytes]) -> zmq.Poller:
+    poller = zmq.Poller()
+    for member in sockets:
+        poller.register(member, zmq.POLLIN)
+    return poller

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import sys
+import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol
 
 from loaderd.protocol.channel import closing_fd
@@ -15,16 +17,17 @@ from loaderd.protocol.errors import DaemonError, DataError, error_from_wire
 from loaderd.protocol.job import Report, Settings, Summary
 from loaderd.protocol.messages import Adopt, Adopted, Dismiss, Failed, Filled, Open, Opened, Progress
 from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
-from loaderd_client.connection import Connection, ConnectionLost
+from loaderd_client.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, Unreachable, patience
 from loaderd_client.delivery import Delivery
+from loaderd_client.pacing import Pacer
 from loaderd_client.progress import ProgressBar
-from loaderd_client.ring import Following, Ring, Step
+from loaderd_client.ring import Following, Ring, Slot, Step
 
 if TYPE_CHECKING:
     from loaderd.worker.user_code import UserCode
     from loaderd_client.forking import ForkServer
 
-RECONNECTS_LIMIT = 5  # in a row, without a batch in between
+RECONNECTS_LIMIT = 8  # in a row, without a batch in between
 
 logger = logging.getLogger("loaderd")
 
@@ -64,50 +67,43 @@ class DaemonFeed:
         self.worker_restarts = self._earlier_restarts = 0
         self._link: tuple[Connection, Ring] | None = None
         self._fork_server: ForkServer | None = None
-        for attempt in range(RECONNECTS_LIMIT + 1):
+        self._pacer = Pacer()
+        for attempt in count(1):
             with suppress(ConnectionLost):
                 self._connect()
                 return
             self._note_loss(attempt)
 
     def get(self, step: Step, following: Following) -> tuple[Any, Report]:
-        attempt = 0
-        while True:
+        for attempt in count(1):
             try:
-                connection, ring = self._link if self._link and self._link[0].pid == os.getpid() else self._connect()
-                if self._job.code and not self._fork_server:
-                    self._fork(connection, ring, self._job.code)
-                slot = ring.take(step, following)
-                while isinstance(slot.answer, Failed) and self._may_skip(slot.answer, step):
-                    fatal = (*step.request.fatal, slot.answer.fatal_position)
-                    ring.redo(slot, step := step._replace(request=step.request._replace(fatal=fatal)))
-                    slot = ring.take(step, following)
+                received = self._receive(step, following)
                 break
             except ConnectionLost:
                 self.close()
-                self._note_loss(attempt := attempt + 1)
+                self._note_loss(attempt)
             except BaseException:
                 self.close()  # an interrupt may have fallen between a message and its bookkeeping
                 raise
-        if isinstance(answer := slot.answer, Failed):
-            ring.release(slot)
-            raise error_from_wire(answer.error)
-        assert isinstance(answer, Filled)
-        self.worker_restarts = self._earlier_restarts + answer.restarts
-        batch, report = self._delivery.receive(ring, slot)
+        if isinstance(received, Failed):
+            raise error_from_wire(received.error)
+        batch, report = received
         return batch.load() if self._job.code else batch, report
 
     def end_pass(self) -> None:
         if not (self._link and self._job.code and self._link[0].pid == os.getpid()):
             return
         connection, ring = self._link
-        ring.abandon()
-        if self._fork_server and not self._job.persistent_workers:
-            try:
+        try:
+            ring.abandon()
+            if self._fork_server and not self._job.persistent_workers:
                 connection.tell(Dismiss())
-            except (ConnectionLost, DaemonError):
-                self.close()
-            self._end_fork_server()
+                self._end_fork_server()
+        except (ConnectionLost, DaemonError):
+            self.close()
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         """The next `get` connects again."""
@@ -118,10 +114,37 @@ class DaemonFeed:
             self._end_fork_server()
         self._fork_server = None
 
+    def _receive(self, step: Step, following: Following) -> tuple[Any, Report] | Failed:
+        connection, ring = self._link if self._link and self._link[0].pid == os.getpid() else self._connect()
+        if self._job.code and not self._fork_server:
+            self._fork(connection, ring, self._job.code)
+        asked_at = time.monotonic()
+        slot = self._take(ring, step, following)
+        waited_s = time.monotonic() - asked_at
+        if isinstance(answer := slot.answer, Failed):
+            ring.release(slot)
+            return answer
+        assert isinstance(answer, Filled)
+        self.worker_restarts = self._earlier_restarts + answer.restarts
+        batch, report = self._delivery.receive(ring, slot)
+        if self._job.address and (pace := self._pacer.after_batch(waited_s, report)):
+            connection.send(pace)
+        return batch, report
+
+    def _take(self, ring: Ring, step: Step, following: Following) -> Slot:
+        """Under on_error="skip", a batch is asked for again without each sample that kills workers."""
+        slot = ring.take(step, following)
+        while isinstance(slot.answer, Failed) and self._may_skip(slot.answer, step):
+            fatal = (*step.request.fatal, slot.answer.fatal_position)
+            ring.redo(slot, step := step._replace(request=step.request._replace(fatal=fatal)))
+            slot = ring.take(step, following)
+        return slot
+
     def _connect(self) -> tuple[Connection, Ring]:
         self.close()
         job, self._earlier_restarts = self._job, self.worker_restarts
-        connection = Connection(job.address, 0 if job.code else job.workers)
+        wait_s = patience(RETURN_WAIT_S if self.summary else ATTACH_WAIT_S)
+        connection = Connection(job.address, 0 if job.code else job.workers, wait_s)
         try:
             opened = self._open(connection)
             summary = from_parcel_bytes(opened.summary) if opened.summary else None
@@ -178,5 +201,5 @@ class DaemonFeed:
     def _note_loss(self, attempt: int) -> None:
         where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
         if attempt >= RECONNECTS_LIMIT:
-            raise DaemonError(f"{where} was lost {attempt} times in a row; its error output says why") from None
+            raise Unreachable(f"{where} was lost {attempt} times in a row; its error output says why") from None
         logger.warning("%s was lost; connecting again", where)

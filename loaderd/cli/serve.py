@@ -2,16 +2,55 @@
 
 from __future__ import annotations
 
+import grp
 import logging
 import sys
+import tomllib
+from typing import BinaryIO
 
 import click
 
-from loaderd.daemon.config import Config, default_memory_bytes
-from loaderd.protocol.machine import WORKERS_LIMIT, default_workers, parse_bytes
+from loaderd.daemon.config import DEFAULT_MAX_JOBS, DEFAULT_TIMEOUT_S, Config
+from loaderd.daemon.logs import FORMATS, start_logging
+from loaderd.protocol.machine import WORKERS_LIMIT, available_memory, default_workers, format_bytes, parse_bytes
+
+logger = logging.getLogger("loaderd")
 
 
-@click.command(context_settings={"auto_envvar_prefix": "LOADERD"})
+def _read_config(context: click.Context, _: click.Parameter, file: BinaryIO | None) -> None:
+    """The file's values become the defaults, so the command line and the environment win over them."""
+    if file is None:
+        return
+    try:
+        values = {key.replace("-", "_"): value for key, value in tomllib.load(file).items()}
+    except ValueError as error:
+        raise click.BadParameter(f"{file.name} is not TOML: {error}") from None
+    known = [option.name for option in context.command.params if option.expose_value]
+    if unknown := sorted(values.keys() - {*known}):
+        raise click.BadParameter(f"{file.name} sets {unknown}, but the options are {known}")
+    # As text, so that they pass the same checks as the command line's.
+    defaults: dict[str, str | list[str]] = {key: str(value) for key, value in values.items()}
+    if (roots := values.get("root")) is not None:
+        defaults["root"] = list(map(str, roots if isinstance(roots, list) else [roots]))
+    context.default_map = defaults
+
+
+def _group_number(name: str) -> int:
+    try:
+        return int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
+    except KeyError:
+        raise ValueError(f"there is no group {name!r}") from None
+
+
+@click.command(context_settings={"auto_envvar_prefix": "LOADERD", "show_default": True})
+@click.option(
+    "--config",
+    type=click.File("rb"),
+    is_eager=True,
+    expose_value=False,
+    callback=_read_config,
+    help="A TOML file that sets these options.",
+)
 @click.option("--address", required=True, type=click.Path(file_okay=False), help="Folder for the daemon's sockets.")
 @click.option(
     "--root",
@@ -20,11 +59,53 @@ from loaderd.protocol.machine import WORKERS_LIMIT, default_workers, parse_bytes
     type=click.Path(exists=True, file_okay=False, resolve_path=True),
     help="A folder whose files jobs may read. Repeat it for more.",
 )
-@click.option("--workers", type=click.IntRange(1, WORKERS_LIMIT), default=default_workers, help="Reader processes.")
-@click.option("--memory", type=parse_bytes, metavar="SIZE", help="For all rings; by default half of what is available.")
-def serve(address: str, root: tuple[str, ...], workers: int, memory: int | None) -> None:
-    """Run the daemon that every job on this machine shares."""
+@click.option(
+    "--workers", type=click.IntRange(1, WORKERS_LIMIT), help="Reader processes; by default one a CPU, 2 to 8."
+)
+@click.option(
+    "--memory",
+    type=parse_bytes,
+    metavar="SIZE",
+    help="For all rings and indexes; by default half of what is available.",
+)
+@click.option("--max-jobs", type=click.IntRange(1), default=DEFAULT_MAX_JOBS, help="Loaders at a time.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    default=DEFAULT_TIMEOUT_S,
+    help="Seconds after which a worker that is still on one batch is replaced; 0 for never.",
+)
+@click.option("--group", type=_group_number, metavar="NAME", help="Serve this group's members too.")
+@click.option("--metrics-port", type=click.IntRange(1, 65535), help="Serve Prometheus metrics on this port.")
+@click.option("--metrics-host", default="127.0.0.1", help="The interface for metrics.")
+@click.option("--log-format", type=click.Choice(list(FORMATS)), default="plain", help="Of lines on standard error.")
+@click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info", help="The least logged.")
+def serve(
+    address: str,
+    root: tuple[str, ...],
+    workers: int | None,
+    memory: int | None,
+    max_jobs: int,
+    timeout: float,
+    group: int | None,
+    metrics_port: int | None,
+    metrics_host: str,
+    log_format: str,
+    log_level: str,
+) -> None:
+    """Run the daemon that every job on this machine shares.
+
+    Each option is also a variable: --max-jobs is LOADERD_MAX_JOBS.
+    """
     from loaderd.daemon import shared
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
-    sys.exit(shared.serve(address, Config(workers, memory or default_memory_bytes(), root)))
+    start_logging(log_format, log_level)
+    available = available_memory()
+    if memory is None:
+        memory = available // 2  # the rest is left to workers and the page cache
+    elif memory > available:
+        logger.warning(
+            "--memory is %s, but jobs can have only the %s available", *map(format_bytes, (memory, available))
+        )
+    doors = shared.Doors(address, group, (metrics_host, metrics_port) if metrics_port else None)
+    sys.exit(shared.serve(doors, Config(workers or default_workers(), memory, root, max_jobs, timeout)))

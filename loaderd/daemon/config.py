@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from loaderd.protocol.machine import available_memory
-
-JOB_LIMIT = 64
+DEFAULT_MAX_JOBS = 64
+DEFAULT_TIMEOUT_S = 600.0
+SHORTEST_SHARED_TIMEOUT_S = 1.0  # a timeout ends a worker that other jobs use too
 
 
 @dataclass(frozen=True)
@@ -14,13 +14,15 @@ class Config:
     workers: int
     memory_bytes: int  # for the rings and indexes of all jobs
     roots: tuple[str, ...] = ()  # none for a private daemon, whose only client could read everything itself
-    max_jobs: int = JOB_LIMIT
+    max_jobs: int = DEFAULT_MAX_JOBS
+    timeout_s: float = 0  # for one batch of any job; 0 for none
 
     @property
     def is_shared(self) -> bool:
         return bool(self.roots)
 
-
-def default_memory_bytes() -> int:
-    """The other half is left to workers and the page cache."""
-    return available_memory() // 2
+    def timeout_for(self, wanted_s: float) -> float:
+        """The timeout of a job that asks for `wanted_s`."""
+        if wanted_s and self.is_shared:
+            wanted_s = max(wanted_s, SHORTEST_SHARED_TIMEOUT_S)
+        return min(filter(None, (wanted_s, self.timeout_s)), default=0)

@@ -55,8 +55,8 @@ class Control:
             if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & _READABLE:
                 return
             token, *frames = self._socket.recv_multipart(zmq.DONTWAIT)
+            self._check_soon()  # before the handler, so that not even its failure leaves messages unread
             self._on_message(token, frames[0] if len(frames) == 1 else b"")
-        self._check_soon()
 
 
 _READABLE = int(zmq.POLLIN)

@@ -13,6 +13,7 @@ from loaderd.daemon.job import Job
 from loaderd.daemon.pool import Pool, Worker
 from loaderd.daemon.scheduler import Action, Culprit, Dispatch, Outcome, Release, Return, Scheduler, Work
 from loaderd.protocol.errors import DaemonError, DataError, LoaderError, error_to_wire
+from loaderd.protocol.machine import resident_bytes
 from loaderd.protocol.messages import (
     Buffer,
     Cancelled,
@@ -21,6 +22,7 @@ from loaderd.protocol.messages import (
     Filled,
     Forget,
     Message,
+    ProtocolError,
     Reading,
     Refused,
     Serve,
@@ -28,7 +30,9 @@ from loaderd.protocol.messages import (
 )
 
 COMMON_POOL = -1  # the scheduler's name for the clean workers, whichever fork server they come from
-STOPPED_LIMIT_S = 1.0  # a worker that a signal has stopped for longer, while it holds a task, is replaced
+OVERDUE_S = 0.3  # a worker that has held a task for so long is looked at
+HALTED_CHECKS_LIMIT = 5  # checks and not seconds, so that suspending and resuming a whole job costs no worker
+ENDED_JOB_TIMEOUT_S = 5.0  # for a batch that nobody waits for any more
 BOOT_FAILURES_LIMIT = 20  # workers in a row that died before they had started
 
 logger = logging.getLogger("loaderd")
@@ -40,6 +44,7 @@ class _Member:
     since: float = field(default_factory=time.monotonic)  # when its current task became its oldest
     culprit: Culprit | None = None
     is_retiring: bool = False
+    halted_checks: int = 0
 
 
 class Crew:
@@ -49,7 +54,11 @@ class Crew:
         self.scheduler = Scheduler()
         self._jobs, self._reply, self._on_grown = jobs, reply, on_grown
         self._members: dict[int, _Member] = {}
-        self._boot_failures = 0
+        self.samples = self.restarts = 0  # since the daemon began
+
+    @property
+    def size(self) -> int:
+        return len(self._members)
 
     def staff(self, pool: Pool, count: int) -> None:
         for number in range(count):
@@ -71,20 +80,28 @@ class Crew:
         for identity, member in self._members.items():
             if (work := self.scheduler.current(identity)) is None:
                 continue
-            timeout = job.request.timeout_s if (job := self._jobs.get(work.job)) else 0
+            timeout = job.timeout_s if (job := self._jobs.get(work.job)) else ENDED_JOB_TIMEOUT_S
+            state = _state_of(member.worker.pid) if now - member.since > OVERDUE_S else "R"
+            member.halted_checks = member.halted_checks + 1 if state == "T" else 0
             if timeout and now - member.since > timeout:
                 member.worker.end(f"passed the timeout of {timeout:g} s")
-            elif now - member.since > STOPPED_LIMIT_S and is_stopped(member.worker.pid):
+            elif member.halted_checks >= HALTED_CHECKS_LIMIT:
+                member.culprit = None  # its sample is not to blame
                 member.worker.end("was stopped by a signal")
+            elif state == "Z":  # dead without an EOF, since a child of its own holds its channel
+                member.worker.end()
 
     def status(self) -> list[dict[str, Any]]:
         return [
-            {"pid": member.worker.pid, "job": work.job if (work := self.scheduler.current(identity)) else None}
+            {
+                "pid": member.worker.pid,
+                "job": work.job if (work := self.scheduler.current(identity)) else None,
+                "memory_bytes": resident_bytes(member.worker.pid),
+            }
             for identity, member in self._members.items()
         ]
 
     def on_started(self, worker: Worker) -> None:
-        self._boot_failures = 0
         self._members[worker.identity] = _Member(worker)
         pool = worker.pool.identity if worker.pool.holds_user_code else COMMON_POOL
         self.act(self.scheduler.add_worker(worker.identity, pool, worker.number))
@@ -94,12 +111,14 @@ class Crew:
         if isinstance(message, Reading):
             member.culprit = Culprit(message.what, message.position)
             return
-        assert work is not None
+        if work is None or not isinstance(message, Done | Refused):
+            raise ProtocolError(f"a worker's {type(message).__name__} message out of turn")
         job, busy_s = self._jobs.get(work.job), time.monotonic() - member.since
-        member.since, member.culprit = time.monotonic(), None
+        member.since, member.culprit, member.halted_checks = time.monotonic(), None, 0
         member.is_retiring = isinstance(message, Done) and message.retiring
         if job and isinstance(message, Done):
-            job.count(message)
+            job.activity.add_batch(message)
+            self.samples += message.samples
             job.restarts += message.retiring
             if fd is not None:
                 (slot := job.slots[work.slot]).replace(fd)
@@ -112,14 +131,15 @@ class Crew:
 
     def on_dead(self, worker: Worker, how: str) -> None:
         member = self._members.pop(worker.identity, None)
-        self._boot_failures += member is None
+        worker.pool.boot_failures += member is None
         if member and not member.is_retiring:
             if worker.pool.is_alive:
                 logger.warning("worker %s %s, and is replaced", worker.pid, how)
+            self.restarts += 1
             for job in self._jobs.values():
                 job.restarts += job.own_pool is worker.pool if worker.pool.holds_user_code else not job.own_pool
             self.act(self.scheduler.worker_died(worker.identity, member.culprit), how=how)
-        if self._boot_failures > BOOT_FAILURES_LIMIT and worker.pool.is_alive:
+        if worker.pool.boot_failures > BOOT_FAILURES_LIMIT and worker.pool.is_alive:
             logger.error("workers keep dying before they have started")
             worker.pool.close()
         elif worker.pool.is_alive:
@@ -129,18 +149,19 @@ class Crew:
         member, work = self._members[dispatch.worker], dispatch.work
         job = self._jobs[work.job]
         if dispatch.is_jobs_first:
-            member.worker.peer.send(Serve(job.number, job.request.settings), job.index_fd)
+            member.worker.peer.send(Serve(job.number, job.request.settings), job.index.fd if job.index else None)
         if self.scheduler.current(dispatch.worker) is work:
             member.since = time.monotonic()
         slot = job.slots[work.slot]
         member.worker.peer.send(Task(job.number, work.slot, slot.serial, work.request, work.is_careful), slot.fd)
 
 
-def is_stopped(pid: int | None) -> bool:
+def _state_of(pid: int | None) -> str:
+    """The letter that ps shows."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
     except (OSError, IndexError):
-        return False
+        return ""
 
 
 def _reply_for(job: Job, returned: Return, answer: Message | None, how: str) -> Message:

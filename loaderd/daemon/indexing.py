@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 from collections.abc import Callable
 
 from loaderd.daemon.pool import Pool, Worker
 from loaderd.daemon.scheduler import DEATHS_FOR_BLAME, DEATHS_LIMIT
 from loaderd.protocol.errors import DaemonError, DataError, error_to_wire
-from loaderd.protocol.messages import Message, Reading, Refused, Resolve, Resolved
+from loaderd.protocol.machine import format_bytes
+from loaderd.protocol.messages import Message, ProtocolError, Reading, Refused, Resolve, Resolved
+
+DECLARATION_LIMIT = 2**30  # bytes; only a table or a subset makes one large
+
+
+def check_declaration(fd: int | None) -> None:
+    """Mapping anything but memory that cannot shrink could hang or crash the indexer."""
+    try:
+        if fd is None or not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            raise ProtocolError("a job without a sealed declaration")
+    except OSError:
+        raise ProtocolError("a declaration in something other than a memfd") from None
+    if (size := os.fstat(fd).st_size) > DECLARATION_LIMIT:
+        raise DaemonError(
+            f"the declaration takes {format_bytes(size)}, over the limit of {format_bytes(DECLARATION_LIMIT)}. "
+            "Pass its table as a CSV file."
+        )
 
 
 class Indexing:
@@ -22,6 +40,11 @@ class Indexing:
         self._reading = ""
         self._deaths: list[str] = []  # the file that was being read at each
         self._worker = pool().spawn(0, self)
+
+    def check(self) -> None:
+        """Indexing has no deadline, so an indexer or scanner that a signal has stopped is simply continued."""
+        if self._declaration_fd is not None:
+            self._worker.pool.wake()
 
     def stop(self) -> None:
         if self._declaration_fd is not None:

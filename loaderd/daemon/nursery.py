@@ -7,11 +7,11 @@ import subprocess
 from collections.abc import Callable
 
 from loaderd.daemon.config import Config
-from loaderd.daemon.crew import Crew, is_stopped
+from loaderd.daemon.crew import Crew
 from loaderd.daemon.pool import Pool
 from loaderd.protocol.launch import await_exit, launch
 
-LAUNCH_FAILURES_LIMIT = 3  # fork servers in a row that never produced a worker
+LAUNCH_FAILURES_LIMIT = 8  # fork servers in a row that never produced a worker
 
 logger = logging.getLogger("loaderd")
 
@@ -26,18 +26,22 @@ class Nursery:
     def pool(self) -> Pool:
         if self._running is None:
             process, channel = launch("loaderd.worker.fork_server:serve_declarations", roots=self._config.roots)
-            self._running = process, Pool(channel, self._on_lost, holds_user_code=False)
+            self._running = process, Pool(channel, self._on_lost, holds_user_code=False, group=process.pid)
             self._crew.staff(self._running[1], self._config.workers)
         return self._running[1]
 
     def check(self) -> None:
-        if self._running and is_stopped(self._running[0].pid):
-            self._running[0].kill()
+        if self._running:
+            self._running[1].check()
+
+    def renew(self) -> None:
+        """Replace the fork server, and with it every worker."""
+        if self._running:
+            self._running[1].close()
 
     def close(self) -> None:
         self._is_closed = True
-        if self._running:
-            self._running[1].close()
+        self.renew()
 
     def _on_lost(self, pool: Pool) -> None:
         assert self._running is not None

@@ -36,10 +36,18 @@ class Peer:
         if self.is_closed or (not self._backlog and self._try_send(message, fd)):
             return
         if len(self._backlog) >= BACKLOG_LIMIT:
-            self._loop.call_soon(self.close)
+            self.close_soon()
             return
         self._backlog.append((message, None if fd is None else os.dup(fd)))
         self._loop.add_writer(self._fd, self._write)
+
+    def drop(self, reason: Exception) -> None:
+        logger.warning("dropped a peer: %s", reason)
+        self.close()
+
+    def close_soon(self) -> None:
+        """For callers in the middle of their own bookkeeping, which `on_close` would disturb."""
+        self._loop.call_soon(self.close)
 
     def close(self) -> None:
         if self.is_closed:
@@ -54,15 +62,19 @@ class Peer:
     def _read(self) -> None:
         try:
             message, fd = self._channel.receive(wait=False)
-            with closing_fd(fd):
-                self._on_message(message, fd)
         except BlockingIOError:
-            pass
+            return
         except EOFError:
             self.close()
+            return
         except (ProtocolError, OSError) as error:
-            logger.warning("dropped a peer: %s", error)
-            self.close()
+            self.drop(error)
+            return
+        try:
+            with closing_fd(fd):
+                self._on_message(message, fd)
+        except ProtocolError as error:
+            self.drop(error)
 
     def _write(self) -> None:
         while self._backlog and self._try_send(*self._backlog[0]):
@@ -77,9 +89,9 @@ class Peer:
             return False
         except ConnectionError:
             pass  # its EOF follows, after whatever it sent last
-        except OSError as error:
+        except (OSError, ValueError) as error:
             logger.warning("dropped a peer: %s", error)
-            self._loop.call_soon(self.close)
+            self.close_soon()
         return True
 
     def _drop_oldest(self) -> None:

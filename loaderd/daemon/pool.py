@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 from loaderd.daemon.peer import Peer
@@ -33,6 +35,10 @@ class Worker:
         self._is_reaped = False
         self.peer = Peer(channel, self._on_message, self._on_eof)
 
+    @property
+    def awaits_fork_server(self) -> bool:
+        return self.pid is None or self._is_ending
+
     def end(self, how: str = "") -> None:
         if not self._is_ending:
             self._is_ending, self._how = True, how
@@ -51,7 +57,8 @@ class Worker:
             if not self._is_ending:
                 self._listener.on_message(self, message, fd)
             return
-        self.pid, self.pool.has_worked = message.pid, True
+        self.pid = message.pid
+        self.pool.note_started(self.pid)
         if self._is_ending:
             self.pool.reap(self.pid)
         else:
@@ -65,11 +72,15 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, channel: Channel, on_lost: Callable[[Pool], None], *, holds_user_code: bool) -> None:
+    def __init__(
+        self, channel: Channel, on_lost: Callable[[Pool], None], *, holds_user_code: bool, group: int | None = None
+    ) -> None:
+        """`group` is the process group that the fork server leads, if that is known before its first worker."""
         self.identity, self.holds_user_code = next(_identities), holds_user_code
         self.workers: dict[int, Worker] = {}
         self.has_worked = False
-        self._on_lost = on_lost
+        self.boot_failures = 0  # workers in a row that died before they had started
+        self._on_lost, self._group = on_lost, group
         self._server = Peer(channel, self._on_message, self._on_eof)
 
     @property
@@ -87,8 +98,24 @@ class Pool:
     def reap(self, pid: int) -> None:
         self._server.send(Reap(pid))
 
+    def note_started(self, pid: int) -> None:
+        self.has_worked, self.boot_failures = True, 0
+        with suppress(ProcessLookupError):
+            self._group = self._group or os.getpgid(pid)
+
+    def check(self) -> None:
+        """Starting or ending a worker takes a moment, unless a signal has stopped somebody."""
+        if any(worker.awaits_fork_server for worker in self.workers.values()):
+            self.wake()
+
+    def wake(self) -> None:
+        if self._group and self.is_alive:
+            with suppress(ProcessLookupError):
+                os.killpg(self._group, signal.SIGCONT)
+
     def close(self) -> None:
         """The fork server kills its workers and leaves. Their EOFs then report them dead."""
+        self.wake()
         self._server.close()
 
     def _on_message(self, message: Message, fd: int | None) -> None:

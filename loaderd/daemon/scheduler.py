@@ -99,6 +99,9 @@ class Scheduler:
     def holds(self, job: int, slot: int) -> bool:
         return slot in self._jobs[job].slots
 
+    def pending(self, job: int) -> int:
+        return len(self._jobs[job].slots)
+
     def submit(self, work: Work) -> list[Action]:
         job = self._jobs[work.job]
         assert work.slot not in job.slots, f"slot {work.slot} of job {work.job} was submitted twice"

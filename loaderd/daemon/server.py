@@ -7,26 +7,29 @@ import itertools
 import logging
 import os
 import secrets
+import time
 from functools import partial
 from typing import Any
 
+from loaderd.daemon.budget import Budget
 from loaderd.daemon.config import Config
 from loaderd.daemon.control import Control
 from loaderd.daemon.crew import COMMON_POOL, Crew
-from loaderd.daemon.indexing import Indexing
-from loaderd.daemon.job import Job, Slot
+from loaderd.daemon.indexing import Indexing, check_declaration
+from loaderd.daemon.job import IndexFile, Job, Slot
 from loaderd.daemon.nursery import Nursery
 from loaderd.daemon.peer import Peer
 from loaderd.daemon.pool import Pool
 from loaderd.daemon.scheduler import ANY_WORKER, Work
 from loaderd.protocol import messages as m
 from loaderd.protocol.channel import Channel
-from loaderd.protocol.errors import DaemonError, error_to_wire, printable
-from loaderd.protocol.machine import format_bytes
+from loaderd.protocol.errors import DaemonError, error_to_wire
+from loaderd.protocol.machine import resident_bytes
 
 TICK_S = 0.1  # how often deadlines are checked
-SMALLEST_RING_SLOTS = 2  # one is filled while the other is copied out
-RING_SHARE = 4  # a ring may take up to this fraction of the memory that is left
+TICKS_PER_SECOND = 10
+SPARE_CONNECTIONS = 64  # beyond one for each job: for `status`, and for jobs that are about to be refused
+JOBLESS_LIMIT_S = 30.0  # a shared daemon drops a connection that has opened no job for so long
 
 logger = logging.getLogger("loaderd")
 
@@ -35,6 +38,7 @@ class Client:
     def __init__(self, daemon: Daemon, channel: Channel) -> None:
         self.token = b"\1" + secrets.token_bytes(15)  # ZeroMQ reserves identities that begin with a zero
         self.is_greeted = False
+        self.since = time.monotonic()
         self.job: Job | None = None
         self.indexing: Indexing | None = None
         self.peer = Peer(channel, partial(daemon.on_message, self), partial(daemon.on_gone, self))
@@ -46,26 +50,34 @@ class Daemon:
         self.finished: asyncio.Future[int] = self._loop.create_future()  # the exit status
         self._clients: dict[bytes, Client] = {}
         self._jobs: dict[int, Job] = {}
-        self._job_numbers = itertools.count(1)
-        self._crew = Crew(self._jobs, self._reply, self._check_budget)
+        self._job_numbers, self._began = itertools.count(1), time.monotonic()
+        self._budget = Budget(config, self._jobs)
+        self._crew = Crew(self._jobs, self._reply, self._on_grown)
         self._scheduler = self._crew.scheduler
         self._nursery = Nursery(config, self._crew, self._give_up)
         if config.workers:
             self._nursery.pool()
         self._control = Control(endpoint, self._on_control)
-        self._tick()
+        self._loop.set_exception_handler(self._start_over)
+        self._timer = self._loop.call_later(TICK_S, self._tick, 1)
+
+    @property
+    def is_staffed(self) -> bool:
+        return self._crew.size >= self._config.workers
 
     def attach(self, channel: Channel) -> None:
         client = Client(self, channel)
         self._clients[client.token] = client
+        if len(self._clients) > (limit := self._config.max_jobs + SPARE_CONNECTIONS):
+            self._refuse(client.peer, DaemonError(f"the daemon already has its limit of {limit} connections"))
 
     def stop(self, status: int = 0) -> None:
         if not self.finished.done():
             self.finished.set_result(status)
 
     def close(self) -> None:
-        for client in list(self._clients.values()):
-            client.peer.close()
+        self._timer.cancel()
+        self._drop_clients()
         self._nursery.close()
         self._control.close()
 
@@ -73,27 +85,38 @@ class Daemon:
         return {
             "pid": os.getpid(),
             "protocol": m.PROTOCOL_VERSION,
+            "uptime_s": round(time.monotonic() - self._began, 1),
             "roots": list(self._config.roots),
+            "samples": self._crew.samples,
+            "worker_restarts": self._crew.restarts,
             "jobs": [job.status() for job in self._jobs.values()],
             "workers": self._crew.status(),
-            "memory": {"budget_bytes": self._config.memory_bytes, "used_bytes": self._charged_bytes()},
+            "memory": {
+                "budget_bytes": self._config.memory_bytes,
+                "used_bytes": self._budget.used_bytes,
+                "index_bytes": self._budget.index_bytes,
+                "daemon_bytes": resident_bytes(os.getpid()),
+            },
         }
 
     def on_message(self, client: Client, message: m.Message, fd: int | None) -> None:
-        match message:
-            case m.Hello():
-                client.is_greeted = message.version == m.PROTOCOL_VERSION
-                client.peer.send(m.Welcome(m.PROTOCOL_VERSION, client.token))
-            case m.AskStatus() if client.is_greeted:
-                client.peer.send(m.Status(self.status()))
-            case m.Open() if client.is_greeted and client.job is None:
-                self._open(client, message, fd)
-            case m.Adopt() if client.job and client.job.is_open and fd is not None and not self._config.is_shared:
-                self._adopt(client.job, message, fd)
-            case m.Dismiss() if client.job and not self._config.is_shared:
-                self._dismiss(client.job)
-            case _:
-                raise m.ProtocolError(f"a {type(message).__name__} message out of turn")
+        try:
+            match message:
+                case m.Hello():
+                    client.is_greeted = message.version == m.PROTOCOL_VERSION
+                    client.peer.send(m.Welcome(m.PROTOCOL_VERSION, client.token))
+                case m.AskStatus() if client.is_greeted:
+                    client.peer.send(m.Status(self.status()))
+                case m.Open() if client.is_greeted and client.job is None:
+                    self._open(client, message, fd)
+                case m.Adopt() if client.job and client.job.is_open and fd is not None and not self._config.is_shared:
+                    self._adopt(client.job, message, fd)
+                case m.Dismiss() if client.job and not self._config.is_shared:
+                    self._dismiss(client.job)
+                case _:
+                    raise m.ProtocolError(f"a {type(message).__name__} message out of turn")
+        except DaemonError as refusal:
+            self._refuse(client.peer, refusal)
 
     def on_gone(self, client: Client) -> None:
         del self._clients[client.token]
@@ -101,22 +124,27 @@ class Daemon:
             client.indexing.stop()
         if job := client.job:
             del self._jobs[job.number]
-            self._crew.act(self._scheduler.close_job(job.number))
             job.release()
-            logger.info("job %d ended after %d samples", job.number, job.samples)
+            self._crew.act(self._scheduler.close_job(job.number))
+            logger.info("job %d ended after %d samples", job.number, job.activity.samples, extra={"job": job.number})
         if not self._config.is_shared:
             self.stop()
 
     def _open(self, client: Client, request: m.Open, declaration_fd: int | None) -> None:
+        if request.batch_size < 1 or request.prefetch < 1 or not request.timeout_s >= 0:
+            raise m.ProtocolError("a job with impossible numbers")
+        if declaration_fd is not None or self._config.is_shared:
+            check_declaration(declaration_fd)
         if len(self._jobs) >= self._config.max_jobs:
-            self._refuse(client.peer, f"the daemon already runs its limit of {self._config.max_jobs} jobs")
-            return
-        if declaration_fd is None and self._config.is_shared:
-            raise m.ProtocolError("a job without a declaration")
-        job = client.job = Job(next(self._job_numbers), client.token, client.peer, request)
+            raise DaemonError(
+                f"the daemon already runs its limit of {self._config.max_jobs} jobs. "
+                "Close loaders that are no longer used, or raise its --max-jobs."
+            )
+        timeout_s = self._config.timeout_for(request.timeout_s)
+        job = client.job = Job(next(self._job_numbers), client.token, client.peer, request, timeout_s)
         self._jobs[job.number] = job
         self._scheduler.open_job(job.number)
-        logger.info("job %d began: %s", job.number, printable(request.label[:200]))
+        logger.info("job %d began: %s", job.number, job.label, extra={"job": job.number})
         if declaration_fd is None:
             self._admit(job, b"", 0)
         else:
@@ -124,37 +152,31 @@ class Daemon:
 
     def _on_indexing(self, job: Job, message: m.Message, fd: int | None) -> None:
         if isinstance(message, m.Resolved) and fd is not None:
-            job.index_fd = os.dup(fd)
+            # Each job is indexed afresh, since files may have changed. Only then is an equal index used in its place.
+            known = (other.index for other in self._jobs.values() if other.index)
+            fd = next((index.fd for index in known if index.digest == message.digest), fd)
+            job.index = IndexFile(message.digest, os.dup(fd), os.fstat(fd).st_size)
             self._admit(job, message.summary, message.sample_bytes * job.request.batch_size)
-        else:
-            job.peer.send(message)
+            return
+        job.peer.send(message)
+        if isinstance(message, m.Refused):
+            job.peer.close_soon()
 
     def _admit(self, job: Job, summary: bytes, batch_bytes: int) -> None:
-        room, needed = self._config.memory_bytes - self._charged_bytes(), SMALLEST_RING_SLOTS * batch_bytes
-        if needed > room:
-            self._refuse(job.peer, self._no_room(f"batches of {format_bytes(batch_bytes)} need", needed, room))
+        try:
+            ring_bytes = self._budget.admit(job, batch_bytes)
+        except DaemonError as refusal:
+            self._refuse(job.peer, refusal)
             return
-        allowed = max(needed, room // RING_SHARE)
-        job.reserved_bytes = max(0, min(allowed, batch_bytes * job.request.prefetch * self._config.workers))
         job.is_open = True
         self._crew.act(self._scheduler.assign_pool(job.number, COMMON_POOL if self._config.workers else None))
-        job.peer.send(m.Opened(summary, self._config.workers, allowed))
+        job.peer.send(m.Opened(summary, self._config.workers, ring_bytes))
 
-    def _check_budget(self, job: Job) -> None:
-        if (excess := self._charged_bytes() - self._config.memory_bytes) > 0 and job.ring_bytes > job.reserved_bytes:
-            self._refuse(
-                job.peer, self._no_room("this job's ring has grown to", job.ring_bytes, job.ring_bytes - excess)
-            )
-
-    def _no_room(self, what: str, needed: int, room: int) -> str:
-        remedy = "raise the daemon's --memory" if self._config.is_shared else "free some memory"
-        return (
-            f"{what} {format_bytes(needed)}, but only {format_bytes(max(room, 0))} of the daemon's "
-            f"{format_bytes(self._config.memory_bytes)} are left. Use a smaller batch_size, or {remedy}."
-        )
-
-    def _charged_bytes(self) -> int:
-        return sum(job.charged_bytes for job in self._jobs.values())
+    def _on_grown(self, job: Job) -> None:
+        try:
+            self._budget.check_growth(job)
+        except DaemonError as refusal:
+            self._refuse(job.peer, refusal)
 
     def _adopt(self, job: Job, adoption: m.Adopt, fd: int) -> None:
         self._dismiss(job)
@@ -175,40 +197,73 @@ class Daemon:
             pool.close()
 
     def _on_control(self, token: bytes, data: bytes) -> None:
-        if (client := self._clients.get(token)) is None or (job := client.job) is None or not job.is_open:
+        if (client := self._clients.get(token)) is None:
             return
+        job = client.job if client.job and client.job.is_open else None
         try:
             match message := m.Message.decode(data):
-                case m.Fill(slot=slot) if 0 <= slot < m.SLOT_LIMIT and not self._scheduler.holds(job.number, slot):
-                    job.slots.setdefault(slot, Slot())
-                    if message.fresh:
-                        job.slots[slot].replace(None)
-                    worker = ANY_WORKER if self._config.is_shared else message.worker
-                    self._crew.act(self._scheduler.submit(Work(job.number, slot, message.request, worker)))
-                case m.Cancel():
+                case m.Fill(slot=n) if job and 0 <= n < m.SLOT_LIMIT and not self._scheduler.holds(job.number, n):
+                    self._fill(job, message)
+                case m.Cancel() if job:
                     self._crew.act(self._scheduler.cancel(job.number))
+                case m.Pace() if job and 0 <= message.waiting <= 1 and 0 <= message.cached <= 1:
+                    job.activity.note_pace(message)
+                case m.Ping():
+                    client.peer.send(m.Pong())
                 case _:
                     raise m.ProtocolError(f"a {type(message).__name__} message out of turn")
         except m.ProtocolError as error:
-            logger.warning("dropped job %d: %s", job.number, error)
-            client.peer.close()
+            client.peer.drop(error)
+
+    def _fill(self, job: Job, fill: m.Fill) -> None:
+        slot = job.slots.setdefault(fill.slot, Slot())
+        if fill.fresh:
+            slot.replace(None)
+        worker = ANY_WORKER if self._config.is_shared else fill.worker
+        self._crew.act(self._scheduler.submit(Work(job.number, fill.slot, fill.request, worker)))
+        job.activity.note_pending(self._scheduler.pending(job.number))
 
     def _reply(self, job: Job, message: m.Message) -> None:
         if not self._control.send(job.token, message):
-            self._loop.call_soon(job.peer.close)  # a client that lives reconnects, and asks again
+            job.peer.close_soon()  # a client that lives reconnects, and asks again
 
-    def _refuse(self, peer: Peer, reason: str) -> None:
-        logger.info("refused a job: %s", reason)
-        peer.send(m.Refused(error_to_wire(DaemonError(reason))))
-        self._loop.call_soon(peer.close)
+    def _refuse(self, peer: Peer, refusal: DaemonError) -> None:
+        logger.info("refused a client: %s", refusal)
+        peer.send(m.Refused(error_to_wire(refusal)))
+        peer.close_soon()
 
     def _give_up(self) -> None:
         logger.error(reason := "workers cannot start; the daemon's error output says why")
         for client in self._clients.values():
-            self._refuse(client.peer, reason)
+            self._refuse(client.peer, DaemonError(reason))
         self.stop(1)
 
-    def _tick(self) -> None:
+    def _start_over(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """A callback has failed halfway, so the books may be wrong. Clients hold their positions, and come back."""
+        logger.error("an internal error; starting over with every job", exc_info=context.get("exception"))
+        try:
+            self._drop_clients()
+            self._nursery.renew()
+        except Exception:
+            logger.exception("starting over has failed too")
+            os._exit(1)
+
+    def _drop_clients(self) -> None:
+        for client in list(self._clients.values()):
+            client.peer.close()
+
+    def _tick(self, number: int) -> None:
+        self._timer = self._loop.call_later(TICK_S, self._tick, number + 1)
         self._crew.enforce_deadlines()
+        if number % TICKS_PER_SECOND:
+            return
         self._nursery.check()
-        self._loop.call_later(TICK_S, self._tick)
+        for client in list(self._clients.values()):
+            if client.indexing:
+                client.indexing.check()
+            if job := client.job:
+                job.activity.record(self._scheduler.pending(job.number))
+                if job.own_pool:
+                    job.own_pool.check()
+            elif self._config.is_shared and time.monotonic() - client.since > JOBLESS_LIMIT_S:
+                client.peer.close()

@@ -9,44 +9,68 @@ import os
 import signal
 import socket
 import struct
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 
 import uvloop
 
 from loaderd.daemon.config import Config
 from loaderd.daemon.private import allow_many_files
 from loaderd.daemon.server import Daemon
+from loaderd.daemon.systemd import Notifier
 from loaderd.protocol.channel import Channel, path_through
 from loaderd.protocol.errors import DaemonError, error_to_wire
 from loaderd.protocol.messages import ATTACH_SOCKET, CONTROL_SOCKET, Refused
 
+STAFFING_POLL_S = 0.005
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 logger = logging.getLogger("loaderd")
 
 
-def serve(address: str, config: Config) -> int:
+@dataclass(frozen=True)
+class Doors:
+    """Where the daemon can be reached, and by whom."""
+
+    address: str
+    group: int | None = None  # its members are served too
+    metrics: tuple[str, int] | None = None  # a host and a port
+
+
+def serve(doors: Doors, config: Config) -> int:
     """Run until SIGTERM or SIGINT. Returns the exit status."""
     allow_many_files()
     with ExitStack() as stack:
-        folder = _claim(address, stack)
-        return uvloop.run(_run(folder, address, config))
+        return uvloop.run(_run(_claim(doors, stack), doors, config))
 
 
-def _claim(address: str, stack: ExitStack) -> int:
+def _claim(doors: Doors, stack: ExitStack) -> int:
     """The open folder, locked: binding would silently take over a live daemon's sockets."""
     try:
-        os.makedirs(address, mode=0o700, exist_ok=True)
-        folder = os.open(address, os.O_RDONLY | os.O_DIRECTORY)
+        is_new = not os.path.exists(doors.address)
+        os.makedirs(doors.address, mode=0o700, exist_ok=True)
+        folder = os.open(doors.address, os.O_RDONLY | os.O_DIRECTORY)
         stack.callback(os.close, folder)
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if is_new and doors.group is not None:
+            os.chown(folder, -1, doors.group)
+            os.chmod(folder, 0o750)
+        _remove_sockets(folder)
     except BlockingIOError:
-        raise DaemonError(f"another daemon already serves {address}") from None
+        raise DaemonError(f"another daemon already serves {doors.address}") from None
     except OSError as error:
-        raise DaemonError(f"{address} cannot be the folder for the daemon's sockets: {error.strerror}") from None
-    _remove_sockets(folder)
+        raise _unfit(doors, error.strerror) from None
+    if not os.access(".", os.W_OK, dir_fd=folder):
+        raise _unfit(doors, "it is not writable")
     stack.callback(_remove_sockets, folder)
     return folder
+
+
+def _unfit(doors: Doors, cause: str | None) -> DaemonError:
+    membership = "" if doors.group is None else f", and be in group {doors.group}"
+    return DaemonError(
+        f"{doors.address} cannot hold the daemon's sockets: {cause}. Its user must own that folder{membership}."
+    )
 
 
 def _remove_sockets(folder: int) -> None:
@@ -55,36 +79,56 @@ def _remove_sockets(folder: int) -> None:
             os.unlink(name, dir_fd=folder)
 
 
-async def _run(folder: int, address: str, config: Config) -> int:
-    loop, daemon = asyncio.get_running_loop(), Daemon(config, f"ipc://{path_through(folder, CONTROL_SOCKET)}")
+async def _run(folder: int, doors: Doors, config: Config) -> int:
+    loop = asyncio.get_running_loop()
+    with ExitStack() as stack:
+        notifier = stack.enter_context(closing(Notifier()))
+        daemon = stack.enter_context(closing(Daemon(config, f"ipc://{path_through(folder, CONTROL_SOCKET)}")))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, daemon.stop)
+        while not daemon.is_staffed:  # whoever finds the socket may take the daemon to be in working order
+            if daemon.finished.done():
+                return daemon.finished.result()
+            await asyncio.sleep(STAFFING_POLL_S)
+        if doors.metrics:
+            from loaderd.daemon.metrics import export_metrics
+
+            export_metrics(daemon.status, *doors.metrics)
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        _listen(listener, folder, doors)
+        loop.add_reader(listener.fileno(), _accept, listener, daemon, doors)
+        stack.callback(loop.remove_reader, listener.fileno())
+        logger.info("serving %s on %s with %d workers", ", ".join(config.roots), doors.address, config.workers)
+        notifier.ready()
+        status = await daemon.finished
+        logger.info("stopping")
+        return status
+
+
+def _listen(listener: socket.socket, folder: int, doors: Doors) -> None:
     try:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(path_through(folder, ATTACH_SOCKET))
-            for name in (ATTACH_SOCKET, CONTROL_SOCKET):
-                os.chmod(name, 0o600, dir_fd=folder)
-            listener.listen()
-            listener.setblocking(False)
-            loop.add_reader(listener.fileno(), _accept, listener, daemon)
-            for number in (signal.SIGTERM, signal.SIGINT):
-                loop.add_signal_handler(number, daemon.stop)
-            logger.info("serving %s on %s with %d workers", ", ".join(config.roots), address, config.workers)
-            status = await daemon.finished
-            loop.remove_reader(listener.fileno())
-            return status
-    finally:
-        daemon.close()
+        listener.bind(path_through(folder, ATTACH_SOCKET))
+        for name in (ATTACH_SOCKET, CONTROL_SOCKET):
+            if doors.group is not None:
+                os.chown(name, -1, doors.group, dir_fd=folder)
+            os.chmod(name, 0o600 if doors.group is None else 0o660, dir_fd=folder)
+    except OSError as error:
+        raise _unfit(doors, error.strerror) from None
+    listener.listen()
+    listener.setblocking(False)
 
 
-def _accept(listener: socket.socket, daemon: Daemon) -> None:
+def _accept(listener: socket.socket, daemon: Daemon, doors: Doors) -> None:
     try:
         connection, _ = listener.accept()
     except OSError:
         return
     channel = Channel(connection)
     _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    if user in (os.getuid(), 0):
+    # The kernel has checked a group's members against the socket's mode.
+    if doors.group is not None or user in (os.getuid(), 0):
         daemon.attach(channel)
         return
-    with suppress(OSError):
-        channel.send(Refused(error_to_wire(DaemonError(f"this daemon serves user {os.getuid()}, not user {user}"))))
-    channel.close()
+    refusal = DaemonError(f"this daemon serves user {os.getuid()}, not user {user}. Start it with a --group of both.")
+    with closing(channel), suppress(OSError):
+        channel.send(Refused(error_to_wire(refusal)))

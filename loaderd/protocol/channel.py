@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import fcntl
 import os
 import socket
 import weakref
@@ -49,6 +50,8 @@ class Channel:
         if len(data) <= PACKET_BYTES:
             self._send_packet(data, fds)
             return
+        if len(data) > MESSAGE_LIMIT:
+            raise ValueError(f"a message of {len(data):,} bytes is over the limit of {MESSAGE_LIMIT:,}")
         with open(os.memfd_create("loaderd-message"), "wb", buffering=0) as spill:
             spill.write(data)
             self._send_packet(_SPILLED, [*fds, spill.fileno()])
@@ -58,8 +61,8 @@ class Channel:
         flags = socket.MSG_CMSG_CLOEXEC | (0 if wait else socket.MSG_DONTWAIT)
         try:
             data, ancillary, outcome, _ = self.socket.recvmsg(PACKET_BYTES, _FD_SPACE, flags)
-        except ConnectionResetError:
-            raise EOFError from None
+        except ConnectionResetError:  # the peer left with messages unread; its own last ones are still queued
+            return self.receive(wait=wait)
         fds = [fd for _, _, packed in ancillary for fd in array.array("i", packed)]
         try:
             if not data:
@@ -101,9 +104,12 @@ def path_through(folder_fd: int, name: str) -> str:
 
 def _read_spilled(fd: int) -> bytes:
     try:
-        return os.pread(fd, min(os.fstat(fd).st_size, MESSAGE_LIMIT), 0)
+        fcntl.fcntl(fd, fcntl.F_GET_SEALS)  # only memory has seals, and reading anything else could block
+        if (size := os.fstat(fd).st_size) <= MESSAGE_LIMIT:
+            return os.pread(fd, size, 0)
     except OSError:
-        raise ProtocolError("a message in an unreadable file") from None
+        raise ProtocolError("a message in something other than a memfd") from None
+    raise ProtocolError(f"a message of {size:,} bytes")
 
 
 def _close_all() -> None:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from typing import Any
 
 from loaderd.protocol.channel import Channel
 
-EXIT_WAIT_S = 5.0  # they leave within milliseconds of EOF, unless they are stopped or stuck in the kernel
+EXIT_WAIT_S = 5.0  # they leave within milliseconds of EOF, unless they are stuck in the kernel
 
+# The parent's death continues a stopped child (prctl 1 is PR_SET_PDEATHSIG), so that it gets to see the EOF.
 # The parent's import path comes last, so that it finds loaderd but a user's file cannot shadow the standard library.
 _BOOT = """\
-import json, pkgutil, sys
+import ctypes, json, pkgutil, signal, sys
+ctypes.CDLL(None).prctl(1, signal.SIGCONT)
 path, fd, arguments = json.loads(sys.argv[2])
 sys.path += path
 pkgutil.resolve_name(sys.argv[1])(fd, **arguments)"""
@@ -39,6 +42,7 @@ def launch(entry: str, **arguments: Any) -> tuple[subprocess.Popen[bytes], Chann
 
 def await_exit(process: subprocess.Popen[bytes]) -> None:
     """For a launched process whose channel has been closed."""
+    process.send_signal(signal.SIGCONT)
     try:
         process.wait(EXIT_WAIT_S)
     except subprocess.TimeoutExpired:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -27,6 +28,15 @@ def available_memory() -> int:
                 cached = sum(map(_counters(group / "memory.stat").__getitem__, reclaimable))
                 room.append(int(limit) - int((group / usage_file).read_text()) + cached)
     return max(0, min(room))
+
+
+def resident_bytes(pid: int | None) -> int:
+    """A process's own memory, without the files and rings that it maps. 0 once it is gone."""
+    try:
+        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+    except OSError:
+        return 0
+    return (resident - shared) * mmap.PAGESIZE
 
 
 def usable_cpus() -> int:

@@ -1,8 +1,8 @@
 """Every control message. None holds sample bytes, and each is a flat record that is checked when it arrives.
 
     client ──channel──► daemon      Hello, Open, Adopt, Dismiss, AskStatus
-    client ◄─channel─── daemon      Welcome, Progress, Opened, Adopted, Refused, Buffer, Status
-    client ──ZeroMQ───► daemon      Fill, Cancel
+    client ◄─channel─── daemon      Welcome, Progress, Opened, Adopted, Refused, Buffer, Status, Pong
+    client ──ZeroMQ───► daemon      Fill, Cancel, Pace, Ping
     client ◄─ZeroMQ──── daemon      Filled, Failed, Cancelled
     daemon ──channel──► fork server Spawn, Reap
     daemon ◄─channel─── fork server Reaped
@@ -22,6 +22,7 @@ import msgpack
 PROTOCOL_VERSION = 1
 MESSAGE_LIMIT = 16 * 2**20  # bytes; a sampler's batch is the only message that grows
 SLOT_LIMIT = 1024  # for each job
+PACE_INTERVAL_S = 1.0
 ATTACH_SOCKET, CONTROL_SOCKET = "attach.sock", "control.sock"
 
 
@@ -132,6 +133,21 @@ class Cancel(Message):
     """Return every slot that no worker has begun."""
 
 
+class Pace(Message):
+    """How the client has fared since its last such message."""
+
+    waiting: float  # the share of its time that it spent waiting for batches
+    cached: float  # the share of their bytes that did not come from storage
+
+
+class Ping(Message):
+    """Its Pong comes over the channel, which shows that both sockets work."""
+
+
+class Pong(Message):
+    pass
+
+
 class Filled(Message):
     slot: int
     serial: int
@@ -180,6 +196,7 @@ class Resolved(Message):
 
     summary: bytes
     sample_bytes: int
+    digest: bytes  # of the index
 
 
 class Serve(Message):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import multiprocessing
 import os
 import time
@@ -9,10 +10,12 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+from loaderd.formats.access import is_confined
 from loaderd.index.build import build_index
 from loaderd.index.scan import ScanRequest, scan_file
 from loaderd.protocol.channel import Channel, closing_fd
-from loaderd.protocol.errors import error_to_wire
+from loaderd.protocol.declaration import Declaration, FileField, parts_of
+from loaderd.protocol.errors import DaemonError, error_to_wire
 from loaderd.protocol.machine import usable_cpus
 from loaderd.protocol.memory import map_file
 from loaderd.protocol.messages import Progress, Reading, Refused, Resolved
@@ -27,7 +30,9 @@ CHUNK_LIMIT = 256  # files for one call to a scanner
 
 def resolve(channel: Channel, declaration_fd: int, *, careful: bool) -> None:
     try:
-        index = build_index(read_parcel(map_file(declaration_fd)), _Scans(channel, careful))
+        declaration = read_parcel(map_file(declaration_fd))
+        _refuse_trust(declaration)
+        index = build_index(declaration, _Scans(channel, careful))
         index_fd = parcel_memfd(index)
     except BrokenProcessPool:
         os._exit(1)  # a file crashed its library; the daemon tries again, carefully
@@ -35,7 +40,19 @@ def resolve(channel: Channel, declaration_fd: int, *, careful: bool) -> None:
         channel.send(Refused(error_to_wire(error)))
         return
     with closing_fd(index_fd):
-        channel.send(Resolved(parcel_bytes(index.summary), index.summary.sample_bytes), index_fd)
+        digest = hashlib.sha256(map_file(index_fd).data).digest()
+        channel.send(Resolved(parcel_bytes(index.summary), index.summary.sample_bytes, digest), index_fd)
+
+
+def _refuse_trust(declaration: Declaration) -> None:
+    """Opening a file checks this too, but an index that comes from the cache opens none."""
+    for part in parts_of(declaration) if is_confined() else ():
+        for name, field in part.fields.items():
+            if isinstance(field, FileField) and field.options.get("trust"):
+                raise DaemonError(
+                    f"the field {name!r} has trust=True, but a shared daemon runs no code from files. "
+                    "Leave out address= and LOADERD_ADDRESS to use a private one."
+                )
 
 
 class _Scans:

@@ -1,0 +1,57 @@
+"""A daemon's status as a table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rich.console import Console, Group
+from rich.table import Column, Table
+
+from loaderd.protocol.machine import format_bytes
+
+BARS = "▁▂▃▄▅▆▇█"
+HISTORY_SHOWN = 12  # seconds
+PIPED_WIDTH = 200  # a log or a pipe should get whole labels
+
+
+def console() -> Console:
+    """Labels come from clients, so nothing in them may be taken for markup."""
+    plain = Console(markup=False, emoji=False, highlight=False)
+    if not plain.is_terminal:
+        plain.width = PIPED_WIDTH
+    return plain
+
+
+def dashboard(report: dict[str, Any]) -> Group:
+    memory, workers, jobs = report["memory"], report["workers"], report["jobs"]
+    busy = sum(worker["job"] is not None for worker in workers)
+    heading = (
+        f"daemon {report['pid']}: {len(jobs)} job(s), {len(workers)} workers ({busy} busy, "
+        f"{report['worker_restarts']:,} replaced), {format_bytes(memory['used_bytes'])} of "
+        f"{format_bytes(memory['budget_bytes'])}"
+    )
+    figures = (Column(name, justify="right", no_wrap=True) for name in ("samples/s", "wait", "ring", "cache"))
+    table = Table(
+        Column("job", justify="right", no_wrap=True),
+        Column("client", overflow="fold"),
+        *figures,
+        Column("bottleneck", no_wrap=True),
+        Column("history", no_wrap=True),
+        box=None,
+        pad_edge=False,
+    )
+    for job in jobs:
+        table.add_row(
+            str(job["id"]),
+            job["label"],
+            f"{job['samples_per_second']:,.0f}",
+            *(f"{job[share]:.0%}" for share in ("wait_fraction", "ring_fill", "cached_fraction")),
+            job["bottleneck"] if job["state"] == "running" else job["state"],
+            _sparkline(job["history"][-HISTORY_SHOWN:]),
+        )
+    return Group(heading, table) if jobs else Group(heading)
+
+
+def _sparkline(rates: list[float]) -> str:
+    highest = max(rates, default=0) or 1
+    return "".join(BARS[round(rate / highest * (len(BARS) - 1))] for rate in rates)

@@ -1,0 +1,37 @@
+"""The shared daemon's log: one line a record on standard error, whatever a file name or a label holds."""
+
+from __future__ import annotations
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from loaderd.protocol.errors import printable
+
+
+class _Plain(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"{_time(record)} {record.levelname} {printable(record.message)}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {"time": _time(record), "level": record.levelname.lower(), "message": record.getMessage()}
+        if hasattr(record, "job"):
+            entry["job"] = record.job
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+FORMATS: dict[str, type[logging.Formatter]] = {"plain": _Plain, "json": _Json}
+
+
+def start_logging(format: str, level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(FORMATS[format]())
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+
+
+def _time(record: logging.LogRecord) -> str:
+    return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
