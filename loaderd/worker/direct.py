@@ -22,6 +22,7 @@ from loaderd.protocol.dtypes import is_array_type
 from loaderd.protocol.errors import DataError
 from loaderd.worker.files import OpenFiles, ask_ahead, check_unchanged
 from loaderd.worker.mapped import MAPPED_FILES_LIMIT, ROW_BYTES_LIMIT, MappedFiles, copy_runs
+from loaderd.worker.warmth import Warmth
 
 LAYOUTS_CACHED = 1024
 
@@ -51,11 +52,12 @@ class Ranges:
         has_small_rows = layout_from_text(table.example).nbytes <= ROW_BYTES_LIMIT and table.step.any()
         is_mappable = files.may_map and has_small_rows and len(table.files) <= MAPPED_FILES_LIMIT
         self._mapped = MappedFiles(table.stamps[:, 0].clip(0)) if is_mappable else None
+        self._warmth, self._is_in_blocks = Warmth(), False
 
     def advise(self, groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
-        trusted = self._mapped.trusted(len(groups)) if self._mapped else 0
-        if trusted < len(groups):
-            self.advise_runs(groups[trusted:], samples[trusted:], samples[trusted:])
+        self._is_in_blocks = False
+        if (trusted := self._warmth.trusted_rows) < len(groups):
+            self._ask_for(groups[trusted:], samples[trusted:], samples[trusted:])
         return self.unlocated(groups)
 
     def unlocated(self, groups: np.ndarray) -> np.ndarray:
@@ -63,6 +65,10 @@ class Ranges:
 
     def advise_runs(self, groups: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> None:
         """Ask for the samples from each of `firsts` up to and including the matching one of `lasts`."""
+        self._is_in_blocks = True
+        self._ask_for(groups, firsts, lasts)
+
+    def _ask_for(self, groups: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> None:
         table = self._table
         on_disk = (table.form[groups] != NONE) & ~table.is_held[groups]
         if not on_disk.any():
@@ -100,14 +106,16 @@ class Ranges:
             groups, offsets, places = groups[~held], offsets[~held], places[~held]
         try:
             files = self._table.file[groups]
-            if not self._gather(files, offsets, memory, places, size):
-                self._read_files(files, offsets, memory.data, places, size)
+            with self._warmth.watching():
+                if not self._gather(files, offsets, memory, places, size):
+                    self._read_files(files, offsets, memory.data, places, size)
         except (DataError, OSError, EOFError):
             return False
         return True
 
     def _gather(self, files: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> bool:
-        if self._mapped is None:
+        # A page that is mapped for a single row costs more than reading that row.
+        if self._mapped is None or not (self._is_in_blocks or self._warmth.is_proven):
             return False
         touched = set(files.tolist())
         try:

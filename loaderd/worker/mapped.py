@@ -15,10 +15,10 @@ from loaderd.protocol.memory import map_into, reserve_addresses
 
 ROW_BYTES_LIMIT = 16 * 2**10  # a larger row is read about as fast
 MAPPED_FILES_LIMIT = 1024  # for each field; a process may have some 65,000 maps
-PAGE_TABLE_BYTES = 16 * 2**20  # the kernel keeps page tables until the map goes, so it is renewed at this size
-_BYTES_PER_PAGE_TABLE_BYTE = mmap.PAGESIZE // 8
+# Page tables live as long as their map, and each fault may add 4 KiB of them, so a huge map is renewed now and then.
+RENEWAL_FAULTS = 8192
+KEPT_BYTES = 16 * 2**30  # a map of up to this size cannot have more than those anyway
 _SLAB_BYTES = 256 * 2**10  # NumPy gathers through a buffer, which should stay in the processor's cache
-_COLD_BATCHES = 4  # that are asked for in full after a miss
 
 
 class MappedFiles:
@@ -29,11 +29,6 @@ class MappedFiles:
         self._memory: np.ndarray | None = None
         self._is_mapped = np.zeros(len(sizes), bool)
         self._faults = 0
-        self._warm_batches = -_COLD_BATCHES
-
-    def trusted(self, rows: int) -> int:
-        """How many of a batch's rows need not be asked for. It doubles with each batch that found all in memory."""
-        return min(rows, 2 ** min(self._warm_batches, 32)) if self._warm_batches >= 0 else 0
 
     def lacks(self, file: int) -> bool:
         return not self._is_mapped[file]
@@ -47,12 +42,10 @@ class MappedFiles:
 
     def gather(self, files: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> None:
         assert self._memory is not None
-        before = resource.getrusage(resource.RUSAGE_THREAD)
+        faults = _faults()
         copy_runs(self._memory, self._bases[files] + offsets, out, places, size)
-        after = resource.getrusage(resource.RUSAGE_THREAD)
-        self._warm_batches = self._warm_batches + 1 if after.ru_majflt == before.ru_majflt else -_COLD_BATCHES
-        self._faults += after.ru_majflt + after.ru_minflt - before.ru_majflt - before.ru_minflt
-        if min(len(self._memory) // _BYTES_PER_PAGE_TABLE_BYTE, self._faults * mmap.PAGESIZE) > PAGE_TABLE_BYTES:
+        self._faults += _faults() - faults
+        if self._faults > RENEWAL_FAULTS and len(self._memory) > KEPT_BYTES:
             self._memory, self._faults = None, 0
             self._is_mapped[:] = False
 
@@ -67,3 +60,8 @@ def copy_runs(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: 
 def _runs_of(memory: np.ndarray, size: int) -> np.ndarray:
     """Element i is the `size` bytes from byte i on."""
     return np.ndarray(len(memory) - size + 1, f"V{size}", memory, strides=(1,))
+
+
+def _faults() -> int:
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_minflt + usage.ru_majflt
