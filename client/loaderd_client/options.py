@@ -8,6 +8,7 @@ import random
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +23,7 @@ from loaderd_client.fields import Field
 
 Kind = Literal["declared", "map", "iterable", "generator"]
 LEAST_GROWTH_BYTES = 256 * 2**20
+WRAPPERS_SEARCHED, WRAPPED_SEARCHED = 3, 32  # for generator objects: how deep, and how many members of a list
 
 
 def kind_of(dataset: Any) -> Kind:
@@ -187,18 +189,30 @@ def check_batching(dataset: Any, is_batched: bool, output: Any, pad: Any, transf
 
 def warn_of_stored_generators(*owners: Any) -> None:
     """Each worker has a copy of such an object in the same state, so all draw the same numbers, every epoch."""
-    torch = sys.modules.get("torch")
-    kinds = (np.random.Generator, np.random.RandomState, random.Random, *([torch.Generator] if torch else []))
-    pending = [(owner, 0) for owner in owners]
-    while pending:
-        owner, depth = pending.pop()
-        for name, value in getattr(owner, "__dict__", {}).items():
-            if isinstance(value, kinds):
-                warnings.warn(
-                    f"{type(owner).__name__}.{name} is a random generator object. Every worker has a copy of it, so "
-                    "they all draw the same numbers. Use the global generators, which are seeded for each sample.",
-                    stacklevel=3,
-                )
-                return
-            if depth < 3 and name in ("dataset", "datasets", "transform", "transforms"):
-                pending += [(inner, depth + 1) for inner in (value if isinstance(value, list | tuple) else [value])]
+    kinds: tuple[type, ...] = (np.random.Generator, np.random.RandomState, random.Random)
+    seeded = [module.random.__self__ for module in (random, np.random)]
+    if torch := sys.modules.get("torch"):
+        kinds, seeded = (*kinds, torch.Generator), [*seeded, torch.default_generator]
+    for name, value in (held for owner in owners for held in _held_by(owner, WRAPPERS_SEARCHED)):
+        if isinstance(value, kinds) and not isinstance(value, random.SystemRandom) and value not in seeded:
+            warnings.warn(
+                f"{name} is a random generator object. Every worker has a copy of it, so they all draw the same "
+                "numbers, in every epoch. Use the global generators, which are seeded for each sample.",
+                stacklevel=4,
+            )
+            return
+
+
+def _held_by(owner: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """Its attributes and the variables that its code uses, and those of the datasets and transforms that it wraps."""
+    for function in (owner, getattr(type(owner), "__getitem__", None)):
+        if inspect.isfunction(function):
+            with suppress(ValueError):  # a variable that is not yet assigned
+                used = inspect.getclosurevars(function)
+                yield from ({**used.globals, **used.nonlocals}).items()
+    owner = owner.__self__ if inspect.ismethod(owner) else owner
+    for name, value in getattr(owner, "__dict__", {}).items():
+        yield f"{type(owner).__name__}.{name}", value
+        if depth and name in ("dataset", "datasets", "transform", "transforms"):
+            for inner in value[:WRAPPED_SEARCHED] if isinstance(value, list | tuple) else [value]:
+                yield from _held_by(inner, depth - 1)

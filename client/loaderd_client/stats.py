@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import warnings
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from statistics import quantiles
 from typing import Any, Literal, NamedTuple
 
@@ -20,11 +22,18 @@ TREND_STEPS = 100  # compared at the start and the end of a run
 TREND_MATTERS = 1.5
 SHORTEST_STEP_S = 2e-3  # the time of a shorter step is mostly noise
 SKIPS_LISTED = 10_000
+IDLE_STEP_S = 1e-4  # a loop with shorter steps only measures the loader
+SMALL_BATCH_S = 2e-4  # handing a batch over costs about this much
+OVERREAD_MATTERS = 2.0
+STARTUP_MATTERS = 0.3  # as a share of the whole run
 _ADVICE: dict[Bottleneck, str] = {
     "consumer": "The bottleneck is the consumer: batches are ready before your step asks for them.",
-    "disk": "The bottleneck is the disk. Try shuffle='blocks' for small rows, more num_workers, or faster storage.",
-    "decode": "The bottleneck is decoding and collating. Use more num_workers, or shuffle='blocks' for chunks.",
-    "transform": "The bottleneck is your transform or Dataset code. Use more num_workers, or profile it with 0.",
+    "disk": "The bottleneck is the disk. Try shuffle='blocks' for small samples, more num_workers, or faster storage.",
+    "decode": "The bottleneck is the CPU's work to decode, copy and collate. More num_workers help if cores are free.",
+    "transform": (
+        "The bottleneck is your transform or Dataset code. More num_workers help if cores are free; "
+        "num_workers=0 lets a profiler see it."
+    ),
 }
 
 logger = logging.getLogger("loaderd")
@@ -51,31 +60,60 @@ class Stats:
     worker_restarts: int
     skipped: list[Skipped]
     step_growth: float  # how many times as long the user's step takes now as at the start
-    wait_growth: float  # how much longer the wait for a batch has become, as a share of the first steps' duration
+    loader_growth: float  # the same for the workers' time on a sample
+    step_seconds: float  # between batches, on average
+    passes: int
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.samples:,} samples at {self.samples_per_second:,.0f} a second; "
-            f"your loop waited for data {self.wait_fraction:.0%} of its time.",
-            _ADVICE[self.bottleneck],
-            f"Read {format_bytes(self.bytes_read)} from storage for {format_bytes(self.bytes_used)} of batches.",
-        ]
-        has_slowed = self.wait_growth >= TREND_MATTERS - 1
-        if has_slowed:
-            lines.append(
-                f"The loader has slowed: its added wait is {self.wait_growth:.1f} times a whole step of epoch 1."
+        if not self.batches:
+            return "No batch has been delivered yet."
+        return "\n".join(chain(self._speed(), self._reading(), self._trends(), self._faults()))
+
+    def _speed(self) -> Iterator[str]:
+        rate = f"{self.samples:,} samples at {self.samples_per_second:,.0f} a second"
+        if self.batches == self.passes:
+            yield f"{rate}; no pass had a second batch, so nothing was read ahead."
+        elif self.step_seconds < IDLE_STEP_S:
+            yield f"{rate}. Your loop does next to nothing between batches, so that is the loader's top speed."
+        else:
+            yield f"{rate}; your loop waited for data {self.wait_fraction:.0%} of its time."
+        if self.bottleneck != "consumer" and sum(self.worker_seconds.values()) < SMALL_BATCH_S * self.batches:
+            yield "Batches are so quickly made that handing them over is the bottleneck. Use a larger batch_size."
+        else:
+            yield _ADVICE[self.bottleneck]
+        if self.passes > 2 and self.startup_seconds > STARTUP_MATTERS * self.samples / self.samples_per_second:
+            yield (
+                f"Besides, each pass waited {self.startup_seconds / self.passes:.2g} s for its first batch. "
+                "If workers run your code, persistent_workers=True saves starting them again."
             )
+
+    def _reading(self) -> Iterator[str]:
+        if not self.bytes_read:
+            if self.bottleneck != "disk":  # some file systems count no reads
+                yield "Nothing had to be read from storage."
+        elif not self.bytes_used:
+            yield f"Read {format_bytes(self.bytes_read)} from storage."
+        else:
+            yield f"Read {format_bytes(self.bytes_read)} from storage for {format_bytes(self.bytes_used)} of batches."
+            if self.bottleneck == "disk" and (ratio := self.bytes_read / self.bytes_used) >= OVERREAD_MATTERS:
+                yield f"That is {ratio:.1f} times what was used: look for small scattered reads, or crops of big ones."
+
+    def _trends(self) -> Iterator[str]:
+        has_slowed = self.loader_growth >= TREND_MATTERS and self.bottleneck != "consumer"
+        if has_slowed:
+            yield f"The loader has slowed: a sample now takes {self.loader_growth:.1f} times as long as in epoch 1."
         if self.step_growth >= TREND_MATTERS:
             opening = "Besides," if has_slowed else "Over the run, the loader's share is unchanged;"
-            lines.append(
+            yield (
                 f"{opening} your step now takes {self.step_growth:.1f} times as long as in epoch 1. "
                 "Look for something that it keeps or accumulates."
             )
+
+    def _faults(self) -> Iterator[str]:
         if self.worker_restarts:
-            lines.append(f"Workers were replaced {self.worker_restarts:,} time(s).")
+            yield f"Workers were replaced {self.worker_restarts:,} time(s)."
         if self.skipped:
-            lines.append(f"{len(self.skipped):,} sample(s) were skipped; the first: {printable(self.skipped[0].error)}")
-        return "\n".join(lines)
+            yield f"{len(self.skipped):,} sample(s) were skipped; the first: {printable(self.skipped[0].error)}"
 
 
 class Recorder:
@@ -85,9 +123,9 @@ class Recorder:
         self._worker_s: dict[Bottleneck, float] = {"disk": 0.0, "decode": 0.0, "transform": 0.0}
         self._skipped: dict[Any, str] = {}
         self._warned: set[str] = set()
-        self._first: list[tuple[float, float]] = []  # each a step's time and the wait after it
+        self._first: list[tuple[float, float]] = []  # each a step's time, and the workers' time on a sample
         self._latest: deque[tuple[float, float]] = deque(maxlen=TREND_STEPS)
-        self._timed = 0
+        self._timed, self._sample_s = 0, 0.0
 
     def add_report(self, report: Report) -> None:
         self._samples += report.samples
@@ -96,9 +134,10 @@ class Recorder:
         self._worker_s["disk"] += report.disk_s
         self._worker_s["decode"] += report.decode_s
         self._worker_s["transform"] += report.transform_s
+        self._sample_s = (report.disk_s + report.decode_s + report.transform_s) / (report.samples or 1)
         for sample, error in report.skipped:
             if sample not in self._skipped:
-                logger.warning("skipped sample %s: %s", sample, printable(error))
+                logger.warning("skipped sample %s: %s", printable(str(sample)), printable(error))
                 if len(self._skipped) < SKIPS_LISTED:
                     self._skipped[sample] = error
         for topic, text in report.warnings:
@@ -117,35 +156,39 @@ class Recorder:
         self._step_s += step_s
         self._wait_s += wait_s
         self._timed += 1
-        self._latest.append((step_s, wait_s))
+        self._latest.append((step_s, self._sample_s))
         if len(self._first) < TREND_STEPS:
-            self._first.append((step_s, wait_s))
+            self._first.append((step_s, self._sample_s))
 
     def stats(self, worker_restarts: int) -> Stats:
         loop_s = self._wait_s + self._step_s
         waiting = self._wait_s / loop_s if loop_s else 0.0
+        is_waiting = waiting >= WAITING_MATTERS or self._batches > self._timed == 0
         return Stats(
             self._samples,
             self._batches,
             self._samples / (loop_s + self._startup_s) if self._batches else 0.0,
             waiting,
             self._startup_s,
-            max(self._worker_s, key=self._worker_s.__getitem__) if waiting >= WAITING_MATTERS else "consumer",
+            max(self._worker_s, key=self._worker_s.__getitem__) if is_waiting else "consumer",
             {str(stage): seconds for stage, seconds in self._worker_s.items()},
             self._bytes_read,
             self._bytes_used,
             worker_restarts,
             [Skipped(*item) for item in self._skipped.items()],
             *self._trend(),
+            self._step_s / (self._timed or 1),
+            self._batches - self._timed,
         )
 
     def _trend(self) -> tuple[float, float]:
         if (span := min(TREND_STEPS, self._timed // 4)) < 3:
-            return 1.0, 0.0
-        early, late = self._first[:span], list(self._latest)[-span:]
-        # Waits come in bursts, since workers finish together, so their median would be zero.
-        waits = [sum(wait for _, wait in steps) / span for steps in (early, late)]
+            return 1.0, 1.0
         # The lower quartile, since a busy machine slows some steps and a growing step slows all.
-        steps = [quantiles(step for step, _ in steps)[0] for steps in (early, late)]
-        growth = max(steps[1], SHORTEST_STEP_S) / max(steps[0], SHORTEST_STEP_S)
-        return growth, (waits[1] - waits[0]) / max(steps[0] + waits[0], SHORTEST_STEP_S)
+        (early_step, early_sample), (late_step, late_sample) = (
+            [quantiles(seconds, method="inclusive")[0] for seconds in zip(*steps, strict=True)]
+            for steps in (self._first[:span], list(self._latest)[-span:])
+        )
+        step_growth = max(late_step, SHORTEST_STEP_S) / max(early_step, SHORTEST_STEP_S)
+        least = SHORTEST_STEP_S * self._batches / self._samples
+        return step_growth, max(late_sample, least) / max(early_sample, least)

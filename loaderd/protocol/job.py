@@ -81,9 +81,10 @@ class Report(NamedTuple):
     transform_s: float
     bytes_read: int  # from storage, as the kernel counts them
     bytes_used: int
-    skipped: list[tuple[Any, str]]  # each sample's index (as text, unless it is an int) and its error
+    skipped: list[tuple[int | str, str]]  # each sample's index (as text, unless it is an integer) and its error
     warnings: list[tuple[str, str]]  # a topic that is warned of only once (or none), and the text
     is_exhausted: bool  # an iterable has ended, and there is no batch
+    is_substitute: bool = False  # it stands in for a batch whose samples were all skipped
 
 
 def output_names(output: Any) -> list[str]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,13 +16,24 @@ from loaderd.worker import stacking
 from loaderd.worker.sinks import Sink, Stacked
 
 _NUMPY = np.ndarray | np.generic
+_USUAL_TYPES = {tuple, list, dict, int, float, str, np.ndarray}
 
 
 class Collator:
     """`describe(row, field)` names a sample's field. `pad` is None, a fill value, or a dict of them."""
 
-    def __init__(self, sink: Sink, pad: Any, describe: Callable[[int, str], str], *, keeps_text_lists: bool) -> None:
-        self._sink, self._pad, self._describe, self._keeps_text_lists = sink, pad, describe, keeps_text_lists
+    def __init__(
+        self,
+        sink: Sink,
+        pad: Any,
+        describe: Callable[[int, str], str],
+        masks: Collection[str],
+        *,
+        keeps_text_lists: bool,
+    ) -> None:
+        """`masks` are the fields that go with windows. They get no length, unless `pad` names them."""
+        self._sink, self._pad, self._describe = sink, pad, describe
+        self._masks, self._keeps_text_lists = masks, keeps_text_lists
 
     def fields(self, columns: Mapping[str, Stacked | Sequence[Any]]) -> dict[str, Any]:
         """A declared dataset's fields. Lists stay lists, and no dtype is promoted."""
@@ -51,12 +62,15 @@ class Collator:
         batch = {}
         for name, column in columns.items():
             fill, own = pad.get(name) if isinstance(pad, dict) else pad, field or str(name)
-            if fill is not None and not _is_mask(name, columns) and (padded := self._padded(column, fill, own)):
-                if f"{name}_length" in columns:
-                    raise ValueError(f"pad adds '{name}_length', which the samples already have. Rename it.")
-                batch[name], batch[f"{name}_length"] = (stacked.handle for stacked in padded)
-            else:
+            is_mask = name in self._masks and not field and not isinstance(pad, dict)
+            if fill is None or (padded := self._padded(column, False if is_mask else fill, own)) is None:
                 batch[name] = column.handle if isinstance(column, Stacked) else collate(column, fill, own)
+            elif is_mask:
+                batch[name] = padded[0].handle
+            elif f"{name}_length" in columns:
+                raise ValueError(f"pad adds '{name}_length', which the samples already have. Rename it.")
+            else:
+                batch[name], batch[f"{name}_length"] = (stacked.handle for stacked in padded)
         return batch
 
     def _padded(self, column: Stacked | Sequence[Any], fill: Any, field: str) -> tuple[Stacked, Stacked] | None:
@@ -87,6 +101,8 @@ class Collator:
 
     def _returned(self, values: Sequence[Any], pad: Any, field: str) -> Any:
         first, describe = values[0], partial(self._describe_field, field)
+        if type(first) not in _USUAL_TYPES and _is_registered(type(first)):
+            return sys.modules["torch"].utils.data.default_collate(values)
         if stacking.is_tensor(first):
             return stacking.stack_tensors(values, self._sink, describe)
         if isinstance(first, _NUMPY) and is_array_type(first.dtype):
@@ -94,25 +110,35 @@ class Collator:
                 return self._promoted(values, describe)
             return stacking.stack_arrays(values, self._sink, describe).handle
         if isinstance(first, int | float):
-            numbers = np.array(values, np.float64 if isinstance(first, float) else None)
-            if isinstance(first, int) and numbers.dtype not in (np.int64, bool):
+            if len(set(map(type, values))) > 1:
                 return self._promoted(values, describe)
-            return stacking.place(numbers, self._sink).handle
-        if isinstance(first, Mapping):
-            _check_alike([value.keys() >= first.keys() for value in values], "keys", describe)
-            return _like_mapping(first, self._named(_columns(values), pad, field, self._returned))
-        if _is_sequence(first) and not (self._keeps_text_lists and _is_text_list(first)):
-            _check_alike([len(value) == len(first) for value in values], "length", describe)
+            dtype = bool if isinstance(first, bool) else np.int64 if isinstance(first, int) else np.float64
+            return stacking.place(np.array(values, dtype), self._sink).handle
+        if isinstance(first, tuple | list | Sequence) and not self._stays_whole(first):
+            if len(set(map(len, values))) > 1:
+                _refuse_unlike([len(value) == len(first) for value in values], "length", describe)
             return _like_sequence(first, [self._returned(column, None, field) for column in zip(*values, strict=True)])
-        if (torch := sys.modules.get("torch")) and _is_registered(torch, first):
-            return torch.utils.data.default_collate(values)
+        if isinstance(first, Mapping):
+            try:
+                columns = _columns(values)
+            except (KeyError, TypeError):
+                alike = [isinstance(value, Mapping) and value.keys() >= first.keys() for value in values]
+                _refuse_unlike(alike, "keys", describe)
+            return _like_mapping(first, self._named(columns, pad, field, self._returned))
         return [value.tolist() for value in values] if isinstance(first, np.ndarray) else values
 
+    def _stays_whole(self, value: Sequence[Any]) -> bool:
+        return isinstance(value, str | bytes) or (self._keeps_text_lists and _is_text_list(value))
+
     def _promoted(self, values: Sequence[Any], describe: stacking.Describe) -> Any:
-        stacking.check_shapes([np.shape(value) for value in values], describe)
+        """Numbers of different types."""
+        are_numbers = [isinstance(value, int | float) or _as_numbers(value) is not None for value in values]
+        if not all(are_numbers):
+            _refuse_unlike(are_numbers, "type", describe)
+        stacking.check_shapes([tuple(np.shape(value)) for value in values], describe)
         if torch := sys.modules.get("torch"):  # its rules of promotion are not NumPy's
             return stacking.place(stacking.tensor_values(torch.utils.data.default_collate(values)), self._sink).handle
-        return stacking.place(np.asarray(values), self._sink).handle
+        return stacking.place(np.stack(values), self._sink).handle
 
     def _describe_field(self, field: str, row: int) -> str:
         return self._describe(row, field)
@@ -173,20 +199,15 @@ def _is_text_list(value: Any) -> bool:
     return isinstance(value, list) and (not value or isinstance(value[0], str | bytes) or _is_text_list(value[0]))
 
 
-def _is_mask(name: Any, columns: Mapping[Any, Any]) -> bool:
-    """A window's mask has a fixed length, and needs no length of its own."""
-    if not (isinstance(name, str) and name.endswith("_mask") and name.removesuffix("_mask") in columns):
-        return False
-    column = columns[name]
-    return not isinstance(column, Stacked) and all(
-        isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape == column[0].shape for mask in column
-    )
-
-
-def _is_registered(torch: Any, value: Any) -> bool:
+def _is_registered(kind: type) -> bool:
     """Whether the user has told default_collate how to collate this type."""
-    known = torch.utils.data._utils.collate.default_collate_fn_map
-    return not isinstance(value, _NUMPY | str | bytes) and any(isinstance(value, kind) for kind in known)
+    if (torch := sys.modules.get("torch")) is None or kind is torch.Tensor:
+        return False
+    collate = torch.utils.data._utils.collate
+    return any(
+        function.__module__ != collate.__name__ and known is not torch.Tensor and issubclass(kind, known)
+        for known, function in collate.default_collate_fn_map.items()
+    )
 
 
 def _as_numbers(value: Any) -> Any:
@@ -206,7 +227,6 @@ def _check_dtypes(arrays: Sequence[Any], describe: stacking.Describe) -> None:
         raise DataError(describe(odd), cause, "Give the field a dtype= that holds both")
 
 
-def _check_alike(alike: list[bool], what: str, describe: stacking.Describe) -> None:
-    if not all(alike):
-        cause = f"it differs from {describe(0)} in its {what}"
-        raise DataError(describe(alike.index(False)), cause, "Make them alike, or pass a collate_fn")
+def _refuse_unlike(alike: list[bool], what: str, describe: stacking.Describe) -> NoReturn:
+    cause = f"it differs from {describe(0)} in its {what}"
+    raise DataError(describe(alike.index(False)), cause, "Make them alike, or pass a collate_fn") from None

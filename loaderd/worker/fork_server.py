@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import time
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
@@ -17,9 +18,13 @@ from loaderd.worker.lifetime import die_with_parent
 from loaderd.worker.process import Worker
 from loaderd.worker.user_code import UserCode, limit_threads, reopen
 
+STOP_SIGNAL = signal.SIGRTMIN  # SIGTERM's handler would be inherited by the processes that user code starts
+STOP_GRACE_S = 1.0  # for a worker to finish its batch when the pass has ended
+
 
 def serve_declarations(fd: int, roots: list[str]) -> None:
     """The entry of the clean process that a daemon launches."""
+    die_with_parent(os.getppid())
     confine(roots)
     _serve(Channel.inherit(fd), None, {})
     os._exit(0)
@@ -31,7 +36,7 @@ def serve_user_code(connection: socket.socket, code: UserCode, offsets: dict[int
     os.setsid()  # Ctrl-C is for the trainer to handle
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
+        if callable(signal.getsignal(number)) or number in (signal.SIGTERM, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
     multiprocessing.current_process().daemon = False  # or it could have no children
     limit_threads()
@@ -54,13 +59,27 @@ def _serve(channel: Channel, code: UserCode | None, offsets: dict[int, int]) -> 
                     elif isinstance(message, Reap):
                         channel.send(Reaped(message.pid, _end([workers.pop(message.pid)])[0]))
     finally:
+        if code is not None:
+            _ask_to_stop(list(workers.values()))
         _end(list(workers.values()))
 
 
 def _work(fd: int, number: int, code: UserCode | None, offsets: dict[int, int], parent: int) -> None:
     die_with_parent(parent)
     reopen(offsets)
-    Worker(Channel.inherit(fd), number, code).run()
+    worker = Worker(Channel.inherit(fd), number, code)
+    signal.signal(STOP_SIGNAL, lambda *_: worker.stop())
+    worker.run()
+
+
+def _ask_to_stop(workers: list[BaseProcess]) -> None:
+    """Killed at once, they could keep a lock of the user's for ever, or lose what they have put on a queue."""
+    for worker in workers:
+        if worker.pid is not None and worker.is_alive():
+            os.kill(worker.pid, STOP_SIGNAL)
+    deadline = time.monotonic() + STOP_GRACE_S
+    for worker in workers:
+        worker.join(max(0, deadline - time.monotonic()))
 
 
 def _end(workers: list[BaseProcess]) -> list[int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import resource
 import time
-from typing import Any
 
 from loaderd.protocol.job import Report
 
@@ -13,24 +12,33 @@ _BLOCK_BYTES = 512  # the unit of ru_inblock
 
 class Meter:
     def __init__(self) -> None:
-        self.skipped: list[tuple[Any, str]] = []
+        self.skipped: list[tuple[int | str, str]] = []
         self.warnings: list[tuple[str, str]] = []
-        self._disk_s = self._decode_s = self._transform_s = 0.0
+        self._disk_s = self._copy_s = self._decode_s = self._transform_s = 0.0
         self._blocks = 0
+        self.is_substitute = False
         self.resume()
 
     def resume(self) -> None:
         """The time since the last charge belongs to another batch."""
         self._time, self._usage = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD)
 
-    def skip(self, index: Any, reason: str) -> None:
-        self.skipped.append((index if isinstance(index, int) else repr(index), reason))
+    def skip(self, sample: int | str, reason: str) -> None:
+        self.skipped.append((sample, reason))
+
+    def substitute(self, sample: int | str) -> None:
+        self.is_substitute = True
+        self.warnings.append(("", f"every sample of a batch was skipped, so sample {sample} is a substitute for them"))
+
+    def forget_samples(self) -> None:
+        """The batch is begun again."""
+        self.skipped, self.warnings, self.is_substitute = [], [], False
 
     def charge_reading(self, *, decoded: bool) -> None:
-        """Plain ranges are all reading. Where a library decoded, only the time asleep is."""
         wall, asleep, _ = self._lap()
-        self._disk_s += asleep if decoded else wall
+        self._disk_s += asleep
         self._decode_s += wall - asleep if decoded else 0
+        self._copy_s += 0 if decoded else wall - asleep
 
     def charge_user_code(self) -> None:
         wall, asleep, read_storage = self._lap()
@@ -41,14 +49,21 @@ class Meter:
         self._decode_s += self._lap()[0]
 
     def report(self, samples: int, bytes_used: int, *, is_exhausted: bool = False) -> Report:
-        seconds = self._disk_s, self._decode_s, self._transform_s
+        # Reading plain ranges is the disk's doing only if it had to fetch some; else it is a copy from memory.
+        if self._blocks:
+            seconds = self._disk_s + self._copy_s, self._decode_s, self._transform_s
+        else:
+            seconds = self._disk_s, self._decode_s + self._copy_s, self._transform_s
         bytes_read = self._blocks * _BLOCK_BYTES
-        return Report(samples, *seconds, bytes_read, bytes_used, self.skipped, self.warnings, is_exhausted)
+        outcome = self.skipped, self.warnings, is_exhausted, self.is_substitute
+        return Report(samples, *seconds, bytes_read, bytes_used, *outcome)
 
     def _lap(self) -> tuple[float, float, bool]:
         began, before = self._time, self._usage
         self.resume()
         wall, after = self._time - began, self._usage
+        if after.ru_nvcsw == before.ru_nvcsw and after.ru_inblock == before.ru_inblock:
+            return wall, 0.0, False
         cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
         slept, preempted = after.ru_nvcsw - before.ru_nvcsw, after.ru_nivcsw - before.ru_nivcsw
         self._blocks += after.ru_inblock - before.ru_inblock

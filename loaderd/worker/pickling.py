@@ -13,13 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.protocol.dtypes import is_number, native
+from loaderd.protocol.dtypes import is_number
 from loaderd.protocol.errors import LoaderError
 from loaderd.protocol.parcel import Placed, portable
 from loaderd.worker import stacking
 from loaderd.worker.sinks import SlotSink
 
 INLINE_ARRAY_BYTES = 1024  # a smaller NumPy array is quicker to pickle than to place
+_CUDA_ADVICE = (
+    "CUDA cannot be used in a forked worker. Return CPU data and let the Loader's device= move it, "
+    "or pass multiprocessing_context='spawn' or num_workers=0."
+)
 
 
 @portable
@@ -34,13 +38,19 @@ class Pickled:
     @staticmethod
     def of(batch: Any, sink: SlotSink) -> Pickled:
         pickler = _Pickler(stream := io.BytesIO(), sink)
-        pickler.dump(batch)
+        try:
+            pickler.dump(batch)
+        except Exception as error:
+            error.add_note("Raised by pickling a batch, which is how all but its arrays leave a worker.")
+            raise
         return Pickled(stream.getvalue(), pickler.arrays)
 
     @staticmethod
     def of_error(error: Exception) -> Pickled:
         """The exception as its own type. Many cannot be rebuilt from their args, so each way is tried here first."""
         notes = getattr(error, "__notes__", [])
+        if "CUDA" in str(error) and ("fork" in str(error) or "initialization" in str(error)):
+            notes = [*notes, _CUDA_ADVICE]
         error.__notes__ = []
         notes = [*notes, "In the worker:\n" + "".join(traceback.format_exception(error)).rstrip()]
         bare = _Call(_bare_error, type(error), error.args, vars(error))
@@ -72,21 +82,24 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and not _is_importable(value):
             return _inherited_class, (id(value), value.__qualname__)
+        if stacking.is_packed_sequence(value):
+            return _packed_sequence, (value.data, value.batch_sizes.tolist(), *value[2:])
         if (placed := self._placed(value)) is None:
             return NotImplemented
         self.arrays.append(placed)
         return _array, (len(self.arrays) - 1,)
 
-    def _placed(self, value: object) -> Placed | None:
+    def _placed(self, value: Any) -> Any:
         if isinstance(value, Placed):
             return value
         if self._sink is None:
             return None
         if type(value) is np.ndarray and is_number(value.dtype) and value.nbytes > INLINE_ARRAY_BYTES:
-            return dataclasses.replace(_place(value, self._sink), stays_numpy=True)
+            return dataclasses.replace(stacking.place(value, self._sink).handle, stays_numpy=True)
         if stacking.is_plain_tensor(value):
-            placed = _place(stacking.tensor_bits(value), self._sink)
-            return dataclasses.replace(placed, bits_of=stacking.tensor_only_name(value))
+            placed, out = stacking.allocate_like(value, tuple(value.shape), self._sink)
+            out[...] = stacking.tensor_bits(value)
+            return placed
         return None
 
 
@@ -107,10 +120,10 @@ class _Call:
         return self._reduced
 
 
-def _place(array: np.ndarray, sink: SlotSink) -> Placed:
-    placed = sink.writer.place(native(array.dtype), array.shape)
-    sink.writer.view(placed)[...] = array
-    return placed
+def _packed_sequence(data: Any, batch_sizes: list[int], *indices: Any) -> Any:
+    """Its sizes must stay on the CPU, wherever the batch's tensors are moved."""
+    torch = sys.modules["torch"]
+    return torch.nn.utils.rnn.PackedSequence(data, torch.tensor(batch_sizes), *indices)
 
 
 def _array(number: int) -> Any:

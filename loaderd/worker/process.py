@@ -12,7 +12,7 @@ import numpy as np
 
 from loaderd.protocol.channel import Channel, closing_fd
 from loaderd.protocol.errors import error_to_wire
-from loaderd.protocol.job import Report, Request, Settings
+from loaderd.protocol.job import Report, Request
 from loaderd.protocol.memory import create_memfd, map_file
 from loaderd.protocol.messages import Done, Forget, Message, Reading, Refused, Resolve, Serve, Started, Task
 from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
@@ -32,7 +32,6 @@ _NO_MEMORY = np.zeros(0, np.uint8)
 
 @dataclass
 class _Job:
-    settings: Settings
     maker: BatchMaker
     slots: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # each with the serial of its memory
 
@@ -40,11 +39,11 @@ class _Job:
 class Worker:
     def __init__(self, channel: Channel, number: int, code: UserCode | None) -> None:
         self._channel, self._number, self._code = channel, number, code
-        self._files = OpenFiles()
-        self._jobs: dict[int, _Job] = {}
-        self._queue: deque[tuple[Task, Plan | Exception]] = deque()
+        self._files = OpenFiles(may_map=True)
+        self._jobs: dict[int, _Job | Exception] = {}  # an error, if its settings were unusable
+        self._queue: deque[tuple[Task, tuple[_Job, Plan] | Exception]] = deque()
         self._growth: Growth | None = None
-        self._is_retiring = False
+        self._is_retiring = self._is_filling = self._is_stopping = False
 
     def run(self) -> None:
         with suppress(EOFError, ConnectionError):
@@ -53,42 +52,60 @@ class Worker:
                 try:
                     message, fd = self._channel.receive(wait=not self._queue)
                 except BlockingIOError:
+                    self._is_filling = True
                     self._fill(*self._queue.popleft())
+                    self._is_filling = False
+                    if self._is_stopping:
+                        return
                     continue
                 with closing_fd(fd):
                     self._handle(message, fd)
             while True:  # leaving with tasks unread would reset the connection, and could lose the last reply
                 self._channel.receive()
 
+    def stop(self) -> None:
+        """For a signal handler. User code is not interrupted: it may hold a lock that the trainer shares."""
+        self._is_stopping = True
+        if not self._is_filling:
+            raise SystemExit
+
     def _handle(self, message: Message, fd: int | None) -> None:
         match message:
             case Task():
                 self._queue.append((message, self._plan(message, fd)))
             case Serve():
-                settings = from_parcel_bytes(message.settings)
-                index = None if fd is None else read_parcel(map_file(fd))
-                self._jobs[message.job] = _Job(
-                    settings, BatchMaker(settings, index, self._code, self._files, self._number)
-                )
-                if self._code and settings.max_growth:
-                    self._growth = Growth(settings.max_growth)
+                self._jobs[message.job] = self._open_job(message, fd)
             case Forget():
                 del self._jobs[message.job]
                 self._files.close()
             case Resolve() if fd is not None:
                 resolve(self._channel, fd, careful=message.careful)
 
-    def _plan(self, task: Task, slot_fd: int | None) -> Plan | Exception:
-        job = self._jobs[task.job]
+    def _open_job(self, serve: Serve, index_fd: int | None) -> _Job | Exception:
+        try:
+            settings = from_parcel_bytes(serve.settings)
+            index = None if index_fd is None else read_parcel(map_file(index_fd))
+            if self._code and settings.max_growth:
+                self._growth = Growth(settings.max_growth)
+            return _Job(BatchMaker(settings, index, self._code, self._files, self._number))
+        except Exception as error:
+            return error  # other jobs' batches depend on this worker
+
+    def _plan(self, task: Task, slot_fd: int | None) -> tuple[_Job, Plan] | Exception:
+        if isinstance(job := self._jobs[task.job], Exception):
+            return job
         try:
             if job.slots.get(task.slot, (None,))[0] != task.serial:
                 job.slots[task.slot] = task.serial, _NO_MEMORY if slot_fd is None else map_file(slot_fd, writable=True)
-            return job.maker.supply.plan(Request.from_bytes(task.request), read_ahead=not task.careful)
+            return job, job.maker.supply.plan(Request.from_bytes(task.request), read_ahead=not task.careful)
         except Exception as error:
             return error  # tasks are answered in order
 
-    def _fill(self, task: Task, plan: Plan | Exception) -> None:
-        job, replacement = self._jobs[task.job], list[int]()
+    def _fill(self, task: Task, planned: tuple[_Job, Plan] | Exception) -> None:
+        if isinstance(planned, Exception):
+            self._channel.send(Refused(error_to_wire(planned)))
+            return
+        (job, plan), replacement = planned, list[int]()
 
         def enlarge(size: int) -> np.ndarray:
             while replacement:
@@ -97,8 +114,6 @@ class Worker:
             return map_file(replacement[0], writable=True)
 
         try:
-            if isinstance(plan, Exception):
-                raise plan
             writer = ParcelWriter(job.slots[task.slot][1], enlarge)
             report = self._write(job, task, plan, writer)
         except Exception as error:
@@ -119,11 +134,11 @@ class Worker:
         else:
             try:
                 batch, report = job.maker.make(plan, sink, announce)
-                batch = Pickled.of(batch, sink)
+                batch, report = Pickled.of(batch, sink), report._replace(bytes_used=sink.nbytes)
             except Exception as error:
                 batch, report = Pickled.of_error(error), plan.meter.report(0, 0)
             self._watch_growth(report, self._code)
-            for stream in (sys.stdout, sys.stderr):  # workers end by SIGKILL, which would lose the user's prints
+            for stream in (sys.stdout, sys.stderr):  # a worker that is killed would lose the user's prints
                 with suppress(AttributeError, OSError, ValueError):
                     stream.flush()
         writer.finish([batch, list(report)])

@@ -2,104 +2,233 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 
+from loaderd.order.epoch import Purpose
+from loaderd.order.permutation import derive
+from loaderd.protocol.job import Request
+
 # Seeding costs more than a tiny sample does. A generator that this many samples left alone is only watched.
-TRIAL_SAMPLES = 64
-_WATCH_SEED = 0
+TRIAL_SAMPLES = 16
+# NumPy and torch use 32 bits of a seed. Steps of an odd size give 2**32 positions in a row different ones.
+_SEED_STEP = 0x9E3779B97F4A7C15
+_Result = TypeVar("_Result")
 
 
-class _Generator(NamedTuple):
-    seed: Callable[[int], object]
-    mark: Callable[[], object]  # differs once the generator has been used; may itself use it
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
+class Stage(IntEnum):
+    SAMPLE = 0
+    GETITEMS = 1
+    COLLATE = 2
+    WORKER = 3
 
 
-def _generators() -> list[_Generator]:
-    found = [
-        _Generator(random.seed, random.random, random.getstate, random.setstate),
-        # One 32-bit word would give two of 100,000 samples the same stream.
-        _Generator(
-            lambda seed: np.random.seed([seed >> 32, seed & 0xFFFFFFFF]),
-            np.random.random,
-            np.random.get_state,
-            np.random.set_state,
-        ),
-    ]
-    if torch := sys.modules.get("torch"):
-        own = torch.default_generator
-        found.append(_Generator(own.manual_seed, lambda: torch.rand(2).tolist(), own.get_state, own.set_state))
-    return found
+def seed_at(request: Request, stage: Stage, position: int) -> int:
+    return (_first_seed(request.order.seed, request.epoch, stage) + position * _SEED_STEP) % 2**63
+
+
+def worker_seed(request: Request, rank: int, worker: int) -> int:
+    """As under DataLoader, `seed - id` is the same in all workers: iterables use it to agree on a shuffle."""
+    return seed_at(request, Stage.WORKER, rank) + worker
+
+
+def seed_all(seed: int) -> None:
+    for generator in _generators():
+        generator.seed(seed)
 
 
 class Seeder:
-    """Seeds the generators that user code draws from. If it draws from another after all, the batch must be redone."""
+    """Seeds the generators that user code draws from. If it draws from another after all, the batch is made again."""
 
-    def __init__(self, *, may_redo: bool) -> None:
-        """What cannot be redone is a stream, which `seed_all` seeds once."""
+    def __init__(self, *, in_caller: bool) -> None:
+        """The caller's model draws from the same generators, and must not notice."""
+        self._in_caller = in_caller
         self._all = _generators()
-        self._seeded = list(self._all) if may_redo else []
-        self._on_trial = list(self._seeded)
-        self._may_redo = may_redo
-        self._own_states: list[Any] = []  # only a stream carries random state from batch to batch
-        self._trials = 0
-        self._watched: dict[_Generator, object] = {}  # each with its mark when unused
+        self._used: list[_Generator] = []
+        self._watched: dict[_Generator, object] = {}  # the others, each as it was last seen
+        self._trials_left = TRIAL_SAMPLES
 
-    def seed_all(self, seed: int) -> None:
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._used or self._trials_left)
+
+    def seed(self, seed: int) -> None:
+        """For the user code that runs next, inside `run`."""
+        if not self._trials_left:
+            for generator in self._used:
+                generator.seed(seed)
+            return
+        self._trials_left -= 1
+        self._notice_use()
         for generator in self._all:
             generator.seed(seed)
+        self._watch()
 
-    def run(self, seed: int, function: Callable[[Any], Any], argument: Any) -> Any:
-        for generator in self._seeded:
-            generator.seed(seed)
-        result = function(argument)
-        if self._on_trial:
-            self._on_trial = [generator for generator in self._on_trial if _is_unused(generator, seed)]
-            self._trials += 1
-        return result
+    def run(self, make: Callable[[], _Result]) -> _Result:
+        """`make()`, from a call in which every generator that it drew from had been seeded."""
+        self._watch()
+        if not self._in_caller:
+            return self._until_sound(make)
+        callers = {generator: generator.state(self._watched.get(generator)) for generator in self._all}
+        seeds_all = bool(self._trials_left)
+        try:
+            return self._until_sound(make)
+        finally:
+            for generator in callers if seeds_all else callers.keys() & self._used:
+                generator.restore(callers[generator])
 
-    def begin_batch(self) -> None:
-        if self._on_trial and self._trials >= TRIAL_SAMPLES:
-            for generator in self._on_trial:
-                generator.seed(_WATCH_SEED)
-                self._watched[generator] = generator.mark()
-                self._seeded.remove(generator)
-            self._on_trial = []
-        for generator in self._watched:
-            generator.seed(_WATCH_SEED)
+    def _until_sound(self, make: Callable[[], _Result]) -> _Result:
+        while True:
+            try:
+                result = make()
+            except Exception:
+                if self._was_sound():
+                    raise
+            else:
+                if self._was_sound():
+                    return result
 
-    def was_sound(self) -> bool:
-        """Whether every generator that the batch drew from had been seeded for it. If not, it is from now on."""
-        used = [generator for generator, unused in self._watched.items() if generator.mark() != unused]
+    def _was_sound(self) -> bool:
+        imported = _generators()[len(self._all) :]  # user code may be the first to import torch
+        self._all += imported
+        self._used += imported
+        return (not self._notice_use() or self._trials_left > 0) and not imported
+
+    def _watch(self) -> None:
+        self._watched = {generator: generator.peek() for generator in self._all if generator not in self._used}
+
+    def _notice_use(self) -> bool:
+        used = [generator for generator, seen in self._watched.items() if generator.peek() != seen]
         for generator in used:
             del self._watched[generator]
-            self._seeded.append(generator)
-        return not used
+            self._used.append(generator)
+        return bool(used)
 
-    @contextmanager
-    def apart(self) -> Iterator[None]:
-        """For the caller's process, whose model draws from the same generators and must not notice."""
-        callers = self._swap(self._own_states)
+
+class StreamSeeder(Seeder):
+    """An iterable is seeded once a pass: it cannot be redone, and seeding it again could break its sharding."""
+
+    def __init__(self, *, in_caller: bool) -> None:
+        super().__init__(in_caller=in_caller)
+        self._trials_left = 0
+        self._own: dict[_Generator, Any] = {}
+
+    def run(self, make: Callable[[], _Result]) -> _Result:
+        if not self._in_caller:
+            return make()
+        callers = _swap_states(self._own)
         try:
-            yield
+            return make()
         finally:
-            self._own_states = self._swap(callers, keep=not self._may_redo)
-
-    def _swap(self, states: list[Any], keep: bool = True) -> list[Any]:
-        replaced = [generator.get_state() for generator in self._all] if keep else []
-        for generator, state in zip(self._all, states, strict=False):
-            generator.set_state(state)
-        return replaced
+            self._own = _swap_states(callers)
 
 
-def _is_unused(generator: _Generator, seed: int) -> bool:
-    mark = generator.mark()
-    generator.seed(seed)
-    return generator.mark() == mark
+class _Generator(ABC):
+    """One library's global generator."""
+
+    def __init__(self) -> None:
+        self._state_of = lru_cache(maxsize=2)(lambda seen: self._read_state())
+
+    def state(self, seen: object = None) -> Any:
+        """Reading one is slow, and mostly it is unchanged. `seen` is a current `peek`."""
+        return self._state_of(self.peek() if seen is None else seen)
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def peek(self) -> object:
+        """Something cheap that differs whenever the state does."""
+
+    @abstractmethod
+    def restore(self, state: Any) -> None: ...
+
+    @abstractmethod
+    def _read_state(self) -> Any: ...
+
+
+class _Python(_Generator):
+    _own: Any = random.seed.__self__  # type: ignore[attr-defined]
+
+    def seed(self, seed: int) -> None:
+        random.seed(seed)
+
+    def peek(self) -> object:
+        return _body_of(self._own).raw, self._own.gauss_next
+
+    def restore(self, state: Any) -> None:
+        random.setstate(state)
+
+    def _read_state(self) -> Any:
+        return random.getstate()
+
+
+class _NumPy(_Generator):
+    _own: Any = np.random.normal.__self__  # type: ignore[attr-defined]
+
+    def seed(self, seed: int) -> None:
+        np.random.seed(~seed & 0xFFFFFFFF)  # with torch's seed it would give torch's numbers
+
+    def peek(self) -> object:
+        return _body_of(self._own).raw, _body_of(np.random.get_bit_generator()).raw
+
+    def restore(self, state: Any) -> None:
+        np.random.set_state(state)
+
+    def _read_state(self) -> Any:
+        state: Any = np.random.get_state(legacy=False)
+        if state["bit_generator"] == "MT19937":
+            state["state"]["key"] = state["state"]["key"].tolist()  # which set_state reads 15 times as fast
+        return state
+
+
+class _Torch(_Generator):
+    @property
+    def _own(self) -> Any:
+        return sys.modules["torch"].default_generator
+
+    def seed(self, seed: int) -> None:
+        self._own.manual_seed(seed)
+
+    def peek(self) -> object:
+        return self._own.get_state().numpy().tobytes()
+
+    def restore(self, state: Any) -> None:
+        self._own.set_state(state)
+
+    def _read_state(self) -> Any:
+        return self._own.get_state()
+
+
+_PYTHON, _NUMPY, _TORCH = _Python(), _NumPy(), _Torch()
+
+
+def _generators() -> list[_Generator]:
+    return [_PYTHON, _NUMPY, _TORCH] if "torch" in sys.modules else [_PYTHON, _NUMPY]
+
+
+def _swap_states(states: dict[_Generator, Any]) -> dict[_Generator, Any]:
+    replaced = {generator: generator.state() for generator in _generators()}
+    for generator, state in states.items():
+        generator.restore(state)
+    return replaced
+
+
+@lru_cache(maxsize=8)
+def _body_of(value: object) -> ctypes.Array[ctypes.c_char]:
+    """An extension object's own memory, which is only ever compared. The cache keeps the object alive."""
+    header = object.__basicsize__
+    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)
+
+
+@lru_cache(maxsize=16)
+def _first_seed(seed: int, epoch: int, stage: Stage) -> int:
+    return int(derive(Purpose.USER_CODE, seed, epoch, stage)[0])

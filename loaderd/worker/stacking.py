@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,7 +13,8 @@ import numpy as np
 from loaderd.formats.values import CastError, cast
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, native
 from loaderd.protocol.errors import DataError
-from loaderd.worker.sinks import Sink, Stacked
+from loaderd.protocol.parcel import Placed
+from loaderd.worker.sinks import PrivateSink, Sink, Stacked
 
 Describe = Callable[[int], str]  # names the sample in a row of the batch
 
@@ -32,16 +34,26 @@ def stack_arrays(arrays: Sequence[Any], sink: Sink, describe: Describe) -> Stack
 def stack_tensors(tensors: Sequence[Any], sink: Sink, describe: Describe) -> Any:
     """Returns what stands for the result in the batch."""
     torch, first = sys.modules["torch"], tensors[0]
-    dtype = _numpy_dtypes().get(first.dtype)
     try:
-        if dtype is None or not is_plain_tensor(first) or len({tensor.dtype for tensor in tensors}) > 1:
-            return torch.stack(list(tensors))
-        stacked, out = sink.allocate(dtype, (len(tensors), *first.shape))
-        torch.stack(list(tensors), out=torch.from_numpy(out))
-    except RuntimeError:
-        check_shapes([tuple(tensor.shape) for tensor in tensors], describe)
+        if isinstance(sink, PrivateSink):  # torch's own memory is as good as the sink's
+            stacked = torch.stack(tensors)
+            sink.nbytes += stacked.numel() * stacked.itemsize
+            return stacked
+        if not is_plain_tensor(first) or len({tensor.dtype for tensor in tensors}) > 1:
+            return torch.stack(tensors)
+        placed, out = allocate_like(first, (len(tensors), *first.shape), sink)
+        torch.stack(tensors, out=torch.from_numpy(out).view(first.dtype))
+        return placed
+    except (RuntimeError, TypeError, AttributeError):
+        check_shapes([tuple(value.shape) if is_tensor(value) else type(value) for value in tensors], describe)
         raise
-    return stacked.handle
+
+
+def allocate_like(tensor: Any, shape: tuple[int, ...], sink: Sink) -> tuple[Placed, np.ndarray]:
+    """Room in a slot for values of a plain tensor's dtype; as integers, if only tensors have that."""
+    name = tensor_only_name(tensor)
+    stacked, out = sink.allocate(np.dtype(TENSOR_ONLY[name]) if name else _numpy_dtypes()[tensor.dtype], shape)
+    return dataclasses.replace(stacked.handle, bits_of=name) if name else stacked.handle, out
 
 
 def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: Describe) -> tuple[Stacked, Stacked]:
@@ -81,7 +93,7 @@ def fill_value(fill: Any, dtype: np.dtype) -> np.ndarray:
         raise ValueError(f"pad cannot be used: {error}. Give each field its own, as in pad={{'x': 0}}.") from None
 
 
-def check_shapes(shapes: Sequence[tuple[int, ...]], describe: Describe) -> None:
+def check_shapes(shapes: Sequence[object], describe: Describe) -> None:
     if shapes.count(shapes[0]) != len(shapes):
         odd, usual = odd_one_out(shapes)
         cause = f"its shape is {shapes[odd]}, but that of {describe(usual)} is {shapes[usual]}"
@@ -96,6 +108,10 @@ def odd_one_out(items: Sequence[Any]) -> tuple[int, int]:
 
 def is_tensor(value: Any) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
+
+
+def is_packed_sequence(value: Any) -> bool:
+    return (rnn := sys.modules.get("torch.nn.utils.rnn")) is not None and type(value) is rnn.PackedSequence
 
 
 def is_plain_tensor(value: Any) -> bool:

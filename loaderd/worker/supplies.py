@@ -7,22 +7,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from loaderd.index.model import Index
-from loaderd.order.epoch import Purpose
-from loaderd.order.permutation import derive
+from loaderd.index.model import FileTable, Index
 from loaderd.protocol.errors import examples
 from loaderd.protocol.job import Request
 from loaderd.worker.files import OpenFiles
 from loaderd.worker.meter import Meter
 from loaderd.worker.positions import Positions
 from loaderd.worker.reader import DatasetReader, Located
-from loaderd.worker.seeding import Seeder
+from loaderd.worker.seeding import Seeder, Stage, seed_all, seed_at, worker_seed
 from loaderd.worker.sinks import PrivateSink, Sink, Stacked
-from loaderd.worker.user_code import UserCode, call_explained
+from loaderd.worker.user_code import UserCode, explain
 
 
 @dataclass
@@ -36,6 +35,10 @@ class Plan:
 
 
 class Supply(ABC):
+    is_stream = False
+    reads_alike = True  # `together` is only a quicker way to what `reader` gives
+    masks: frozenset[str] = frozenset()  # the fields that say which part of a window is real
+
     @abstractmethod
     def plan(self, request: Request, *, read_ahead: bool) -> Plan: ...
 
@@ -43,8 +46,13 @@ class Supply(ABC):
     def together(self, plan: Plan) -> Sequence[Any] | None:
         """All of the plan's samples at once, where that is quicker or the only way."""
 
-    def one(self, plan: Plan, index: Any) -> Any:
+    def reader(self, plan: Plan) -> Callable[[Any], Any]:
+        """The function from an index to its sample."""
         raise NotImplementedError
+
+    def identify(self, index: Any) -> int | str:
+        """What the statistics call this sample."""
+        return int(index) if isinstance(index, Integral) else str(index)
 
     def describe(self, index: Any, name: str = "") -> str:
         return f"sample {index!r}" + f", field '{name}'" * bool(name)
@@ -54,6 +62,8 @@ class Declared(Supply):
     def __init__(self, index: Index, files: OpenFiles, names: list[str] | None) -> None:
         self._reader = DatasetReader(index, files, names)
         self._count, self._positions = index.summary.count, Positions(may_unpickle=False)
+        tables = index.parts[0].fields.items()
+        self.masks = frozenset(f"{name}_mask" for name, of in tables if isinstance(of, FileTable) and of.spec.masked)
 
     def plan(self, request: Request, *, read_ahead: bool) -> Plan:
         meter, indices = Meter(), self._checked(self._positions.indices(request))
@@ -77,10 +87,14 @@ class Declared(Supply):
         listed = [column.handle if isinstance(column, Stacked) else column for column in columns.values()]
         return [dict(zip(columns, values, strict=True)) for values in zip(*listed, strict=True)]
 
-    def one(self, plan: Plan, index: int) -> Any:
-        sample = self._reader.sample(index, plan.request.order.seed, plan.request.epoch)
-        plan.meter.charge_reading(decoded=self._reader.used_library())
-        return sample
+    def reader(self, plan: Plan) -> Callable[[Any], Any]:
+        def read(index: int) -> Any:
+            plan.meter.charge_user_code()
+            sample = self._reader.sample(index, plan.request.order.seed, plan.request.epoch)
+            plan.meter.charge_reading(decoded=self._reader.used_library())
+            return sample
+
+        return read
 
     def describe(self, index: int, name: str = "") -> str:
         return self._reader.describe(index, name)
@@ -95,33 +109,38 @@ class Declared(Supply):
 
 
 class Mapped(Supply):
-    def __init__(self, code: UserCode, seeder: Seeder, *, batched: bool) -> None:
-        self._dataset, self._seeder, self._positions = code.dataset, seeder, Positions(may_unpickle=True)
-        self._get_many = _batch_getter(code.dataset) if batched else None
+    def __init__(self, dataset: Any, seeder: Seeder, *, batched: bool) -> None:
+        self._dataset, self._seeder, self._positions = dataset, seeder, Positions(may_unpickle=True)
+        self._get_many = _batch_getter(dataset) if batched else None
+        self.reads_alike = self._get_many is None
 
     def plan(self, request: Request, *, read_ahead: bool) -> Plan:
         indices = self._positions.indices(request)
         return Plan(request, indices if isinstance(indices, list) else indices.tolist())
 
     def together(self, plan: Plan) -> Sequence[Any] | None:
-        if (get_many := self._get_many) is None:
+        if self._get_many is None:
             return None
+        self._seeder.seed(seed_at(plan.request, Stage.GETITEMS, plan.request.start))
+        try:
+            return self._get_many(plan.indices.copy())
+        except Exception as error:
+            explain(error, f"__getitems__ for {name_batch(plan.indices)}")
+            raise
 
-        def get(indices: list[Any]) -> Any:
-            return call_explained(get_many, indices, lambda: f"__getitems__ for {name_batch(indices)}")
-
-        samples: Sequence[Any] = self._seeder.run(batch_seed(plan.request, "getitems"), get, plan.indices)
-        return samples
-
-    def one(self, plan: Plan, index: Any) -> Any:
-        return self._dataset[index]
+    def reader(self, plan: Plan) -> Callable[[Any], Any]:
+        read: Callable[[Any], Any] = self._dataset.__getitem__
+        return read
 
 
 class Streamed(Supply):
-    """A request's positions count this worker's own samples. It is seeded once: reseeding could break its sharding."""
+    """A request's positions count this worker's own samples."""
 
-    def __init__(self, code: UserCode, seeder: Seeder, worker: int) -> None:
-        self._code, self._seeder, self._worker = code, seeder, worker
+    is_stream = True
+
+    def __init__(self, code: UserCode, worker: int | None) -> None:
+        self._code, self._worker = code, worker or 0
+        self._is_seeded = worker is not None  # a worker's start does it, and worker_init_fn may then seed anew
         self._stream: Iterator[Any] = iter(())
         self._epoch: tuple[int, int] | None = None
         self._drawn = 0
@@ -130,50 +149,51 @@ class Streamed(Supply):
         return Plan(request, list(request.positions))
 
     def together(self, plan: Plan) -> Sequence[Any]:
-        request = plan.request
-        samples: list[Any] = call_explained(
-            self._draw, request, lambda: f"the iterable, for {self.describe(self._drawn)}"
-        )
-        return [] if self._code.drop_last and len(samples) < len(request.positions) else samples
+        """Shortens the plan to the samples that there are."""
+        try:
+            samples = self._draw(plan.request)
+        except Exception as error:
+            failed, self._drawn = self._drawn, plan.request.stop  # an iterator that can go on must lose no more
+            explain(error, f"the iterable, for {self.describe(failed)}")
+            raise
+        if self._code.drop_last and len(samples) < len(plan.indices):
+            samples.clear()
+        del plan.indices[len(samples) :]
+        return samples
+
+    def identify(self, index: Any) -> int | str:
+        return int(index) if self._code.workers <= 1 else f"{index} of worker {self._worker}"
 
     def describe(self, index: Any, name: str = "") -> str:
-        return f"{super().describe(index, name)} of worker {self._worker}"
+        return f"sample {self.identify(index)}" + f", field '{name}'" * bool(name)
 
     def _draw(self, request: Request) -> list[Any]:
         if self._epoch != (request.order.seed, request.epoch) or request.start < self._drawn or not request.start:
-            self._seeder.seed_all(worker_seed(request, self._code.rank, self._worker))
-            self._epoch, self._drawn = (request.order.seed, request.epoch), 0
-            self._stream = self._code.stream()
-        samples = []
-        for sample in islice(self._stream, request.stop - self._drawn):
-            if self._drawn >= request.start:
-                samples.append(sample)
+            self._restart(request)
+        for _ in islice(self._stream, request.start - self._drawn):
             self._drawn += 1
+        samples: list[Any] = []
+        try:
+            samples.extend(islice(self._stream, len(request.positions) if self._drawn == request.start else 0))
+        finally:
+            self._drawn += len(samples)
         if self._drawn < request.stop:
             self._stream = iter(())  # some iterators start again when they are asked after their end
         return samples
 
-
-def sample_seeds(request: Request) -> list[int]:
-    base = derive(Purpose.USER_CODE, request.order.seed, request.epoch, 0)
-    seeds: list[int] = derive(base, np.arange(request.start, request.stop, request.step)).tolist()
-    return seeds
-
-
-def batch_seed(request: Request, stage: str) -> int:
-    stream = 1 + ("getitems", "collate").index(stage)
-    return int(derive(Purpose.USER_CODE, request.order.seed, request.epoch, stream, request.start)[0])
-
-
-def worker_seed(request: Request, rank: int, worker: int) -> int:
-    return int(derive(Purpose.USER_CODE, request.order.seed, request.epoch, 3, rank, worker)[0]) >> 1
+    def _restart(self, request: Request) -> None:
+        if not self._is_seeded:
+            seed_all(worker_seed(request, self._code.rank, self._worker))
+        self._epoch, self._drawn, self._is_seeded = (request.order.seed, request.epoch), 0, False
+        self._stream = iter(())  # if the next line raises, the last pass's samples must not go on
+        self._stream = self._code.stream()
 
 
 def name_batch(indices: Sequence[Any]) -> str:
     return f"the samples {examples(map(repr, indices), len(indices))}"
 
 
-def _batch_getter(dataset: Any) -> Callable[[list[Any]], Any] | None:
+def _batch_getter(dataset: Any) -> Callable[[list[Any]], Sequence[Any]] | None:
     """torch's Subset always has `__getitems__`, but mostly just loops, which would hide the samples from seeding."""
     inner, torch = dataset, sys.modules.get("torch")
     while torch and getattr(type(inner), "__getitems__", None) is torch.utils.data.Subset.__getitems__:

@@ -13,11 +13,6 @@ from typing import Any, Literal
 
 from threadpoolctl import threadpool_limits
 
-_CUDA_ADVICE = (
-    "CUDA cannot be used in a forked worker. Return CPU data and let the Loader's device= move it, "
-    "or pass multiprocessing_context='spawn' or num_workers=0."
-)
-
 
 @dataclass(frozen=True)
 class UserCode:
@@ -49,7 +44,11 @@ class UserCode:
                 id=number, num_workers=self.workers, seed=seed, dataset=self.dataset
             )
         if self.worker_init_fn is not None:
-            call_explained(self.worker_init_fn, number, lambda: f"worker_init_fn in worker {number}")
+            try:
+                self.worker_init_fn(number)
+            except Exception as error:
+                explain(error, f"worker_init_fn in worker {number}")
+                raise
 
 
 def limit_threads() -> None:
@@ -59,7 +58,9 @@ def limit_threads() -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
         # In a worker, default_collate would stack into /dev/shm, which is small in containers and of no use here.
-        torch.utils.data._utils.collate.default_collate_fn_map[torch.Tensor] = lambda batch, **_: torch.stack(batch)
+        collate = torch.utils.data._utils.collate
+        if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
+            collate.default_collate_fn_map[torch.Tensor] = lambda batch, **_: torch.stack(batch)
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)
 
@@ -84,18 +85,8 @@ def reopen(offsets: dict[int, int]) -> None:
             os.close(own)
 
 
-def call_explained(function: Callable[[Any], Any], argument: Any, what: Callable[[], str]) -> Any:
-    try:
-        return function(argument)
-    except Exception as error:
-        explain(error, what())
-        raise
-
-
 def explain(error: Exception, what: str) -> None:
     """Say on an exception which work it came from."""
     error.add_note(f"Raised by {what}.")
-    if "CUDA" in str(error) and ("fork" in str(error) or "initialization" in str(error)):
-        error.add_note(_CUDA_ADVICE)
     if isinstance(error, StopIteration):  # it would end the caller's loop as if the epoch were over
         raise RuntimeError(f"{what} raised StopIteration") from error
