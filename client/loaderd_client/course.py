@@ -106,6 +106,10 @@ class Course:
     def set_epoch(self, epoch: int) -> None:
         self._start_at(self._next_start if epoch == self._next_start.epoch else Position(epoch, 0))
 
+    def skip_to(self, epoch: int, batches: int) -> None:
+        cursor = self.plan.cursor_after(batches)
+        self._start_at(Position(epoch, min(cursor, self.order().size) if isinstance(self.plan, Dealing) else cursor))
+
     def state(self) -> State:
         order, summary = self.order(), (self._feed or self.open_feed()).summary
         return State(

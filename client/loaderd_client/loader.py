@@ -123,9 +123,16 @@ class Loader:
         """The user's sampler; otherwise an object with `set_epoch`, which training loops call on it."""
         return _EpochSetter(self) if self._sampler is None else self._sampler
 
-    def set_epoch(self, epoch: int) -> None:
-        """The epoch of the next pass. A loaded position in that very epoch is kept."""
-        self._course.set_epoch(epoch := whole("epoch", epoch, least=0))
+    def set_epoch(self, epoch: int, *, skip_batches: int | None = None) -> None:
+        """The epoch of the next pass. A loaded position in that very epoch is kept.
+
+        `skip_batches` is for trainers that resume from a count of steps: the pass begins after that many batches.
+        """
+        epoch = whole("epoch", epoch, least=0)
+        if skip_batches is None:
+            self._course.set_epoch(epoch)
+        else:
+            self._course.skip_to(epoch, whole("skip_batches", skip_batches, least=0))
         self._course.plan.set_sampler_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:

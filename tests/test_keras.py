@@ -1,0 +1,197 @@
+"""ld.keras, by the samples that reach a real model. `make test-integrations` runs this file on every backend."""
+
+import keras
+import numpy as np
+import pytest
+
+import loaderd as ld
+from support import numbered
+
+pytestmark = pytest.mark.filterwarnings(
+    "error:Keras takes fewer", "ignore:Your input ran out", "ignore:__array__ implementation:DeprecationWarning"
+)
+
+COUNT, BATCH, STEPS = 22, 4, 6
+EVERY_SAMPLE_ONCE = [1] * COUNT
+
+
+class Tally(keras.metrics.Metric):
+    """Each target's total weight in an epoch, and the place at which it came. It works in compiled graphs too."""
+
+    def __init__(self):
+        super().__init__()
+        self.totals, self.places = (self.add_variable((COUNT,), "zeros") for _ in range(2))
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        seen = keras.ops.one_hot(keras.ops.cast(keras.ops.reshape(y_true, (-1,)), "int32"), COUNT)
+        places = keras.ops.sum(self.totals) + keras.ops.cumsum(keras.ops.sum(seen, axis=1))
+        weights = 1.0 if sample_weight is None else keras.ops.reshape(sample_weight, (-1, 1))
+        self.places.assign_add(keras.ops.sum(seen * keras.ops.reshape(places, (-1, 1)), axis=0))
+        self.totals.assign_add(keras.ops.sum(seen * weights, axis=0))
+
+    def result(self):
+        return {"totals": self.totals * 1, "places": self.places * 1}
+
+
+def model_of(*layers):
+    """It predicts the largest element of a sample, which is its number."""
+    scale = keras.layers.Dense(1, kernel_initializer="ones")
+    largest = keras.layers.Lambda(lambda x: keras.ops.max(x, axis=1, keepdims=True), output_shape=(1,))
+    model = keras.Sequential([*layers, largest, scale])
+    model.compile(keras.optimizers.SGD(0.0), "mse", weighted_metrics=[Tally()])
+    return model
+
+
+def fit(data, model=None, **keywords):
+    history = (model or model_of()).fit(data, verbose=0, **keywords).history
+    return {name: [keras.ops.convert_to_numpy(value).tolist() for value in history[name]] for name in history}
+
+
+def orders_in(history):
+    return [np.argsort(places).tolist() for places in history["places"]]
+
+
+def loader_orders(dataset, shuffle, epochs):
+    with ld.Loader(dataset, COUNT, shuffle, seed=1, output="y", framework="numpy", num_workers=0) as loader:
+        return [next(iter(loader)).tolist() for _ in range(epochs)]
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return numbered(tmp_path, COUNT)
+
+
+@pytest.fixture
+def feed(dataset, address):
+    feeds = []
+
+    def make(source=dataset, **keywords):
+        where = {"address": address} if isinstance(source, ld.Dataset) and "transform" not in keywords else {}
+        feeds.append(ld.keras(source, BATCH, **{"output": ("x", "y"), "seed": 1, **where, **keywords}))
+        return feeds[-1]
+
+    yield make
+    for made in feeds:
+        made.close()
+
+
+@pytest.mark.parametrize("keras_shuffles", [True, False])
+def test_fit_sees_the_loaders_epochs_and_validates_on_every_sample(dataset, feed, keras_shuffles):
+    history = fit(feed(shuffle=True), epochs=3, validation_data=feed(), shuffle=keras_shuffles)
+    assert history["totals"] == history["val_totals"] == [EVERY_SAMPLE_ONCE] * 3
+    assert history["loss"] == history["val_loss"] == [0] * 3, "inputs and targets do not match"
+    assert orders_in(history) == loader_orders(dataset, True, 3)
+    assert len({tuple(order) for order in orders_in(history)}) == 3
+
+
+def test_fit_on_unshuffled_data_sees_every_sample(feed):
+    assert fit(feed(), epochs=2)["totals"] == [EVERY_SAMPLE_ONCE] * 2
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_evaluate_counts_every_sample(feed, shuffle):
+    model, data = model_of(), feed(shuffle=shuffle)
+    for _ in range(2):
+        totals = model.evaluate(data, verbose=0, return_dict=True)["totals"]
+        assert keras.ops.convert_to_numpy(totals).tolist() == EVERY_SAMPLE_ONCE
+
+
+@pytest.mark.parametrize("output", ["x", ("x",), ("x", "y")])
+def test_predictions_stay_aligned(feed, output):
+    model, data = model_of(), feed(output=output)
+    assert model.predict(data, steps=2, verbose=0).ravel().tolist() == list(range(2 * BATCH))
+    for _ in range(2):
+        assert model.predict(data, verbose=0).ravel().tolist() == list(range(COUNT))
+
+
+def test_sample_weights(feed):
+    data = feed(shuffle=True, output=("x", "y", "w"), transform=lambda sample: sample | {"w": sample["x"][0] + 1})
+    assert fit(data, epochs=2)["totals"] == [list(range(1, COUNT + 1))] * 2
+
+
+def test_class_weights(feed):
+    history = fit(feed(shuffle=True), epochs=2, class_weight={number: number + 1 for number in range(COUNT)})
+    assert history["totals"] == [list(range(1, COUNT + 1))] * 2
+
+
+@pytest.mark.parametrize("lengths", [[3] * 8 + list(range(4, 18)), [2, 5] * 4 + list(range(4, 18))])
+def test_padded_batches_may_outgrow_the_probes(tmp_path, feed, lengths):
+    for number, length in enumerate(lengths):
+        np.save(tmp_path / f"clip_{number}.npy", np.full((length, 3), number, "float32"))
+    clips = ld.dataset(x=ld.npy("clip_{n}.npy"), y=ld.column("n", encode=False, dtype="int64"), root=tmp_path)
+    # Dense is built from the probes, and needs the last axis to stay fixed.
+    model = model_of(keras.layers.GlobalMaxPooling1D(), keras.layers.Dense(3, kernel_initializer="identity"))
+    history = fit(feed(clips, pad=-1), model, epochs=2)
+    assert history["totals"] == [EVERY_SAMPLE_ONCE] * 2 and history["loss"] == [0, 0]
+    assert model.predict(feed(clips, pad={"x": -1}, output="x"), verbose=0).ravel().tolist() == list(range(COUNT))
+
+
+def test_initial_epoch_continues_the_orders(dataset, feed):
+    model, data, resumed, expected = model_of(), feed(shuffle=True), feed(shuffle=True), loader_orders(dataset, True, 4)
+    fit(data, model, epochs=2)
+    assert orders_in(fit(data, model, initial_epoch=2, epochs=4)) == expected[2:]
+    resumed.set_epoch(2)
+    assert orders_in(fit(resumed, initial_epoch=2, epochs=4)) == expected[2:]
+
+
+def test_a_generator_starts_again_each_epoch(feed):
+    def samples():
+        for number in range(COUNT):
+            yield {"x": np.full(2, number, "float32"), "y": number}
+
+    model, data = model_of(), feed(samples, steps=STEPS)
+    assert orders_in(fit(data, model, epochs=2)) == [list(range(COUNT))] * 2
+    assert model.predict(data, verbose=0).ravel().tolist() == list(range(COUNT))
+    with pytest.raises(ld.LoaderError, match="ended after 6 of an epoch's 7 batches"):
+        list(feed(samples, steps=STEPS + 1))
+    with pytest.raises(TypeError, match="Pass steps="):
+        feed(samples)
+
+
+def test_steps_per_epoch_may_be_the_length(dataset, feed):
+    history = fit(feed(shuffle=True), epochs=3, steps_per_epoch=STEPS, validation_data=feed(), validation_steps=2)
+    assert orders_in(history) == loader_orders(dataset, True, 3)
+    assert history["val_totals"] == [[1] * 2 * BATCH + [0] * (COUNT - 2 * BATCH)] * 3
+
+
+@pytest.mark.parametrize("steps", [2, COUNT // BATCH])
+def test_fewer_steps_per_epoch_are_warned_of(feed, steps):
+    with pytest.warns(UserWarning, match="Leave out steps_per_epoch"):
+        fit(feed(shuffle=True), epochs=2, steps_per_epoch=steps)
+
+
+def test_steps_makes_shorter_epochs(dataset, feed):
+    totals = fit(feed(shuffle=True, steps=3), epochs=2)["totals"]
+    expected = [sorted(order[: 3 * BATCH]) for order in loader_orders(dataset, True, 2)]
+    assert [np.flatnonzero(total).tolist() for total in totals] == expected
+
+
+def test_batches_can_be_looked_at_without_using_up_an_epoch(dataset, feed):
+    data, [order] = feed(shuffle=True), loader_orders(dataset, True, 1)
+    assert (data[-1][1].tolist(), data[np.int64(1)][1].tolist()) == (order[20:], order[4:8])
+    assert orders_in(fit(data)) == [order]
+    with pytest.raises(IndexError):
+        data[STEPS]
+
+
+def test_a_loop_of_ones_own_gets_new_orders(dataset, feed):
+    data = feed(shuffle=True)
+    for order in loader_orders(dataset, True, 3):
+        assert [number for _, y in data for number in y.tolist()] == order
+        data.on_epoch_end()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"device": "cpu"}, TypeError, "device"),
+        ({"framework": "torch"}, TypeError, "framework"),
+        ({"output": ("x", "x", "y", "y")}, ValueError, "nest the inputs"),
+        ({"steps": 0}, ValueError, "steps"),
+        ({"steps": STEPS + 1}, ValueError, "only 6 batches"),
+        ({"rank": 0, "world_size": 8, "drop_last": True}, ValueError, "no batches"),
+    ],
+)
+def test_wrong_arguments_are_refused_at_once(feed, keywords, error, message):
+    with pytest.raises(error, match=message):
+        feed(**keywords)
