@@ -8,8 +8,9 @@ from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from loaderd.protocol.job import Order
+from loaderd_client.bundling import daemon_feed
 from loaderd_client.delivery import Delivery
-from loaderd_client.feed import DaemonFeed, Feed, Job
+from loaderd_client.feed import Feed, Job
 from loaderd_client.plans import Dealing, Plan
 from loaderd_client.ring import Step
 from loaderd_client.state import State
@@ -139,7 +140,7 @@ class Course:
 
     def _new_feed(self) -> Feed:
         if self.job.workers:
-            return DaemonFeed(self.job, self._make_delivery())
+            return daemon_feed(self.job, self._make_delivery())
         from loaderd_client.local_feed import LocalFeed
 
         return LocalFeed(self.job, self._make_delivery())
