@@ -1,0 +1,87 @@
+"""The shortcuts that workers take for speed deliver what plain reading does, and fail as clearly."""
+
+import os
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import loaderd as ld
+from support import numbered, numbers_in
+
+SMALL_ROWS = 40  # floats: too long for the index to hold, short enough to be gathered from a map
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+def test_warm_rows_stay_right_over_many_epochs(tmp_path, address, shuffle):
+    data = numbered(tmp_path / "a", 9000, SMALL_ROWS).subset(range(7, 8000)) + numbered(tmp_path / "b", 300, SMALL_ROWS)
+    with ld.Loader(data, 100, shuffle, address=address) as loader:
+        for _ in range(12):
+            assert sorted(numbers_in(loader)) == sorted([*range(7, 8000), *range(300)])
+
+
+@pytest.mark.parametrize("damage", ["truncate", "rewrite"])
+def test_a_mapped_file_that_changes_is_an_error(tmp_path, damage):
+    with ld.Loader(numbered(tmp_path, 6000, SMALL_ROWS), 100, "blocks") as loader:
+        for _ in range(5):
+            assert len(numbers_in(loader)) == 6000
+        if damage == "truncate":
+            os.truncate(tmp_path / "x_1.npy", 5000)
+        else:
+            np.save(tmp_path / "x_1.npy", np.zeros((3000, SMALL_ROWS), "float32"))
+        with pytest.raises(ld.DataError, match="x_1.npy.*(truncated|changed)"):
+            for _ in range(100):
+                numbers_in(loader)
+
+
+def test_an_error_comes_with_its_own_batch_and_the_pass_goes_on(tmp_path, address):
+    for number in range(400):
+        np.save(tmp_path / f"{number}.npy", np.full(3, number))
+    (tmp_path / "301.npy").write_bytes(b"")
+    seen = []
+    with ld.Loader(ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path), 2, output="x", address=address) as loader:
+        batches = iter(loader)
+        with pytest.raises(ld.DataError, match="301.npy"):
+            seen.extend(number for x in batches for number in x[:, 0].tolist())
+        assert seen == list(range(300))
+        assert [number for x in batches for number in x[:, 0].tolist()] == list(range(302, 400))
+
+
+def test_shapes_may_differ_between_batches(tmp_path, address):
+    for number in range(300):
+        np.save(tmp_path / f"{number}.npy", np.full(1 + number // 50, number))
+    with ld.Loader(ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path), 2, output="x", address=address) as loader:
+        assert [row for x in loader for row in x.tolist()] == [[n] * (1 + n // 50) for n in range(300)]
+
+
+@pytest.mark.parametrize("output", [None, ["name", ("record", {"again": "name"})]])
+def test_lists_and_dicts_are_the_same_in_small_batches(tmp_path, address, output):
+    np.save(tmp_path / "names.npy", [f"name {number}" for number in range(500)])
+    np.save(tmp_path / "records.npy", np.array([(n, f"t{n}") for n in range(500)], [("n", "i4"), ("text", "U5")]))
+    data = ld.dataset(name=ld.npy("names.npy").rows(), record=ld.npy("records.npy").rows(), root=tmp_path)
+    with ld.Loader(data, 3, output=output, address=address) as loader:
+        assert repr(list(loader)) == repr(list(ld.Loader(data, 3, output=output, num_workers=0)))
+        assert loader.stats().samples == 500
+
+
+READ_ALL = """
+import sys, loaderd as ld
+data = ld.dataset(x=ld.npy("{n}.npy"), rows=ld.npy("{n}.npy").rows(), root=sys.argv[1])
+with ld.Loader(data, 300, True, framework="numpy", num_workers=int(sys.argv[2])) as loader:
+    print(sum(int((batch["x"][:, 0] == batch["rows"]).all(axis=1).sum()) for batch in loader))
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_more_files_than_a_process_may_open(tmp_path, workers):
+    for number in range(700):
+        np.save(tmp_path / f"{number}.npy", np.full((2, 20), number))
+    done = subprocess.run(
+        [sys.executable, "-c", READ_ALL, tmp_path, workers],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.stdout, done.stderr) == ("1400\n", "")
