@@ -1,0 +1,203 @@
+"""Tell which parts of many names say what a value is (x, mask) and which say whose it is (17, demo_3).
+
+Names that differ only in the second kind of part form a family, which one pattern matches.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from loaderd.formats.source import Layout
+
+# The segments of a key; or the folders, the stem and the extension of a path.
+Name = tuple[str, ...]
+Ids = tuple[str, ...]
+Groups = dict[str, list[Name]]
+
+FIELD_LIMIT = 32  # more kinds of names than this are ids or classes
+ALIKE_FIELD_LIMIT = 8  # the same, where nothing but their names tells them apart
+
+TRAINING = {"train", "training"}
+HELD_OUT = {"val", "valid", "validation", "test", "testing", "dev", "eval"}
+_ROLES = set(
+    re.findall(
+        r"\w+",
+        """x y input inputs output outputs source src target targets tgt data feature features label labels gt truth
+        image images img imgs mask masks seg annotations depth rgb noisy clean mix mixture lr hr blur sharp left right
+        before after""",
+    )
+)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_NUMBER = re.compile(r"\d+")
+_SEPARATORS = "-_. "
+_SEPARATOR = re.compile(f"[{_SEPARATORS}]")
+
+
+class Segment(NamedTuple):
+    prefix: str
+    suffix: str | None = None  # None where every name has just the prefix; else an id stands between the two
+
+
+@dataclass(frozen=True)
+class Family:
+    segments: tuple[Segment, ...]
+    names: list[Name]
+
+    @staticmethod
+    def of(names: list[Name]) -> Family:
+        return Family(tuple(_generalised({name[at] for name in names}) for at in range(len(names[0]))), names)
+
+    def ids(self, depth: int) -> Iterator[Ids]:
+        """For each name, the text that varies in its first `depth` segments."""
+        cuts = [
+            (at, slice(len(prefix), -len(suffix) or None))
+            for at, (prefix, suffix) in enumerate(self.segments[:depth])
+            if suffix is not None
+        ]
+        return (tuple([name[at][cut] for at, cut in cuts]) for name in self.names)
+
+
+def words(text: str) -> set[str]:
+    return {word.lower() for word in _WORD.findall(text)}
+
+
+def overlap(a: Collection[Ids], b: Collection[Ids]) -> bool:
+    """Most ids suffice: a missing partner should be reported, not taken to mean that the two are unrelated."""
+    smaller, larger = sorted((a, b), key=len)
+    return 2 * sum(ids in larger for ids in smaller) > len(smaller)
+
+
+@dataclass(frozen=True)
+class Sorter:
+    """Sorts names of one depth into families. A layout is None where it is unknown, or says nothing."""
+
+    layouts: Mapping[Name, Layout | None]
+    kind: Literal["keys", "files", "media"]
+
+    def families(self, names: list[Name]) -> Iterator[Family]:
+        groups = _by_split(names) or self._by_field(names) or self._by_position(names)
+        if groups is None:
+            yield Family.of(names)
+        else:
+            for group in groups.values():
+                yield from self.families(group)
+
+    def _by_field(self, names: list[Name]) -> Groups | None:
+        scored = []
+        for at in range(len(names[0])):
+            tried: list[list[list[Name]]] = []
+            for label in (_without_numbers, _last_word, _first_word):
+                if (groups := _grouped(names, at, label)) and list(groups.values()) not in tried:
+                    tried.append(list(groups.values()))
+                    scored.append((self._evidence(groups, at), -len(groups), groups))
+        evidence, _, best = max(scored, key=lambda score: score[:2], default=((), 0, None))
+        return best if any(evidence) else None
+
+    def _by_position(self, names: list[Name]) -> Groups | None:
+        """A few numbered things of different sorts are fields, as in a pickled tuple of images and labels."""
+        for at in range(len(names[0])):
+            if (groups := _grouped(names, at, str)) and len(groups) <= ALIKE_FIELD_LIMIT:
+                forms = map(self._form, groups.values())
+                if _forms_differ([{trait: own[trait] for trait in own.keys() & {"kind", "axes"}} for own in forms]):
+                    return groups
+        return None
+
+    def _evidence(self, groups: Groups, at: int) -> tuple[bool, ...]:
+        """The reasons to take these groups for different things, the strongest first."""
+        sizes = sorted(map(len, groups.values()))
+        depth = len(next(iter(groups.values()))[0]) - (self.kind != "keys")  # an extension is no part of an id
+        first, *others = (set(Family.of(group).ids(depth)) for group in groups.values())
+        are_paired = all(overlap(first, other) for other in others)
+        spoken = [words(label) & _ROLES for label in groups]
+        names_roles = any(own != spoken[0] for own in spoken)
+        differ = _forms_differ([self._form(group) for group in groups.values()])
+        is_leaf, is_extension = at == depth - 1, at == depth
+        are_few = len(groups) <= ALIKE_FIELD_LIMIT and (self.kind == "keys" or len(groups) <= sizes[0])
+        numbered = [label for label in groups if "#" in label]
+        has_strays = len(numbered) == 1 and sizes[-2] == 1 and len(groups[numbered[0]]) >= len(groups)
+        return (
+            names_roles and (are_paired or differ),
+            differ,
+            are_paired and are_few and (is_extension or (is_leaf and self.kind != "media")),
+            is_leaf and has_strays and self.kind != "media",
+        )
+
+    def _form(self, names: list[Name]) -> dict[object, object]:
+        """What these values agree on: their type, their number of axes, and the lengths of some."""
+        layouts = {layout for name in names if (layout := self.layouts[name])}
+        traits = list(map(_traits, layouts))
+        form: dict[object, object] = dict(set.intersection(*traits)) if traits else {}
+        if len(names) == 1:
+            form.pop(0, None)  # one value cannot show that its length is fixed
+        return form
+
+
+def _traits(layout: Layout) -> set[tuple[object, object]]:
+    dtype = np.dtype(object) if layout.dtype is None else layout.dtype
+    traits: set[tuple[object, object]] = {("kind", dtype.kind), ("axes", len(layout.shape)), *enumerate(layout.shape)}
+    return traits if dtype.kind in "SU" else traits | {("bytes", dtype.itemsize)}  # texts differ in length
+
+
+def _forms_differ(forms: Sequence[Mapping[object, object]]) -> bool:
+    seen: dict[object, object] = {}
+    return any(seen.setdefault(trait, value) != value for form in forms for trait, value in form.items())
+
+
+def _by_split(names: list[Name]) -> Groups | None:
+    """No pattern may match both training and held-out data."""
+    for at in range(len(names[0])):
+        texts = {name[at] for name in names}
+        if len(texts) > 1 and any("train" in text.lower() and words(text) & TRAINING for text in texts):
+            groups = _grouped(names, at, lambda text: min(words(text) & (TRAINING | HELD_OUT), default=""))
+            is_one_class_of_many = groups and len(groups.get("", ())) > len(names) / 2
+            if groups and groups.keys() & HELD_OUT and not is_one_class_of_many:
+                return groups
+    return None
+
+
+def _grouped(names: list[Name], at: int, label_of: Callable[[str], str]) -> Groups | None:
+    """The names by the label of one segment, if there are several labels but few enough to be fields."""
+    groups: Groups = {}
+    text = label = None
+    for name in names:
+        if label is None or name[at] != text:
+            text, label = name[at], label_of(name[at])
+        groups.setdefault(label, []).append(name)
+        if len(groups) > FIELD_LIMIT:
+            return None
+    return groups if len(groups) > 1 else None
+
+
+def _without_numbers(text: str) -> str:
+    return _NUMBER.sub("#", text)
+
+
+def _first_word(text: str) -> str:
+    return _without_numbers(_SEPARATOR.split(text)[0])
+
+
+def _last_word(text: str) -> str:
+    return _without_numbers(_SEPARATOR.split(text)[-1])
+
+
+def _generalised(texts: set[str]) -> Segment:
+    if len(texts) == 1:
+        return Segment(*texts)
+    prefix = _common_start(texts)
+    return Segment(prefix, _common_start(text[len(prefix) :][::-1] for text in texts)[::-1])
+
+
+def _common_start(texts: Iterable[str]) -> str:
+    """It ends at a separator or before a number, never inside a word or a number, and leaves each text something."""
+    listed = list(texts)
+    common = os.path.commonprefix([text[:-1] for text in listed])  # noqa: RUF071  (these are names, not paths)
+    common = common.rstrip("0123456789")
+    if all(text[len(common) : len(common) + 1].isdigit() for text in listed):
+        return common
+    return common[: max(map(common.rfind, _SEPARATORS)) + 1]

@@ -1,0 +1,169 @@
+"""The lines that `loaderd inspect` prints."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from loaderd.cli._inspection.naming import HELD_OUT, TRAINING, words
+from loaderd.cli._inspection.proposal import propose
+from loaderd.cli._inspection.series import MEDIA, FileSet, Series, file_sets, series_in
+from loaderd.cli._inspection.snippet import Snippet
+from loaderd.cli._inspection.survey import Survey, Value
+from loaderd.cli._inspection.tables import Table
+from loaderd.formats.source import Layout
+from loaderd.protocol.errors import DataError, LoaderError, examples
+from loaderd.protocol.machine import format_bytes
+
+LISTED = 20  # of any one kind of line
+# Chunks get a warning if a row costs both this many times its size and this many bytes.
+WASTE_FACTOR, WASTE_BYTES = 4, 64 * 2**10
+
+
+def report(found: Survey) -> Iterator[str]:
+    sets = [(files, list(series_in(files))) for files in file_sets(found.files)]
+    sets.sort(key=lambda entry: -sum(series.nbytes for series in entry[1]))
+    tables = list(_read_tables(found))
+
+    yield f"{found.root}: {_counted(len(found.files), 'data file')}, {format_bytes(found.size)}"
+    for files, inside in sets[:LISTED]:
+        yield from ("", *_describe_files(files, inside))
+    if len(sets) > LISTED:
+        yield from ("", f"and {_counted(len(sets) - LISTED, 'more pattern')}")
+    for table in tables:
+        yield from ("", f"{table.path}: a table of {_counted(table.length, 'row')}: {', '.join(table.columns)}")
+    if ignored := found.ignored + Counter({".csv or .tsv": len(found.tables) - LISTED}):
+        kinds = (f"{count:,} {extension or 'without an extension'}" for extension, count in ignored.most_common())
+        yield from ("", f"Not read: {examples(kinds, len(ignored))}")
+    if found.problems:
+        yield from ("", f"Broken ({len(found.problems):,}):", *_describe_problems(found.problems))
+
+    with_tables = (
+        propose(found.root, [series for files in table.files for series in series_in(files)], table) for table in tables
+    )
+    by_names = propose(found.root, [series for _, inside in sets for series in inside])
+    yield from ("", *_declaration(chain(*with_tables, by_names), found))
+
+
+def _read_tables(found: Survey) -> Iterator[Table]:
+    """One that lists training data comes first."""
+    paths = sorted(found.tables, key=lambda path: (not words(path) & TRAINING, bool(words(path) & HELD_OUT)))
+    for path in paths[:LISTED]:
+        try:
+            yield Table.read(path, found)
+        except DataError as problem:
+            found.note(problem)
+
+
+def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
+    failures: list[tuple[Snippet, str]] = []
+    for snippet in snippets:
+        if fault := _fault_of(snippet, found):
+            failures.append((snippet, fault))
+            continue
+        yield from (f"{failed.table} is not used: {why}" for failed, why in failures if failed.table)
+        if found.problems:
+            yield 'A broken value fails when it is read; the Loader\'s on_error="skip" passes over it.'
+        yield from (f"This declaration was indexed, and has {_counted(snippet.samples, 'sample')}:", "")
+        yield from snippet.lines()
+        return
+    if not failures:
+        yield "No sound declaration was found: nothing here can be read. For files without a header, see ld.raw."
+        return
+    snippet, fault = failures[0]
+    yield from ("No sound declaration was found. The closest has these fields:", "")
+    yield from (f"    {name}={call}" for name, call in snippet.parts[0].items())
+    yield from ("", f"It fails: {fault}")
+
+
+def _fault_of(snippet: Snippet, found: Survey) -> str | None:
+    known = {problem.path for problem in found.problems if isinstance(problem, DataError)}
+    try:
+        dataset = snippet.build()
+        if len(dataset) != snippet.samples:
+            return f"it makes {_counted(len(dataset), 'sample')} where the files hold {snippet.samples:,}."
+        for end in (0, -1):
+            try:
+                dataset[end]
+            except DataError as problem:
+                if problem.path not in known:
+                    raise
+    except (LoaderError, ValueError, IndexError) as problem:
+        return str(problem)
+    return None
+
+
+def _describe_files(files: FileSet, inside: Sequence[Series]) -> Iterator[str]:
+    yield f"{files.pattern}: {_counted(len(files.members), f'{files.format} file')}"
+    for series in inside[:LISTED]:
+        key = "/".join(series.key) + (f" ({len(series.values):,})" if series.key_placeholders else "")
+        yield f"  {key}{': ' * bool(key)}{_describe_values(series)}"
+        yield from islice(filter(None, map(_chunk_warning, series.layouts)), 1)
+    if len(inside) > LISTED:
+        yield f"  and {_counted(len(inside) - LISTED, 'more key')}"
+
+
+def _describe_values(series: Series) -> str:
+    layouts = series.layouts
+    dtypes = _either("objects" if layout.dtype is None else str(layout.dtype) for layout in layouts)
+    shapes: dict[int, list[tuple[int, ...]]] = defaultdict(list)
+    for layout in layouts:
+        shapes[len(layout.shape)].append(layout.shape)
+    spans = _either(
+        f"({', '.join(map(_span, zip(*own, strict=True)))}{',' * (axes == 1)})" for axes, own in shapes.items()
+    )
+    if series.files.format == "audio":
+        return f"{dtypes} {spans} at {_either(f'{layout.rate:,}' for layout in layouts)} Hz"
+    return f"{dtypes} {spans}" + f", {_either(map(_storage, series.kinds))}" * (series.files.format not in MEDIA)
+
+
+def _storage(value: Value) -> str:
+    if value.layout.chunks:
+        return f"chunks of {value.layout.chunks}"
+    if not value.is_plain:
+        return "decoded"
+    return "plain bytes, not in C order" if value.layout.strides else "plain bytes"
+
+
+def _chunk_warning(layout: Layout) -> str | None:
+    if not layout.chunks or layout.dtype is None or not layout.nbytes:
+        return None
+    row = layout.nbytes // layout.shape[0]
+    covered = (math.ceil(length / chunk) * chunk for length, chunk in zip(layout.shape, layout.chunks, strict=True))
+    touched = layout.chunks[0] * math.prod(islice(covered, 1, None)) * layout.dtype.itemsize
+    if touched < max(WASTE_FACTOR * row, WASTE_BYTES):
+        return None
+    return (
+        f"    warning: a shuffled row of {format_bytes(row)} costs {format_bytes(touched)} of chunks. "
+        f'Use shuffle="blocks", or store it with chunks={(1, *layout.shape[1:])}.'
+    )
+
+
+def _describe_problems(problems: Iterable[LoaderError]) -> Iterator[str]:
+    """By cause, so that thousands of one kind do not hide a single one of another."""
+    by_cause: dict[str, list[str]] = defaultdict(list)
+    for problem in problems:
+        by_cause[re.sub(r"[\d,]+", "", getattr(problem, "cause", str(problem)))].append(str(problem))
+    for messages in islice(by_cause.values(), LISTED):
+        shown = list(dict.fromkeys(messages[:LISTED]))
+        yield from (f"  {message}" for message in shown)
+        if len(messages) > len(shown):
+            yield f"  and {len(messages) - len(shown):,} more like that"
+    if len(by_cause) > LISTED:
+        yield f"  and {_counted(len(by_cause) - LISTED, 'more cause')}"
+
+
+def _span(lengths: Collection[int]) -> str:
+    return f"{min(lengths)}..{max(lengths)}" if len(set(lengths)) > 1 else str(min(lengths))
+
+
+def _either(texts: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(texts))
+    return " or ".join(distinct[:4]) + " or others" * (len(distinct) > 4)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,128 @@
+"""Group the surveyed values into series: all that one path pattern and one key pattern match, and so one field."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from loaderd.cli._inspection.naming import Family, Ids, Name, Segment, Sorter
+from loaderd.cli._inspection.survey import File, Value
+from loaderd.formats.source import Layout
+from loaderd.protocol.declaration import Key
+
+MEDIA = ("audio", "image")
+
+
+@dataclass(frozen=True)
+class FileSet:
+    """Files of one format that one pattern matches."""
+
+    format: str
+    stem: str  # the pattern without its extension
+    extensions: list[str]
+    placeholders: tuple[str, ...]
+    members: list[tuple[Ids, File]]
+
+    @property
+    def pattern(self) -> str:
+        return self.stem + (self.extensions[0] if len(self.extensions) == 1 else ".*")
+
+
+@dataclass(frozen=True)
+class Series:
+    files: FileSet
+    key: Key  # a pattern for each segment
+    key_placeholders: tuple[str, ...]
+    values: dict[Ids, Value | None]  # None where one is broken
+
+    @property
+    def placeholders(self) -> tuple[str, ...]:
+        return self.files.placeholders + self.key_placeholders
+
+    @cached_property
+    def kinds(self) -> Counter[Value]:
+        return Counter(filter(None, self.values.values()))
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        """The commonest first."""
+        return [value.layout for value, _ in self.kinds.most_common()]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(value.layout.nbytes * count for value, count in self.kinds.items())
+
+    @cached_property
+    def lengths(self) -> dict[Ids, int]:
+        """The first axis of each value that has one."""
+        return {ids: value.layout.shape[0] for ids, value in self.values.items() if value and value.layout.shape}
+
+
+def escaped(text: str) -> str:
+    """As literal text in a pattern."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def file_sets(files: Iterable[File]) -> Iterator[FileSet]:
+    shelves: dict[tuple[str, int], dict[Name, File]] = defaultdict(dict)
+    for file in files:
+        stem, extension = os.path.splitext(file.path)
+        name = (*stem.split("/"), extension)
+        shelves[file.format, len(name)][name] = file
+    for (format, depth), shelf in shelves.items():
+        layouts = {name: None if format in MEDIA else _first_layout(file) for name, file in shelf.items()}
+        for family in Sorter(layouts, "media" if format in MEDIA else "files").families(list(shelf)):
+            *folders, last = _numbered("folder", family.segments[:-1]) or [""]
+            placeholders = (*folders, "id") if last else ()
+            yield FileSet(
+                format,
+                "/".join(_patterns(family.segments[:-1], placeholders)),
+                sorted(map(escaped, {name[-1] for name in family.names})),
+                placeholders,
+                [(ids, shelf[name]) for ids, name in zip(family.ids(depth - 1), family.names, strict=True)],
+            )
+
+
+def series_in(files: FileSet) -> Iterator[Series]:
+    shelves: dict[int, dict[Key, Layout | None]] = defaultdict(dict)
+    for contents in {id(file.contents): file.contents for _, file in files.members}.values():
+        for key, value in contents or ():
+            shelves[len(key)][key] = shelves[len(key)].get(key) or (value.layout if value else None)
+    found: list[Series] = []
+    homes: dict[Key, tuple[Series, Ids]] = {}
+    for depth, layouts in shelves.items():
+        for family in Sorter(layouts, "keys").families(list(layouts)):
+            found.append(series := _empty_series(files, family))
+            homes |= {key: (series, ids) for key, ids in zip(family.names, family.ids(depth), strict=True)}
+    fixed_keys = [(key, None) for key, (_, key_ids) in homes.items() if not key_ids]
+    for file_ids, file in files.members:
+        for key, value in fixed_keys if file.contents is None else file.contents:
+            series, key_ids = homes[key]
+            series.values[file_ids + key_ids] = value
+    return (series for series in found if series.kinds)
+
+
+def _empty_series(files: FileSet, keys: Family) -> Series:
+    placeholders = _numbered("key", keys.segments)
+    return Series(files, _patterns(keys.segments, placeholders), placeholders, {})
+
+
+def _first_layout(file: File) -> Layout | None:
+    return next((value.layout for _, value in file.contents or () if value), None)
+
+
+def _numbered(name: str, segments: Sequence[Segment]) -> tuple[str, ...]:
+    """A placeholder for each segment that varies: key, key2, key3."""
+    count = sum(segment.suffix is not None for segment in segments)
+    return tuple(f"{name}{number}" if number > 1 else name for number in range(1, count + 1))
+
+
+def _patterns(segments: Sequence[Segment], placeholders: Iterable[str]) -> tuple[str, ...]:
+    names = iter(placeholders)
+    return tuple(
+        escaped(prefix) + ("" if suffix is None else f"{{{next(names)}}}{escaped(suffix)}")
+        for prefix, suffix in segments
+    )

@@ -1,0 +1,61 @@
+"""A declaration that can be both printed and tried, so that what is tried is what is printed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
+from typing import Any
+
+import loaderd as ld
+
+
+@dataclass(frozen=True)
+class Call:
+    """A field, such as `ld.npy(path, dtype=...).rows()`."""
+
+    function: str
+    arguments: tuple[object, ...]
+    keywords: Mapping[str, object] = field(default_factory=dict)
+    rows: bool = False
+
+    def build(self) -> Any:
+        built = getattr(ld, self.function)(*self.arguments, **self.keywords)
+        return built.rows() if self.rows else built
+
+    def __str__(self) -> str:
+        given = [*map(_literal, self.arguments), *(f"{name}={_literal(v)}" for name, v in self.keywords.items())]
+        return f"ld.{self.function}({', '.join(given)}){'.rows()' * self.rows}"
+
+
+@dataclass(frozen=True)
+class Snippet:
+    root: str
+    table: str | None
+    parts: list[dict[str, Call]]  # the fields of datasets that are added together
+    samples: int  # how many the survey leads one to expect
+    notes: list[str]
+
+    def build(self) -> ld.Dataset:
+        fields = ({name: call.build() for name, call in part.items()} for part in self.parts)
+        return reduce(add, (ld.dataset(self.table, root=self.root, fields=own) for own in fields))
+
+    def lines(self) -> Iterator[str]:
+        yield from ("import loaderd as ld", "")
+        yield from (f"# {note}" for note in self.notes)
+        for number, part in enumerate(self.parts):
+            yield ") + ld.dataset(" if number else "ds = ld.dataset("
+            if self.table is not None:
+                yield f"    {_literal(self.table)},"
+            yield from (f"    {name}={call}," for name, call in part.items())
+            yield f"    root={_literal(self.root)},"
+        yield ")"
+
+
+def _literal(value: object) -> str:
+    """Python source, in double quotes where that needs no further escapes."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_literal, value))})"
+    text = repr(value)
+    return f'"{text[1:-1]}"' if isinstance(value, str) and '"' not in value else text

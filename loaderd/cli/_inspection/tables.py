@@ -1,0 +1,90 @@
+"""Find the columns of a CSV table that name files, and say how to read the others."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from loaderd.cli._inspection.series import FileSet, escaped
+from loaderd.cli._inspection.snippet import Call
+from loaderd.cli._inspection.survey import File, Survey
+from loaderd.formats.csv_table import read_csv
+
+CELLS_TRIED = 3  # the first rows' files may be missing
+PLACES_TRIED = 64  # for each of those cells; "1" is part of many paths
+CELLS_CHECKED = 200
+
+_PLACEHOLDER = re.compile(r"[^{}:/]+")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_DECIMAL = re.compile(r"-?((0|[1-9][0-9]{0,17})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")  # "007" is a name
+
+Affixes = tuple[str, str]  # what stands before and after a cell in a path
+
+
+@dataclass(frozen=True)
+class Table:
+    path: str
+    columns: dict[str, list[str]]
+    files: list[FileSet]  # those that its cells name
+    naming: set[str]  # the columns that name them
+
+    @staticmethod
+    def read(path: str, found: Survey) -> Table:
+        columns = read_csv(os.path.join(found.root, path), ())
+        files = {file.path: file for file in found.files}
+        links = [
+            (name, affixes, share)
+            for name, cells in columns.items()
+            if _PLACEHOLDER.fullmatch(name) and 2 * len(set(cells)) > len(cells)  # a class names no single file
+            for affixes, share in _ways_to_name(cells, files)
+        ]
+        # Numbers fit numbered files by chance too, so whole names go first, and each file is named only once.
+        links.sort(key=lambda link: (_are_numbers(columns[link[0]]), not link[0].lower().endswith("id"), -link[2]))
+        sets, naming, taken = [], set[str](), set[str]()
+        for name, (before, after), _ in links:
+            paths = [before + cell + after for cell in columns[name]]
+            is_chance = naming and name not in naming and _are_numbers(columns[name])
+            if not is_chance and taken.isdisjoint(paths):
+                members = [((str(row),), files[path]) for row, path in enumerate(paths) if path in files]
+                pattern = f"{escaped(before)}{{{name}}}{escaped(after)}"
+                sets.append(FileSet(members[0][1].format, pattern, [""], ("row",), list(members)))
+                naming.add(name)
+                taken.update(paths)
+        return Table(path, columns, sets, naming)
+
+    @property
+    def length(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def fields(self) -> Iterator[tuple[str, Call]]:
+        for name, cells in self.columns.items():
+            if name not in self.naming:
+                yield name, Call("column", (name,), _reading_of(cells))
+
+
+def _ways_to_name(cells: Sequence[str], files: Mapping[str, File]) -> Iterator[tuple[Affixes, float]]:
+    """The affixes that turn most of the cells into paths of files, and for what share of them."""
+    checked = cells[:: len(cells) // CELLS_CHECKED + 1]
+    ways: dict[Affixes, None] = {}
+    for cell in filter(None, cells[:CELLS_TRIED]):
+        whole = re.compile(rf"(?<![0-9]){re.escape(cell)}(?![^\W_])")
+        matches = (match for path in files if cell in path for match in whole.finditer(path))
+        ways |= dict.fromkeys((m.string[: m.start()], m.string[m.end() :]) for m in islice(matches, PLACES_TRIED))
+    for before, after in ways:
+        if (share := sum(before + cell + after in files for cell in checked) / len(checked)) > 0.5:
+            yield (before, after), share
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    return all(map(str.isdigit, cells))
+
+
+def _reading_of(cells: Sequence[str]) -> dict[str, object]:
+    if all(map(_INTEGER.fullmatch, cells)):
+        return {"dtype": "int64"}
+    if all(map(_DECIMAL.fullmatch, cells)):
+        return {"dtype": "float32"}
+    return {"encode": True} if all(cells) and 2 * len(set(cells)) <= len(cells) else {}

@@ -1,0 +1,17 @@
+"""`loaderd inspect`."""
+
+from __future__ import annotations
+
+import click
+
+from loaderd.cli._inspection.report import report
+from loaderd.cli._inspection.survey import survey
+from loaderd.protocol.errors import printable
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True))
+def inspect(path: str) -> None:
+    """Show what a file or folder holds, what is broken, and a declaration ready to paste."""
+    for line in report(survey(path)):
+        click.echo(printable(line))
