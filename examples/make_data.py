@@ -1,0 +1,101 @@
+"""Write a little data, with something to learn in it, in the layout that an example expects."""
+
+import argparse
+import pickle
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+random = np.random.default_rng(0)
+
+
+def noise(*shape):
+    return random.standard_normal(shape, np.float32)
+
+
+def npy_files(folder):
+    """200 sequences, whose targets are a linear function of their inputs."""
+    weights = noise(12, 6) / 3
+    (folder / "x").mkdir()
+    (folder / "y").mkdir()
+    for number in range(200):
+        x = noise(20, 12)
+        np.save(folder / f"x/x_{number}.npy", x)
+        np.save(folder / f"y/y_{number}.npy", x @ weights)
+
+
+def h5_keys(folder):
+    """150 pictures in three pairs of files, each with four noisy copies."""
+    for part in (1, 2, 3):
+        with (
+            h5py.File(folder / f"train_noisy_{part}.h5", "w") as noisy,
+            h5py.File(folder / f"train_clean_{part}.h5", "w") as clean,
+        ):
+            for key in map(str, range(50)):
+                clean[key] = picture = noise(1, 16, 16)
+                noisy[key] = picture + 0.3 * noise(4, 16, 16)
+
+
+def labelled_images(files, rows):
+    """For each file, labels and images that are their class's prototype plus noise."""
+    prototypes = noise(10, 3, 32, 32)
+    for _ in range(files):
+        labels = random.integers(10, size=rows)
+        yield labels, prototypes[labels] + noise(rows, 3, 32, 32)
+
+
+def npy_shards(folder):
+    """600 images in four shards."""
+    for shard, (labels, images) in enumerate(labelled_images(4, 150)):
+        np.save(folder / f"inputs_{shard}.npy", images)
+        np.save(folder / f"labels_{shard}.npy", labels)
+
+
+def pickles(folder):
+    """600 images in three batches."""
+    for batch, (labels, images) in enumerate(labelled_images(3, 200)):
+        pixels = (128 + 32 * images).clip(0, 255).astype(np.uint8).reshape(len(images), -1)
+        (folder / f"batch_{batch}.pkl").write_bytes(pickle.dumps({"data": pixels, "labels": labels.tolist()}))
+
+
+def audio(folder):
+    """60 clips by three speakers, each of whom hums at a pitch of their own."""
+    import soundfile  # only this layout needs the audio extra
+
+    for speaker, pitch in {"alto": 330, "bass": 110, "soprano": 660}.items():
+        (folder / speaker).mkdir()
+        for clip in range(20):
+            rate, channels = random.choice([16000, 22050, 44100]), random.choice([1, 2])
+            time = np.arange(int(rate * random.uniform(0.2, 0.6)))[:, None] / rate
+            wave = 0.4 * np.sin(2 * np.pi * pitch * time) + 0.02 * noise(len(time), channels)
+            soundfile.write(folder / speaker / f"{clip}.{random.choice(['wav', 'flac'])}", wave, rate)
+
+
+def tokens(folder):
+    """500 windows of tokens, each token a small step up from the one before."""
+    steps = random.integers(1, 4, size=500 * 64 + 1)
+    (steps.cumsum() % 256).astype(np.uint16).tofile(folder / "train.bin")
+
+
+def episodes(folder):
+    """Ten episodes of 40 to 49 steps, in which six joints return to rest."""
+    for episode in range(10):
+        positions = 3 * noise(6) * 0.95 ** np.arange(41 + episode, dtype=np.float32)[:, None]
+        with h5py.File(folder / f"episode_{episode}.hdf5", "w") as file:
+            file["observations/qpos"], file["action"] = positions[:-1], positions[1:]
+
+
+LAYOUTS = {
+    write.__name__.replace("_", "-"): write
+    for write in (npy_files, h5_keys, npy_shards, pickles, audio, tokens, episodes)
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("layout", choices=LAYOUTS)
+parser.add_argument("folder", type=Path, help="a new or empty folder")
+args = parser.parse_args()
+args.folder.mkdir(parents=True, exist_ok=True)
+if any(args.folder.iterdir()):
+    parser.error(f"{args.folder} is not empty")
+LAYOUTS[args.layout](args.folder)
