@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from loaderd.protocol.declaration import (
+    IMAGE_CHANNELS,
     ColumnField,
     FieldSpec,
     FileField,
@@ -27,7 +28,6 @@ from loaderd_client.checks import one_of, whole
 PathLike = str | os.PathLike[str]
 Edge = Literal["drop", "zero", "repeat"]
 NestedKey = str | bytes | int | tuple[str | bytes | int, ...] | None
-_IMAGE_MODES = ("L", "LA", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", "P")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +161,7 @@ def image(
     if size is not None and not (isinstance(size, Sequence) and len(size) == 2):
         raise TypeError(f"size must be (height, width), not {size!r}")
     lengths = size and tuple(whole("size", n, least=1) for n in size)
-    return _file_field("image", path, (), dtype, missing, mode=one_of("mode", mode, _IMAGE_MODES), size=lengths)
+    return _file_field("image", path, (), dtype, missing, mode=one_of("mode", mode, IMAGE_CHANNELS), size=lengths)
 
 
 def column(

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from loaderd.index.build import build_index
-from loaderd.index.model import Column, Index, layout_from_text
+from loaderd.index.model import Column, Index
 from loaderd.index.scan import ScanRequest, scan_file
 from loaderd.index.selection import Selector, subset_places
 from loaderd.protocol.declaration import Declaration, Subset
-from loaderd.protocol.dtypes import dtype_from_text
 from loaderd.protocol.errors import printable
 from loaderd.protocol.machine import format_bytes
 from loaderd.protocol.messages import Progress
@@ -39,7 +38,11 @@ class LocalView:
     def column(self, name: str) -> np.ndarray:
         values, runs = Selector(self.index.parts).values(self.index.selection, name)
         is_mixed = len(set(map(type, values))) > 1  # NumPy would turn numbers among text into text
-        return np.repeat(np.array(values, object if is_mixed else None), runs.lengths, axis=0)
+        is_ragged = (
+            any(isinstance(value, list) for value in values) or len({getattr(v, "shape", ()) for v in values}) > 1
+        )
+        array = np.fromiter(values, object) if is_mixed or is_ragged else np.array(values)
+        return np.repeat(array, runs.lengths, axis=0)
 
     def check(self, subset: Subset) -> None:
         subset_places(subset, self.index.summary.count)
@@ -56,9 +59,8 @@ class LocalView:
                     f"  {name}: {f'{values.dtype} {values.shape[1:]}' if isinstance(values, np.ndarray) else 'text'}"
                 )
                 continue
-            example = layout_from_text(field.example)
-            dtype = dtype_from_text(field.spec.dtype) if field.spec.dtype else example.dtype
-            form = "objects" if dtype is None else f"{dtype.name} {example.shape}"
+            example = field.delivered
+            form = "objects" if example.dtype is None else f"{example.dtype.name} {example.shape}"
             lines.append(f"  {name}: {form} from {len(field.files)} file(s), {field.spec.path}")
         reader = DatasetReader(self.index, OpenFiles())
         lines += [f"  {reader.describe(number, '')}" for number in range(min(SAMPLES_SHOWN, summary.count))]

@@ -42,7 +42,7 @@ def _plain_column(name: str, cells: Any) -> np.ndarray | list[Any]:
     if isinstance(cells, str | bytes | Mapping | set) or not hasattr(cells, "__len__"):
         raise TypeError(f"the table's column {name!r} must be a sequence, not a {type(cells).__name__}")
     if hasattr(cells, "isna") and not isinstance(cells.dtype, np.dtype):  # nullable integers would become floats
-        cells = cells.astype(object).where(~cells.isna(), None)
+        cells = cells.to_numpy(object, na_value=None)
     if hasattr(cells, "__array__"):
         if is_array_type((array := np.asarray(cells)).dtype):
             return array.copy()

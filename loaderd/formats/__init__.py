@@ -24,6 +24,7 @@ _SOURCES = {
     "raw": "raw:RawSource",
     "audio": "audio:AudioSource",
     "image": "image:ImageSource",
+    "shard": "shard:ShardSource",
 }
 
 

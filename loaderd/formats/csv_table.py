@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from loaderd.formats.access import open_file
-from loaderd.formats.diagnosis import diagnose
+from loaderd.formats.diagnosis import POINTERS, diagnose
 from loaderd.protocol.errors import DataError
 
 DELIMITERS = ",;\t|"  # in order of preference
 HEADER_SEARCH_ROWS = 100
 _DECLARED_DELIMITER = re.compile(r'"?sep=([^"\r\n])')  # Excel's first line
-_NOT_A_TABLE = re.compile(rb"\Z|version https://git-lfs|/annex/objects/|\s*<(!doctype )?html|\x1f\x8b", re.IGNORECASE)
+_NOT_A_TABLE = re.compile(rb"\Z|\s*<(!doctype )?html|\x1f\x8b", re.IGNORECASE)
 _BINARY_TABLES = {
     b"PK\x03\x04": "a spreadsheet (.xlsx or .ods) or another zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook (.xls)",
@@ -75,7 +75,7 @@ def _read_text(path: str) -> str:
     fd, _ = open_file(path)
     with open(fd, "rb") as file:
         data = file.read()
-    if _NOT_A_TABLE.match(data):
+    if data.startswith(POINTERS) or _NOT_A_TABLE.match(data):
         raise diagnose(path, "", "a CSV table", ValueError("it is not text"))
     for signature, kind in _BINARY_TABLES.items():
         if data.startswith(signature):

@@ -8,9 +8,10 @@ from loaderd.formats.access import open_file
 from loaderd.protocol.errors import DataError
 
 _FETCH_AGAIN = "Copy, download or write it again"
+POINTERS = _LFS, _ANNEX = b"version https://git-lfs", b"/annex/objects/"  # how files that stand in for data begin
 _IMPOSTORS = (
-    (b"version https://git-lfs", "it is a Git LFS pointer, not the data", "Run 'git lfs pull' in its repository"),
-    (b"/annex/objects/", "it is a git-annex pointer, not the data", "Run 'git annex get' in its repository"),
+    (_LFS, "it is a Git LFS pointer, not the data", "Run 'git lfs pull' in its repository"),
+    (_ANNEX, "it is a git-annex pointer, not the data", "Run 'git annex get' in its repository"),
     (b"\x00\x05\x16\x07", "it is a macOS resource fork, not the data", "Delete it, or narrow the pattern"),
     (b"<!doctype html", "it is a web page, not the data", "Download it again, and check for a login page"),
     (b"<html", "it is a web page, not the data", "Download it again, and check for a login page"),

@@ -92,6 +92,8 @@ class Hdf5Source(Source):
         """The object at `key` or None, and whether it is stored in this file."""
         if not key:
             return h5o.open(self._file.id, b"/"), True
+        if key[-1] in ("", "."):
+            return self._follow(key[:-1])
         if key[:-1] not in self._groups:
             self._groups = {key[:-1]: self._follow(key[:-1])}  # scans ask for siblings in a row
         parent, is_local = self._groups[key[:-1]]

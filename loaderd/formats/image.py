@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from loaderd.formats.source import Layout, Region, Source, Stored
-from loaderd.protocol.declaration import Key
+from loaderd.protocol.declaration import IMAGE_CHANNELS, Key
 from loaderd.protocol.extras import require
 
 if TYPE_CHECKING:
@@ -17,8 +17,6 @@ else:
     UnidentifiedImageError = require("PIL", extra="image").UnidentifiedImageError
     Image = require("PIL.Image", extra="image")
 
-# Pillow's modes of one byte a channel. "P" gives a palette's indices, which is how segmentation masks hold classes.
-CHANNELS = {"L": 1, "P": 1, "LA": 2, "RGB": 3, "YCbCr": 3, "HSV": 3, "RGBA": 4, "CMYK": 4}
 _PILLOW_PIXEL_BYTES = 4  # it pads pixels of two or three channels
 _TIFF_BITS_PER_SAMPLE = 258
 # Their further frames are a camera's previews and a picture's layers: the first is the whole picture.
@@ -31,12 +29,12 @@ class ImageSource(Source):
 
     def open(self) -> None:
         self._mode: str = self.options["mode"]
-        if self._mode not in CHANNELS:
-            raise self.error(f"it cannot be read in mode {self._mode!r}", f"Pass one of {', '.join(CHANNELS)}")
+        if self._mode not in IMAGE_CHANNELS:
+            raise self.error(f"it cannot be read in mode {self._mode!r}", f"Pass one of {', '.join(IMAGE_CHANNELS)}")
         image = self._open_image()
         self._check_supported(image)
         height, width = self.options["size"] or (image.height, image.width)
-        self._shape = (height, width, CHANNELS[self._mode])
+        self._shape = (height, width, IMAGE_CHANNELS[self._mode])
         self.check_decoded_size(max(image.height * image.width, height * width) * _PILLOW_PIXEL_BYTES)
         self._unread: Image.Image | None = image
         self._retained: np.ndarray | None = None

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 
 from loaderd.formats import npy
+from loaderd.formats.diagnosis import POINTERS
 from loaderd.formats.source import Layout, Source, Stored
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text
 
 # Any bytes make a raw array, so only signatures too long to occur by chance are held against a file.
-_POINTERS = (b"version https://git-lfs", b"/annex/objects/")
 _HEADERS = (npy.MAGIC, b"\x89HDF\r\n\x1a\n")
 
 
@@ -20,7 +20,7 @@ class RawSource(Source):
 
     def open(self) -> None:
         head = os.pread(self.fd, 32, 0)
-        if not head or head.startswith(_POINTERS):
+        if not head or head.startswith(POINTERS):
             raise ValueError("it holds no data")
         if head.startswith(_HEADERS) and not self.options["header_bytes"]:
             raise ValueError("its header would be taken for data")

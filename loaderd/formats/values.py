@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ def delivered(value: Any, dtype: np.dtype | None = None) -> Any:
         return {name: delivered(item, dtype) for name, item in value.items()}
     if isinstance(value, list | tuple):
         if dtype is not None and not any(isinstance(item, list | tuple | dict | np.ndarray) for item in value):
-            return delivered(np.array(value), dtype)
+            return _delivered_array(_array_of(value), dtype)
         items = [delivered(item, dtype) if dtype is not None or _is_nested(item) else item for item in value]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, np.ndarray | np.generic | bool | int | float | complex):
@@ -35,11 +37,11 @@ def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return _cast_text(array, dtype)
     try:
         with np.errstate(all="ignore"):
-            if np.can_cast(array.dtype, dtype):
+            if array.dtype == dtype or (np.can_cast(array.dtype, dtype) and array.dtype.kind not in "mM"):
                 return array.astype(dtype, copy=False)
             result = (array.real if array.dtype.kind == "c" and dtype.kind != "c" else array).astype(dtype)
             wrong = _misfits(array, result)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise CastError(f"{array.dtype} cannot be cast to {dtype}: {error}") from None
     if wrong.any():
         raise CastError(f"the value {array[wrong].flat[0]} does not fit {dtype}")
@@ -76,22 +78,24 @@ def _cast_text(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         raise CastError(f"the text cannot be cast to {dtype}: {error}") from None
     numbers = [_parse_number(cell) for cell in text.ravel().tolist()]
     if dtype.kind not in "iu":
-        return cast(np.array(numbers, np.float64), dtype).reshape(array.shape)
+        floats = np.array([float(number) for number in numbers])
+        if misfits := [numbers[at] for at in np.flatnonzero(np.isinf(floats)) if numbers[at].is_finite()]:
+            raise CastError(f"the value {misfits[0]} does not fit {dtype}")
+        return cast(floats, dtype).reshape(array.shape)
     limits = np.iinfo(dtype)
-    for number in numbers:  # in Python, since float64 would round large integers
-        if not limits.min <= number <= limits.max or number % 1:
+    for number in numbers:
+        if not (number.is_finite() and limits.min <= number <= limits.max and number == int(number)):
             raise CastError(f"the value {number} does not fit {dtype}")
     return np.array([int(number) for number in numbers], dtype).reshape(array.shape)
 
 
-def _parse_number(text: str) -> float:
+def _parse_number(text: str) -> Decimal:
+    """Not a float, which would round large integers."""
     if (word := text.strip().lower()) in ("true", "false"):
-        return word == "true"
-    for parse in (int, float) if "_" not in text else ():  # Python would read the name 1_2 as twelve
-        try:
-            return parse(text)
-        except ValueError:
-            continue
+        return Decimal(word == "true")
+    with suppress(InvalidOperation):
+        if "_" not in word and not (number := Decimal(word)).is_snan():  # Python would read the name 1_2 as twelve
+            return number
     raise CastError(f"the text {text!r} is not a number")
 
 
@@ -100,10 +104,8 @@ def _delivered_array(array: np.ndarray, dtype: np.dtype | None) -> Any:
         return {name: _delivered_array(array[name], dtype) for name in array.dtype.names}
     if array.dtype.hasobject:
         content = array.tolist()
-        if isinstance(content, int) and dtype is None:  # too large for NumPy
-            return content
-        if isinstance(content, int):
-            raise CastError(f"the value {content} does not fit {dtype}")
+        if isinstance(content, int):  # perhaps too large for NumPy
+            return content if dtype is None else _delivered_array(np.array(str(content)), dtype)
         return delivered(content, dtype)
     if dtype is not None:
         array = cast(array, dtype)
@@ -111,6 +113,13 @@ def _delivered_array(array: np.ndarray, dtype: np.dtype | None) -> Any:
         return array.tolist()
     array = np.require(array, native(array.dtype), ("C", "A", "W"))
     return array if array.ndim else array[()]
+
+
+def _array_of(items: list[Any] | tuple[Any, ...]) -> np.ndarray:
+    """Python values, ready for a cast. Those that no one dtype holds exactly go by way of their text."""
+    array = np.array(items)
+    may_be_rounded = array.dtype.kind == "f" and any(isinstance(item, int) and abs(item) > 2**53 for item in items)
+    return np.array([str(item) for item in items]) if array.dtype.hasobject or may_be_rounded else array
 
 
 def _is_nested(item: Any) -> bool:

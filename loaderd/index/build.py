@@ -29,7 +29,7 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
         selection.count,
         dataset_fingerprint(fingerprints, selection),
         fingerprints,
-        sum(layout_from_text(table.example).nbytes for table in tables),
+        sum(table.delivered.nbytes for table in tables),
         *choose_blocks(
             selection.count, stored_bytes, _chunk_length(max(tables, key=_bytes_per_sample)) if tables else 1
         ),

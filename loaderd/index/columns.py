@@ -9,8 +9,8 @@ import numpy as np
 
 from loaderd.formats.values import CastError, cast, delivered
 from loaderd.index.entries import OWN, TABLE_ROW
-from loaderd.index.matching import Context
 from loaderd.index.model import Column, Texts, narrowed
+from loaderd.index.sought import Context
 from loaderd.index.table import is_blank
 from loaderd.protocol.declaration import ColumnField
 from loaderd.protocol.dtypes import dtype_from_text
@@ -63,8 +63,8 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
     if classes is None and spec.missing is None and is_text:
         return column
     try:
-        if classes is None and spec.missing is None and isinstance(column.values, np.ndarray):
-            return Column(column.codes, delivered(column.values, dtype))
+        if classes is None and isinstance(column.values, np.ndarray):
+            return Column(column.codes, _with_nan_filled(column.values, spec.missing, dtype))
         values = distinct_values(column)
         blank = [is_blank(value) for value in values]
         if spec.missing is None and any(blank) and (classes is not None or dtype is not None):
@@ -72,8 +72,6 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
         present = [value for value, is_gap in zip(values, blank, strict=True) if not is_gap]
         if classes is not None:
             present = _encoded(present, classes, spec.name, origin)
-        if isinstance(column.values, np.ndarray) and classes is None:
-            dtype = dtype or column.values.dtype
         return Column(column.codes, _with_blanks_filled(present, blank, spec.missing, dtype))
     except CastError as error:
         raise DataError(origin, str(error), "Correct the value, or choose another dtype=", spec.name) from None
@@ -86,11 +84,21 @@ def _encoded(values: list[Any], classes: dict[Any, int], name: str, origin: str)
     return [classes[value] for value in values]
 
 
+def _with_nan_filled(values: np.ndarray, missing: Any, dtype: np.dtype | None) -> Any:
+    """In a column of numbers or times, a blank is NaN or NaT."""
+    blank = values != values
+    if missing is None or not blank.any():
+        return delivered(values, dtype)
+    dtype = values.dtype if dtype is None else dtype
+    present = cast(np.where(blank, np.zeros((), values.dtype), values), dtype)
+    return delivered(np.where(blank, cast(np.array(missing), dtype), present))
+
+
 def _with_blanks_filled(
     present: list[Any], blank: list[bool], missing: Any, dtype: np.dtype | None
 ) -> np.ndarray | list[Any]:
     are_numbers = all(isinstance(value, int | float) for value in present)
-    converted = delivered(np.array(present) if are_numbers else present, dtype)
+    converted = delivered(np.array(present) if are_numbers and dtype is None else present, dtype)
     if not isinstance(converted, np.ndarray):
         remaining = iter(converted)
         return [missing if is_gap else next(remaining) for is_gap in blank]

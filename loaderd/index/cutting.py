@@ -87,6 +87,8 @@ class Cut:
         begin = starts.first + start + windows.shift
         if 0 <= begin <= length - windows.length:
             self._index(self._along(axis, slice(begin, begin + windows.length)))
+        elif windows.edge == "drop":  # there is no such sample, but later operations are still measured
+            self._blank(axis, windows.length)
         else:
             self._pad(axis, np.arange(begin, begin + windows.length), length, windows.edge)
         if windows.edge != "drop":
@@ -112,7 +114,10 @@ class Cut:
     def _blank(self, axis: int, length: int) -> None:
         shape = _shape(self.value)
         shape = (*shape[:axis], length, *shape[axis + 1 :])
-        self.value = np.broadcast_to(np.zeros((), getattr(self.value, "dtype", bool)), shape)
+        if isinstance(self.value, list | tuple):
+            self.value = [_Unknown()] * length
+        else:
+            self.value = np.broadcast_to(np.zeros((), self.value.dtype), shape)
         self._masks = [np.broadcast_to(False, shape) for _ in self._masks]
 
     def _axis(self, axis: int, what: str) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from loaderd.protocol.errors import DataError
 OWN = "\0"
 TABLE_ROW = OWN + "table"  # the row of the table that an entry was matched for
 LIST_ROW = OWN + "row"  # the place of an item in a list, which is paired with other fields' rows
-STARS = OWN + "*"  # followed by a pattern: all that its stars matched
+STARS = OWN + "*"  # followed by which pattern: all that its stars matched
 
 _DIGITS = re.compile(r"[0-9]+")
 
@@ -74,6 +74,11 @@ class Entries:
 
     def __len__(self) -> int:
         return len(self.file)
+
+    @property
+    def pattern(self) -> str:
+        """For messages."""
+        return "/".join([self.spec.path, *self.spec.key]).replace(OWN, "")
 
     def taken(self, entries: np.ndarray) -> Entries:
         """These entries. NONE stands for an absent one."""

@@ -1,21 +1,24 @@
 """Names a dataset by what its samples are, so that a saved position is never applied to other samples.
 
 Saved states hold these fingerprints, so their recipe must not change. It leaves out what may change harmlessly: the
-folder that the data lies in, the times of its files, and casts.
+folder that the data lies in, the times and the contents of its files, and their casts.
 """
 
 from __future__ import annotations
 
 import hashlib
+import json
+import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from loaderd.index.columns import distinct_values
 from loaderd.index.model import NONE, FileTable, PartIndex, Texts
 from loaderd.index.runs import Runs
-from loaderd.protocol.declaration import Rows, Windows
+from loaderd.protocol.declaration import Operation, Pick, Rows
 
 
 def part_fingerprint(part: PartIndex) -> str:
@@ -35,22 +38,30 @@ def _ingredients(part: PartIndex) -> Iterator[str | np.ndarray]:
             yield np.where(field.file == NONE, NONE, _path_sums(field.files)[field.file])
             yield _sums(field.keys[key] for key in range(len(field.keys)))[field.key]
             yield field.first
-            for step in field.spec.operations:
-                if isinstance(step, Rows | Windows):
-                    yield np.array([step.axis, *((step.length, step.stride or 0) if isinstance(step, Windows) else ())])
+            yield from map(_operation, field.spec.operations)
         elif not has_files:
             yield _sums(map(str, distinct_values(field)))[field.codes]
+
+
+def _operation(step: Operation) -> str:
+    if isinstance(step, Pick):
+        return json.dumps(["index", step.index], default=_plain_index)
+    if isinstance(step, Rows):
+        return json.dumps(["rows", step.axis])
+    return json.dumps(["windows", step.length, step.stride, step.shift, step.axis, step.edge])
+
+
+def _plain_index(item: Any) -> Any:
+    if isinstance(item, slice):
+        return {"slice": [item.start, item.stop, item.step]}
+    return "..." if item is ... else item.tolist()
 
 
 def _path_sums(files: Texts) -> np.ndarray:
     """Of each path below the folder that holds them all."""
     paths = [files[file] for file in range(len(files))]
-    folder = min(paths).rfind("/", 0, _common_length(min(paths), max(paths))) + 1
+    folder = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (it is cut back to a whole folder)
     return _sums(path[folder:] for path in paths)
-
-
-def _common_length(first: str, last: str) -> int:
-    return next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
 def _sums(texts: Iterable[str]) -> np.ndarray:

@@ -9,9 +9,9 @@ import numpy as np
 
 from loaderd.index.cutting import CutError, Measure, measure, window_roles
 from loaderd.index.entries import TABLE_ROW, Entries
-from loaderd.index.matching import Context
 from loaderd.index.model import NONE, Starts, layout_from_text
 from loaderd.index.runs import expand
+from loaderd.index.sought import Context
 from loaderd.protocol.declaration import Pick, Rows
 
 

@@ -104,6 +104,12 @@ class FileTable:
     start: np.ndarray
     step: np.ndarray
 
+    @property
+    def delivered(self) -> Layout:
+        """The layout of the first sample, after any cast."""
+        example = layout_from_text(self.example)
+        return Layout(dtype_from_text(self.spec.dtype) if self.spec.dtype else example.dtype, example.shape)
+
 
 @portable
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from functools import reduce
 
 import numpy as np
 
-from loaderd.index.entries import STARS, TABLE_ROW, Vocabulary
-from loaderd.index.matching import Context
+from loaderd.index.entries import OWN, STARS, TABLE_ROW, Entries, Vocabulary
 from loaderd.index.measuring import Measured
 from loaderd.index.model import NONE
+from loaderd.index.relations import Relation
 from loaderd.index.runs import Runs
+from loaderd.index.sought import Context
 from loaderd.protocol.errors import DataError, examples
 
 Codes = dict[str, np.ndarray]
@@ -28,30 +29,37 @@ class Groups:
 
 
 def pair_by_name(fields: Sequence[Measured], context: Context) -> Groups:
-    table: list[Codes] = [{TABLE_ROW: np.arange(context.table.length)}] if context.table.columns else []
-    relations = _without_needless_stars(fields, table, context.vocabulary)
-    names = list(dict.fromkeys(name for codes in (*table, *relations) for name in codes))
-    widest = [codes for codes in (*relations, *table) if len(codes) == len(names)]
-    _check_related(fields, relations, names, has_widest=bool(widest), has_table=bool(table))
+    """Whatever has every placeholder decides which groups there are. The other fields are looked up in those."""
+    rows, vocabulary = context.table.length, context.vocabulary
+    table = [Relation({TABLE_ROW: np.arange(rows)}, rows)] if rows else []
+    relations = _without_needless_stars(fields, table, vocabulary)
+    names = {name for relation in (*table, *relations) for name in relation.codes}
+    widest = [relation for relation in (*relations, *table) if relation.codes.keys() == names]
+    leaders = [(field, own) for field, own in zip(fields, relations, strict=True) if own.codes.keys() == names]
+    # Rows without a name pair with other rows. Repeating them over unrelated files would be a cross product.
+    levels = max((field.levels for field, _ in leaders), default=0)
+    if not widest or any(field.levels > levels for field in fields):
+        raise _unrelated(fields, relations, has_table=bool(table))
 
-    codes = _union(widest, context.vocabulary)
-    count = len(next(iter(codes.values()), [None]))
-    paired = []
+    groups, paired = Relation.union(widest, vocabulary), []
     for field, own in zip(fields, relations, strict=True):
-        entries = _look_up(own, len(field.entries), codes, count)
-        _check_partners(field, own, entries, codes, fields, relations, context.vocabulary)
+        entries = own.look_up(groups)
+        if NONE in entries and field.entries.spec.missing is None:
+            raise _lacking(field.entries, groups.taken(np.flatnonzero(entries == NONE)), leaders, vocabulary)
+        _check_all_used(field.entries, own, entries, vocabulary)
         paired.append(field.taken(entries))
-    if table:
-        for row in np.setdiff1d(table[0][TABLE_ROW], codes[TABLE_ROW])[:1]:
-            raise DataError(context.table.name, f"nothing matches its row {row + 1}", "Drop the row, or add its files")
+    if table and (unmatched := _not_among(groups.codes[TABLE_ROW], rows)).any():
+        cause = f"nothing matches its row {unmatched.argmax() + 1}"
+        raise DataError(context.table.name, cause, "Drop the row, or add its files")
     _check_window_lengths(paired)
-    sizes = _shared_counts(paired, count)
-    counts = sizes.prod(axis=1) * _are_long_enough(paired, count)
-    return Groups(paired, [sizes[:, field.levels :].prod(axis=1) for field in paired], counts, codes)
+    sizes = _shared_counts(paired, groups.length)
+    counts = sizes.prod(axis=1) * _are_long_enough(paired, groups.length)
+    return Groups(paired, [sizes[:, field.levels :].prod(axis=1) for field in paired], counts, groups.codes)
 
 
 def pair_by_position(fields: Sequence[Measured], context: Context) -> Groups:
-    ordered = [f.taken(_natural_order(f.entries.codes, len(f.entries), context.vocabulary)) for f in fields]
+    """Each field's samples are laid end to end in its own natural order."""
+    ordered = [field.taken(_relation(field).natural_order(context.vocabulary)) for field in fields]
     runs = [Runs.end_to_end(np.abs(field.counts).prod(axis=1)) for field in ordered]
     totals = {f"'{field.entries.name}'": own.count for field, own in zip(ordered, runs, strict=True)}
     table_stands_alone = context.table.columns and not any(TABLE_ROW in field.entries.codes for field in fields)
@@ -73,116 +81,76 @@ def pair_by_position(fields: Sequence[Measured], context: Context) -> Groups:
     return Groups(paired, [np.ones_like(counts)] * len(paired), counts, codes)
 
 
-def _without_needless_stars(fields: Sequence[Measured], table: list[Codes], vocabulary: Vocabulary) -> list[Codes]:
+def _relation(field: Measured) -> Relation:
+    return Relation(field.entries.codes, len(field.entries))
+
+
+def _named(relation: Relation) -> set[str]:
+    return {name for name in relation.codes if not name.startswith(STARS)}
+
+
+def _without_needless_stars(
+    fields: Sequence[Measured], table: list[Relation], vocabulary: Vocabulary
+) -> list[Relation]:
     """What a star matched tells entries apart only where their placeholders do not."""
-    named = [{n: c for n, c in field.entries.codes.items() if not n.startswith(STARS)} for field in fields]
-    needed: set[str] = set()
-    for field, own in zip(fields, named, strict=True):
-        if (twins := _twins(own, len(field.entries))) is None:
+    relations, needed = [_relation(field) for field in fields], set[str]()
+    for field, relation in zip(fields, relations, strict=True):
+        named = relation.only(_named(relation))
+        if not (twins := named.twins()):
             continue
-        stars = field.entries.codes.keys() - own.keys()
+        stars = relation.codes.keys() - named.codes.keys()
         needed |= stars
-        rivals = [*table, *(other.entries.codes for other in fields if not stars & other.entries.codes.keys())]
-        if any(rival and {n for n in rival if not n.startswith(STARS)} == own.keys() for rival in rivals):
-            values = vocabulary.describe(own, twins[0])
+        # Whatever has the same placeholders and other stars expects one partner for each of its own entries.
+        rivals = [other for other in (*table, *relations) if other.codes and stars.isdisjoint(other.codes)]
+        if any(_named(rival) == named.codes.keys() for rival in rivals):
+            values = vocabulary.describe(named.codes, twins[0]) or "the same sample"
             raise field.entries.error(
                 twins[0],
-                f"it and {field.entries.place(twins[1])} both stand for {values or 'the same sample'}, "
+                f"it and {field.entries.place(twins[1])} both stand for {values}, "
                 "so their partners cannot be told apart",
                 f"Replace the * by a {{placeholder}} that the fields share, or {_BY_POSITION}",
             )
-    return [{n: c for n, c in f.entries.codes.items() if n in needed or not n.startswith(STARS)} for f in fields]
+    return [relation.only(_named(relation) | needed) for relation in relations]
 
 
-def _check_related(
-    fields: Sequence[Measured], relations: Sequence[Codes], names: list[str], *, has_widest: bool, has_table: bool
-) -> None:
-    # Rows without a name pair with other rows. Repeating them over unrelated files would be a cross product.
-    widest_levels = max(
-        (f.levels for f, own in zip(fields, relations, strict=True) if len(own) == len(names)), default=0
-    )
-    if has_widest and all(field.levels <= widest_levels for field in fields):
-        return
-
-    def listed(own: Codes) -> str:
-        shown = ["the table's columns" if name == TABLE_ROW else f"{{{name}}}" for name in own if STARS not in name]
+def _unrelated(fields: Sequence[Measured], relations: Sequence[Relation], *, has_table: bool) -> DataError:
+    def listed(own: Relation) -> str:
+        names = [name for name in own.codes if not name.startswith(OWN)]
+        shown = ["the table's columns"] * (TABLE_ROW in own.codes) + [f"{{{name}}}" for name in names]
         return ", ".join(shown) or "no placeholder"
 
     described = [f"'{f.entries.name}' has {listed(own)}" for f, own in zip(fields, relations, strict=True)]
-    raise DataError(
+    return DataError(
         fields[0].entries.place(0),
         f"nothing says how the fields{' and the table' * has_table} pair up: {'; '.join(described)}",
         f"Give them placeholders in common, name the rows with .rows(name=...), or {_BY_POSITION}",
     )
 
 
-def _union(relations: Sequence[Codes], vocabulary: Vocabulary) -> Codes:
-    """Every combination of values that one of the relations has, in natural order."""
-    names = sorted(relations[0], key=lambda name: name != TABLE_ROW)
-    if not names:
-        return {}
-    stacked = {name: np.concatenate([codes[name] for codes in relations]) for name in names}
-    _, distinct = np.unique(_identify(stacked, len(stacked[names[0]])), return_index=True)
-    codes = {name: values[distinct] for name, values in stacked.items()}
-    order = _natural_order(codes, len(distinct), vocabulary)
-    return {name: values[order] for name, values in codes.items()}
+def _lacking(
+    field: Entries, groups: Relation, leaders: Sequence[tuple[Measured, Relation]], vocabulary: Vocabulary
+) -> DataError:
+    """The error for `groups` in which `field` has no value. It names a file that asks for the first of them."""
+    values = examples((vocabulary.describe(groups.codes, group) for group in range(groups.length)), groups.length)
+    cause = f"it has no partner in '{field.name}' ({field.pattern}), which lacks {values}"
+    remedy = f"Add what is missing, select samples with a table, or give '{field.name}' a missing= value"
+    for leader, relation in leaders:
+        if (entry := relation.look_up(groups)[0]) != NONE:
+            return leader.entries.error(entry, cause, remedy)
+    return DataError("the table", cause, remedy)
 
 
-def _natural_order(codes: Codes, count: int, vocabulary: Vocabulary) -> np.ndarray:
-    ranks = [vocabulary.natural_rank(name, values) for name, values in codes.items()]
-    return np.lexsort(ranks[::-1]) if ranks else np.arange(count)
-
-
-def _identify(codes: Codes, count: int) -> np.ndarray:
-    """A small number for each entry, equal where all of their values are."""
-    identity = np.zeros(count, np.int64)
-    for at, values in enumerate(codes.values()):
-        combined = identity * (values.max(initial=0) + 1) + values
-        identity = np.unique(combined, return_inverse=True)[1] if at else combined
-    return identity
-
-
-def _twins(codes: Codes, count: int) -> tuple[int, int] | None:
-    identity = _identify(codes, count)
-    for repeated in np.flatnonzero(np.bincount(identity) > 1)[:1]:
-        first, second = np.flatnonzero(identity == repeated)[:2]
-        return int(first), int(second)
-    return None
-
-
-def _look_up(own: Codes, own_count: int, wanted: Codes, wanted_count: int) -> np.ndarray:
-    """For each wanted combination, the entry that has its values, or NONE."""
-    both = _identify({name: np.concatenate([own[name], wanted[name]]) for name in own}, own_count + wanted_count)
-    entry_of = np.full(both.max(initial=0) + 1, NONE)
-    entry_of[both[:own_count]] = np.arange(own_count)
-    return np.take(entry_of, both[own_count:])
-
-
-def _check_partners(
-    field: Measured,
-    own: Codes,
-    entries: np.ndarray,
-    codes: Codes,
-    fields: Sequence[Measured],
-    relations: Sequence[Codes],
-    vocabulary: Vocabulary,
-) -> None:
-    spec, name = field.entries.spec, field.entries.name
-    lacking = np.flatnonzero(entries == NONE)
-    if lacking.size and spec.missing is None:
-        values = examples((vocabulary.describe(codes, int(group)) for group in lacking), len(lacking))
-        cause = f"it has no partner in '{name}' ({'/'.join([spec.path, *spec.key])}), which lacks {values}"
-        remedy = f"Add what is missing, select samples with a table, or give '{name}' a missing= value"
-        wanted = {placeholder: values[lacking[:1]] for placeholder, values in codes.items()}
-        for other, theirs in zip(fields, relations, strict=True):
-            if len(theirs) == len(codes) and (entry := _look_up(theirs, len(other.entries), wanted, 1)[0]) != NONE:
-                raise other.entries.error(entry, cause, remedy)
-        raise DataError("the table", cause, remedy)
-    unused = np.setdiff1d(np.flatnonzero(field.entries.file != NONE), entries)
+def _check_all_used(field: Entries, own: Relation, used: np.ndarray, vocabulary: Vocabulary) -> None:
+    unused = np.flatnonzero(_not_among(used, len(field)) & (field.file != NONE))
     if unused.size:
-        values = examples((vocabulary.describe(own, entry) for entry in unused), len(unused))
+        values = examples((vocabulary.describe(own.codes, entry) for entry in unused), len(unused))
         cause = f"it has no partner in the other fields, which lack {values}"
-        raise field.entries.error(unused[0], cause, "Add what is missing, or select samples with a table")
+        raise field.error(unused[0], cause, "Add what is missing, or select samples with a table")
+
+
+def _not_among(numbers: np.ndarray, count: int) -> np.ndarray:
+    """A mask of the numbers below `count` that do not occur."""
+    return np.asarray(np.bincount(numbers[numbers != NONE], minlength=count) == 0)
 
 
 def _shared_counts(fields: Sequence[Measured], groups: int) -> np.ndarray:

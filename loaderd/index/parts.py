@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -10,15 +9,15 @@ import numpy as np
 from loaderd.formats import opened
 from loaderd.index.columns import group_columns
 from loaderd.index.cutting import CutError, measure, shared_starts
-from loaderd.index.entries import LIST_ROW, Entries
-from loaderd.index.matching import Context, Matcher, names_in
+from loaderd.index.matching import match_fields
 from loaderd.index.measuring import Measured
-from loaderd.index.model import NONE, Column, FileTable, PartIndex, Texts, layout_from_text, layout_to_text, narrowed
+from loaderd.index.model import NONE, Column, FileTable, PartIndex, Texts, layout_to_text, narrowed
 from loaderd.index.pairing import pair_by_name, pair_by_position
 from loaderd.index.runs import Runs
 from loaderd.index.scan import Executor
+from loaderd.index.sought import Context, names_in
 from loaderd.index.table import Table
-from loaderd.protocol.declaration import ColumnField, FileField, Part, PathField, Pick, Rows
+from loaderd.protocol.declaration import ColumnField, FileField, Part, PathField
 from loaderd.protocol.errors import DataError
 
 EXAMPLE_ATTEMPTS = 100  # files tried for a field's first readable sample
@@ -30,9 +29,7 @@ def index_part(part: Part, executor: Executor, warn: Callable[[str], None]) -> P
     wanted = [spec.name for spec in part.fields.values() if isinstance(spec, ColumnField)]
     table = Table.of(part, {*wanted, *(name for spec in specs.values() for name in names_in(spec))})
     context = Context(part.root, table, executor)
-    found = [_match(name, spec, context) for name, spec in specs.items()]
-    if part.pair == "name":
-        found = _share_row_names(found)
+    found = match_fields(specs, context, by_name=part.pair == "name")
     starts = shared_starts([entries.spec for entries in found])
     measured = [Measured.of(entries, own, context) for entries, own in zip(found, starts, strict=True)]
     groups = (pair_by_name if part.pair == "name" else pair_by_position)(measured, context)
@@ -55,37 +52,6 @@ def index_part(part: Part, executor: Executor, warn: Callable[[str], None]) -> P
             cause = f"there is no column or placeholder '{spec.name}'; there are: {', '.join(columns) or 'none'}"
             raise DataError(table.name, cause, "Check the name that ld.column is given")
     return PartIndex(fields, columns, Runs.end_to_end(groups.counts))
-
-
-def _match(name: str, spec: FileField, context: Context) -> Entries:
-    """An operation that steps into a dict or a list becomes part of the key, so the arrays there are located too."""
-    entries = Matcher(name, spec, context).entries()
-    containers = [layout for layout in map(layout_from_text, entries.layouts) if layout.dtype is None]
-    first = next(iter(spec.operations), None)
-    if containers and isinstance(first, Pick) and isinstance(first.index, str | int):
-        segment = str(first.index).replace("{", "{{").replace("}", "}}")
-    elif any(layout.shape for layout in containers) and isinstance(first, Rows) and first.axis == 0:
-        segment = f"{{{first.name or LIST_ROW + 'x' * sum(LIST_ROW in part for part in spec.key)}}}"
-    else:
-        return entries
-    return _match(name, dataclasses.replace(spec, key=(*spec.key, segment), operations=spec.operations[1:]), context)
-
-
-def _share_row_names(found: list[Entries]) -> list[Entries]:
-    """Unnamed rows take the name of the rows that they are paired with."""
-    names = [step.name for entries in found for step in entries.spec.operations if isinstance(step, Rows) and step.name]
-    names += [name for entries in found for name in entries.codes if name.startswith(LIST_ROW)]
-    shared = []
-    for entries in found:
-        spare = (name for name in dict.fromkeys(names) if name not in names_in(entries.spec))
-        steps = list(entries.spec.operations)
-        for at, step in enumerate(steps):
-            if isinstance(step, Rows) and not step.name:
-                steps[at] = Rows(step.axis, next(spare, None))
-            elif not isinstance(step, Pick | Rows):
-                break
-        shared.append(dataclasses.replace(entries, spec=dataclasses.replace(entries.spec, operations=tuple(steps))))
-    return shared
 
 
 def _file_table(field: Measured, repeat: np.ndarray) -> FileTable:

@@ -107,6 +107,8 @@ class _Scanner:
 
     def _item(self, key: Key, values: list[str]) -> Item | None:
         if self._source.keys_are_paths:
+            if key[-1:] == ("",):  # an empty cell of the table must not stand for the group above it
+                return None
             key = tuple(name for name in key if name not in ("", "."))
         try:
             with reading(self._request.field.format, self._source.path, key):

@@ -11,6 +11,8 @@ from loaderd.protocol.parcel import portable
 
 # A place inside a file, one name for each level.
 Key = tuple[str, ...]
+# Pillow's modes of one byte a channel. "P" gives a palette's indices, which is how segmentation masks hold classes.
+IMAGE_CHANNELS = {"L": 1, "P": 1, "LA": 2, "RGB": 3, "YCbCr": 3, "HSV": 3, "RGBA": 4, "CMYK": 4}
 
 
 @portable

@@ -124,17 +124,17 @@ class ValueReader:
     @cached_property
     def _stand_in(self) -> tuple[Any, np.ndarray | None]:
         """The `missing` value, in the type of the field's other samples and, if it is a scalar, in their shape."""
-        example, value = layout_from_text(self._table.example), self._spec.missing
+        example, value = self._table.delivered, self._spec.missing
         mask = None
         if self._spec.masked:
             number = self._table.layout.item(int(np.argmax(self._table.layout != NONE)))
             layout = self._layout(number)
-            mask = np.zeros_like(self._cut(np.broadcast_to(False, layout.shape), number, 0, 0).mask())
-        dtype = self.dtype or example.dtype
-        if dtype is None or not is_array_type(dtype):
+            blank = np.broadcast_to(np.zeros((), layout.dtype), layout.shape)
+            mask = np.zeros_like(self._cut(blank, number, 0, 0).mask())
+        if example.dtype is None or not is_array_type(example.dtype):
             return value, mask
         try:
-            array = cast(np.asarray(value), dtype)
+            array = cast(np.asarray(value), example.dtype)
         except CastError as error:
             path = self._table.files.prefix + self._spec.path
             raise DataError(path, f"its missing= is unusable: {error}", "Choose another value or dtype=") from None

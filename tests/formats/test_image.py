@@ -11,7 +11,7 @@ from PIL import Image
 
 from formats.located import load, mutations, read_located, regions, seeded
 from loaderd.formats import open_source
-from loaderd.formats.image import CHANNELS
+from loaderd.protocol.declaration import IMAGE_CHANNELS
 from loaderd.protocol.errors import DataError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -51,7 +51,7 @@ def loaded(path, content, mode="RGB", size=None):
 @given(
     stored=st.sampled_from(STORED),
     shape=st.tuples(st.integers(1, 12), st.integers(1, 12)),
-    mode=st.sampled_from(sorted(CHANNELS.keys() - {"P"})),
+    mode=st.sampled_from(sorted(IMAGE_CHANNELS.keys() - {"P"})),
     size=st.none() | st.tuples(st.integers(1, 12), st.integers(1, 12)),
     data=st.data(),
 )
