@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from loaderd.protocol.errors import DaemonError, DataError, LoaderError
     from loaderd_client.dataset import Dataset, dataset
+    from loaderd_client.exporting import export, exported
     from loaderd_client.fields import audio, column, h5, image, npy, npz, path, pickle, pt, raw, safetensors
     from loaderd_client.keras_adapter import keras
     from loaderd_client.loader import Loader
@@ -21,6 +22,8 @@ __all__ = [
     "audio",
     "column",
     "dataset",
+    "export",
+    "exported",
     "h5",
     "image",
     "keras",
@@ -36,6 +39,7 @@ __all__ = [
 _HOMES = {
     "loaderd.protocol.errors": ("DaemonError", "DataError", "LoaderError"),
     "loaderd_client.dataset": ("Dataset", "dataset"),
+    "loaderd_client.exporting": ("export", "exported"),
     "loaderd_client.keras_adapter": ("keras",),
     "loaderd_client.loader": ("Loader",),
     "loaderd_client.stats": ("Stats",),

@@ -1,0 +1,75 @@
+"""Write a loader's batches to a folder that survives crashes, and read that folder as a dataset."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from loaderd.protocol.declaration import FileField
+from loaderd.protocol.errors import DataError, printable
+from loaderd_client import progress
+from loaderd_client.dataset import Dataset, dataset
+from loaderd_client.exporting.columns import Splitter
+from loaderd_client.exporting.epoch import Epoch
+from loaderd_client.exporting.folder import Folder, claimed
+from loaderd_client.exporting.manifest import Manifest, shard_label, shard_name
+from loaderd_client.fields import Field, PathLike
+from loaderd_client.loader import Loader
+
+logger = logging.getLogger("loaderd")
+
+
+def export(loader: Loader, folder: PathLike, batch_fn: Callable[[Any], Any] | None = None) -> None:
+    """Write one epoch of `loader`, through `batch_fn`, as .npy shards. Run again, it continues where it stopped.
+
+    `batch_fn` runs in this process. docs/export.md says what it may return.
+    """
+    if not isinstance(loader, Loader):
+        raise TypeError(f"export takes an ld.Loader, not a {type(loader).__module__}.{type(loader).__name__}")
+    if batch_fn is not None and not callable(batch_fn):
+        raise TypeError(f"batch_fn must be callable, not a {type(batch_fn).__name__}")
+    epoch, splitter = Epoch(loader), Splitter(loader, batch_fn)
+    with claimed(_absolute(folder), Manifest(epoch.settings, epoch.start)) as target:
+        epoch.continue_from(target.manifest, target.path)
+        if target.manifest.finished:
+            logger.warning("%s is already a finished export, so nothing was written", printable(str(target.path)))
+        else:
+            _write(epoch, splitter, target)
+
+
+def exported(folder: PathLike) -> Dataset:
+    """The samples that `export` wrote to `folder`, in the order in which they were written."""
+    path = _absolute(folder)
+    manifest = Manifest.read(path)
+    if not manifest.finished:
+        cause = f"the export is unfinished, with {manifest.samples:,} samples so far"
+        raise DataError(str(path), cause, "Wait for it, or run the same ld.export again to continue it")
+    if not manifest.samples:
+        raise DataError(str(path), "the export has no samples", "Check what its loader and batch_fn gave")
+    fields = {}
+    for name, field in manifest.fields.items():
+        options = {"type": field.type, "shape": field.shape}
+        fields[name] = Field(FileField("shard", shard_name(field.stem, "{shard}"), (), options, None, None)).rows()
+    # With a table, and not a bare pattern, a lost shard is an error.
+    return dataset({"shard": list(map(shard_label, range(manifest.shards)))}, root=path, fields=fields)
+
+
+def _write(epoch: Epoch, splitter: Splitter, target: Folder) -> None:
+    bar = progress.bar(f"exporting {target.path.name}", epoch.length, "batch", target.manifest.position.batches)
+    with closing(bar), closing(epoch.batches()) as batches:
+        try:
+            for batch, count, position in batches:
+                target.append(splitter.columns(batch, count, target.fields) if count else {}, position)
+                bar.update()
+        except BaseException:
+            target.salvage()
+            raise
+        target.commit(finished=True)
+
+
+def _absolute(folder: PathLike) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(folder)))

@@ -1,0 +1,224 @@
+"""From whatever a batch is to named columns, each with one unpadded value for each sample."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loaderd.protocol.dtypes import dtype_to_text, is_array_type, native
+from loaderd.protocol.job import output_names
+from loaderd.worker.stacking import is_tensor, tensor_values
+from loaderd_client.dataset import Dataset
+from loaderd_client.exporting.manifest import FieldForm
+from loaderd_client.loader import Loader
+
+LONE_NAME = "value"  # of a batch that is a single array
+_PYTHON_NUMBERS: set[type] = {bool, int, float, complex}
+_ENCODERS: dict[str, Callable[[Any], bytes]] = {
+    "bytes": bytes,
+    "text": lambda text: text.encode(errors="surrogatepass"),
+    "json": lambda value: json.dumps(value).encode(),
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    type: str  # as in the manifest
+    shapes: np.ndarray  # (samples, axes)
+    data: np.ndarray  # the samples end to end, in C order
+
+
+class Splitter:
+    def __init__(self, loader: Loader, batch_fn: Callable[[Any], Any] | None) -> None:
+        settings, code = loader._job.settings, loader._job.code
+        self._batch_fn, self._is_batched = batch_fn, settings.batched
+        self._is_default_collation = loader.collate_fn is None
+        self._nests_in_lists = not isinstance(loader.dataset, Dataset) or bool(code and code.transform)
+        is_untouched = batch_fn is None and self._is_default_collation
+        self._output = settings.output if is_untouched else None
+        # Where nothing can have padded, a field whose name ends in _length is just a field.
+        self._may_be_padded = settings.batched and not (is_untouched and settings.pad is None)
+        names = [] if self._output is None or settings.pad is None else output_names(self._output)
+        if names and not any(name.endswith("_length") for name in names):
+            raise ValueError("output leaves out the `<field>_length` of pad, so the padding would be exported as data")
+
+    def columns(self, batch: Any, count: int, known: Mapping[str, FieldForm]) -> dict[str, Column]:
+        """The loader's `batch` has `count` samples. `known` holds the fields of earlier ones. Empty if none is left."""
+        result = batch if self._batch_fn is None else self._batch_fn(batch)
+        if result is None:
+            raise TypeError("batch_fn returned None; it must return what is to be written")
+        if self._output is not None:
+            result = dict(_by_output(self._output, result))
+        is_collated = result is batch and self._is_default_collation
+        values: dict[str, Any] = {}
+        for name, value in self._leaves(result, "", count, known, is_collated):
+            if name in values:
+                raise ValueError(f"two fields of a batch are both called {name!r}. Rename one.")
+            values[name] = _rows(name, value if self._is_batched else [value])
+        if not _common_count(values, count):
+            return {}
+        for name in list(values) if self._may_be_padded else ():
+            if isinstance(padded := values.get(name), np.ndarray) and padded.ndim > 1 and f"{name}_length" in values:
+                values[name] = _unpadded(name, padded, np.asarray(values.pop(f"{name}_length")))
+        return {name: _column(name, rows, known[name].type if name in known else None) for name, rows in values.items()}
+
+    def _leaves(
+        self, value: Any, path: str, count: int, known: Mapping[str, FieldForm], is_collated: bool
+    ) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, Mapping):
+            members: Any = value.items()
+        elif isinstance(value, tuple | list) and self._holds_fields(value, path, count, known, is_collated):
+            members = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+        else:
+            yield path or LONE_NAME, value
+            return
+        for key, member in members:
+            yield from self._leaves(member, f"{path}.{key}" if path else str(key), count, known, is_collated)
+
+    def _holds_fields(
+        self, items: Sequence[Any], path: str, count: int, known: Mapping[str, FieldForm], is_collated: bool
+    ) -> bool:
+        """Or else samples. Default collation makes lists of both kinds, and tuples too."""
+        if not self._is_batched:
+            return not path or isinstance(items, tuple)
+        if all(map(_is_atom, items)):
+            return False
+        if isinstance(items, tuple):
+            return True
+        if known:
+            return any(name.startswith(f"{path}.") for name in known) if path else LONE_NAME not in known
+        if not all(_is_batch_of(count, item) for item in items):
+            return False
+        if len(items) != count:
+            return True
+        if is_collated:
+            return self._nests_in_lists and not all(isinstance(item, list) for item in items)
+        raise ValueError(
+            f"'{path or LONE_NAME}' is a list of {count} items of length {count}, which could be fields or samples. "
+            "Return fields as a tuple or a dict, and samples as one array."
+        )
+
+
+def _by_output(output: Any, batch: Any) -> Iterator[tuple[str, Any]]:
+    """Undoes the loader's `output`, so that fields keep their names."""
+    if isinstance(output, str):
+        yield output, batch
+        return
+    for key in output if isinstance(output, dict) else range(len(output)):
+        yield from _by_output(output[key], batch[key])
+
+
+def _is_atom(value: Any) -> bool:
+    return isinstance(value, str | bytes) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+
+
+def _is_batch_of(count: int, value: Any) -> bool:
+    if _is_atom(value):
+        return False
+    if isinstance(value, Mapping):
+        return all(_is_batch_of(count, member) for member in value.values())
+    is_nest = isinstance(value, list | tuple) and bool(value) and all(_is_batch_of(count, item) for item in value)
+    return is_nest or len(value) == count
+
+
+def _rows(name: str, value: Any) -> np.ndarray | list[Any]:
+    if _is_atom(value) or not (is_tensor(value) or isinstance(value, Sequence) or hasattr(value, "__array__")):
+        raise TypeError(
+            f"'{name}' is a single {type(value).__name__}, but a field is an array or a list with a row for each sample"
+        )
+    if isinstance(value, Sequence):
+        return list(value)
+    array = _as_array(value)
+    return array if is_array_type(array.dtype) else list(array.tolist())
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return tensor_values(value.detach()) if is_tensor(value) else np.asarray(value)
+
+
+def _common_count(values: Mapping[str, np.ndarray | list[Any]], given: int) -> int:
+    """batch_fn may drop or add samples. A field with one plain value for each tells that from a wrong first axis."""
+    counts = {len(rows) for rows in values.values()}
+    if counts in ({given}, {0}):
+        return counts.pop()
+    if len(counts) == 1 and len(values) > 1 and any(_is_atom(rows[0]) for rows in values.values()):
+        return counts.pop()
+    found = ", ".join(f"'{name}' has {len(rows)} rows" for name, rows in values.items()) or "there is no field"
+    raise ValueError(
+        f"the batch has {given} samples, but {found}. The first axis of every field must be the batch's. "
+        "To drop or add samples, do so in every field, and include one with a single label or name for each."
+    )
+
+
+def _unpadded(name: str, padded: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[Any]:
+    room = padded.shape[1:]
+    shapes = lengths.reshape(len(lengths), -1)
+    if lengths.dtype.kind not in "iu" or shapes.shape[1] not in (1, len(room)):
+        raise ValueError(
+            f"'{name}_length' is {lengths.dtype} {lengths.shape}, but to unpad '{name}' {padded.shape} it must hold "
+            "integers: for each sample its length, or its whole shape. Rename it if it is something else."
+        )
+    longest = shapes.max(axis=0).tolist()
+    if shapes.min() < 0 or any(length > size for length, size in zip(longest, room, strict=False)):
+        raise ValueError(
+            f"'{name}_length' runs from {shapes.min()} to {shapes.max()}, which does not fit samples of shape {room}. "
+            "A batch_fn that changes a field's length must change these to match, and for any axis but the first "
+            "give each sample's whole shape."
+        )
+    if len(longest) == 1 and longest[0] != room[0] and longest[0] in room[1:] and padded.size:
+        raise ValueError(
+            f"'{name}_length' would cut the first axis of samples of shape {room}, but its largest, {longest[0]}, "
+            "is the length of another. Give each sample's whole shape instead."
+        )
+    if (shapes == room[: len(longest)]).all():
+        return padded
+    return [row[tuple(map(slice, shape))] for row, shape in zip(padded, shapes.tolist(), strict=True)]
+
+
+def _column(name: str, rows: np.ndarray | list[Any], earlier_type: str | None) -> Column:
+    if isinstance(rows, np.ndarray):
+        data = np.ascontiguousarray(rows, native(rows.dtype))
+        return Column(dtype_to_text(data.dtype), np.tile(np.array(rows.shape[1:], np.int64), (len(rows), 1)), data)
+    if earlier_type == "json":  # even if this batch happens to hold only strings or numbers
+        return _encoded(name, "json", rows)
+    for type, kind in (("text", str), ("bytes", bytes | bytearray)):
+        if all(isinstance(row, kind) for row in rows):
+            return _encoded(name, type, rows)
+    if all(is_tensor(row) or isinstance(row, np.ndarray | np.generic) for row in rows):
+        return _joined(name, list(map(_as_array, rows)))
+    if (dtype := _python_dtype(rows, earlier_type)) is None:
+        return _encoded(name, "json", rows)
+    try:
+        return _joined(name, [np.array(row, dtype) for row in rows])
+    except OverflowError:
+        raise ValueError(f"'{name}' holds an integer that does not fit int64. Return an array, or strings.") from None
+
+
+def _python_dtype(rows: list[Any], earlier_type: str | None) -> np.dtype | None:
+    """The type that holds these numbers, or lists of numbers, and those of earlier batches."""
+    items = [item for row in rows for item in (row if isinstance(row, list) else [row])]
+    kinds = set(map(type, items)) | {kind for kind in _PYTHON_NUMBERS if np.dtype(kind).str == earlier_type}
+    return np.result_type(*kinds) if kinds and kinds <= _PYTHON_NUMBERS else None
+
+
+def _joined(name: str, arrays: list[np.ndarray]) -> Column:
+    if len(forms := {(native(array.dtype), array.ndim) for array in arrays}) > 1 or not is_array_type(arrays[0].dtype):
+        found = " and ".join(sorted(f"{dtype} with {axes} axes" for dtype, axes in forms))
+        raise ValueError(f"the arrays of '{name}' must be alike and hold numbers, but are {found}")
+    data = np.concatenate([array.ravel() for array in arrays], dtype=native(arrays[0].dtype))
+    return Column(dtype_to_text(data.dtype), np.array([array.shape for array in arrays], np.int64), data)
+
+
+def _encoded(name: str, type: str, rows: list[Any]) -> Column:
+    try:
+        encoded = list(map(_ENCODERS[type], rows))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"'{name}' cannot be stored ({error}). A field holds arrays, numbers, strings, bytes or plain JSON values; "
+            "turn a list of dicts of arrays into a dict of lists."
+        ) from None
+    return Column(type, np.array([[len(data)] for data in encoded], np.int64), np.frombuffer(b"".join(encoded), "u1"))

@@ -1,0 +1,121 @@
+"""The loader's side of an export: one epoch that can be continued, and what must not change in between."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Generator, Iterable
+from itertools import islice, tee
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loaderd.protocol.declaration import FileField, parts_of
+from loaderd.protocol.errors import printable
+from loaderd_client.dataset import Dataset
+from loaderd_client.exporting.manifest import Manifest, Position
+from loaderd_client.loader import Loader
+from loaderd_client.passes import Pass
+from loaderd_client.plans import Dealing, Sampling
+from loaderd_client.state import StateError
+
+_OTHER_FOLDER = "Export to another folder, or delete this one."
+
+
+class Batch(NamedTuple):
+    content: Any
+    samples: int  # 0 if it only stands in for skipped ones
+    position: Position  # after it
+
+
+class Epoch:
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._plan = loader, loader._plan
+        if isinstance(self._plan, Dealing) and self._plan.share.world_size > 1 and self._plan.share.equal_steps:
+            raise ValueError(
+                "to give ranks equal steps this loader repeats or drops samples. "
+                "Pass equal_steps=False, and export each rank to a folder of its own."
+            )
+        try:
+            self.length: int | None = len(loader)
+        except TypeError:
+            self.length = None
+        self.start = Position(loader.state_dict() | {"cursor": 0})
+        self.settings = _settings(loader) | {"batches": str(self.length)}
+        self._folder = ""
+
+    def continue_from(self, manifest: Manifest, folder: Path) -> None:
+        self.start, self._folder = manifest.position, printable(str(folder))
+        for name, value in self.settings.items():
+            if (saved := manifest.settings.get(name, value)) != value:
+                raise StateError(
+                    f"{self._folder} was begun with other settings: {name} was {saved}, and is now {value}. "
+                    + _OTHER_FOLDER
+                )
+        try:
+            self._loader.load_state_dict(self.start.state)
+        except StateError as error:
+            cause = str(error).rstrip(".")
+            raise StateError(f"{self._folder} was begun with other settings: {cause}. {_OTHER_FOLDER}") from None
+
+    def batches(self) -> Generator[Batch, None, None]:
+        """The rest of the epoch."""
+        loader, draws = self._loader, _Draws(())
+        try:
+            if isinstance(self._plan, Sampling):
+                sampler = map(list, self._plan.sampler) if self._plan.is_batched else self._plan.sampler
+                for_loader, for_digest = tee(sampler)
+                loader._plan, draws = dataclasses.replace(self._plan, sampler=for_loader), _Draws(for_digest)
+            if draws.digest(self.start.state["cursor"]) != self.start.draws:
+                raise StateError(
+                    f"{self._folder} was begun with a sampler that drew other indices, so samples would be lost or "
+                    f"doubled. A sampler needs a fixed seed to be continued; shuffle=True does not. {_OTHER_FOLDER}"
+                )
+            steps = Pass(loader)
+            for number, content in enumerate(steps, self.start.batches + 1):
+                assert steps.report is not None
+                state = loader.state_dict()
+                is_last = state["epoch"] != self.start.state["epoch"]
+                position = Position(state, number, "" if is_last else draws.digest(state["cursor"]))
+                yield Batch(content, 0 if steps.report.is_substitute else steps.report.samples, position)
+        finally:
+            loader._plan = self._plan
+
+
+class _Draws:
+    """A cursor says how far a sampler had got. Only its draws show that it has taken the same way again."""
+
+    def __init__(self, draws: Iterable[Any]) -> None:
+        self._draws, self._count, self._hash = iter(draws), 0, hashlib.blake2b(digest_size=12)
+
+    def digest(self, cursor: int) -> str:
+        for draw in islice(self._draws, cursor - self._count):
+            indices = draw if isinstance(draw, list) else [draw]
+            self._hash.update(ascii([i.tolist() if hasattr(i, "tolist") else i for i in indices]).encode())
+            self._count += 1
+        return self._hash.hexdigest() if self._count else ""
+
+
+def _settings(loader: Loader) -> dict[str, str]:
+    """What decides the content of batches, beside what a loader's state checks. Code cannot be compared."""
+    share, job = loader._plan.share, loader._job
+    settings = {
+        "batch_size": loader.batch_size and share.batch_size,
+        "drop_last": share.drop_last,
+        "rank": f"{share.rank} of {share.world_size}",
+        "output": job.settings.output,
+        "pad": job.settings.pad,
+        "transform": "given" if job.code and job.code.transform else None,
+        "collate_fn": "given" if loader.collate_fn else None,
+        "the digest of the fields": _fields_digest(loader.dataset) if isinstance(loader.dataset, Dataset) else None,
+    }
+    return {name: str(value) for name, value in settings.items()}
+
+
+def _fields_digest(dataset: Dataset) -> str:
+    """A dataset's fingerprint leaves out how values are read: casts, indices, rates and sizes."""
+    fields = [
+        (name, dataclasses.astuple(dataclasses.replace(spec, path="") if isinstance(spec, FileField) else spec))
+        for part in parts_of(dataset._declaration)
+        for name, spec in sorted(part.fields.items())
+    ]
+    return hashlib.blake2b(ascii(fields).encode(), digest_size=12).hexdigest()

@@ -1,0 +1,89 @@
+"""An export's manifest, which alone says what has been committed. Every later release must read every version."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from loaderd.formats.shard import stored_dtype
+from loaderd.protocol.errors import DataError
+
+NAME = "export.json"
+FORMAT = "loaderd-export"
+VERSION = 1
+STEM_LENGTH = 64
+_NOT_IN_STEMS = re.compile(r"[^a-z0-9_]")
+
+
+@dataclass(frozen=True)
+class FieldForm:
+    stem: str  # of its files' names
+    type: str  # a dtype, "text", "bytes" or "json"
+    shape: tuple[int | None, ...]  # of a sample; None for an axis whose length varies
+
+
+@dataclass(frozen=True)
+class Position:
+    state: dict[str, Any]  # the loader's
+    batches: int = 0
+    draws: str = ""  # a digest of what a sampler has drawn so far
+
+
+@dataclass(frozen=True)
+class Manifest:
+    settings: dict[str, str]
+    position: Position
+    finished: bool = False
+    samples: int = 0
+    shards: int = 0
+    fields: dict[str, FieldForm] = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1).encode()
+
+    @staticmethod
+    def read(folder: Path) -> Manifest:
+        path = folder / NAME
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] != FORMAT:
+                raise ValueError(f"its format is {content['format']!r}")
+            if content["version"] != VERSION:
+                cause = f"the export has format version {content['version']}, and this loaderd reads {VERSION}"
+                raise DataError(str(path), cause, "Upgrade loaderd")
+            return _from_version_1(content)
+        except OSError as error:
+            cause = f"its {NAME} cannot be read: {error.strerror}"
+            raise DataError(str(folder), cause, "Name a folder that ld.export wrote") from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = f"it is damaged, or not the manifest of an export ({type(error).__name__}: {error})"
+            raise DataError(str(path), cause, "Restore it, or export to a new folder") from None
+
+
+def shard_label(number: int) -> str:
+    return f"{number:06}"
+
+
+def shard_name(stem: str, label: str) -> str:
+    return f"{stem}-{label}.npy"
+
+
+def new_stem(name: str, taken: Collection[str]) -> str:
+    """Safe in any file system, and in a pattern."""
+    stem = _NOT_IN_STEMS.sub("_", name.lower())[:STEM_LENGTH] or "_"
+    return f"{stem}-{len(taken)}" if stem in taken else stem
+
+
+def _from_version_1(content: dict[str, Any]) -> Manifest:
+    fields = {name: FieldForm(f["stem"], f["type"], tuple(f["shape"])) for name, f in content["fields"].items()}
+    for form in fields.values():
+        if not re.fullmatch(r"[a-z0-9_-]+", form.stem) or stored_dtype(form.type).hasobject:
+            raise ValueError(f"no field can be {form}")
+    finished, samples, shards = content["finished"], content["samples"], content["shards"]
+    if (type(finished), type(samples), type(shards)) != (bool, int, int) or not bool(samples) <= shards <= samples:
+        raise ValueError(f"finished={finished!r}, samples={samples!r} and shards={shards!r} do not fit together")
+    return Manifest(dict(content["settings"]), Position(**content["position"]), finished, samples, shards, fields)
