@@ -295,6 +295,15 @@ def test_user_code_continues(out, make):
     assert sorted(written(out)) == list(range(18))
 
 
+def test_a_sampler_continues_in_the_epoch_that_it_was_given(out):
+    first, second = (torch.utils.data.DistributedSampler(range(18), 1, 0) for _ in range(2))
+    first.set_epoch(5)
+    expected = list(first)
+    interrupted(local(rows(18), sampler=first), out, 2)
+    ld.export(local(rows(18), sampler=second), out)
+    assert written(out) == expected
+
+
 def test_a_sampler_that_draws_anew_is_refused(out):
     interrupted(local(rows(18), sampler=range(18)), out, 2)
     with pytest.raises(ValueError, match="drew other indices"):

@@ -34,7 +34,7 @@ class Column:
 
 class Splitter:
     def __init__(self, loader: Loader, batch_fn: Callable[[Any], Any] | None) -> None:
-        settings, code = loader._job.settings, loader._job.code
+        settings, code = loader._course.job.settings, loader._course.job.code
         self._batch_fn, self._is_batched = batch_fn, settings.batched
         self._is_default_collation = loader.collate_fn is None
         self._nests_in_lists = not isinstance(loader.dataset, Dataset) or bool(code and code.transform)

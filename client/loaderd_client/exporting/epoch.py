@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Generator, Iterable
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from loaderd.protocol.declaration import FileField, parts_of
 from loaderd.protocol.errors import printable
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 class Epoch:
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._plan = loader, loader._plan
+        self._loader, self._plan = loader, loader._course.plan
         if isinstance(self._plan, Dealing) and self._plan.share.world_size > 1 and self._plan.share.equal_steps:
             raise ValueError(
                 "to give ranks equal steps this loader repeats or drops samples. "
@@ -52,33 +52,35 @@ class Epoch:
                     + _OTHER_FOLDER
                 )
         try:
-            self._loader.load_state_dict(self.start.state)
+            # Not load_state_dict, which warns of random samplers: their draws are checked here.
+            self._plan.set_sampler_epoch(self._loader._course.restore(self.start.state).sampler_epoch)
         except StateError as error:
             cause = str(error).rstrip(".")
             raise StateError(f"{self._folder} was begun with other settings: {cause}. {_OTHER_FOLDER}") from None
 
     def batches(self) -> Generator[Batch, None, None]:
         """The rest of the epoch."""
-        loader, draws = self._loader, _Draws(())
+        course, draws = self._loader._course, _Draws(())
         try:
             if isinstance(self._plan, Sampling):
                 sampler = map(list, self._plan.sampler) if self._plan.is_batched else self._plan.sampler
                 for_loader, for_digest = tee(sampler)
-                loader._plan, draws = dataclasses.replace(self._plan, sampler=for_loader), _Draws(for_digest)
+                course.plan, draws = dataclasses.replace(self._plan, sampler=for_loader), _Draws(for_digest)
             if draws.digest(self.start.state["cursor"]) != self.start.draws:
                 raise StateError(
                     f"{self._folder} was begun with a sampler that drew other indices, so samples would be lost or "
                     f"doubled. A sampler needs a fixed seed to be continued; shuffle=True does not. {_OTHER_FOLDER}"
                 )
-            steps = Pass(loader)
+            steps = cast(Pass, iter(self._loader))
             for number, content in enumerate(steps, self.start.batches + 1):
                 assert steps.report is not None
-                state = loader.state_dict()
-                is_last = state["epoch"] != self.start.state["epoch"]
-                position = Position(state, number, "" if is_last else draws.digest(state["cursor"]))
+                now = course.state()  # but not its sampler's epoch, which the tee hides
+                state = self.start.state | {"epoch": now.epoch, "cursor": now.cursor}
+                is_last = now.epoch != self.start.state["epoch"]
+                position = Position(state, number, "" if is_last else draws.digest(now.cursor))
                 yield Batch(content, 0 if steps.report.is_substitute else steps.report.samples, position)
         finally:
-            loader._plan = self._plan
+            course.plan = self._plan
 
 
 class _Draws:
@@ -97,7 +99,7 @@ class _Draws:
 
 def _settings(loader: Loader) -> dict[str, str]:
     """What decides the content of batches, beside what a loader's state checks. Code cannot be compared."""
-    share, job = loader._plan.share, loader._job
+    share, job = loader._course.plan.share, loader._course.job
     settings = {
         "batch_size": loader.batch_size and share.batch_size,
         "drop_last": share.drop_last,
