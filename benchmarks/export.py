@@ -28,12 +28,20 @@ def make_clips(folder, count):
     random = np.random.default_rng(0)
     originals = [folder / f".{number}.wav" for number in range(CLIPS_A_SPEAKER)]
     for original in originals:
-        soundfile.write(original, random.uniform(-1, 1, random.integers(RATE // 20, RATE * 3 // 20)), RATE)
+        # As floats they need no decoding, which would hide a slowing export.
+        soundfile.write(original, random.uniform(-1, 1, random.integers(RATE // 20, RATE * 3 // 20)), RATE, "FLOAT")
     for number in range(count):
         speaker, clip = divmod(number, CLIPS_A_SPEAKER)
         if not clip:
             (folder / str(speaker)).mkdir()
         os.link(originals[clip], folder / str(speaker) / f"{clip}.wav")
+
+
+def clips_in(folder, count):
+    if not folder.exists():
+        (draft := folder.with_suffix(f".{os.getpid()}")).mkdir(parents=True)
+        make_clips(draft, count)
+        draft.rename(folder)
     wave = ld.audio("{speaker}/{clip}.wav", rate=RATE, mono=True)
     return ld.dataset(wave=wave, speaker=ld.column("speaker", encode=True), path=ld.path("wave"), root=folder)
 
@@ -62,19 +70,19 @@ class Features:
         }
 
 
-def measure(folder, count):
+def measure(folder, out, count):
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
     torch.set_num_threads(1)
     features = Features(count)
-    with ld.Loader(make_clips(folder, count), 100, pad=0) as loader:
-        ld.export(loader, folder / ".export", features)
+    with ld.Loader(clips_in(folder / f"clips-{count}", count), 100, pad=0) as loader:
+        ld.export(loader, out, features)
 
     print(f"{'samples':>19} {'a second':>9} {'caller MiB':>11} {'daemon and workers MiB':>23}")
     for (first, began, *_), (last, ended, own, others) in pairwise(features.marks):
         print(f"{first:>8,} - {last:>8,} {(last - first) / (ended - began):>9,.0f} {own >> 20:>11} {others >> 20:>23}")
 
     began = time.perf_counter()
-    with ld.Loader(ld.exported(folder / ".export"), 100, True, pad=0) as loader:
+    with ld.Loader(ld.exported(out), 100, True, pad=0) as loader:
         opened = time.perf_counter()
         paths = {path for batch in loader for path in batch["path"]}
         rate = count / (time.perf_counter() - opened)
@@ -85,9 +93,9 @@ def measure(folder, count):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=200_000)
-    parser.add_argument("--folder", help="where the temporary data goes")
+    parser.add_argument("--folder", help="an existing folder that keeps the clips and their index for later runs")
     arguments = parser.parse_args()
     if arguments.samples < 2 * WARM_SAMPLES:
         parser.error(f"--samples must be at least {2 * WARM_SAMPLES}")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as temporary:
-        measure(Path(temporary), arguments.samples)
+        measure(Path(arguments.folder or temporary), Path(temporary, "features"), arguments.samples)

@@ -15,7 +15,7 @@ from loaderd_client.dataset import Dataset
 from loaderd_client.exporting.manifest import Manifest, Position
 from loaderd_client.loader import Loader
 from loaderd_client.passes import Pass
-from loaderd_client.plans import Dealing, Sampling
+from loaderd_client.plans import Dealing, Sampling, Share, Streaming
 from loaderd_client.state import StateError
 
 _OTHER_FOLDER = "Export to another folder, or delete this one."
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 class Epoch:
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._plan = loader, loader._course.plan
+        self._loader, self._plan = loader, cast(Dealing | Sampling | Streaming, loader._course.plan)
         if isinstance(self._plan, Dealing) and self._plan.share.world_size > 1 and self._plan.share.equal_steps:
             raise ValueError(
                 "to give ranks equal steps this loader repeats or drops samples. "
@@ -40,7 +40,7 @@ class Epoch:
         except TypeError:
             self.length = None
         self.start = Position(loader.state_dict() | {"cursor": 0})
-        self.settings = _settings(loader) | {"batches": str(self.length)}
+        self.settings = _settings(loader, self._plan.share) | {"batches": str(self.length)}
         self._folder = ""
 
     def continue_from(self, manifest: Manifest, folder: Path) -> None:
@@ -97,9 +97,9 @@ class _Draws:
         return self._hash.hexdigest() if self._count else ""
 
 
-def _settings(loader: Loader) -> dict[str, str]:
+def _settings(loader: Loader, share: Share) -> dict[str, str]:
     """What decides the content of batches, beside what a loader's state checks. Code cannot be compared."""
-    share, job = loader._course.plan.share, loader._course.job
+    job = loader._course.job
     settings = {
         "batch_size": loader.batch_size and share.batch_size,
         "drop_last": share.drop_last,
