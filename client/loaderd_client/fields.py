@@ -227,6 +227,8 @@ def _index_item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, str):
         return item
     if isinstance(item, slice):
+        if item.step == 0:
+            raise ValueError("a slice's step cannot be zero")
         bounds = (None if part is None else whole("a slice", part) for part in (item.start, item.stop, item.step))
         return slice(*bounds)
     if isinstance(item, list) and item and all(isinstance(name, str) for name in item):

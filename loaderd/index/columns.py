@@ -22,7 +22,7 @@ def group_columns(codes: dict[str, np.ndarray], context: Context) -> dict[str, C
     columns = {}
     for name, own in codes.items():
         if not name.startswith(OWN):
-            columns[name] = Column(narrowed(own), Texts.of(context.vocabulary.codes(name)))
+            columns[name] = Column(narrowed(own), Texts.of(context.vocabulary.texts(name)))
     for name, cells in context.table.columns.items():
         rows = codes[TABLE_ROW]
         if isinstance(cells, list) and all(isinstance(cell, str) for cell in cells):

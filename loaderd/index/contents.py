@@ -96,7 +96,7 @@ def _key_patterns(found: Entries, sought: Sought, context: Context) -> Iterator[
         if name in sought.cells:
             known[name] = sought.cells[name], found.codes[TABLE_ROW].tolist()
         elif name in sought.path.names:
-            known[name] = list(context.vocabulary.codes(name)), found.codes[name].tolist()
+            known[name] = context.vocabulary.texts(name), found.codes[name].tolist()
     for entry in range(len(found)):
         values = {name: texts[codes[entry]] for name, (texts, codes) in known.items()}
         yield sought.key.filled(values) if values else sought.key

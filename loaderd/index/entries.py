@@ -29,26 +29,27 @@ class Vocabulary:
     def __init__(self) -> None:
         self._codes: defaultdict[str, dict[str, int]] = defaultdict(dict)
 
-    def codes(self, name: str) -> dict[str, int]:
-        """To be extended with `codes.setdefault(text, len(codes))`."""
-        return self._codes[name]
+    def texts(self, name: str) -> list[str]:
+        """In the order of their codes."""
+        return list(self._codes[name])
 
     def encode(self, name: str, texts: Iterable[str]) -> np.ndarray:
         codes = self._codes[name]
-        return np.fromiter((codes.setdefault(text, len(codes)) for text in texts), np.int64)
+        return np.array([codes.setdefault(text, len(codes)) for text in texts], np.int64)
 
     def natural_rank(self, name: str, codes: np.ndarray) -> np.ndarray:
         if name == TABLE_ROW:
             return codes
         keys = list(map(natural_key, self._codes[name]))
-        rank: np.ndarray = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))[codes]
-        return rank
+        ranks = np.empty(len(keys), np.int64)
+        ranks[sorted(range(len(keys)), key=keys.__getitem__)] = np.arange(len(keys))
+        return np.take(ranks, codes)
 
     def describe(self, codes: dict[str, np.ndarray], entry: int) -> str:
         def one(name: str, code: int) -> str:
             if name == TABLE_ROW:
                 return f"table row {code + 1}"
-            text = list(self._codes[name])[code]
+            text = self.texts(name)[code]
             return text if name.startswith(STARS) else f"{name.lstrip(OWN)}={text}"
 
         return ", ".join(one(name, int(values[entry])) for name, values in codes.items())

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import cache
 from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from loaderd.index.model import NONE, Texts
 from loaderd.index.patterns import Walker
 from loaderd.index.sought import Context, Sought
 from loaderd.index.trees import Folders
-from loaderd.protocol.declaration import Key
 from loaderd.protocol.errors import DataError, examples
 
 NAMES_SORTED = 1000  # of a folder's names, to show the first few where a pattern matches none
@@ -24,29 +23,30 @@ NAMES_SORTED = 1000  # of a folder's names, to show the first few where a patter
 
 def find_files(sought: Sought, context: Context) -> Entries:
     """One entry for each match. With a table, several entries may share a file."""
-    paths: dict[str, int] = {}
-    rows, files = array("q"), array("q")
-    columns = {name: array("q") for name in sought.free_in_path}
-    vocabularies = [(column, context.vocabulary.codes(name)) for name, column in columns.items()]
-    for row, path, values in _matches(sought, context):
-        rows.append(row)
-        files.append(NONE if path is None else paths.setdefault(path, len(paths)))
-        for (column, known), value in zip(vocabularies, values, strict=True):
-            column.append(known.setdefault(value, len(known)))
-    if not paths:
+    rows, paths, values = _matches(sought, context)
+    if sought.cells:
+        numbers: dict[str, int] = {}
+        files = np.array([NONE if path is None else numbers.setdefault(path, len(numbers)) for path in paths], np.int64)
+        distinct = list(numbers)
+    else:
+        distinct = [path for path in paths if path is not None]
+        files = np.arange(len(distinct))
+    if not distinct:
         raise _no_match(os.path.join(context.root, sought.spec.path))
-    codes = ({TABLE_ROW: rows} if sought.cells else {}) | columns
+    codes = {TABLE_ROW: np.array(rows)} if sought.cells else {}
+    for at, name in enumerate(sought.free_in_path):
+        codes[name] = context.vocabulary.encode(name, map(itemgetter(at), values))
     unknown, zeros = np.broadcast_to(NONE, len(files)), np.broadcast_to(0, len(files))
     return Entries(
         sought.name,
         sought.spec,
-        files=Texts.of(paths).under(context.root),
+        files=Texts.of(distinct).under(context.root),
         stamps=np.zeros((0, 2), np.int64),
         keys=Texts.of([""]),
         layouts=[],
         held=np.zeros(0, np.uint8),
-        codes={name: np.asarray(column) for name, column in codes.items()},
-        file=np.asarray(files),
+        codes=codes,
+        file=files,
         key=zeros,
         layout=unknown,
         offset=unknown,
@@ -55,27 +55,28 @@ def find_files(sought: Sought, context: Context) -> Entries:
     )
 
 
-def _matches(sought: Sought, context: Context) -> Iterator[tuple[int, str | None, tuple[str, ...]]]:
-    """The table row, the path (None if absent) and the free placeholders' values of each match."""
+def _matches(sought: Sought, context: Context) -> tuple[list[int], list[str | None], list[tuple[str, ...]]]:
+    """For each match: its row of the table, its path (None if absent) and the free placeholders' values."""
     walker, exists, absent = Walker(Folders(context.root)), _existence_test(context.root), []
-    has_free, has_stars = bool(sought.free_in_path), sought.path.has_stars
-
-    def candidates(cells: dict[str, str]) -> Iterable[tuple[Key, tuple[str, ...], bool]]:
-        if has_free or has_stars:
-            return walker.walk(sought.path.filled(cells))
-        return [((sought.path.text(cells),), (), False)]
-
+    has_free = bool(sought.free_in_path)
+    rows: list[int] = []
+    paths: list[str | None] = []
+    values: list[tuple[str, ...]] = []
     for row in range(context.table.length if sought.cells else 1):
-        cells, matched = sought.cells_of(row), False
-        for segments, values, was_listed in candidates(cells):
-            path = "/".join(segments)
-            if was_listed or exists(path):
-                matched = True
-                yield row, path, values
-        if not matched and sought.spec.missing is None:
+        cells = sought.cells_of(row)
+        if has_free or sought.path.has_stars:
+            for matches in walker.walk(sought.path.filled(cells)):
+                found = matches.paths()
+                if matches.were_listed or exists(found[0]):
+                    paths += found
+                    values += matches.values
+        elif exists(path := sought.path.text(cells)):
+            paths.append(path)
+        if len(paths) == len(rows) and sought.spec.missing is None:
             absent.append(sought.path.text(cells))
-        elif not matched and not has_free:
-            yield row, None, ()
+        elif len(paths) == len(rows) and not has_free:
+            paths.append(None)
+        rows += [row] * (len(paths) - len(rows))
     if absent and sought.cells:
         raise DataError(
             os.path.join(context.root, absent[0]),
@@ -83,6 +84,7 @@ def _matches(sought: Sought, context: Context) -> Iterator[tuple[int, str | None
             + examples(map(repr, absent), len(absent)),
             "Check root= and the pattern, drop those rows, or give the field a missing= value",
         )
+    return rows, paths, values
 
 
 def _existence_test(root: str) -> Callable[[str], bool]:

@@ -36,11 +36,11 @@ def _ingredients(part: PartIndex) -> Iterator[str | np.ndarray]:
         yield name
         if isinstance(field, FileTable):
             yield np.where(field.file == NONE, NONE, _path_sums(field.files)[field.file])
-            yield _sums(field.keys[key] for key in range(len(field.keys)))[field.key]
+            yield _sums(field.keys.encoded())[field.key]
             yield field.first
             yield from map(_operation, field.spec.operations)
         elif not has_files:
-            yield _sums(map(str, distinct_values(field)))[field.codes]
+            yield _sums(Texts.of(map(str, distinct_values(field))).encoded())[field.codes]
 
 
 def _operation(step: Operation) -> str:
@@ -59,13 +59,14 @@ def _plain_index(item: Any) -> Any:
 
 def _path_sums(files: Texts) -> np.ndarray:
     """Of each path below the folder that holds them all."""
-    paths = [files[file] for file in range(len(files))]
-    folder = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (it is cut back to a whole folder)
-    return _sums(path[folder:] for path in paths)
+    prefix = files.prefix.encode(errors="surrogatepass")
+    paths = [path if path[:1] == b"/" else prefix + path for path in files.encoded()]
+    folder = os.path.commonprefix(paths).rfind(b"/") + 1  # noqa: RUF071  (it is cut back to a whole folder)
+    return _sums([path[folder:] for path in paths])
 
 
-def _sums(texts: Iterable[str]) -> np.ndarray:
-    return np.fromiter((zlib.crc32(text.encode(errors="surrogatepass")) for text in texts), np.int64)
+def _sums(texts: Iterable[bytes]) -> np.ndarray:
+    return np.fromiter(map(zlib.crc32, texts), np.int64)
 
 
 def _digest(ingredients: Iterable[str | np.ndarray]) -> str:

@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,8 @@ class Texts:
 
     @staticmethod
     def of(texts: Iterable[str]) -> Texts:
-        encoded = [text.encode(errors="surrogatepass") for text in texts]
-        bounds = np.cumsum([0, *map(len, encoded)])
+        encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
+        bounds = np.cumsum(np.fromiter(map(len, [b"", *encoded]), np.int64))
         return Texts(np.frombuffer(b"".join(encoded), np.uint8), narrowed(bounds))
 
     def __len__(self) -> int:
@@ -46,6 +47,11 @@ class Texts:
     def __getitem__(self, number: int) -> str:
         text = str(self.blob.data[self.bounds.item(number) : self.bounds.item(number + 1)], "utf-8", "surrogatepass")
         return text if text.startswith("/") else self.prefix + text
+
+    def encoded(self) -> list[bytes]:
+        """All of them, without the prefix."""
+        blob = self.blob.tobytes()
+        return [blob[start:end] for start, end in pairwise(self.bounds.tolist())]
 
     def under(self, folder: str) -> Texts:
         return Texts(self.blob, self.bounds, os.path.join(folder, ""))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import NamedTuple, Protocol
 
 from loaderd.protocol.declaration import Key
@@ -42,7 +42,7 @@ class Pattern:
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(wildcard.name for wildcard in self._wildcards if wildcard.name))
 
-    @property
+    @cached_property
     def has_stars(self) -> bool:
         return any(wildcard.name is None for wildcard in self._wildcards)
 
@@ -82,6 +82,23 @@ class Tree(Protocol):
         """For messages."""
 
 
+class Matches(NamedTuple):
+    """Those of one listing. They travel as lists, since a folder may hold millions."""
+
+    parents: list[Key]
+    names: list[str]
+    values: list[tuple[str, ...]]  # in the order of `Pattern.names`
+    were_listed: bool  # if not, there is just one, and it may not exist
+
+    def items(self) -> Iterator[tuple[Key, tuple[str, ...]]]:
+        for parent, name, values in zip(self.parents, self.names, self.values, strict=True):
+            yield (*parent, name), values
+
+    def paths(self) -> list[str]:
+        folders = {parent: "/".join((*parent, "")) for parent in set(self.parents)}
+        return [folders[parent] + name for parent, name in zip(self.parents, self.names, strict=True)]
+
+
 class Walker:
     """Matches patterns against one tree, and lists each of its nodes only once however many patterns there are."""
 
@@ -89,49 +106,52 @@ class Walker:
         self._tree = tree
         self._listings: dict[tuple[Key, bool, bool], tuple[list[str], list[Key]]] = {}
 
-    def walk(self, pattern: Pattern, parent: Key = ()) -> Iterator[tuple[Key, tuple[str, ...], bool]]:
-        """Each match, its values in the order of `pattern.names`, and whether it is known to exist."""
+    def walk(self, pattern: Pattern, parent: Key = ()) -> Iterator[Matches]:
+        """`pattern` has at least one segment."""
         segments = list(pattern.segments)
         while segments and all(isinstance(token, str) for token in segments[0]):
             parent = (*parent, "".join(map(str, segments.pop(0))))
         if not segments:
-            yield parent, (), False
+            yield Matches([parent[:-1]], [parent[-1]], [()], were_listed=False)
             return
         deep = segments[0] == _ANY_DEPTH
         while segments[0] == _ANY_DEPTH:
             del segments[0]
         segment, rest = segments[0], Pattern(tuple(segments[1:]), pattern.splits)
+        matches = self._match_below(parent, segment, deep, leaves=not rest.segments)
+        if not rest.segments:
+            yield matches
+            return
         names = Pattern((segment,), pattern.splits).names
-        for key, values in self._match_below(parent, segment, deep, leaves=not rest.segments):
-            if not rest.segments:
-                yield key, values, True
-                continue
-            for found, more, was_listed in self.walk(rest.filled(dict(zip(names, values, strict=True))), key):
-                yield found, values + more, was_listed
+        for key, values in matches.items():
+            for below in self.walk(rest.filled(dict(zip(names, values, strict=True))), key):
+                yield below._replace(values=[values + more for more in below.values])
 
-    def _match_below(
-        self, parent: Key, segment: Segment, deep: bool, leaves: bool
-    ) -> Iterator[tuple[Key, tuple[str, ...]]]:
+    def _match_below(self, parent: Key, segment: Segment, deep: bool, leaves: bool) -> Matches:
         names, parents = self._listing(parent, deep, leaves)
         prefix = "".join(map(str, takewhile(lambda token: isinstance(token, str), segment)))
-        wildcards = sum(isinstance(token, Wildcard) for token in segment)
-        longest = _compile(segment, "") if wildcards else None
-        shortest = _compile(segment, "?") if wildcards > 1 else None
-        for at in range(bisect_left(names, prefix), len(names)):
-            name = names[at]
-            if not (name.startswith(prefix) if longest else name == prefix):
-                break
-            if longest is None:
-                yield (*parents[at], name), ()
-            elif match := longest.fullmatch(name):
-                if shortest and (other := shortest.fullmatch(name)) and other.groups() != match.groups():
-                    raise DataError(
-                        self._tree.path((*parents[at], name)),
-                        f"it fits '{Pattern((segment,), False).text({})}' in two ways: "
-                        f"{other.groupdict()} and {match.groupdict()}",
-                        "Use one placeholder for that part of the name, or put more literal text between them",
-                    )
-                yield (*parents[at], name), match.groups()
+        first = bisect_left(names, prefix)
+        last = bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])
+        names, parents = names[first:last], parents[first:last]
+        greedy = _compile(segment, "")
+        groups = [match and match.groups() for match in map(greedy.fullmatch, names)]
+        fits = [found is not None for found in groups]
+        values = [found for found in groups if found is not None]
+        matches = Matches(list(compress(parents, fits)), list(compress(names, fits)), values, were_listed=True)
+        if sum(isinstance(token, Wildcard) for token in segment) > 1:
+            self._check_unambiguous(matches, segment)
+        return matches
+
+    def _check_unambiguous(self, matches: Matches, segment: Segment) -> None:
+        lazy = _compile(segment, "?")
+        for parent, name, values in zip(matches.parents, matches.names, matches.values, strict=True):
+            if (other := lazy.fullmatch(name)) and other.groups() != values:
+                raise DataError(
+                    self._tree.path((*parent, name)),
+                    f"it fits '{Pattern((segment,), False).text({})}' in two ways: "
+                    f"{other.groupdict()} and {dict(zip(lazy.groupindex, values, strict=True))}",
+                    "Use one placeholder for that part of the name, or put more literal text between them",
+                )
 
     def _listing(self, parent: Key, deep: bool, leaves: bool) -> tuple[list[str], list[Key]]:
         """Sorted names and their parents, so that a literal prefix finds its matches by bisection."""

@@ -90,6 +90,12 @@ def stamp_of(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
+def _candidates(walker: Walker, pattern: Pattern) -> Iterable[tuple[Key, tuple[str, ...]]]:
+    if (key := pattern.literal) is not None:
+        return [(key, ())]
+    return (item for matches in walker.walk(pattern) for item in matches.items())
+
+
 class _Scanner:
     def __init__(self, request: ScanRequest, source: Source) -> None:
         self._request, self._source, self._room = request, source, request.held_bytes
@@ -99,7 +105,7 @@ class _Scanner:
     def scan(self) -> Scan:
         walker = Walker(Keys(self._source))
         items = [
-            [item for key, values, _ in walker.walk(pattern) if (item := self._item(key, list(values)))]
+            [item for key, values in _candidates(walker, pattern) if (item := self._item(key, list(values)))]
             for pattern in self._request.patterns
         ]
         hint = "" if all(items) else self._some_keys(self._request.patterns[items.index([])])

@@ -48,8 +48,8 @@ def check(dataset, address, **expected):
     """Each keyword lists a field's samples. Without an address, the route through workers is left out."""
     [count] = {len(values) for values in expected.values()}
     assert len(dataset) == count
-    routes = {"indexing": list(dataset)}
-    is_ragged = any(len({repr(_form(sample[name])) for sample in dataset}) > 1 for name in expected)
+    routes = {"indexing": (indexed := list(dataset))}
+    is_ragged = any(len({repr(_form(sample[name])) for sample in indexed}) > 1 for name in expected)
     for where in [{"num_workers": 0}] + [{"address": address}] * bool(address):
         with ld.Loader(dataset, 1 if is_ragged else 3, framework="numpy", **where) as loader:
             routes[str(where)] = [sample for batch in loader for sample in unbatched(batch)]
