@@ -130,7 +130,8 @@ def test_1024_ranks_share_a_billion_samples(order):
         assert (np.sort(positions) == np.arange(cursor, min(cursor + world * batch_size, BILLION))).all()
         samples.append(samples_at(order, 0, positions))
     assert positions.max() == BILLION - 1
-    assert len(np.unique(samples := np.concatenate(samples))) == len(samples)
+    samples = np.concatenate(samples)
+    assert len(np.unique(samples)) == len(samples)
     assert samples.min() >= 0 and samples.max() < BILLION
 
 

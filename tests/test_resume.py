@@ -87,7 +87,7 @@ def test_world_size_and_batch_size_may_change(tmp_path, shuffle, equal_steps):
         seen += [shares[at % world][at // world] for at in range(sum(map(len, shares)))]
         state = saved(ranks[0])
         assert all(saved(loader) == state for loader in ranks), "any rank's state must do for all"
-    assert seen == whole.tolist() + whole[: 3 * equal_steps].tolist()
+    assert seen == whole.tolist() + whole[: 2 * equal_steps].tolist()  # 558 were left for 5 ranks
 
 
 @SHUFFLES

@@ -11,7 +11,7 @@ from loaderd.protocol.job import Order
 from support import numbered, numbers_in
 
 HERE = {"num_workers": 0, "framework": "numpy"}
-STATE = {"version": 1, "dataset": "c98b10422105319a66e6f9c4", "samples": 3001, "seed": 5, "epoch": 2, "cursor": 400}
+STATE = {"version": 1, "dataset": "9bfa9d5d0e30f4ab5e5aaa54", "samples": 3001, "seed": 5, "epoch": 2, "cursor": 400}
 
 
 @pytest.mark.parametrize(

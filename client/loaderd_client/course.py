@@ -130,10 +130,6 @@ class Course:
         self._start_at(Position(state.epoch, state.cursor))
         return state
 
-    # Until passes.py uses the public names.
-    _open_feed, _order, _begin_pass, _reached, _steps_after = open_feed, order, begin_pass, reached, steps_after
-    _plan, _recorder = property(lambda self: self.plan), property(lambda self: self.recorder)
-
     def _start_at(self, start: Position) -> None:
         self._position = self._next_start = start
         self._leading_pass = None
