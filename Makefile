@@ -2,13 +2,18 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-integrations lint
 
 demo: .venv-demo/ready
 	.venv-demo/bin/loaderd demo
 
 test: .venv/ready
 	.venv/bin/pytest --numprocesses auto --maxprocesses 8
+
+test-integrations: .venv-integrations/ready
+	KERAS_BACKEND=tensorflow .venv-integrations/bin/pytest tests/test_keras.py
+	KERAS_BACKEND=jax .venv-integrations/bin/pytest tests/test_keras.py
+	.venv-integrations/bin/pytest tests/integrations
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -24,4 +29,9 @@ lint: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[dev]'
+	touch $@
+
+.venv-integrations/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable '.[integrations]'
 	touch $@
