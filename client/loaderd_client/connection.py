@@ -46,7 +46,7 @@ class ConnectionLost(Exception):
 
 
 class Unreachable(DaemonError):
-    """No daemon would take the job. This says nothing about the batch that was asked for."""
+    """No daemon would go on with the job. This says nothing about the batch that was asked for."""
 
 
 def patience(default_s: float) -> float:
@@ -162,7 +162,7 @@ class Connection:
                 self._resources.enter_context(attempt.pop_all())
                 return f"ipc://{path_through(folder, CONTROL_SOCKET)}", token
             if time.monotonic() > deadline:
-                raise Unreachable(
+                raise DaemonError(
                     f"no daemon answered at {address}{f' within {wait_s:g} s' * bool(wait_s)}. Start one with "
                     "'loaderd serve', or leave out address= and LOADERD_ADDRESS to use a private one."
                 )
@@ -178,7 +178,7 @@ class Connection:
             self._channel.socket.connect(path_through(folder, ATTACH_SOCKET))
             self._channel.socket.setblocking(True)
         except (PermissionError, NotADirectoryError) as error:
-            raise Unreachable(
+            raise DaemonError(
                 f"the daemon at {address} cannot be reached: {error.strerror}. The address must be the "
                 "daemon's socket folder, and this process must run as the daemon's user or in its --group."
             ) from None
@@ -189,7 +189,7 @@ class Connection:
         self.tell(Hello(PROTOCOL_VERSION))
         welcome = self.expect(Welcome)
         if welcome.version != PROTOCOL_VERSION:
-            raise Unreachable(
+            raise DaemonError(
                 f"{name} speaks protocol version {welcome.version}, and this client version {PROTOCOL_VERSION}. "
                 "Install the same release of loaderd for both."
             )

@@ -6,10 +6,10 @@ import logging
 import os
 import sys
 import time
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from loaderd.protocol.channel import closing_fd
 from loaderd.protocol.declaration import Declaration
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from loaderd.worker.user_code import UserCode
     from loaderd_client.forking import ForkServer
 
-RECONNECTS_LIMIT = 8  # in a row, without a batch in between
+LOSSES_LIMIT = 8  # of the daemon in a row, without a batch in between
+_Result = TypeVar("_Result")
 
 logger = logging.getLogger("loaderd")
 
@@ -49,8 +50,11 @@ class Job:
 
 
 class Feed(Protocol):
-    summary: Summary | None
-    worker_restarts: int
+    @property
+    def summary(self) -> Summary | None: ...
+
+    @property
+    def worker_restarts(self) -> int: ...
 
     def get(self, step: Step, following: Following) -> tuple[Any, Report]: ...
 
@@ -67,24 +71,15 @@ class DaemonFeed:
         self.worker_restarts = self._earlier_restarts = 0
         self._link: tuple[Connection, Ring] | None = None
         self._fork_server: ForkServer | None = None
+        self._dismissed: ForkServer | None = None  # the last pass's, which may still be leaving
         self._pacer = Pacer()
-        for attempt in count(1):
-            with suppress(ConnectionLost):
-                self._connect()
-                return
-            self._note_loss(attempt)
+        self._persist(self._connect)
 
     def get(self, step: Step, following: Following) -> tuple[Any, Report]:
-        for attempt in count(1):
-            try:
-                received = self._receive(step, following)
-                break
-            except ConnectionLost:
-                self.close()
-                self._note_loss(attempt)
-            except BaseException:
-                self.close()  # an interrupt may have fallen between a message and its bookkeeping
-                raise
+        try:
+            received = self._persist(lambda: self._receive(step, following))
+        except DaemonError as error:
+            raise Unreachable(*error.args) from None
         if isinstance(received, Failed):
             raise error_from_wire(received.error)
         batch, report = received
@@ -98,7 +93,7 @@ class DaemonFeed:
             ring.abandon()
             if self._fork_server and not self._job.persistent_workers:
                 connection.tell(Dismiss())
-                self._end_fork_server()
+                self._retire_fork_server()
         except (ConnectionLost, DaemonError):
             self.close()
         except BaseException:
@@ -111,8 +106,23 @@ class DaemonFeed:
         if link and link[0].pid == os.getpid():
             link[1].close()
             link[0].close()
-            self._end_fork_server()
-        self._fork_server = None
+            self._retire_fork_server()
+            self._await_dismissed()
+        self._fork_server = self._dismissed = None
+
+    def _persist(self, action: Callable[[], _Result]) -> _Result:
+        """Do it again, from a new connection, each time that the daemon is lost."""
+        where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
+        for _ in range(LOSSES_LIMIT):
+            try:
+                return action()
+            except ConnectionLost:
+                self.close()
+                logger.warning("%s was lost; connecting again", where)
+            except BaseException:
+                self.close()  # an interrupt may have fallen between a message and its bookkeeping
+                raise
+        raise DaemonError(f"{where} was lost {LOSSES_LIMIT} times in a row; its error output says why")
 
     def _receive(self, step: Step, following: Following) -> tuple[Any, Report] | Failed:
         connection, ring = self._link if self._link and self._link[0].pid == os.getpid() else self._connect()
@@ -189,17 +199,16 @@ class DaemonFeed:
         while not isinstance((heard := connection.hear())[0], Adopted):
             ring.accept(*heard)
 
-    def _end_fork_server(self) -> None:
-        server, self._fork_server = self._fork_server, None
+    def _retire_fork_server(self) -> None:
+        """Without waiting for it: a copy of a trainer takes as long to leave as a short pass does."""
+        self._await_dismissed()
+        self._dismissed, self._fork_server = self._fork_server, None
+
+    def _await_dismissed(self) -> None:
+        server, self._dismissed = self._dismissed, None
         if server:
             server.await_exit()
 
     def _may_skip(self, failure: Failed, step: Step) -> bool:
         is_new = failure.fatal_position >= 0 and failure.fatal_position not in step.request.fatal
         return is_new and self._job.settings.skip_errors and step.worker < 0
-
-    def _note_loss(self, attempt: int) -> None:
-        where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
-        if attempt >= RECONNECTS_LIMIT:
-            raise Unreachable(f"{where} was lost {attempt} times in a row; its error output says why") from None
-        logger.warning("%s was lost; connecting again", where)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 WORKERS_LIMIT = 256
 DEFAULT_WORKERS_LIMIT = 8  # this many saturate a fast disk
-CGROUPS = Path("/sys/fs/cgroup")
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # Per cgroup version: the controller's folder, then the files with its limit and usage, then the reclaimable part.
 _MEMORY_FILES = (
     ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -74,8 +74,7 @@ def format_bytes(count: float) -> str:
 
 def _groups(controller: str, file: str) -> Iterator[Path]:
     """This process's cgroup and its ancestors, as far as they have `file`."""
-    membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers == controller:
             own = Path(path.lstrip("/"))
