@@ -6,7 +6,7 @@ import copy
 import sys
 from collections.abc import Callable, Collection, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from loaderd.worker import stacking
 from loaderd.worker.sinks import Sink, Stacked
 
 _NUMPY = np.ndarray | np.generic
+_SEQUENCES = tuple, list, Sequence  # the first two are quicker to test for
 _USUAL_TYPES = {tuple, list, dict, int, float, str, np.ndarray}
 
 
@@ -101,10 +102,11 @@ class Collator:
 
     def _returned(self, values: Sequence[Any], pad: Any, field: str) -> Any:
         first, describe = values[0], partial(self._describe_field, field)
-        if type(first) not in _USUAL_TYPES and _is_registered(type(first)):
-            return sys.modules["torch"].utils.data.default_collate(values)
-        if stacking.is_tensor(first):
-            return stacking.stack_tensors(values, self._sink, describe)
+        if type(first) not in _USUAL_TYPES:
+            if _is_registered(type(first)):
+                return sys.modules["torch"].utils.data.default_collate(values)
+            if stacking.is_tensor(first):
+                return stacking.stack_tensors(values, self._sink, describe)
         if isinstance(first, _NUMPY) and is_array_type(first.dtype):
             if len({getattr(value, "dtype", None) for value in values}) > 1:
                 return self._promoted(values, describe)
@@ -114,16 +116,17 @@ class Collator:
                 return self._promoted(values, describe)
             dtype = bool if isinstance(first, bool) else np.int64 if isinstance(first, int) else np.float64
             return stacking.place(np.array(values, dtype), self._sink).handle
-        if isinstance(first, tuple | list | Sequence) and not self._stays_whole(first):
+        if isinstance(first, _SEQUENCES) and not self._stays_whole(first):
             if len(set(map(len, values))) > 1:
-                _refuse_unlike([len(value) == len(first) for value in values], "length", describe)
+                stacking.check_alike([len(value) == len(first) for value in values], "length", describe)
             return _like_sequence(first, [self._returned(column, None, field) for column in zip(*values, strict=True)])
         if isinstance(first, Mapping):
             try:
                 columns = _columns(values)
             except (KeyError, TypeError):
                 alike = [isinstance(value, Mapping) and value.keys() >= first.keys() for value in values]
-                _refuse_unlike(alike, "keys", describe)
+                stacking.check_alike(alike, "keys", describe)
+                raise
             return _like_mapping(first, self._named(columns, pad, field, self._returned))
         return [value.tolist() for value in values] if isinstance(first, np.ndarray) else values
 
@@ -133,8 +136,7 @@ class Collator:
     def _promoted(self, values: Sequence[Any], describe: stacking.Describe) -> Any:
         """Numbers of different types."""
         are_numbers = [isinstance(value, int | float) or _as_numbers(value) is not None for value in values]
-        if not all(are_numbers):
-            _refuse_unlike(are_numbers, "type", describe)
+        stacking.check_alike(are_numbers, "type", describe)
         stacking.check_shapes([tuple(np.shape(value)) for value in values], describe)
         if torch := sys.modules.get("torch"):  # its rules of promotion are not NumPy's
             return stacking.place(stacking.tensor_values(torch.utils.data.default_collate(values)), self._sink).handle
@@ -225,8 +227,3 @@ def _check_dtypes(arrays: Sequence[Any], describe: stacking.Describe) -> None:
         odd, usual = stacking.odd_one_out(dtypes)
         cause = f"its dtype is {dtypes[odd]}, but that of {describe(usual)} is {dtypes[usual]}"
         raise DataError(describe(odd), cause, "Give the field a dtype= that holds both")
-
-
-def _refuse_unlike(alike: list[bool], what: str, describe: stacking.Describe) -> NoReturn:
-    cause = f"it differs from {describe(0)} in its {what}"
-    raise DataError(describe(alike.index(False)), cause, "Make them alike, or pass a collate_fn") from None

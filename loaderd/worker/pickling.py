@@ -97,9 +97,8 @@ class _Pickler(pickle.Pickler):
         if type(value) is np.ndarray and is_number(value.dtype) and value.nbytes > INLINE_ARRAY_BYTES:
             return dataclasses.replace(stacking.place(value, self._sink).handle, stays_numpy=True)
         if stacking.is_plain_tensor(value):
-            placed, out = stacking.allocate_like(value, tuple(value.shape), self._sink)
-            out[...] = stacking.tensor_bits(value)
-            return placed
+            placed = stacking.place(stacking.tensor_bits(value), self._sink).handle
+            return dataclasses.replace(placed, bits_of=name) if (name := stacking.tensor_only_name(value)) else placed
         return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from loaderd.protocol.errors import LoaderError
 from loaderd.protocol.job import Request
-from loaderd.worker.seeding import Seeder, Stage, seed_at
+from loaderd.worker.seeding import SEED_STEP, Seeder, Stage, seed_at
 from loaderd.worker.supplies import Plan, Supply, name_batch
 from loaderd.worker.user_code import explain
 
@@ -58,13 +58,14 @@ class Gatherer:
         fetch = self._supply.reader(plan) if read is None else None
         seeder = self._seeder if self._seeder and self._seeder.is_needed else None
         is_careful = announce is not None or bool(request.fatal)
+        first_seed = seed_at(request, Stage.SAMPLE, 0) if seeder else 0
         indices, samples = [], []
         items = plan.indices if read is None else read
         for position, index, item in zip(request.positions[: len(plan.indices)], plan.indices, items, strict=True):
             if is_careful and not self._may_try(plan, index, position, announce):
                 continue
             if seeder:
-                seeder.seed(seed_at(request, Stage.SAMPLE, position))
+                seeder.seed(first_seed + position * SEED_STEP)
             try:
                 sample = item if fetch is None else fetch(item)
                 samples.append(sample if transform is None else transform(sample))

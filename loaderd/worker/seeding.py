@@ -8,7 +8,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from enum import IntEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ from loaderd.protocol.job import Request
 # Seeding costs more than a tiny sample does. A generator that this many samples left alone is only watched.
 TRIAL_SAMPLES = 16
 # NumPy and torch use 32 bits of a seed. Steps of an odd size give 2**32 positions in a row different ones.
-_SEED_STEP = 0x9E3779B97F4A7C15
+SEED_STEP = 0x9E3779B9
 _Result = TypeVar("_Result")
 
 
@@ -32,7 +32,7 @@ class Stage(IntEnum):
 
 
 def seed_at(request: Request, stage: Stage, position: int) -> int:
-    return (_first_seed(request.order.seed, request.epoch, stage) + position * _SEED_STEP) % 2**63
+    return _first_seed(request.order.seed, request.epoch, stage) + position * SEED_STEP
 
 
 def worker_seed(request: Request, rank: int, worker: int) -> int:
@@ -82,8 +82,9 @@ class Seeder:
         try:
             return self._until_sound(make)
         finally:
-            for generator in callers if seeds_all else callers.keys() & self._used:
-                generator.restore(callers[generator])
+            for generator in callers if seeds_all else self._used:
+                if generator in callers:
+                    generator.restore(callers[generator])
 
     def _until_sound(self, make: Callable[[], _Result]) -> _Result:
         while True:
@@ -97,10 +98,12 @@ class Seeder:
                     return result
 
     def _was_sound(self) -> bool:
-        imported = _generators()[len(self._all) :]  # user code may be the first to import torch
-        self._all += imported
-        self._used += imported
-        return (not self._notice_use() or self._trials_left > 0) and not imported
+        is_sound = not self._notice_use() or self._trials_left > 0
+        if _TORCH not in self._all and "torch" in sys.modules:  # user code was the first to import it
+            self._all.append(_TORCH)
+            self._used.append(_TORCH)
+            return False
+        return is_sound
 
     def _watch(self) -> None:
         self._watched = {generator: generator.peek() for generator in self._all if generator not in self._used}
@@ -119,27 +122,34 @@ class StreamSeeder(Seeder):
     def __init__(self, *, in_caller: bool) -> None:
         super().__init__(in_caller=in_caller)
         self._trials_left = 0
-        self._own: dict[_Generator, Any] = {}
+        self._own: dict[_Generator, Any] = {}  # in the caller, the stream's states between its batches
+        self._seen: dict[_Generator, object] = {}
 
     def run(self, make: Callable[[], _Result]) -> _Result:
         if not self._in_caller:
             return make()
-        callers = _swap_states(self._own)
+        callers = {generator: generator.state() for generator in _generators()}
+        _restore(self._own)
         try:
             return make()
         finally:
-            self._own = _swap_states(callers)
+            seen = {generator: generator.peek() for generator in _generators()}
+            self._own |= {g: g.read_state() for g, now in seen.items() if now != self._seen.get(g)}
+            self._seen = seen
+            _restore(callers)
 
 
 class _Generator(ABC):
     """One library's global generator."""
 
     def __init__(self) -> None:
-        self._state_of = lru_cache(maxsize=2)(lambda seen: self._read_state())
+        self._last_read: tuple[object, Any] = None, None
 
     def state(self, seen: object = None) -> Any:
         """Reading one is slow, and mostly it is unchanged. `seen` is a current `peek`."""
-        return self._state_of(self.peek() if seen is None else seen)
+        if (seen := seen or self.peek()) != self._last_read[0]:
+            self._last_read = seen, self.read_state()
+        return self._last_read[1]
 
     @abstractmethod
     def seed(self, seed: int) -> None: ...
@@ -152,7 +162,7 @@ class _Generator(ABC):
     def restore(self, state: Any) -> None: ...
 
     @abstractmethod
-    def _read_state(self) -> Any: ...
+    def read_state(self) -> Any: ...
 
 
 class _Python(_Generator):
@@ -167,7 +177,7 @@ class _Python(_Generator):
     def restore(self, state: Any) -> None:
         random.setstate(state)
 
-    def _read_state(self) -> Any:
+    def read_state(self) -> Any:
         return random.getstate()
 
 
@@ -183,7 +193,7 @@ class _NumPy(_Generator):
     def restore(self, state: Any) -> None:
         np.random.set_state(state)
 
-    def _read_state(self) -> Any:
+    def read_state(self) -> Any:
         state: Any = np.random.get_state(legacy=False)
         if state["bit_generator"] == "MT19937":
             state["state"]["key"] = state["state"]["key"].tolist()  # which set_state reads 15 times as fast
@@ -191,12 +201,12 @@ class _NumPy(_Generator):
 
 
 class _Torch(_Generator):
-    @property
+    @cached_property
     def _own(self) -> Any:
         return sys.modules["torch"].default_generator
 
     def seed(self, seed: int) -> None:
-        self._own.manual_seed(seed)
+        self._own.manual_seed(seed & 0x7FFFFFFFFFFFFFFF)
 
     def peek(self) -> object:
         return self._own.get_state().numpy().tobytes()
@@ -204,7 +214,7 @@ class _Torch(_Generator):
     def restore(self, state: Any) -> None:
         self._own.set_state(state)
 
-    def _read_state(self) -> Any:
+    def read_state(self) -> Any:
         return self._own.get_state()
 
 
@@ -215,11 +225,9 @@ def _generators() -> list[_Generator]:
     return [_PYTHON, _NUMPY, _TORCH] if "torch" in sys.modules else [_PYTHON, _NUMPY]
 
 
-def _swap_states(states: dict[_Generator, Any]) -> dict[_Generator, Any]:
-    replaced = {generator: generator.state() for generator in _generators()}
+def _restore(states: dict[_Generator, Any]) -> None:
     for generator, state in states.items():
         generator.restore(state)
-    return replaced
 
 
 @lru_cache(maxsize=8)
@@ -231,4 +239,4 @@ def _body_of(value: object) -> ctypes.Array[ctypes.c_char]:
 
 @lru_cache(maxsize=16)
 def _first_seed(seed: int, epoch: int, stage: Stage) -> int:
-    return int(derive(Purpose.USER_CODE, seed, epoch, stage)[0])
+    return int(derive(Purpose.USER_CODE, seed, epoch, stage)[0]) >> 2

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -13,9 +12,9 @@ import numpy as np
 from loaderd.formats.values import CastError, cast
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, native
 from loaderd.protocol.errors import DataError
-from loaderd.protocol.parcel import Placed
 from loaderd.worker.sinks import PrivateSink, Sink, Stacked
 
+HUGE_PAGES_BYTES = 4 * 2**20  # from this size on, NumPy asks the kernel for them
 Describe = Callable[[int], str]  # names the sample in a row of the batch
 
 
@@ -35,25 +34,32 @@ def stack_tensors(tensors: Sequence[Any], sink: Sink, describe: Describe) -> Any
     """Returns what stands for the result in the batch."""
     torch, first = sys.modules["torch"], tensors[0]
     try:
-        if isinstance(sink, PrivateSink):  # torch's own memory is as good as the sink's
-            stacked = torch.stack(tensors)
-            sink.nbytes += stacked.numel() * stacked.itemsize
-            return stacked
-        if not is_plain_tensor(first) or len({tensor.dtype for tensor in tensors}) > 1:
-            return torch.stack(tensors)
-        placed, out = allocate_like(first, (len(tensors), *first.shape), sink)
-        torch.stack(tensors, out=torch.from_numpy(out).view(first.dtype))
-        return placed
+        dtype = _numpy_dtypes().get(first.dtype)
+        if dtype is None or not is_plain_tensor(first):
+            return _stack_apart(tensors, sink)
+        # torch's own memory is as good as a private sink's, until NumPy's huge pages save faults.
+        if isinstance(sink, PrivateSink) and first.ndim and first.nbytes * len(tensors) < HUGE_PAGES_BYTES:
+            return _stack_apart(tensors, sink)
+        if len({tensor.dtype for tensor in tensors}) > 1:
+            return _stack_apart(tensors, sink)
+        stacked, out = sink.allocate(dtype, (len(tensors), *first.shape))
+        if any(map(torch.Tensor.dim, tensors)):
+            torch.stack(tensors, out=torch.from_numpy(out))
+        else:
+            out[...] = list(map(torch.Tensor.item, tensors))  # torch.stack would first make a view of each
+        return stacked.handle
     except (RuntimeError, TypeError, AttributeError):
-        check_shapes([tuple(value.shape) if is_tensor(value) else type(value) for value in tensors], describe)
+        check_alike(list(map(is_tensor, tensors)), "type", describe)
+        check_shapes([tuple(tensor.shape) for tensor in tensors], describe)
         raise
 
 
-def allocate_like(tensor: Any, shape: tuple[int, ...], sink: Sink) -> tuple[Placed, np.ndarray]:
-    """Room in a slot for values of a plain tensor's dtype; as integers, if only tensors have that."""
-    name = tensor_only_name(tensor)
-    stacked, out = sink.allocate(np.dtype(TENSOR_ONLY[name]) if name else _numpy_dtypes()[tensor.dtype], shape)
-    return dataclasses.replace(stacked.handle, bits_of=name) if name else stacked.handle, out
+def _stack_apart(tensors: Sequence[Any], sink: Sink) -> Any:
+    """Outside the sink. In a worker, pickling the batch copies the result into the slot."""
+    stacked = sys.modules["torch"].stack(tensors)
+    if isinstance(sink, PrivateSink):
+        sink.nbytes += stacked.numel() * stacked.itemsize
+    return stacked
 
 
 def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: Describe) -> tuple[Stacked, Stacked]:
@@ -93,11 +99,18 @@ def fill_value(fill: Any, dtype: np.dtype) -> np.ndarray:
         raise ValueError(f"pad cannot be used: {error}. Give each field its own, as in pad={{'x': 0}}.") from None
 
 
-def check_shapes(shapes: Sequence[object], describe: Describe) -> None:
+def check_shapes(shapes: Sequence[tuple[int, ...]], describe: Describe) -> None:
     if shapes.count(shapes[0]) != len(shapes):
         odd, usual = odd_one_out(shapes)
         cause = f"its shape is {shapes[odd]}, but that of {describe(usual)} is {shapes[usual]}"
         raise DataError(describe(odd), cause, "Correct the sample, or pass pad= to pad each batch to its longest")
+
+
+def check_alike(alike: list[bool], what: str, describe: Describe) -> None:
+    """`alike` says of each sample whether it is like the first."""
+    if not all(alike):
+        cause = f"it differs from {describe(0)} in its {what}"
+        raise DataError(describe(alike.index(False)), cause, "Make them alike, or pass a collate_fn") from None
 
 
 def odd_one_out(items: Sequence[Any]) -> tuple[int, int]:
@@ -124,8 +137,7 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def tensor_only_name(tensor: Any) -> str:
-    name = str(tensor.dtype).removeprefix("torch.")
-    return name if name in TENSOR_ONLY else ""
+    return _tensor_only_name(tensor.dtype)
 
 
 def tensor_bits(tensor: Any) -> np.ndarray:
@@ -139,6 +151,11 @@ def tensor_bits(tensor: Any) -> np.ndarray:
 def tensor_values(tensor: Any) -> np.ndarray:
     name = tensor_only_name(tensor)
     return tensor_bits(tensor).view(dtype_from_text(name)) if name else tensor_bits(tensor)
+
+
+@cache
+def _tensor_only_name(dtype: Any) -> str:
+    return name if (name := str(dtype).removeprefix("torch.")) in TENSOR_ONLY else ""
 
 
 @cache

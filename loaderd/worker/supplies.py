@@ -66,6 +66,8 @@ class Declared(Supply):
         self.masks = frozenset(f"{name}_mask" for name, of in tables if isinstance(of, FileTable) and of.spec.masked)
 
     def plan(self, request: Request, *, read_ahead: bool) -> Plan:
+        if request.order.size != self._count:
+            raise ValueError(f"a request for a dataset of {request.order.size:,} samples, which has {self._count:,}")
         meter, indices = Meter(), self._checked(self._positions.indices(request))
         located = self._reader.locate(indices, request.order.seed, request.epoch)
         if read_ahead:
