@@ -1,0 +1,116 @@
+"""User code's random numbers differ by sample, epoch and rank, and depend on nothing else but the seed."""
+
+import pickle
+import random
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from differential import Made, values
+from torch.utils.data import Subset
+
+import loaderd as ld
+from support import numbered
+
+
+def draw(_=None):
+    return np.array([random.gauss(), np.random.normal(), torch.rand((), dtype=torch.float64).item()])
+
+
+def epochs(dataset, batch_size=8, count=2, **keywords):
+    with ld.Loader(dataset, batch_size, **{"seed": 3, "num_workers": 0} | keywords) as loader:
+        return np.array([values(loader) for _ in range(count)])
+
+
+@pytest.mark.parametrize("kind", ["map", "subset", "declared"])
+def test_draws_depend_on_neither_workers_nor_batch_size(tmp_path, kind):
+    dataset, keywords = {
+        "map": (Made(draw, 90), {}),
+        "subset": (Subset(Made(draw, 99), range(90)), {"sampler": range(90)}),
+        "declared": (numbered(tmp_path, 90), {"transform": draw}),
+    }[kind]
+    expected = epochs(dataset, 7, **keywords)
+    assert len(np.unique(expected)) == 2 * 90 * 3
+    assert (epochs(dataset, 4, num_workers=3, **keywords) == expected).all()
+    assert not np.isin(epochs(dataset, 7, seed=4, **keywords), expected).any()
+
+
+def test_ranks_share_out_the_draws_of_one_process():
+    whole = epochs(Made(draw, 20))
+    for rank in (0, 1):
+        assert (epochs(Made(draw, 20), rank=rank, world_size=2) == whole[:, rank::2]).all()
+    sampled = [epochs(Made(draw, 20), rank=rank, world_size=2, sampler=range(20)) for rank in (0, 1)]
+    assert not np.isin(*sampled).any()
+
+
+@pytest.mark.parametrize("first", [15, 16, 200])
+@pytest.mark.parametrize("library", range(3))
+def test_a_generator_that_is_first_used_late_was_seeded_all_the_same(library, first):
+    source = (random.gauss, np.random.normal, lambda: torch.rand(()).item())[library]
+    expected = epochs(Made(lambda _: source(), 250))
+    expected[:, :first] = 0
+    assert (epochs(Made(lambda index: source() if index >= first else 0.0, 250)) == expected).all()
+
+
+def test_an_error_that_came_of_an_unseeded_draw_is_not_raised():
+    expected = epochs(Made(lambda _: random.random(), 100), count=1)[0]
+
+    def checked(index):
+        assert index < 90 or random.random() == expected[index]
+        return index
+
+    assert epochs(Made(checked, 100), count=1).tolist() == [[*range(100)]]
+
+
+def test_collate_fn_is_seeded_too():
+    runs = [epochs(Made(int, 60), 4, collate_fn=draw, num_workers=workers) for workers in (0, 2)]
+    assert (runs[0] == runs[1]).all() and len(np.unique(runs[0])) == 2 * 15 * 3
+
+
+def test_the_libraries_draw_independent_uniform_numbers():
+    def uniform(_):
+        return np.array([random.random(), np.random.randint(2**24) / 2**24, torch.rand(()).item()])
+
+    [draws] = epochs(Made(uniform, 4000), 500, count=1)
+    with_the_next = np.hstack([draws[:-1], draws[1:]])
+    assert np.abs(np.corrcoef(with_the_next.T) - np.eye(6)).max() < 0.06
+    assert np.abs(np.sort(draws, axis=0) - np.linspace(0, 1, 4000)[:, None]).max() < 0.035
+
+
+@pytest.mark.parametrize("first", [0, 40, 99])
+def test_the_callers_own_generators_are_left_alone(first):
+    def train(batches):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        return pickle.dumps([draw() for _ in batches])
+
+    dataset = Made(lambda index: draw()[0] if index >= first else 0.0, 60)
+    assert train(ld.Loader(dataset, 4, seed=0, num_workers=0)) == train(range(15))
+
+
+def test_torch_is_seeded_when_user_code_is_the_first_to_import_it():
+    script = """if True:
+        import loaderd as ld
+        def draw(_):
+            import torch
+            return torch.rand(()).item()
+        for _ in range(2):
+            print(*ld.Loader([0] * 4, 4, seed=0, num_workers=0, framework="numpy", transform=draw))
+    """
+    first, second = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert first == second
+
+
+def test_a_generator_object_is_warned_of():
+    rng = np.random.default_rng()
+    holder = Made(int)
+    holder.rng = torch.Generator()
+    for dataset, transform, name in ((Subset(holder, [0]), None, "Made.rng"), ([0], lambda _: rng.random(), "rng")):
+        with pytest.warns(match=f"^{name} is a random generator object") as warned:
+            ld.Loader(dataset, num_workers=1, transform=transform).close()
+        assert warned[0].filename == __file__
+    holder.rng = torch.default_generator
+    with warnings.catch_warnings(action="error"):
+        ld.Loader(holder, num_workers=1).close()
