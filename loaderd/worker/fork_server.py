@@ -70,6 +70,7 @@ def _work(fd: int, number: int, code: UserCode | None, offsets: dict[int, int], 
     worker = Worker(Channel.inherit(fd), number, code)
     signal.signal(STOP_SIGNAL, lambda *_: worker.stop())
     worker.run()
+    signal.signal(STOP_SIGNAL, signal.SIG_IGN)  # multiprocessing still has the user's queues to flush
 
 
 def _ask_to_stop(workers: list[BaseProcess]) -> None:
