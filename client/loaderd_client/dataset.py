@@ -45,20 +45,22 @@ class Dataset:
     def __init__(self, declaration: Declaration, sights: Sequence[_FirstSight], *, selects: bool = False) -> None:
         self._declaration, self._sights, self._selects = declaration, list(sights), selects
         self._view: LocalView | None = None
+        self._count: int | None = None  # from a daemon, which may see files that this process cannot
 
     def __len__(self) -> int:
-        return self._local().index.summary.count
+        return self._count if self._view is None and self._count is not None else self._local().index.summary.count
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         """One sample. Random windows lie where they do in epoch 0 of seed 0."""
         if isinstance(index, slice | list):
             raise TypeError("a dataset takes one index; use subset() for several")
+        view = self._local()
         if not -len(self) <= (number := operator.index(index)) < len(self):
             raise IndexError(f"index {number} is out of range for a dataset of {len(self):,} samples")
-        return self._local().sample(number % len(self))
+        return view.sample(number % len(self))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self.__getitem__, range(len(self)))
+        return map(self.__getitem__, range(self._local().index.summary.count))
 
     def __repr__(self) -> str:
         return self._local().describe()
@@ -126,6 +128,7 @@ class Dataset:
                     "samples were added or removed after this dataset was first used, so its selection has shifted",
                     "Declare the dataset again, and select from the new one",
                 )
+        self._count = summary.count
 
     def _local(self) -> LocalView:
         if self._view is None:

@@ -15,6 +15,7 @@ import msgpack
 from loaderd.formats.access import check_allowed
 
 VERSION = 1  # part of each cache file's name, so a new version simply starts afresh
+SAVE_INTERVAL_S = 10  # a scan that is killed loses this much work; more, if saving would take over a tenth of its time
 UNUSED_LIFETIME_S = 30 * 86_400
 # A file changed this recently could change again without its times moving.
 _FINE_CLOCK_TICK_NS = 20_000_000
@@ -31,6 +32,7 @@ class ScanCache:
         self._path = _cache_folder() / f"{_digest(f'{VERSION} {identity}'.encode()).hex()}.index"
         self._known = self._load()
         self._kept = self._known if partial else {}
+        self._next_save = time.monotonic() + SAVE_INTERVAL_S
 
     @staticmethod
     def signature(path: str, question: str) -> bytes | None:
@@ -58,6 +60,9 @@ class ScanCache:
     def put(self, path: str, signature: bytes | None, result: bytes) -> None:
         if signature is not None:
             self._kept[path] = signature + result
+        if (started := time.monotonic()) >= self._next_save:
+            self.save()
+            self._next_save = started + max(SAVE_INTERVAL_S, 10 * (time.monotonic() - started))
 
     def save(self) -> None:
         content = msgpack.packb(self._kept, unicode_errors="surrogatepass")

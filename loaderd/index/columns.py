@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,11 +70,22 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
         if spec.missing is None and any(blank) and (classes is not None or dtype is not None):
             raise DataError(origin, "it has an empty cell", "Fill it in, or give the field a missing= value", spec.name)
         present = [value for value, is_gap in zip(values, blank, strict=True) if not is_gap]
+        if classes is not None and spec.classes is None:
+            _check_no_stray_spaces(classes, spec.name, origin)
         if classes is not None:
             present = _encoded(present, classes, spec.name, origin)
         return Column(column.codes, _with_blanks_filled(present, blank, spec.missing, dtype))
     except CastError as error:
         raise DataError(origin, str(error), "Correct the value, or choose another dtype=", spec.name) from None
+
+
+def _check_no_stray_spaces(classes: Iterable[Any], name: str, origin: str) -> None:
+    """A space that nobody sees in a spreadsheet would make a class of its own."""
+    seen: dict[str, str] = {}
+    for label in classes:
+        if isinstance(label, str) and (other := seen.setdefault(label.strip(), label)) != label:
+            cause = f"its classes {other!r} and {label!r} differ only in spaces"
+            raise DataError(origin, cause, "Correct them, or list both in classes=", name)
 
 
 def _encoded(values: list[Any], classes: dict[Any, int], name: str, origin: str) -> list[int]:

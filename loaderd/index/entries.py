@@ -40,9 +40,9 @@ class Vocabulary:
     def natural_rank(self, name: str, codes: np.ndarray) -> np.ndarray:
         if name == TABLE_ROW:
             return codes
-        keys = list(map(natural_key, self._codes[name]))
-        ranks = np.empty(len(keys), np.int64)
-        ranks[sorted(range(len(keys)), key=keys.__getitem__)] = np.arange(len(keys))
+        order = _natural_order(self.texts(name))
+        ranks = np.empty_like(order)
+        ranks[order] = np.arange(len(order))
         return np.take(ranks, codes)
 
     def describe(self, codes: dict[str, np.ndarray], entry: int) -> str:
@@ -111,9 +111,17 @@ class Entries:
 
 def natural_key(text: str) -> str:
     """Sorts 2 before 10. Texts that differ only in leading zeros keep a fixed order too."""
-    if text.isascii() and text.isdigit():
-        return f"{_number_key(text)}\0\0{text}"
     return f"{_DIGITS.sub(lambda digits: _number_key(digits[0]), text)}\0\0{text}"
+
+
+def _natural_order(texts: list[str]) -> np.ndarray:
+    joined = "".join(texts)
+    if joined.isascii() and joined.isdigit() and all(texts) and max(map(len, texts)) < 19:
+        numbers, order = np.unique(np.fromiter(map(int, texts), np.int64), return_index=True)
+        if len(numbers) == len(texts):  # plain numbers, as most names are, sort far faster as such
+            return order
+    keys = list(map(natural_key, texts))
+    return np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
 
 
 def _number_key(digits: str) -> str:

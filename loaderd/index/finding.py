@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from operator import itemgetter
 
@@ -88,13 +88,16 @@ def _matches(sought: Sought, context: Context) -> tuple[list[int], list[str | No
 
 
 def _existence_test(root: str) -> Callable[[str], bool]:
-    check_folder = cache(check_allowed)  # resolving a path is slow, and each file is checked again when it is opened
-
     @cache
+    def allowed(folder: str) -> str:
+        """Resolving a path is slow, and each file is checked anyway when it is opened."""
+        check_allowed(folder := os.path.join(root, folder))
+        return folder
+
+    @lru_cache(maxsize=1024)  # a table that lists rows or keys names the same few files over and over
     def exists(path: str) -> bool:
-        folder, _, name = (path := os.path.join(root, path)).rpartition("/")
-        check_folder(folder or "/")
-        return bool(name) and os.path.lexists(path)  # an empty cell names no file
+        folder, slash, name = path.rpartition("/")
+        return bool(name) and os.path.lexists(allowed(folder + slash) + name)  # an empty cell names no file
 
     return exists
 

@@ -59,9 +59,11 @@ def _plain_index(item: Any) -> Any:
 
 def _path_sums(files: Texts) -> np.ndarray:
     """Of each path below the folder that holds them all."""
-    prefix = files.prefix.encode(errors="surrogatepass")
-    paths = [path if path[:1] == b"/" else prefix + path for path in files.encoded()]
-    folder = os.path.commonprefix(paths).rfind(b"/") + 1  # noqa: RUF071  (it is cut back to a whole folder)
+    paths, prefix = files.encoded(), files.prefix.encode(errors="surrogatepass")
+    if (files.blob[files.bounds[:-1]] == ord("/")).any():  # otherwise all share the prefix, so it would be cut anyway
+        paths = [path if path.startswith(b"/") else prefix + path for path in paths]
+    common = os.path.commonprefix(paths) or b""  # noqa: RUF071  (it is cut back to a whole folder)
+    folder = common.rfind(b"/") + 1
     return _sums([path[folder:] for path in paths])
 
 

@@ -143,7 +143,7 @@ def _lacking(
 def _check_all_used(field: Entries, own: Relation, used: np.ndarray, vocabulary: Vocabulary) -> None:
     unused = np.flatnonzero(_not_among(used, len(field)) & (field.file != NONE))
     if unused.size:
-        values = examples((vocabulary.describe(own.codes, entry) for entry in unused), len(unused))
+        values = examples((vocabulary.describe(own.codes, int(entry)) for entry in unused), len(unused))
         cause = f"it has no partner in the other fields, which lack {values}"
         raise field.error(unused[0], cause, "Add what is missing, or select samples with a table")
 

@@ -143,6 +143,14 @@ def test_selections_reach_the_workers(tmp_path, address):
         list(ld.Loader(numbered(tmp_path / "a", 9).subset([9]), address=address))
 
 
+def test_len_needs_no_files_once_a_loader_has_opened_the_dataset(tmp_path, address):
+    dataset = numbered(tmp_path / "data", 9)
+    with ld.Loader(dataset, address=address) as loader:
+        assert len(loader) == 9
+    (tmp_path / "data").rename(tmp_path / "hidden")
+    assert len(dataset) == 9
+
+
 def test_split(tmp_path):
     save(
         tmp_path, {f"{who}_{n}.npy": 100 * who + 10 * n + np.arange(1 + who % 3) for who in range(10) for n in range(2)}

@@ -10,6 +10,7 @@ import pytest
 
 import loaderd as ld
 from declared.routes import check, refused, save
+from loaderd.index import cache
 from loaderd.index.scan import scan_file
 from loaderd_client import local_view
 
@@ -77,6 +78,13 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, scanned, damage):
     file.write_bytes(damage(file.read_bytes()))
     check(declare(), None, x=range(4))
     assert scanned == ["0.npy", "1.npy"] * 2
+
+
+def test_a_long_scan_is_saved_as_it_goes(tmp_path, monkeypatch):
+    declare, saved = settled_shards(tmp_path), []
+    monkeypatch.setattr(cache, "SAVE_INTERVAL_S", 0)
+    monkeypatch.setattr(local_view, "scan_file", lambda ask: saved.append(len(cache_files())) or scan_file(ask))
+    assert len(declare()) == 4 and saved == [0, 1]
 
 
 def test_an_unwritable_cache_costs_only_time(tmp_path, monkeypatch, caplog):

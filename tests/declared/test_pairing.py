@@ -25,6 +25,12 @@ def test_natural_order_and_hidden_files(tmp_path, address):
     check(ld.dataset(x=ld.npy(".git/*.npy"), root=tmp_path), None, x=numbers(-1))
 
 
+def test_natural_order_of_plain_numbers(tmp_path):
+    for at, names in enumerate([["9", "10", "0100"], ["007", "7", "10"], ["9", "9" * 18, "1" + "0" * 30]]):
+        save(tmp_path, {f"{at}/{name}.npy": 0 for name in names})
+        assert ld.dataset(x=ld.npy("{id}.npy"), root=tmp_path / str(at)).column("id").tolist() == names
+
+
 def test_odd_file_names(tmp_path, address):
     names = ["1" + os.fsdecode(b"\xff\xfe"), "2{id}", "3\n\x1b[2J", "4 *?[a]", "5日本", "6%s\\"]
     root = tmp_path / "{root}*"

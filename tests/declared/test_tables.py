@@ -73,6 +73,7 @@ def test_csv_cells_stay_text_unless_cast(tmp_path):
     expected = {"a": ["007", "10"], "b": np.int16([7, 10]), "c": [1, 0], "n": np.float32([1, np.nan])}
     check(ld.dataset("t.csv", root=tmp_path, **fields), None, **expected)
     refused(ld.dataset("t.csv", n=ld.column("n", dtype="f4"), root=tmp_path), None, "t.csv", "empty cell")
+    refused(ld.dataset({"c": ["cat", "cat "]}, c=ld.column("c", encode=True)), None, "'cat' and 'cat '")
     refused(ld.dataset("absent.csv", n=ld.column("n"), root=tmp_path), None, "absent.csv", "does not exist")
 
 
