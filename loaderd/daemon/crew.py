@@ -113,7 +113,9 @@ class Crew:
             return
         if work is None or not isinstance(message, Done | Refused):
             raise ProtocolError(f"a worker's {type(message).__name__} message out of turn")
-        job, busy_s = self._jobs.get(work.job), time.monotonic() - member.since
+        job = self._jobs.get(work.job)
+        # The worker's own figure, where there is one: its answers may reach the daemon in bursts.
+        busy_s = sum(message.busy_s) if isinstance(message, Done) else time.monotonic() - member.since
         member.since, member.culprit, member.halted_checks = time.monotonic(), None, 0
         member.is_retiring = isinstance(message, Done) and message.retiring
         if job and isinstance(message, Done):

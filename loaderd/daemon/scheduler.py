@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from statistics import median
 
 # One task is being filled, one has been asked of the disk, and one is on its way to the worker.
 WORKER_DEPTH = 3
 DEATHS_FOR_BLAME = 3  # the first death shows that there is a problem; two more show which sample it is
 DEATHS_LIMIT = 10  # of one task, without the same culprit twice in a row
 ANY_WORKER = -1
+COSTS_KEPT = 15
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,12 @@ class _Job:
     waiting: deque[Work] = field(default_factory=deque)
     slots: set[int] = field(default_factory=set)
     served_s: float = 0.0
+    costs_s: deque[float] = field(default_factory=lambda: deque(maxlen=COSTS_KEPT))
+
+    def charge(self, busy_s: float) -> None:
+        """What its tasks usually take. On a busy machine a few take far longer, through no fault of the job's."""
+        self.costs_s.append(busy_s)
+        self.served_s += median(self.costs_s)
 
 
 @dataclass
@@ -130,7 +138,7 @@ class Scheduler:
         """The worker has answered its oldest task. With `is_last`, it will not touch its others."""
         work, actions = self._workers[worker].tasks.popleft(), list[Action]()
         if work.job in self._jobs:
-            self._jobs[work.job].served_s += busy_s
+            self._jobs[work.job].charge(busy_s)
             actions.append(self._return(work, Outcome.ANSWERED))
         actions += self._take_back(self._workers.pop(worker)) if is_last else self._release(worker)
         return actions + self._dispatch()

@@ -20,7 +20,7 @@ from loaderd.daemon.job import IndexFile, Job, Slot
 from loaderd.daemon.nursery import Nursery
 from loaderd.daemon.peer import Peer
 from loaderd.daemon.pool import Pool
-from loaderd.daemon.scheduler import ANY_WORKER, Work
+from loaderd.daemon.scheduler import ANY_WORKER, Scheduler, Work
 from loaderd.protocol import messages as m
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.errors import DaemonError, error_to_wire
@@ -53,13 +53,16 @@ class Daemon:
         self._job_numbers, self._began = itertools.count(1), time.monotonic()
         self._budget = Budget(config, self._jobs)
         self._crew = Crew(self._jobs, self._reply, self._on_grown)
-        self._scheduler = self._crew.scheduler
         self._nursery = Nursery(config, self._crew, self._give_up)
         if config.workers:
             self._nursery.pool()
         self._control = Control(endpoint, self._on_control)
         self._loop.set_exception_handler(self._start_over)
         self._timer = self._loop.call_later(TICK_S, self._tick, 1)
+
+    @property
+    def _scheduler(self) -> Scheduler:
+        return self._crew.scheduler
 
     @property
     def is_staffed(self) -> bool:
@@ -243,6 +246,7 @@ class Daemon:
         logger.error("an internal error; starting over with every job", exc_info=context.get("exception"))
         try:
             self._drop_clients()
+            self._crew.scheduler = Scheduler()
             self._nursery.renew()
         except Exception:
             logger.exception("starting over has failed too")

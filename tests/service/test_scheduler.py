@@ -1,5 +1,6 @@
 """The scheduler against a model that knows only the actions it was given."""
 
+import random
 from collections import Counter, deque
 from itertools import count
 
@@ -152,7 +153,7 @@ TestScheduler = Machine.TestCase
 TestScheduler.settings = settings(max_examples=40, stateful_step_count=50)
 
 
-def serve_hungry_jobs(scheduler, costs, answers):
+def serve_hungry_jobs(scheduler, costs, answers, delay=lambda: 0):
     """Each job submits a slot again as soon as it is back. Returns the time that each got of worker 0."""
     served = Counter()
     for job in costs:
@@ -162,17 +163,27 @@ def serve_hungry_jobs(scheduler, costs, answers):
     for _ in range(answers):
         work = scheduler.current(0)
         served[work.job] += costs[work.job]
-        scheduler.answered(0, costs[work.job])
+        scheduler.answered(0, costs[work.job] + delay())
         scheduler.submit(Work(work.job, work.slot, b""))
     return served
 
 
-def test_jobs_get_equal_time_whatever_their_batches_cost_and_whenever_they_came():
+def with_jobs(count):
     scheduler = Scheduler()
     scheduler.add_worker(0, 0, 0)
-    for job in range(3):
+    for job in range(count):
         scheduler.open_job(job)
         scheduler.assign_pool(job, 0)
-    serve_hungry_jobs(scheduler, {0: 1.0}, 1000)
+    return scheduler
+
+
+def test_jobs_get_equal_time_whatever_their_batches_cost_and_whenever_they_came():
+    serve_hungry_jobs(scheduler := with_jobs(3), {0: 1.0}, 1000)
     served = serve_hungry_jobs(scheduler, {0: 1.0, 1: 1.0, 2: 5.0}, 1000)
     assert len(served) == 3 and max(served.values()) < 1.1 * min(served.values())
+
+
+def test_a_job_does_not_pay_for_the_time_that_its_worker_was_preempted():
+    chance = random.Random(0)
+    served = serve_hungry_jobs(with_jobs(8), dict.fromkeys(range(8), 1.0), 4000, lambda: 50 * (chance.random() < 0.05))
+    assert len(served) == 8 and max(served.values()) < 1.2 * min(served.values())

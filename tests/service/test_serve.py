@@ -259,7 +259,7 @@ def test_a_version_mismatch_names_both(served, tmp_path, monkeypatch):
         ld.Loader(numbered(tmp_path, 4), address=served.address, **NUMPY)
 
 
-def test_status_tells_a_busy_consumer_from_a_starved_one(idle, tmp_path):
+def test_status_shows_whether_a_job_waits(idle, tmp_path):
     def job():
         return json.loads(run("status", "--json", env={"LOADERD_ADDRESS": idle.address}).output)["jobs"][0]
 
@@ -270,11 +270,11 @@ def test_status_tells_a_busy_consumer_from_a_starved_one(idle, tmp_path):
         assert resting["samples"] > 128 and max(resting["history"]) > 0
         assert f"pid {os.getpid()}" in resting["label"]
 
-        def is_starved():
+        def has_waited():
             list(batches), list(loader)
             return job()["wait_fraction"] > 0
 
-        wait_until(is_starved)
+        wait_until(has_waited)
 
 
 def test_labels_stay_text_in_tables_logs_and_metrics(idle, tmp_path):
