@@ -27,6 +27,7 @@ class ForkServer:
         except BaseException:
             self.channel.close()
             raise
+        self.pid: int = self._process.pid
 
     def await_exit(self) -> None:
         self._process.join(EXIT_WAIT_S)

@@ -50,13 +50,18 @@ class Meter:
 
     def report(self, samples: int, bytes_used: int, *, is_exhausted: bool = False) -> Report:
         # Reading plain ranges is the disk's doing only if it had to fetch some; else it is a copy from memory.
-        if self._blocks:
-            seconds = self._disk_s + self._copy_s, self._decode_s, self._transform_s
-        else:
-            seconds = self._disk_s, self._decode_s + self._copy_s, self._transform_s
-        bytes_read = self._blocks * _BLOCK_BYTES
-        outcome = self.skipped, self.warnings, is_exhausted, self.is_substitute
-        return Report(samples, *seconds, bytes_read, bytes_used, *outcome)
+        return Report(
+            samples,
+            self._disk_s + (self._copy_s if self._blocks else 0),
+            self._decode_s + (0 if self._blocks else self._copy_s),
+            self._transform_s,
+            self._blocks * _BLOCK_BYTES,
+            bytes_used,
+            self.skipped,
+            self.warnings,
+            is_exhausted,
+            self.is_substitute,
+        )
 
     def _lap(self) -> tuple[float, float, bool]:
         began, before = self._time, self._usage

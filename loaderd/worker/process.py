@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections import deque
@@ -78,6 +79,7 @@ class Worker:
             case Forget():
                 del self._jobs[message.job]
                 self._files.close()
+                gc.collect()  # a reader holds cycles, and with them the job's index and slots
             case Resolve() if fd is not None:
                 resolve(self._channel, fd, careful=message.careful)
 

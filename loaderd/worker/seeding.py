@@ -188,7 +188,7 @@ class _NumPy(_Generator):
         np.random.seed(~seed & 0xFFFFFFFF)  # with torch's seed it would give torch's numbers
 
     def peek(self) -> object:
-        return _body_of(self._own).raw, _body_of(np.random.get_bit_generator()).raw
+        return _body_of(self._own).raw, _body_of(np.random.get_bit_generator()).raw  # type: ignore[attr-defined]
 
     def restore(self, state: Any) -> None:
         np.random.set_state(state)
