@@ -1,5 +1,7 @@
 """ld.keras, by the samples that reach a real model. `make test-integrations` runs this file on every backend."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -124,6 +126,21 @@ def test_padded_batches_may_outgrow_the_probes(tmp_path, feed, lengths):
     history = fit(feed(clips, pad=-1), model, epochs=2)
     assert history["totals"] == [EVERY_SAMPLE_ONCE] * 2 and history["loss"] == [0, 0]
     assert model.predict(feed(clips, pad={"x": -1}, output="x"), verbose=0).ravel().tolist() == list(range(COUNT))
+
+
+def test_the_padded_axis_may_be_the_last(tmp_path, feed):
+    for number, length in enumerate([2, 5] * 4 + list(range(4, 18))):
+        np.save(tmp_path / f"mel_{number}.npy", np.full((3, length), number, "float32"))
+    mels = feed(ld.dataset(x=ld.npy("mel_{n}.npy"), root=tmp_path), pad=-1, output="x")
+    model = model_of(keras.layers.GlobalMaxPooling1D("channels_first"))
+    assert model.predict(mels, verbose=0).ravel().tolist() == list(range(COUNT))
+
+
+def test_keras_may_not_shard_as_well(feed, monkeypatch):
+    sharding = SimpleNamespace(auto_shard_dataset=True, num_data_shards=2)
+    monkeypatch.setattr(keras.distribution, "distribution", lambda: sharding)
+    with pytest.raises(ValueError, match="auto_shard_dataset=False"):
+        feed(shuffle=True).on_epoch_begin()
 
 
 def test_initial_epoch_continues_the_orders(dataset, feed):

@@ -65,7 +65,8 @@ class Loader:
         in_order: bool = True,
         pin_memory_device: str = "",
     ) -> None:
-        kind, shuffle = options.kind_of(dataset), one_of("shuffle", shuffle or False, (False, True, "blocks"))
+        kind = options.kind_of(dataset)
+        shuffle = one_of("shuffle", shuffle, (None, False, True, "blocks")) or False
         is_batched = batch_size is not None or batch_sampler is not None
         options.check_sampling(
             kind in ("iterable", "generator"), batch_size, shuffle, drop_last, sampler, batch_sampler

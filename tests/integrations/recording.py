@@ -1,6 +1,6 @@
 """What the training scripts share. Each is run as `SCRIPT FOLDER`, with the data in FOLDER/data.
 
-A script trains three epochs and saves a checkpoint in the second; then it resumes from there with new objects.
+A script trains three epochs and saves checkpoints; then it resumes from each with new objects.
 """
 
 import json
@@ -12,7 +12,8 @@ import torch
 
 import loaderd as ld
 
-EPOCHS, BATCH, CHECKPOINT_STEP = 3, 4, 8
+EPOCHS, BATCH = 3, 4
+CHECKPOINTS = {"middle": 8, "end": 12}  # of the second epoch, in batches
 FOLDER = Path(sys.argv[1])
 DATA = ld.dataset(x=ld.npy("x_{n}.npy").rows(), y=ld.npy("y_{n}.npy").rows(), root=FOLDER / "data")
 

@@ -1,6 +1,6 @@
 import torch
 from accelerate import Accelerator
-from recording import BATCH, CHECKPOINT_STEP, DATA, EPOCHS, FOLDER, Recorded
+from recording import BATCH, CHECKPOINTS, DATA, EPOCHS, FOLDER, Recorded
 
 import loaderd as ld
 
@@ -19,10 +19,11 @@ def train(run, checkpoint=None):
             accelerator.backward(model(**batch)["loss"])
             optimizer.step()
             optimizer.zero_grad()
-            if (steps := steps + 1) == CHECKPOINT_STEP and not checkpoint:
-                accelerator.save_state(FOLDER / "checkpoint")
+            if (steps := steps + 1) in CHECKPOINTS.values() and not checkpoint:
+                accelerator.save_state(FOLDER / f"checkpoint-{steps}")
     recorded.save(run)
 
 
 train("unbroken")
-train("resumed", FOLDER / "checkpoint")
+for run, step in CHECKPOINTS.items():
+    train(run, FOLDER / f"checkpoint-{step}")

@@ -3,7 +3,7 @@ import os
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from recording import BATCH, CHECKPOINT_STEP, DATA, EPOCHS, FOLDER, Recorded
+from recording import BATCH, CHECKPOINTS, DATA, EPOCHS, FOLDER, Recorded
 
 import loaderd as ld
 
@@ -46,5 +46,8 @@ def train(run, callbacks, checkpoint=None):
     module.model.save(run)
 
 
-train("unbroken", [ModelCheckpoint(FOLDER, "{step}", save_top_k=-1, every_n_train_steps=CHECKPOINT_STEP)])
-train("resumed", [], FOLDER / f"step={CHECKPOINT_STEP}.ckpt")
+by_steps = ModelCheckpoint(FOLDER, "{step}", save_top_k=-1, every_n_train_steps=4)
+train("unbroken", [by_steps, ModelCheckpoint(FOLDER, "{epoch}", save_top_k=-1)])
+for run, step in CHECKPOINTS.items():
+    train(run, [], FOLDER / f"step={step}.ckpt")
+train("end_after_validation", [], FOLDER / "epoch=1.ckpt")

@@ -1,4 +1,4 @@
-from recording import BATCH, CHECKPOINT_STEP, DATA, EPOCHS, FOLDER, Recorded
+from recording import BATCH, CHECKPOINTS, DATA, EPOCHS, FOLDER, Recorded
 from transformers import Trainer, TrainingArguments
 
 import loaderd as ld
@@ -26,7 +26,7 @@ def train(run, checkpoint=None):
         per_device_train_batch_size=BATCH,
         gradient_accumulation_steps=ACCUMULATED,
         learning_rate=0.1,
-        save_steps=CHECKPOINT_STEP // ACCUMULATED,
+        save_steps=2,
         report_to="none",
         disable_tqdm=True,
     )
@@ -35,4 +35,5 @@ def train(run, checkpoint=None):
 
 
 train("unbroken")
-train("resumed", str(FOLDER / "unbroken" / f"checkpoint-{CHECKPOINT_STEP // ACCUMULATED}"))
+for run, step in CHECKPOINTS.items():
+    train(run, str(FOLDER / "unbroken" / f"checkpoint-{step // ACCUMULATED}"))
