@@ -21,7 +21,7 @@ _ABSENT = Item("", [], None, NONE, None, None)
 
 
 def look_inside(found: Entries, sought: Sought, context: Context, *, may_be_empty: bool) -> Entries:
-    """`may_be_empty` says that the key ends in the rows of a list, so a file may well have no match."""
+    """`may_be_empty` says that a file need not have a match for a key with wildcards, because the caller checks."""
     files, patterns = found.file.tolist(), list(_key_patterns(found, sought, context))
     # Each file is asked for each of its distinct patterns once.
     asked: list[dict[Pattern, int]] = [{} for _ in range(len(found.files))]

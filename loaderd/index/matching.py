@@ -11,9 +11,9 @@ from loaderd.formats import source_type
 from loaderd.index.contents import look_inside
 from loaderd.index.entries import LIST_ROW, STARS, Entries
 from loaderd.index.finding import find_files
-from loaderd.index.model import NONE, layout_from_text
+from loaderd.index.model import NONE, key_from_text, layout_from_text
 from loaderd.index.sought import Context, Sought, names_in
-from loaderd.protocol.declaration import FileField, Pick, Rows
+from loaderd.protocol.declaration import FileField, Key, Pick, Rows
 
 
 def match_fields(specs: Mapping[str, FileField], context: Context, *, by_name: bool) -> list[Entries]:
@@ -26,37 +26,62 @@ def match_fields(specs: Mapping[str, FileField], context: Context, *, by_name: b
     return [replace(entries, spec=_with_rows_named(entries.spec, listed)) for entries in found]
 
 
-def _match(name: str, spec: FileField, context: Context, *, may_be_empty: bool = False) -> Entries:
+def _match(name: str, spec: FileField, context: Context) -> Entries:
     """An operation that steps into a dict or a list becomes part of the key, so the arrays there are located too."""
     sought = Sought.of(name, spec, context.table)
     entries = find_files(sought, context)
     if source_type(spec.format).scanned or sought.needs_shapes:
-        entries = look_inside(entries, sought, context, may_be_empty=may_be_empty)
-
-    containers = [layout for layout in map(layout_from_text, entries.layouts) if layout.dtype is None]
-    first = next(iter(spec.operations), None)
-    if containers and isinstance(first, Pick) and isinstance(first.index, str | int):
-        literal = str(first.index).replace("{", "{{").replace("}", "}}")
-        return _match(name, _stepped_into(spec, literal), context, may_be_empty=may_be_empty)
-    if any(any(layout.shape) for layout in containers) and isinstance(first, Rows) and first.axis == 0:
-        placeholder = first.name or f"{LIST_ROW}{sum(LIST_ROW in segment for segment in spec.key) or ''}"
-        items = _match(name, _stepped_into(spec, f"{{{placeholder}}}"), context, may_be_empty=True)
-        _check_no_file_is_lost(entries, items)
-        return items
-    return _with_stars_as_placeholders(entries, sought, context)
+        entries = look_inside(entries, sought, context, may_be_empty=False)
+    entries = _with_stars_as_placeholders(entries, sought, context)
+    while True:
+        containers = [layout for layout in map(layout_from_text, entries.layouts) if layout.dtype is None]
+        first = next(iter(entries.spec.operations), None)
+        if containers and isinstance(first, Pick) and isinstance(first.index, str | int):
+            entries = _members(entries, str(first.index), context)
+        elif any(any(layout.shape) for layout in containers) and isinstance(first, Rows) and first.axis == 0:
+            entries = _list_items(entries, first.name, context)
+        else:
+            return entries
 
 
-def _stepped_into(spec: FileField, segment: str) -> FileField:
-    return replace(spec, key=(*spec.key, segment), operations=spec.operations[1:])
+def _members(parents: Entries, name: str, context: Context) -> Entries:
+    """What each entry holds under `name`."""
+    found = _one_level_down(parents, name.replace("{", "{{").replace("}", "}}"), context)
+    number_of = {place: number for number, place in enumerate(_places(found))}
+    numbers = np.array([number_of.get((file, (*key, name)), NONE) for file, key in _places(parents)])
+    if parents.spec.missing is None and NONE in numbers:
+        remedy = "Check the index, or give the field a missing= value"
+        raise parents.error(int(numbers.argmin()), f"it has no item {name!r}", remedy)
+    return replace(found.taken(numbers), codes=parents.codes)
 
 
-def _check_no_file_is_lost(lists: Entries, items: Entries) -> None:
-    """Only an empty list may have no items. An array among lists has rows, but no key reaches them."""
+def _list_items(lists: Entries, name: str | None, context: Context) -> Entries:
+    """An entry for each item of each list, with its place as the placeholder `name`."""
+    name = name or f"{LIST_ROW}{sum(LIST_ROW in segment for segment in lists.spec.key) or ''}"
+    items = _one_level_down(lists, f"{{{name}}}", context)
+    places = _places(lists)
+    number_of = {place: number for number, place in enumerate(places)}
+    owners = [number_of.get((file, key[:-1]), NONE) for file, key in _places(items)]
+    # Only an empty list may have no items. An array among lists has rows, but no key reaches them.
     is_empty = np.array([*(layout_from_text(text).shape[:1] == (0,) for text in lists.layouts), True])
-    is_lost = ~is_empty[lists.layout] & ~np.isin(lists.file, items.file)
-    if is_lost.any() and (items.spec.missing is None or NONE not in items.file):
-        cause = "its rows do not fit those of the field's other files, which hold lists"
-        raise lists.error(int(is_lost.argmax()), cause, "Declare the two kinds of file apart, and add the datasets")
+    is_lost = ~is_empty[lists.layout] & ~np.isin([number_of[place] for place in places], owners)
+    if is_lost.any() and NONE not in items.file:
+        cause = "its rows do not fit the field's other values, which are lists"
+        raise lists.error(int(is_lost.argmax()), cause, "Declare the two kinds apart, and add the datasets")
+    stars = {star: codes[owners] for star, codes in lists.codes.items() if star.startswith(STARS)}
+    outer = {other: items.codes[other] for other in lists.codes if other not in stars}
+    return replace(items, codes=outer | stars | items.codes)  # in this order they sort the samples
+
+
+def _one_level_down(parents: Entries, segment: str, context: Context) -> Entries:
+    spec = replace(parents.spec, key=(*parents.spec.key, segment), operations=parents.spec.operations[1:])
+    sought = Sought.of(parents.name, spec, context.table)
+    return look_inside(find_files(sought, context), sought, context, may_be_empty=True)
+
+
+def _places(entries: Entries) -> list[tuple[int, Key]]:
+    keys = [key_from_text(entries.keys[number]) for number in range(len(entries.keys))]
+    return [(file, keys[key]) for file, key in zip(entries.file.tolist(), entries.key.tolist(), strict=True)]
 
 
 def _with_stars_as_placeholders(entries: Entries, sought: Sought, context: Context) -> Entries:

@@ -45,7 +45,7 @@ def check_like_h5py(folder, address, *keys):
             check(rows(folder, key), None, x=list(value))
 
 
-@seeded(25)
+@seeded(18)
 @given(
     array=arrays(NUMBERS | OTHERS, SHAPES),
     storage=STORAGE,

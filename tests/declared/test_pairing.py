@@ -176,4 +176,25 @@ def test_pickled_lists_have_rows(tmp_path, address):
     check(ld.dataset(x=windows, root=tmp_path), address, x=[clips[:3]])
 
     (tmp_path / "1.pkl").write_bytes(pickle.dumps({"clips": np.ones((2, 3))}))
-    refused(ld.dataset(x=rows("clips"), root=tmp_path), None, "1.pkl", "hold lists")
+    refused(ld.dataset(x=rows("clips"), root=tmp_path), None, "1.pkl", "are lists")
+
+
+def test_no_item_of_a_container_is_silently_lost(tmp_path, address):
+    def write(name, value):
+        (tmp_path / name).write_bytes(pickle.dumps(value))
+        return ld.pickle(name)
+
+    records = write("records", [{"a": 1}, {"b": 2}, {"a": 3}])
+    refused(ld.dataset(x=records.rows()["a"], root=tmp_path), None, "key '1'", "no item 'a'")
+    check(ld.dataset(x=ld.pickle("records", missing=0).rows()["a"], root=tmp_path), address, x=[1, 0, 3])
+    nested = write("nested", [[np.ones(2)], np.ones((2, 2))])
+    refused(ld.dataset(x=nested.rows().rows(), root=tmp_path), None, "key '1'", "are lists")
+
+    for n in range(2):
+        write(f"{n}.pkl", {key: [(n, key), (n + 5, key)] for key in "qp"})
+    pairs = ld.pickle("*.pkl", "*").rows()
+    check(ld.dataset(x=pairs[0], y=pairs[-1], root=tmp_path), address, x=[0, 5, 0, 5, 1, 6, 1, 6], y=list("ppqqppqq"))
+
+    ragged = [np.arange(2), np.arange(3)]
+    save(tmp_path, {"objects.npy": np.array(ragged, object)})
+    check(ld.dataset(x=ld.npy("objects.npy").rows(), root=tmp_path), address, x=ragged)
