@@ -1,6 +1,6 @@
 """A transform that leaks 1 MB a sample: do the workers stay within their limit, and does the rate hold?
 
-python benchmarks/leak.py [--samples 50000] [--limit 500MB] [--workers 2]
+python benchmarks/leak.py [--samples 50000] [--limit 100MB] [--workers 2]
 """
 
 import argparse
@@ -32,7 +32,7 @@ def leaky(sample):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--samples", type=int, default=50_000)
-    parser.add_argument("--limit", type=parse_bytes, default="500MB")
+    parser.add_argument("--limit", type=parse_bytes, default="100MB")
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
