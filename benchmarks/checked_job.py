@@ -17,6 +17,7 @@ import loaderd as ld
 from loaderd.cli.status import ask
 
 SAMPLES, WIDTH, BATCH = 1024, 4096, 32  # batches are large enough to be lent, not copied
+HEAVY_WIDTH = 2**16
 PATIENCE_S = 120  # anything that takes longer counts as a hang
 
 
@@ -32,6 +33,15 @@ def write_data(folder):
         np.save(folder / f"y_{shard}.npy", numbers)
         with h5py.File(folder / f"z_{shard}.h5", "w") as file:
             file.create_dataset("z", data=rows[:, :64], chunks=(64, 64), compression="gzip")
+
+
+def write_heavy_data(folder):
+    """The same `z`, at the head of large compressed rows: much work for the daemon, and none for the trainer."""
+    noise = np.random.default_rng(1).integers(0, 4, (SAMPLES // 2, HEAVY_WIDTH), np.uint8)
+    for shard, rows in enumerate(np.split(truth(), 2)):
+        noise[:, :64] = rows[:, :64]
+        with h5py.File(folder / f"heavy_{shard}.h5", "w") as file:
+            file.create_dataset("z", data=noise, chunks=(1, HEAVY_WIDTH), compression=1)
 
 
 def wait_for(condition, what):
@@ -93,8 +103,9 @@ def _read_checkpoint(path):
     return json.loads(path.read_text()) if path.exists() else (0, None)
 
 
-def train(folder, checkpoint, seed, address, transform, step_s):
+def train(folder, checkpoint, seed, address, transform, heavy, step_s):
     x, y, z = ld.npy("x_{n}.npy").rows(), ld.npy("y_{n}.npy").rows(), ld.h5("z_{n}.h5", "z").rows()
+    z = ld.h5("heavy_{n}.h5", "z").rows()[:64] if heavy else z
     data, rows = ld.dataset(x=x, y=y, z=z, root=folder), truth()
     same = {"seed": seed, "shuffle": True, "framework": "numpy"}
     reference = ld.Loader(data, SAMPLES, output="y", num_workers=0, **same)
@@ -129,6 +140,7 @@ if __name__ == "__main__":
     parser.add_argument("seed", type=int)
     parser.add_argument("--address")
     parser.add_argument("--transform", action="store_true")
+    parser.add_argument("--heavy", action="store_true")
     parser.add_argument("--step-s", type=float, default=0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     train(**vars(parser.parse_args()))

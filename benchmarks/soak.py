@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from checked_job import BATCH, Service, Trainer, wait_for, write_data
+from checked_job import BATCH, Service, Trainer, wait_for, write_data, write_heavy_data
 
 DRIFT_LIMIT = 0.1  # from the second quarter of the run to the last; the first is the warm-up
 SPREAD_LIMIT = 0.2  # from the slowest of equal jobs to the fastest
@@ -59,7 +59,8 @@ def churn(service, start, options):
 
 def race(service, start, options):
     """Returns each job's samples a second, and the share of their time that they waited for the daemon."""
-    trainers = [start() for _ in range(options.jobs)]
+    write_heavy_data(service.folder / "data")  # or the race would test the kernel's scheduler, not the daemon's
+    trainers = [start("--heavy") for _ in range(options.jobs)]
     wait_for(lambda: all(trainer.batches for trainer in trainers), "the race to begin")
     before = [trainer.batches for trainer in trainers]
     time.sleep(options.race_s)
@@ -104,7 +105,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=16)
     parser.add_argument("--life-s", type=float, default=60, help="a job's mean life")
     parser.add_argument("--step-s", type=float, default=0.25, help="each job's time for a batch")
-    parser.add_argument("--race-s", type=float, default=10)
+    parser.add_argument("--race-s", type=float, default=20)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
