@@ -8,14 +8,15 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from statistics import median
+from statistics import median_low
 
 # One task is being filled, one has been asked of the disk, and one is on its way to the worker.
 WORKER_DEPTH = 3
 DEATHS_FOR_BLAME = 3  # the first death shows that there is a problem; two more show which sample it is
 DEATHS_LIMIT = 10  # of one task, without the same culprit twice in a row
 ANY_WORKER = -1
-COSTS_KEPT = 15
+COSTS_KEPT = 15  # of each job's tasks, and of all
+SIMILAR_COSTS = 2  # timings on a busy machine cannot tell costs within this factor apart
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,8 @@ class _Job:
     waiting: deque[Work] = field(default_factory=deque)
     slots: set[int] = field(default_factory=set)
     served_s: float = 0.0
-    costs_s: deque[float] = field(default_factory=lambda: deque(maxlen=COSTS_KEPT))
-
-    def charge(self, busy_s: float) -> None:
-        """What its tasks usually take. On a busy machine a few take far longer, through no fault of the job's."""
-        self.costs_s.append(busy_s)
-        self.served_s += median(self.costs_s)
+    # The zeros keep its first tasks, which load libraries and open files, from counting as usual.
+    costs_s: deque[float] = field(default_factory=lambda: deque([0.0, 0.0], COSTS_KEPT))
 
 
 @dataclass
@@ -92,6 +89,7 @@ class Scheduler:
     def __init__(self) -> None:
         self._jobs: dict[int, _Job] = {}
         self._workers: dict[int, _Worker] = {}
+        self._costs_s: deque[float] = deque(maxlen=COSTS_KEPT)
 
     def open_job(self, job: int) -> None:
         self._jobs[job] = _Job()
@@ -138,7 +136,7 @@ class Scheduler:
         """The worker has answered its oldest task. With `is_last`, it will not touch its others."""
         work, actions = self._workers[worker].tasks.popleft(), list[Action]()
         if work.job in self._jobs:
-            self._jobs[work.job].charge(busy_s)
+            self._charge(self._jobs[work.job], busy_s)
             actions.append(self._return(work, Outcome.ANSWERED))
         actions += self._take_back(self._workers.pop(worker)) if is_last else self._release(worker)
         return actions + self._dispatch()
@@ -164,6 +162,13 @@ class Scheduler:
             busy_with = {work.job for work in worker.tasks}
             assert len(worker.tasks) <= WORKER_DEPTH
             assert busy_with <= worker.jobs <= busy_with | self._jobs.keys()
+
+    def _charge(self, job: _Job, busy_s: float) -> None:
+        """What the job's tasks usually take, since a preempted worker is not its fault. Similar jobs pay the same."""
+        job.costs_s.append(busy_s)
+        self._costs_s.append(busy_s)
+        own, usual = median_low(job.costs_s), median_low(self._costs_s)
+        job.served_s += usual if usual / SIMILAR_COSTS <= own <= usual * SIMILAR_COSTS else own
 
     def _take_back(self, worker: _Worker) -> list[Action]:
         actions: list[Action] = []

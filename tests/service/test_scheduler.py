@@ -185,5 +185,9 @@ def test_jobs_get_equal_time_whatever_their_batches_cost_and_whenever_they_came(
 
 def test_a_job_does_not_pay_for_the_time_that_its_worker_was_preempted():
     chance = random.Random(0)
-    served = serve_hungry_jobs(with_jobs(8), dict.fromkeys(range(8), 1.0), 4000, lambda: 50 * (chance.random() < 0.05))
+
+    def delay():
+        return chance.uniform(0, 2) + 50 * (chance.random() < 0.05)
+
+    served = serve_hungry_jobs(with_jobs(8), dict.fromkeys(range(8), 1.0), 600, delay)
     assert len(served) == 8 and max(served.values()) < 1.2 * min(served.values())
