@@ -195,7 +195,7 @@ class DaemonFeed:
 
         self._fork_server = ForkServer(code, self._job.start_method)
         with closing(self._fork_server.channel) as channel:
-            connection.tell(Adopt(code.workers, not code.is_stream), channel.socket.fileno())
+            connection.tell(Adopt(self._fork_server.pid, code.workers, not code.is_stream), channel.socket.fileno())
         while not isinstance((heard := connection.hear())[0], Adopted):
             ring.accept(*heard)
 

@@ -26,7 +26,7 @@ class Nursery:
     def pool(self) -> Pool:
         if self._running is None:
             process, channel = launch("loaderd.worker.fork_server:serve_declarations", roots=self._config.roots)
-            self._running = process, Pool(channel, self._on_lost, holds_user_code=False, group=process.pid)
+            self._running = process, Pool(channel, process.pid, self._on_lost, holds_user_code=False)
             self._crew.staff(self._running[1], self._config.workers)
         return self._running[1]
 

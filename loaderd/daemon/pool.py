@@ -57,8 +57,7 @@ class Worker:
             if not self._is_ending:
                 self._listener.on_message(self, message, fd)
             return
-        self.pid = message.pid
-        self.pool.note_started(self.pid)
+        self.pid, self.pool.has_worked, self.pool.boot_failures = message.pid, True, 0
         if self._is_ending:
             self.pool.reap(self.pid)
         else:
@@ -72,15 +71,12 @@ class Worker:
 
 
 class Pool:
-    def __init__(
-        self, channel: Channel, on_lost: Callable[[Pool], None], *, holds_user_code: bool, group: int | None = None
-    ) -> None:
-        """`group` is the process group that the fork server leads, if that is known before its first worker."""
+    def __init__(self, channel: Channel, pid: int, on_lost: Callable[[Pool], None], *, holds_user_code: bool) -> None:
         self.identity, self.holds_user_code = next(_identities), holds_user_code
         self.workers: dict[int, Worker] = {}
         self.has_worked = False
         self.boot_failures = 0  # workers in a row that died before they had started
-        self._on_lost, self._group = on_lost, group
+        self._pid, self._on_lost = pid, on_lost
         self._server = Peer(channel, self._on_message, self._on_eof)
 
     @property
@@ -98,20 +94,17 @@ class Pool:
     def reap(self, pid: int) -> None:
         self._server.send(Reap(pid))
 
-    def note_started(self, pid: int) -> None:
-        self.has_worked, self.boot_failures = True, 0
-        with suppress(ProcessLookupError):
-            self._group = self._group or os.getpgid(pid)
-
     def check(self) -> None:
         """Starting or ending a worker takes a moment, unless a signal has stopped somebody."""
         if any(worker.awaits_fork_server for worker in self.workers.values()):
             self.wake()
 
     def wake(self) -> None:
-        if self._group and self.is_alive:
+        """Continue the fork server, and the process group that it leads once it has started."""
+        if self.is_alive:
             with suppress(ProcessLookupError):
-                os.killpg(self._group, signal.SIGCONT)
+                os.kill(self._pid, signal.SIGCONT)
+                os.killpg(self._pid, signal.SIGCONT)
 
     def close(self) -> None:
         """The fork server kills its workers and leaves. Their EOFs then report them dead."""

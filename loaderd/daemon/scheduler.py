@@ -15,7 +15,7 @@ WORKER_DEPTH = 3
 DEATHS_FOR_BLAME = 3  # the first death shows that there is a problem; two more show which sample it is
 DEATHS_LIMIT = 10  # of one task, without the same culprit twice in a row
 ANY_WORKER = -1
-COSTS_KEPT = 15  # of each job's tasks, and of all
+OWN_COSTS_KEPT, ALL_COSTS_KEPT = 15, 63
 SIMILAR_COSTS = 2  # timings on a busy machine cannot tell costs within this factor apart
 
 
@@ -74,7 +74,7 @@ class _Job:
     slots: set[int] = field(default_factory=set)
     served_s: float = 0.0
     # The zeros keep its first tasks, which load libraries and open files, from counting as usual.
-    costs_s: deque[float] = field(default_factory=lambda: deque([0.0, 0.0], COSTS_KEPT))
+    costs_s: deque[float] = field(default_factory=lambda: deque([0.0, 0.0], OWN_COSTS_KEPT))
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Scheduler:
     def __init__(self) -> None:
         self._jobs: dict[int, _Job] = {}
         self._workers: dict[int, _Worker] = {}
-        self._costs_s: deque[float] = deque(maxlen=COSTS_KEPT)
+        self._costs_s: deque[float] = deque(maxlen=ALL_COSTS_KEPT)
 
     def open_job(self, job: int) -> None:
         self._jobs[job] = _Job()

@@ -188,7 +188,7 @@ class Daemon:
             if job.own_pool is pool:
                 job.peer.close()  # the client starts over, with a new fork
 
-        job.own_pool = Pool(Channel.inherit(os.dup(fd)), on_lost, holds_user_code=True)
+        job.own_pool = Pool(Channel.inherit(os.dup(fd)), adoption.pid, on_lost, holds_user_code=True)
         self._crew.staff(job.own_pool, adoption.workers)
         self._crew.act(self._scheduler.assign_pool(job.number, job.own_pool.identity, is_redoable=adoption.redoable))
         job.peer.send(m.Adopted())

@@ -93,6 +93,7 @@ class Opened(Message):
 class Adopt(Message):
     """+fd: a fork server that holds the user's code. It replaces the job's earlier one."""
 
+    pid: int
     workers: int
     redoable: bool  # False for iterables: their batches depend on the worker's past
 
