@@ -1,16 +1,35 @@
-"""Run a script under the real torchrun, on loopback."""
+"""Run a script under the real torchrun. Ranks meet through files, as torch's TCP store listens on every interface."""
 
 import os
 import subprocess
 import sys
+import tempfile
+
+import torch.distributed as dist
 
 
 def torchrun(ranks, script, *arguments, **environment):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return subprocess.run(
-        [*launcher, *rendezvous, str(script), *map(str, arguments)],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | environment,
-        capture_output=True,
-        text=True,
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        launcher = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={ranks}",
+            "--local-addr=127.0.0.1",
+        ]
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
+        environment |= {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])),
+            "RANKS_MEET_AT": f"file://{folder}/ranks",
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        }
+        command = [*launcher, *rendezvous, str(script), *map(str, arguments)]
+        return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def join_ranks():
+    """For the script to call, in place of `init_process_group`."""
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", os.environ["RANKS_MEET_AT"], rank=rank, world_size=world_size)

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 import loaderd as ld
+from torchrun import join_ranks
 
 EPOCHS = 2
 
 root, folder, last_step = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else None
-dist.init_process_group("gloo")
+join_ranks()
 torch.manual_seed(0)
 model = torch.nn.Linear(4, 1)
 data = ld.dataset(x=ld.npy("x_{n}.npy").rows(), y=ld.npy("y_{n}.npy").rows(), root=root)

@@ -17,6 +17,11 @@ CHECKPOINTS = {"middle": 8, "end": 12}  # of the second epoch, in batches
 FOLDER = Path(sys.argv[1])
 DATA = ld.dataset(x=ld.npy("x_{n}.npy").rows(), y=ld.npy("y_{n}.npy").rows(), root=FOLDER / "data")
 
+if "RANK" in os.environ:
+    from torchrun import join_ranks
+
+    join_ranks()
+
 
 class Recorded(torch.nn.Module):
     """A tiny model that notes each sample that reaches it."""
