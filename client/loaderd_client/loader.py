@@ -66,7 +66,7 @@ class Loader:
         pin_memory_device: str = "",
     ) -> None:
         kind = options.kind_of(dataset)
-        shuffle = one_of("shuffle", shuffle, (None, False, True, "blocks")) or False
+        one_of("shuffle", shuffle, (None, False, True, "blocks"))
         is_batched = batch_size is not None or batch_sampler is not None
         options.check_sampling(
             kind in ("iterable", "generator"), batch_size, shuffle, drop_last, sampler, batch_sampler
@@ -102,7 +102,7 @@ class Loader:
             start_method=options.start_method(multiprocessing_context),
         )
         make_delivery = partial(options.choose_delivery, framework, device, pin_memory)
-        self._course = Course(dataset, job, plan, shuffle, seed, make_delivery)
+        self._course = Course(dataset, job, plan, shuffle or False, seed, make_delivery)
 
     def __iter__(self) -> Iterator[Any]:
         if self._assumes_one_rank:  # Lightning, for one, starts its ranks after the script has built its loaders
