@@ -85,3 +85,29 @@ def test_more_files_than_a_process_may_open(tmp_path, workers):
         text=True,
     )
     assert (done.stdout, done.stderr) == ("1400\n", "")
+
+
+def test_a_file_that_was_opened_ahead_is_not_read_after_its_replacement(tmp_path):
+    for number, length in enumerate([2, 3, 2]):  # the odd one leaves the last file opened but unread
+        np.save(tmp_path / f"{number}.npy", np.zeros(length))
+    chosen = [[0, 1, 2], [0, 2]]
+    data = ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path)
+    with ld.Loader(data, batch_sampler=chosen, pad=0, output="x", num_workers=0) as loader:
+        batches = iter(loader)
+        next(batches)
+        np.save(tmp_path / "new.npy", np.ones(2))
+        os.replace(tmp_path / "new.npy", tmp_path / "2.npy")
+        assert next(batches).tolist() == [[0, 0], [1, 1]]
+
+
+def test_a_new_job_does_not_inherit_a_replaced_file(tmp_path, address):
+    def write_and_load(value):
+        np.save(tmp_path / "new.npy", np.full((64, 5000), value, "f4"))
+        os.utime(tmp_path / "new.npy", (0, 0))  # as archives that are built reproducibly have it
+        os.replace(tmp_path / "new.npy", tmp_path / "x.npy")
+        return ld.Loader(ld.dataset(x=ld.npy("x.npy").rows(), root=tmp_path), 4, output="x", address=address)
+
+    with write_and_load(1) as earlier:
+        assert all((x == 1).all() for x in earlier)
+        with write_and_load(2) as later:
+            assert all((x == 2).all() for x in later)

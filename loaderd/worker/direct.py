@@ -177,7 +177,7 @@ class WholeFiles:
         size, paths = len(self._header) + layout.nbytes, self._table.files
         for file in self._table.file[groups].tolist():
             try:
-                ask_ahead(self._files.descriptor(paths[file]), 0, size)
+                ask_ahead(self._files.open_ahead(paths[file]), 0, size)
             except DataError:
                 continue
         return np.zeros(len(groups), bool)

@@ -33,7 +33,7 @@ class OpenFiles:
         self._descriptors: OrderedDict[tuple[str, Stamp], int] = OrderedDict()
         self._sources: OrderedDict[tuple[str, Stamp, str, str], Source] = OrderedDict()
 
-    def descriptor(self, path: str, stamp: Stamp = ()) -> int:
+    def descriptor(self, path: str, stamp: Stamp) -> int:
         """Valid until `capacity` other files have been asked for."""
         if (fd := self._descriptors.get((path, stamp))) is not None:
             self._descriptors.move_to_end((path, stamp))
@@ -44,6 +44,12 @@ class OpenFiles:
         if stamp:
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # else the kernel reads far around each row
         return fd
+
+    def open_ahead(self, path: str) -> int:
+        """An unscanned file, kept for `take`. What an earlier batch left open may have been replaced since."""
+        if (stale := self._descriptors.pop((path, ()), None)) is not None:
+            os.close(stale)
+        return self.descriptor(path, ())
 
     def take(self, path: str) -> int:
         """A descriptor of an unscanned file, which the caller closes: such a file is read once an epoch."""

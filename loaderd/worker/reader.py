@@ -57,6 +57,7 @@ class Located:
 class DatasetReader:
     def __init__(self, index: Index, files: OpenFiles, names: Collection[str] | None = None) -> None:
         """`names` limits it to the fields that are wanted, themselves or for their masks and lengths."""
+        files.close()  # one that was opened for an earlier index may have been replaced, even keeping its stamp
         self._index = index
         self.names = [
             name
@@ -84,8 +85,8 @@ class DatasetReader:
                     others = field.direct.unlocated(share.groups)
                 else:
                     others = field.direct.advise(share.groups, field.samples(share.groups, share.within))
-                for _, group, sample, draw in located.one_by_one(share, field, others) if others.any() else ():
-                    field.single.advise(group, sample, draw)
+                if others.any():
+                    field.single.advise(sample[1:] for sample in located.one_by_one(share, field, others))
 
     def advise_runs(self, runs: Runs) -> None:
         """Ask for whole runs of samples, as far as they are plain ranges."""

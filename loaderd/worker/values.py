@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from copy import deepcopy
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -20,7 +21,7 @@ from loaderd.index.model import NONE, FileTable, key_from_text, layout_from_text
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text, is_array_type
 from loaderd.protocol.errors import DataError
-from loaderd.worker.files import OpenFiles, Stamp, ask_ahead, ask_ahead_if_small, check_unchanged
+from loaderd.worker.files import SMALL_FILE_BYTES, OpenFiles, Stamp, ask_ahead, ask_ahead_if_small, check_unchanged
 
 
 class ValueReader:
@@ -35,7 +36,7 @@ class ValueReader:
         """The field's `sample`-th sample of this group's value, and its mask if it has one."""
         if self._table.file[group] == NONE:
             value, mask = self._stand_in
-            return delivered(value), None if mask is None else mask.copy()
+            return delivered(deepcopy(value)), deepcopy(mask)
         path, key, number = self.path(group), self._key(group), self._table.layout.item(group)
         with reading(self._spec.format, path, key):
             try:
@@ -47,24 +48,18 @@ class ValueReader:
             except CutError as error:
                 raise DataError(path, str(error), "Check the field's operations", "/".join(key)) from None
 
-    def advise(self, group: int, sample: int, draw: int) -> None:
-        table = self._table
-        if table.file[group] == NONE or table.is_held[group]:
-            return
-        with suppress(DataError):  # reading will report it
-            number, stamp = table.layout.item(group), self.stamp(table.file.item(group))
-            if number == NONE or table.offset[group] == NONE:
-                ask_ahead_if_small(self.path(group))
-                return
-            fd, layout = self._files.descriptor(self.path(group), stamp), self._layout(number)
-
-            def advise(region: Region) -> np.ndarray:
-                extent = Extent.of(layout, table.offset.item(group), region)
-                for _, piece in extent.pieces():
-                    ask_ahead(fd, piece.offset, piece.span)
-                return np.broadcast_to(np.zeros((), extent.dtype), extent.shape)
-
-            _loaded(self._cut(_lazy(advise, layout), number, sample, draw).value)
+    def advise(self, wanted: Iterable[tuple[int, ...]]) -> None:
+        """Ask the disk for each (group, sample, draw)."""
+        table, asked_whole = self._table, set[int]()
+        for group, sample, draw in wanted:
+            if (file := table.file.item(group)) == NONE or table.is_held[group] or file in asked_whole:
+                continue
+            with suppress(DataError):  # reading will report it
+                if table.layout[group] != NONE and table.offset[group] != NONE:
+                    self._advise_ranges(group, sample, draw)
+                elif not (stamp := self.stamp(file)) or stamp[0] <= SMALL_FILE_BYTES:
+                    asked_whole.add(file)
+                    ask_ahead_if_small(table.files[file])
 
     def path(self, group: int) -> str:
         return self._table.files[self._table.file.item(group)]
@@ -78,6 +73,18 @@ class ValueReader:
         key, number = "/".join(self._key(group)), self._table.layout.item(group)
         has_many = number != NONE and self._counts(number)
         return self.path(group) + f", key '{key}'" * bool(key) + f" [{sample}]" * bool(has_many)
+
+    def _advise_ranges(self, group: int, sample: int, draw: int) -> None:
+        table, number = self._table, self._table.layout.item(group)
+        fd, layout = self._files.descriptor(self.path(group), self.stamp(table.file.item(group))), self._layout(number)
+
+        def advise(region: Region) -> np.ndarray:
+            extent = Extent.of(layout, table.offset.item(group), region)
+            for _, piece in extent.pieces():
+                ask_ahead(fd, piece.offset, piece.span)
+            return np.broadcast_to(np.zeros((), extent.dtype), extent.shape)
+
+        _loaded(self._cut(_lazy(advise, layout), number, sample, draw).value)
 
     def _read_located(self, group: int, number: int, sample: int, draw: int) -> tuple[Any, np.ndarray | None]:
         table, layout, path = self._table, self._layout(number), self.path(group)
@@ -138,7 +145,7 @@ class ValueReader:
         except CastError as error:
             path = self._table.files.prefix + self._spec.path
             raise DataError(path, f"its missing= is unusable: {error}", "Choose another value or dtype=") from None
-        return np.broadcast_to(array, array.shape or example.shape), mask
+        return np.broadcast_to(array, array.shape or example.shape).copy(), mask
 
     def _layout(self, number: int) -> Layout:
         return layout_from_text(self._table.layouts[number])
