@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from loaderd.protocol.declaration import TableColumns
-from loaderd.protocol.dtypes import is_array_type
+from loaderd.protocol.dtypes import exact_array, is_array_type
+
+_SCALARS = int | float | complex | np.number | np.bool_ | np.datetime64
 
 
 def plain_table(table: Any, root: str) -> TableColumns | str | None:
@@ -41,24 +43,31 @@ def plain_table(table: Any, root: str) -> TableColumns | str | None:
 def _plain_column(name: str, cells: Any) -> np.ndarray | list[Any]:
     if isinstance(cells, str | bytes | Mapping | set) or not hasattr(cells, "__len__"):
         raise TypeError(f"the table's column {name!r} must be a sequence, not a {type(cells).__name__}")
-    if hasattr(cells, "isna") and not isinstance(cells.dtype, np.dtype):  # nullable integers would become floats
+    # Nullable integers would become floats, and pandas' own blanks would become text.
+    if hasattr(cells, "isna") and (not isinstance(cells.dtype, np.dtype) or cells.dtype.hasobject):
         cells = cells.to_numpy(object, na_value=None)
+    if np.ma.is_masked(cells):
+        cells = cells.tolist()
     if hasattr(cells, "__array__"):
         if is_array_type((array := np.asarray(cells)).dtype):
             return array.copy()
         cells = array.tolist()
-    if len(kinds := set(map(type, cells))) == 1 and issubclass(kinds.pop(), int | float | np.number | np.bool_):
-        array = np.array(cells)
-        if not isinstance(cells[0], int) or array.dtype.kind in "biu":  # huge integers would become floats
-            return array
-    return [_plain_cell(cell) for cell in cells]
+    is_uniform = len(kinds := set(map(type, cells))) == 1 and issubclass(kinds.pop(), _SCALARS)
+    numbers = exact_array(cells) if is_uniform else None
+    return [_plain_cell(cell) for cell in cells] if numbers is None else numbers
 
 
 def _plain_cell(cell: Any) -> Any:
     if isinstance(cell, np.generic):
         cell = cell.item()
-    if isinstance(cell, list | tuple) and cell and all(isinstance(item, int | float) for item in cell):
-        return np.array(cell)
+    if hasattr(cell, "__array__"):
+        return np.asarray(cell).copy()
+    if isinstance(cell, list | tuple):
+        are_numbers = cell and all(isinstance(item, int | float | np.number) for item in cell)
+        numbers = exact_array(cell) if are_numbers else None
+        return [_plain_cell(item) for item in cell] if numbers is None else numbers
+    if isinstance(cell, Mapping):
+        return {key: _plain_cell(item) for key, item in cell.items()}
     if isinstance(cell, int) and not -(2**63) <= cell < 2**64:
         return str(cell)
-    return cell if cell is None or isinstance(cell, str | bytes | int | float | list | np.ndarray) else str(cell)
+    return cell if cell is None or isinstance(cell, str | bytes | int | float) else str(cell)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.protocol.dtypes import is_array_type, native
+from loaderd.protocol.dtypes import exact_array, is_array_type, native
 
 
 class CastError(ValueError):
@@ -117,9 +117,8 @@ def _delivered_array(array: np.ndarray, dtype: np.dtype | None) -> Any:
 
 def _array_of(items: list[Any] | tuple[Any, ...]) -> np.ndarray:
     """Python values, ready for a cast. Those that no one dtype holds exactly go by way of their text."""
-    array = np.array(items)
-    may_be_rounded = array.dtype.kind == "f" and any(isinstance(item, int) and abs(item) > 2**53 for item in items)
-    return np.array([str(item) for item in items]) if array.dtype.hasobject or may_be_rounded else array
+    array = exact_array(items)
+    return np.array([str(item) for item in items]) if array is None else array
 
 
 def _is_nested(item: Any) -> bool:

@@ -13,7 +13,7 @@ from loaderd.index.model import Column, Texts, narrowed
 from loaderd.index.sought import Context
 from loaderd.index.table import is_blank
 from loaderd.protocol.declaration import ColumnField
-from loaderd.protocol.dtypes import dtype_from_text
+from loaderd.protocol.dtypes import dtype_from_text, exact_array
 from loaderd.protocol.errors import DataError, examples
 
 
@@ -28,7 +28,8 @@ def group_columns(codes: dict[str, np.ndarray], context: Context) -> dict[str, C
         if isinstance(cells, list) and all(isinstance(cell, str) for cell in cells):
             distinct: dict[str, int] = {}
             numbers = np.array([distinct.setdefault(cell, len(distinct)) for cell in cells])
-            columns[name] = Column(narrowed(numbers[rows]), Texts.of(distinct))
+            first_rows = np.unique(numbers, return_index=True)[1]
+            columns[name] = Column(narrowed(numbers[rows]), Texts.of(distinct), narrowed(first_rows))
         else:
             columns[name] = Column(narrowed(rows), cells)
     return columns
@@ -67,9 +68,11 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
             return Column(column.codes, _with_nan_filled(column.values, spec.missing, dtype))
         values = distinct_values(column)
         blank = [is_blank(value) for value in values]
-        if spec.missing is None and any(blank) and (classes is not None or dtype is not None):
-            raise DataError(origin, "it has an empty cell", "Fill it in, or give the field a missing= value", spec.name)
         present = [value for value, is_gap in zip(values, blank, strict=True) if not is_gap]
+        has_no_nan = classes is not None or dtype is not None or (present and all(isinstance(v, int) for v in present))
+        if spec.missing is None and any(blank) and has_no_nan:
+            cause = f"it has an empty cell in row {_first_row(column, blank.index(True)):,}"
+            raise DataError(origin, cause, "Fill it in, or give the field a missing= value", spec.name)
         if classes is not None and spec.classes is None:
             _check_no_stray_spaces(classes, spec.name, origin)
         if classes is not None:
@@ -77,6 +80,11 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
         return Column(column.codes, _with_blanks_filled(present, blank, spec.missing, dtype))
     except CastError as error:
         raise DataError(origin, str(error), "Correct the value, or choose another dtype=", spec.name) from None
+
+
+def _first_row(column: Column, code: int) -> int:
+    """As people count, from 1."""
+    return 1 + (code if column.first_rows is None else column.first_rows.item(code))
 
 
 def _check_no_stray_spaces(classes: Iterable[Any], name: str, origin: str) -> None:
@@ -108,8 +116,10 @@ def _with_nan_filled(values: np.ndarray, missing: Any, dtype: np.dtype | None) -
 def _with_blanks_filled(
     present: list[Any], blank: list[bool], missing: Any, dtype: np.dtype | None
 ) -> np.ndarray | list[Any]:
-    are_numbers = all(isinstance(value, int | float) for value in present)
-    converted = delivered(np.array(present) if are_numbers and dtype is None else present, dtype)
+    if dtype is not None or not all(isinstance(value, int | float) for value in present):
+        converted = delivered(present, dtype)
+    elif (converted := exact_array(present)) is None:
+        raise CastError("no one type holds all of its numbers without rounding an integer")
     if not isinstance(converted, np.ndarray):
         remaining = iter(converted)
         return [missing if is_gap else next(remaining) for is_gap in blank]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -64,11 +65,15 @@ class Column:
 
     codes: np.ndarray
     values: np.ndarray | Texts | list[Any]
+    first_rows: np.ndarray | None = None  # of the table, for each value; None if the values are its rows
 
     def take(self, groups: np.ndarray) -> np.ndarray | list[Any]:
+        """Copies, which a transform may overwrite."""
         codes = self.codes[groups]
         if isinstance(self.values, np.ndarray):
             return np.asarray(self.values[codes])
+        if isinstance(self.values, list):
+            return [deepcopy(self.values[code]) for code in codes.tolist()]
         return [None if code == NONE else self.values[code] for code in codes.tolist()]
 
 

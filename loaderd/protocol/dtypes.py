@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from loaderd.protocol.extras import require
 
 # The types that tensors may have and NumPy lacks, with the integers that hold their bits.
 TENSOR_ONLY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+_INTEGERS = int | np.integer
 
 
 @lru_cache(maxsize=256)
@@ -38,6 +41,17 @@ def is_number(dtype: np.dtype) -> bool:
 def is_array_type(dtype: np.dtype) -> bool:
     """Whether values of this type arrive as arrays, and not as lists or dicts."""
     return is_number(dtype) or dtype.kind in "mM"
+
+
+def exact_array(numbers: Sequence[Any]) -> np.ndarray | None:
+    """Python numbers as one array, or None if that would round an integer, as np.array([2**63 + 1, 1]) does."""
+    array = np.array(numbers)
+    if array.dtype.kind not in "fc":
+        return None if array.dtype.hasobject else array
+    integers = [int(number) for number in numbers if isinstance(number, _INTEGERS)]
+    if all(abs(integer) <= 2**53 for integer in integers):
+        return array
+    return np.array(integers, np.uint64) if len(integers) == len(numbers) and min(integers) >= 0 else None
 
 
 def _spell_out(dtype: np.dtype) -> object:

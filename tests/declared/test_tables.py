@@ -72,7 +72,7 @@ def test_csv_cells_stay_text_unless_cast(tmp_path):
     fields["n"] = ld.column("n", dtype="f4", missing=np.nan)
     expected = {"a": ["007", "10"], "b": np.int16([7, 10]), "c": [1, 0], "n": np.float32([1, np.nan])}
     check(ld.dataset("t.csv", root=tmp_path, **fields), None, **expected)
-    refused(ld.dataset("t.csv", n=ld.column("n", dtype="f4"), root=tmp_path), None, "t.csv", "empty cell")
+    refused(ld.dataset("t.csv", n=ld.column("n", dtype="f4"), root=tmp_path), None, "t.csv", "empty cell in row 2")
     refused(ld.dataset({"c": ["cat", "cat "]}, c=ld.column("c", encode=True)), None, "'cat' and 'cat '")
     refused(ld.dataset("absent.csv", n=ld.column("n"), root=tmp_path), None, "absent.csv", "does not exist")
 
@@ -86,6 +86,16 @@ def test_csv_cells_stay_text_unless_cast(tmp_path):
         ([[1, 2], []], {}, [np.int64([1, 2]), []]),
         ([["a"], ["b", "c"]], {}, [["a"], ["b", "c"]]),
         ([1, 2.5], {}, np.float64([1, 2.5])),
+        ([2**63 + 1, 1], {}, np.uint64([2**63 + 1, 1])),
+        ([2**63 + 1, None, 1], {"missing": 0}, np.uint64([2**63 + 1, 0, 1])),
+        ([[2**63 + 1, 1], [1, 2**63]], {}, np.uint64([[2**63 + 1, 1], [1, 2**63]])),
+        ([pd.Series([1, 2]), pd.Series([3])], {}, [np.int64([1, 2]), np.int64([3])]),
+        ([("a", "b"), ("c",)], {}, [["a", "b"], ["c"]]),
+        ([{"a": 1}, {"a": 2}], {}, [{"a": np.int64(1)}, {"a": np.int64(2)}]),
+        ([1j, 2j], {}, np.array([1j, 2j])),
+        ([np.datetime64(1, "ns")] * 2, {}, np.array([1, 1], "M8[ns]")),
+        (np.ma.array([1, 2], mask=[False, True]), {"missing": -1}, np.int64([1, -1])),
+        (pd.Series(["b", pd.NA], dtype=object), {"encode": True, "missing": -1}, np.int64([0, -1])),
         ([True, False], {}, np.array([True, False])),
         ([1.0, np.nan], {"missing": -1, "dtype": "i1"}, np.int8([1, -1])),
         ([2**60 + 1, None], {"missing": 0}, np.int64([2**60 + 1, 0])),
@@ -99,6 +109,19 @@ def test_csv_cells_stay_text_unless_cast(tmp_path):
 )
 def test_kinds_of_column(address, cells, keywords, expected):
     check(ld.dataset({"c": cells}, c=ld.column("c", **keywords)), None, c=expected)
+
+
+@pytest.mark.parametrize(
+    ("cells", "keywords", "cause"),
+    [
+        ([2**63 + 1, -1], {}, "rounding"),
+        ([2**60 + 1, 0.5], {}, "rounding"),
+        ([1, 1, None], {}, "empty cell in row 3"),
+        (["a", "a", "b", "", ""], {"encode": True}, "empty cell in row 4"),
+    ],
+)
+def test_cells_that_no_array_holds(cells, keywords, cause):
+    refused(ld.dataset({"c": cells}, c=ld.column("c", **keywords)), None, cause)
 
 
 def test_codes_survive_selection_and_agree_across_addition(tmp_path, address):
