@@ -63,5 +63,5 @@ def _bytes_per_sample(table: FileTable) -> int:
 def _chunk_length(table: FileTable) -> int:
     """How many neighbouring samples are decoded together."""
     first, located = next(iter(table.spec.operations), None), table.layout[table.layout != NONE]
-    chunks = layout_from_text(table.layouts[located[0]]).chunks if located.size else None
+    chunks = layout_from_text(table.layouts[located.item(0)]).chunks if located.size else None
     return chunks[first.axis] if chunks and isinstance(first, Rows) else 1

@@ -268,3 +268,11 @@ def test_public_files():
             check(ld.dataset(fields={key: ld.h5(path, key) for key in expected}), None, **expected)
         compared += len(expected)
     assert compared > 100
+
+
+def test_as_many_shapes_as_the_narrowest_integer_can_number(tmp_path):
+    names = ["9", *map(str, range(100, 227))]  # the first sample's is the last that HDF5 lists
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for length, name in enumerate(names):
+            file[name] = np.arange(length + 1)
+    check(ld.dataset(x=ld.h5("a.h5", "{n}"), root=tmp_path), None, x=[np.arange(n + 1) for n in range(128)])
