@@ -22,7 +22,7 @@ from loaderd.protocol.declaration import (
     Windows,
     parts_of,
 )
-from loaderd.protocol.errors import DataError
+from loaderd.protocol.errors import DataError, LoaderError
 from loaderd.protocol.job import Summary
 from loaderd_client.checks import one_of, whole
 from loaderd_client.fields import Field, PathLike
@@ -63,7 +63,10 @@ class Dataset:
         return map(self.__getitem__, range(self._local().index.summary.count))
 
     def __repr__(self) -> str:
-        return self._local().describe()
+        try:
+            return self._local().describe()
+        except (LoaderError, ValueError, IndexError, ImportError) as error:  # debuggers and tracebacks call this
+            return f"loaderd.Dataset with the fields {self._names()}, which cannot be indexed here: {error}"
 
     def __add__(self, other: Dataset) -> Dataset:
         if not isinstance(other, Dataset):

@@ -179,6 +179,10 @@ def test_columns_of_any_kind():
         assert [np.asarray(cell).tolist() for cell in dataset.column(name)] == [np.asarray(c).tolist() for c in cells]
 
 
+def test_repr_says_why_there_is_nothing_to_show(tmp_path):
+    assert "absent_{n}.npy" in repr(ld.dataset(x=ld.npy("absent_{n}.npy"), root=tmp_path))
+
+
 def test_repr(tmp_path):
     save(tmp_path, {"x_0.npy": X, "y_0.npy": Y})
     fields = {"x": ld.npy("x_{n}.npy", dtype="f4").rows(), "y": ld.npy("y_{n}.npy").rows(), "n": ld.column("n")}
