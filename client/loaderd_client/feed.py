@@ -45,6 +45,8 @@ class Job:
     prefetch: int
     timeout_s: float
     address: str | None
+    cache_bytes: int | None  # None leaves it to the daemon
+    in_blocks: bool
     persistent_workers: bool
     start_method: str
 

@@ -50,6 +50,7 @@ class Loader:
         equal_steps: bool = True,
         on_error: Literal["raise", "skip"] = "raise",
         max_worker_growth: int | str | None = None,
+        cache: bool | int | str = True,
         address: str | os.PathLike[str] | None = None,
         drop_last: bool = False,
         sampler: Iterable[Any] | None = None,
@@ -98,6 +99,8 @@ class Loader:
             prefetch=_choose_prefetch(prefetch_factor, kind),
             timeout_s=_checked_timeout(timeout),
             address=options.choose_address(address, has_code=code is not None, workers=workers),
+            cache_bytes=options.choose_cache(cache),
+            in_blocks=shuffle == "blocks",
             persistent_workers=bool(persistent_workers),
             start_method=options.start_method(multiprocessing_context),
         )

@@ -124,6 +124,12 @@ def choose_growth(limit: int | str | None, workers: int) -> int:
     return whole("max_worker_growth", parse_bytes(limit) if isinstance(limit, str) else int(limit), least=1)
 
 
+def choose_cache(cache: bool | int | str) -> int | None:
+    if cache is True:
+        return None
+    return whole("cache", parse_bytes(cache) if isinstance(cache, str) else int(cache), least=0)
+
+
 def choose_address(address: str | os.PathLike[str] | None, *, has_code: bool, workers: int) -> str | None:
     chosen = os.environ.get("LOADERD_ADDRESS") if address is None else os.fspath(address)
     if not chosen or not workers:
