@@ -1,4 +1,4 @@
-"""HDF5, with netCDF-4 and MATLAB v7.3. Contiguous numbers are plain bytes; everything else goes through h5py."""
+"""HDF5, with netCDF-4 and MATLAB v7.3. Contiguous numbers are plain bytes; chunks and all else are decoded."""
 
 from __future__ import annotations
 
@@ -6,19 +6,28 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5l, h5o, h5t, h5z
+from h5py import h5d, h5l, h5o, h5p, h5t, h5z
 
 from loaderd.formats import hdf5_links
+from loaderd.formats.hdf5_chunks import ChunkReader, Filters, RecentChunks, is_decodable
+from loaderd.formats.hdf5_places import chunk_ranges
 from loaderd.formats.source import Layout, Region, Source, Stored, last_axes
 from loaderd.protocol.declaration import Key
 
 OPEN_DATASETS = 4  # each has a chunk cache of its own, of up to 8 MiB
 METADATA_CACHE_BYTES = 2**20  # HDF5 lets it grow to 32 MiB of file bytes, which take ten times that in memory
 REFERENCE_DEPTH = 8  # MATLAB nests cells; a longer chain is taken for a cycle
+
+
+class _Opened(NamedTuple):
+    dataset: h5py.Dataset
+    is_local: bool
+    filters: Filters
+    chunks: ChunkReader | None  # None where h5py does the reading
 
 
 class Hdf5Source(Source):
@@ -40,7 +49,8 @@ class Hdf5Source(Source):
         config.min_size = config.initial_size = config.max_size = METADATA_CACHE_BYTES
         self._file.id.set_mdc_config(config)
         self._attribute: str | None = self.options.get("attribute")
-        self._datasets: OrderedDict[Key, h5py.Dataset] = OrderedDict()
+        self._datasets: OrderedDict[Key, _Opened] = OrderedDict()
+        self._recent = RecentChunks(self)
         self._plain_types: dict[bytes, np.dtype | None] = {}
         self._groups: dict[Key, tuple[Any, bool]] = {}
 
@@ -73,17 +83,28 @@ class Hdf5Source(Source):
         if self._attribute is not None:
             value = self._read_attribute(self._follow(key)[0])
             return None if value is None else last_axes(value, region)
-        dataset = self._dataset(key)
+        dataset, _, _, chunks = self._opened(key)
         if dataset.shape is None:
             return None
         outer, inner = region[: dataset.ndim], region[dataset.ndim :]
         wanted = math.prod(len(range(part.start, part.stop, part.step)) for part in outer)
         self.check_decoded_size(wanted * dataset.dtype.itemsize, key)
+        if chunks is not None:
+            return chunks.read(region)
         value = _as_array(dataset[outer], dataset.dtype, bool(outer))
         return self._dereferenced(last_axes(value, inner), dataset.file)
 
+    def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
+        if self._attribute is not None:
+            return ()
+        dataset, is_local, filters, _ = self._opened(key)
+        if not is_local or not dataset.chunks:
+            return ()
+        return chunk_ranges(self.status, key, dataset, region[: dataset.ndim], is_filtered=bool(filters))
+
     def close(self) -> None:
         self._datasets.clear()
+        self._recent.clear()
         self._groups.clear()
         self._file.close()
         super().close()
@@ -143,15 +164,31 @@ class Hdf5Source(Source):
                     key,
                 )
 
-    def _dataset(self, key: Key) -> h5py.Dataset:
+    def _opened(self, key: Key) -> _Opened:
         if key not in self._datasets:
-            dataset = h5py.Dataset(self._follow(key)[0], readonly=True)
-            self._check_readable(key, dataset)
-            self._datasets[key] = dataset
+            self._datasets[key] = self._open_dataset(key)
             if len(self._datasets) > OPEN_DATASETS:
                 self._datasets.popitem(last=False)
         self._datasets.move_to_end(key)
         return self._datasets[key]
+
+    def _open_dataset(self, key: Key) -> _Opened:
+        found, is_local = self._follow(key)
+        dataset = h5py.Dataset(found, readonly=True)
+        self._check_readable(key, dataset)
+        properties = found.get_create_plist()
+        filters = [
+            (code, values) for code, _, values, _ in map(properties.get_filter, range(properties.get_nfilters()))
+        ]
+        if not dataset.chunks or self._plain_type(found) is None or not is_decodable(filters, dataset.dtype.itemsize):
+            return _Opened(dataset, is_local, filters, None)
+        if is_local and not filters:  # only without its cache does HDF5 read less than a whole chunk
+            found.close()
+            uncached = h5p.create(h5p.DATASET_ACCESS)
+            uncached.set_chunk_cache(0, 0, 0)
+            name = "/".join(("", *key)).encode(errors="surrogateescape")
+            dataset = h5py.Dataset(h5d.open(self._file.id, name, uncached), readonly=True)
+        return _Opened(dataset, is_local, filters, ChunkReader(self, key, dataset, filters, self._recent))
 
     def _locate_attribute(self, owner: Any) -> Stored | None:
         if self._attribute not in h5py.HLObject(owner).attrs:
