@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -35,11 +35,12 @@ class AudioSource(Source):
     def open(self) -> None:
         self._survey = survey(self.fd, self.status.st_size)
         self._file = self._open_decoder()
+        self._container, self._subtype = self._file.format, self._file.subtype  # soundfile searches for these each time
         self._mono: bool = self.options["mono"]
         self._rate: int = self.options["rate"] or self._file.samplerate
         self._stored_frames: int = self._survey.frames or self._file.frames
         self._frames = self._resampled_length(self._stored_frames)
-        self._seeks_exactly = self._file.subtype.startswith(_EXACT_SEEKING)
+        self._seeks_exactly = self._subtype.startswith(_EXACT_SEEKING)
         self._retained: np.ndarray | None = None
         try:
             self._check_header()
@@ -52,7 +53,7 @@ class AudioSource(Source):
         shape = (self._frames,) if self._mono else (channels, self._frames)
         rate = 0 if self.options["rate"] else self._rate
         is_unchanged = self._rate == self._file.samplerate and (channels == 1 or not self._mono)
-        if is_unchanged and self._file.subtype == "FLOAT" and self._survey.samples_offset is not None:
+        if is_unchanged and self._subtype == "FLOAT" and self._survey.samples_offset is not None:
             interleaved = (FLOAT32.itemsize, FLOAT32.itemsize * channels) if channels > 1 else None
             return self.plain(Layout(FLOAT32, shape, interleaved, rate=rate), self._survey.samples_offset)
         return Stored(Layout(FLOAT32, shape, rate=rate))
@@ -62,7 +63,7 @@ class AudioSource(Source):
         if self._seeks_exactly:
             return self._window(frames.start, max(frames.start, frames.stop)).T[*channels, :: frames.step]
         if self._retained is None:
-            if self._file.format == "OGG":
+            if self._container == "OGG":
                 check_ogg_pages(self.fd)
             self._retained = self._window(0, self._frames).T
             self._retained.flags.writeable = False
@@ -87,10 +88,10 @@ class AudioSource(Source):
             raise ValueError("its header is not that of a valid WAV, FLAC, Ogg, MP3 or AIFF file") from None
 
     def _check_header(self) -> None:
-        file = self._file
-        if file.format not in _CONTAINERS or (file.subtype.startswith("MPEG") and file.format != "MP3"):
-            raise self.error(f"{file.subtype} in {file.format} is not supported", "Convert it to plain WAV or FLAC")
-        if file.format in _LOGGED_CONTAINERS:
+        file, container, subtype = self._file, self._container, self._subtype
+        if container not in _CONTAINERS or (subtype.startswith("MPEG") and container != "MP3"):
+            raise self.error(f"{subtype} in {container} is not supported", "Convert it to plain WAV or FLAC")
+        if container in _LOGGED_CONTAINERS:
             check_log(file.extra_info)
         if self._stored_frames > file.frames:
             raise wrong_length(file.frames, self._stored_frames, "frames")
@@ -132,17 +133,21 @@ class AudioSource(Source):
     def _decode(self, start: int, stop: int) -> np.ndarray:
         """Those frames of the file, mixed down on request."""
         self._check_size(stop - start)
+        is_16_bit = self._subtype == "PCM_16"  # NumPy makes the same floats of these several times as fast
         try:
             if self._file.seekable() and self._file.tell() != start:
                 self._file.seek(start)
-            samples: np.ndarray = self._file.read(stop - start, "float32", always_2d=True)
+            samples: np.ndarray = self._file.read(stop - start, "int16" if is_16_bit else "float32", always_2d=True)
             if len(samples) < stop - start:
                 raise ValueError(f"its audio ends after {start + len(samples):,} of {self._stored_frames:,} frames")
         except (soundfile.LibsndfileError, ValueError):
             self._file.close()  # a decoder that has failed once would fail on the intact parts too
             self._file = self._open_decoder()
             raise
-        return _mix_down(samples) if self._mono else samples
+        samples = (_mix_down(samples) if self._mono else samples).astype(FLOAT32, copy=False)
+        if is_16_bit:
+            samples *= 2**-15
+        return samples
 
 
 def _mix_down(samples: np.ndarray) -> np.ndarray:
@@ -150,7 +155,8 @@ def _mix_down(samples: np.ndarray) -> np.ndarray:
     channels = samples.shape[1]
     if channels == 1:
         return samples[:, 0]
+    add = partial(np.add, dtype=FLOAT32)
     # From eight channels on NumPy adds in pairs, and so rounds differently.
-    total: np.ndarray = reduce(np.add, samples.T) if channels < 8 else samples.sum(axis=1)
+    total: np.ndarray = reduce(add, samples.T) if channels < 8 else samples.sum(axis=1, dtype=FLOAT32)
     total /= channels
     return total

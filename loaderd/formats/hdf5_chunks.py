@@ -76,7 +76,7 @@ class ChunkReader:
         self._source, self._key, self._dataset, self._recent = source, key, dataset, recent
         self._filters = [code for code, _ in filters]
         self._dtype, self._shape, self._chunk_shape = dataset.dtype, dataset.shape, dataset.chunks
-        self._chunk_bytes = math.prod(self._chunk_shape) * self._dtype.itemsize
+        self._chunk_bytes: int = math.prod(self._chunk_shape) * self._dtype.itemsize
         self._next_row = -1
 
     def read(self, region: Region) -> np.ndarray:
@@ -106,7 +106,7 @@ class ChunkReader:
         if not partial:
             return False
         runs = math.prod(shape[: partial[-1] + (inside[partial[-1]].step > 1)])
-        return runs * GAP_BYTES + math.prod(shape) * self._dtype.itemsize < self._chunk_bytes
+        return bool(runs * GAP_BYTES + math.prod(shape) * self._dtype.itemsize < self._chunk_bytes)
 
     def _decode(self, corner: Corner) -> Chunk | None:
         """None for a chunk that is left to HDF5."""

@@ -94,6 +94,15 @@ def test_windows_are_slices_of_the_whole(path, encoding, frames, channels, store
         np.testing.assert_array_equal(read_located(audio), expected, strict=True)
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3, 7, 8, 11])
+@pytest.mark.parametrize("mono", [False, True])
+def test_every_16_bit_value_is_the_librarys_float(path, channels, mono):
+    values, file = np.arange(-(2**15), 2**15, dtype="i2"), io.BytesIO()
+    samples = np.stack([np.roll(values, 1001 * channel) for channel in range(channels)], axis=1)
+    soundfile.write(file, samples, 8000, "PCM_16", format="WAV")
+    assert loaded(path, file.getvalue(), mono=mono).tobytes() == by_hand(file.getvalue(), mono=mono).tobytes()
+
+
 def test_resampled_lengths_that_end_in_a_half(path):
     for frames in range(1040, 6000, 160):  # 80 frames become 73.5
         content = encoded("WAV", "PCM_16", frames, 1)
