@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from functools import cache, lru_cache
-from itertools import islice
+from collections.abc import Iterable
+from functools import cache
+from itertools import compress, islice
 from operator import itemgetter
 
 import numpy as np
@@ -13,9 +13,10 @@ import numpy as np
 from loaderd.formats.access import check_allowed
 from loaderd.index.entries import TABLE_ROW, Entries, natural_key
 from loaderd.index.model import NONE, Texts
-from loaderd.index.patterns import Walker
+from loaderd.index.overlap import Overlap
 from loaderd.index.sought import Context, Sought
 from loaderd.index.trees import Folders
+from loaderd.index.walking import Walker
 from loaderd.protocol.errors import DataError, examples
 
 NAMES_SORTED = 1000  # of a folder's names, to show the first few where a pattern matches none
@@ -57,49 +58,60 @@ def find_files(sought: Sought, context: Context) -> Entries:
 
 def _matches(sought: Sought, context: Context) -> tuple[list[int], list[str | None], list[tuple[str, ...]]]:
     """For each match: its row of the table, its path (None if absent) and the free placeholders' values."""
-    walker, exists, absent = Walker(Folders(context.root)), _existence_test(context.root), []
-    has_free = bool(sought.free_in_path)
-    rows: list[int] = []
-    paths: list[str | None] = []
-    values: list[tuple[str, ...]] = []
-    for row in range(context.table.length if sought.cells else 1):
-        cells = sought.cells_of(row)
-        if has_free or sought.path.has_stars:
-            for matches in walker.walk(sought.path.filled(cells)):
-                found = matches.paths()
-                if matches.were_listed or exists(found[0]):
-                    paths += found
-                    values += matches.values
-        elif exists(path := sought.path.text(cells)):
-            paths.append(path)
-        if len(paths) == len(rows) and sought.spec.missing is None:
-            absent.append(sought.path.text(cells))
-        elif len(paths) == len(rows) and not has_free:
-            paths.append(None)
-        rows += [row] * (len(paths) - len(rows))
-    if absent and sought.cells:
-        raise DataError(
-            os.path.join(context.root, absent[0]),
-            f"the table lists {len(absent):,} file(s) for '{sought.name}' that do not exist: "
-            + examples(map(repr, absent), len(absent)),
-            "Check root= and the pattern, drop those rows, or give the field a missing= value",
-        )
-    return rows, paths, values
+    count = context.table.length if sought.cells else 1
+    rows, paths, values, unlisted = _candidates(sought, context.root, count)
+    if nowhere := _nonexistent(context.root, unlisted):
+        exists = [path not in nowhere for path in paths]
+        rows, paths, values = [*compress(rows, exists)], [*compress(paths, exists)], [*compress(values, exists)]
+    lacking = np.flatnonzero(np.bincount(np.array(rows, np.int64), minlength=count) == 0).tolist()
+    if lacking and sought.cells and sought.spec.missing is None:
+        raise _not_found(sought, context, lacking)
+    absent = [] if sought.free_in_path else lacking
+    return rows + absent, [*paths, *[None] * len(absent)], values
 
 
-def _existence_test(root: str) -> Callable[[str], bool]:
+def _candidates(sought: Sought, root: str, count: int) -> tuple[list[int], list[str], list[tuple[str, ...]], list[str]]:
+    """As `_matches`, but also with paths that no listing has shown to exist. Those are given once more, apart."""
+    if not (sought.free_in_path or sought.path.has_stars):
+        paths = [sought.path.text(sought.cells_of(row)) for row in range(count)]
+        return list(range(count)), paths, [], paths
+    rows, paths, values, unlisted = [], [], [], []
+    for row, matches in Walker(Folders(root)).walk(sought.path.filled(sought.cells_of(row)) for row in range(count)):
+        paths += (found := matches.paths())
+        rows += [row] * len(found)
+        values += matches.values
+        if not matches.were_listed:
+            unlisted += found
+    return rows, paths, values, unlisted
+
+
+def _nonexistent(root: str, paths: Iterable[str]) -> set[str]:
     @cache
     def allowed(folder: str) -> str:
         """Resolving a path is slow, and each file is checked anyway when it is opened."""
         check_allowed(folder := os.path.join(root, folder))
         return folder
 
-    @lru_cache(maxsize=1024)  # a table that lists rows or keys names the same few files over and over
-    def exists(path: str) -> bool:
+    def is_absent(path: str) -> bool:
         folder, slash, name = path.rpartition("/")
-        return bool(name) and os.path.lexists(allowed(folder + slash) + name)  # an empty cell names no file
+        return not name or not os.path.lexists(allowed(folder + slash) + name)  # an empty cell names no file
 
-    return exists
+    distinct = list(dict.fromkeys(paths))  # a table that lists rows or keys names the same files over and over
+    return set(compress(distinct, Overlap().map(is_absent, distinct)))
+
+
+def _not_found(sought: Sought, context: Context, rows: list[int]) -> DataError:
+    remedy = "drop those rows, or give the field a missing= value"
+    for column in sought.path.names:
+        if column in sought.cells and not sought.cells[column][rows[0]].strip():
+            cause = f"it has an empty cell in row {rows[0] + 1:,}, so '{sought.name}' has no file there"
+            return DataError(context.table.name, cause, f"Fill in such cells, {remedy}", column)
+    absent = (f"{sought.path.text(sought.cells_of(row))!r} in row {row + 1:,}" for row in rows)
+    return DataError(
+        os.path.join(context.root, sought.path.text(sought.cells_of(rows[0]))),
+        f"the table lists {len(rows):,} file(s) for '{sought.name}' that do not exist: {examples(absent, len(rows))}",
+        f"Check root= and the pattern, {remedy}",
+    )
 
 
 def _no_match(pattern: str) -> DataError:

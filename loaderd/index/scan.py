@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -16,8 +18,10 @@ from loaderd.formats.ranges import Extent, bytes_of
 from loaderd.formats.source import Source, Stored
 from loaderd.index.cache import ScanCache
 from loaderd.index.model import NONE, key_to_text, layout_to_text
-from loaderd.index.patterns import Pattern, Walker
+from loaderd.index.overlap import Overlap
+from loaderd.index.patterns import Pattern
 from loaderd.index.trees import Keys
+from loaderd.index.walking import Walker
 from loaderd.protocol.declaration import FileField, Key, Rows
 from loaderd.protocol.dtypes import is_number
 from loaderd.protocol.errors import DataError, error_to_wire
@@ -56,12 +60,16 @@ class Scan(NamedTuple):
     problem: list[str] | None  # why the file cannot be opened
 
 
+class Overdue(BaseException):
+    """A scan passed its deadline. No Exception, since `reading` would blame the file for that."""
+
+
 # Runs `scan_file` on each request, perhaps in parallel, and yields the results in order. The text names the work.
 Executor = Callable[[Sequence[ScanRequest], str], Iterable[tuple[bytes, bool]]]
 
 
 def scan_files(requests: Sequence[ScanRequest], cache: ScanCache, executor: Executor) -> Iterable[Scan]:
-    signatures = [cache.signature(request.path, repr(request.patterns)) for request in requests]
+    signatures = Overlap().map(lambda request: cache.signature(request.path, repr(request.patterns)), requests)
     results = [cache.get(request.path, signature) for request, signature in zip(requests, signatures, strict=True)]
     if unknown := [at for at, result in enumerate(results) if result is None]:
         try:
@@ -75,11 +83,11 @@ def scan_files(requests: Sequence[ScanRequest], cache: ScanCache, executor: Exec
     return (Scan(*msgpack.unpackb(result or b"", unicode_errors="surrogatepass")) for result in results)
 
 
-def scan_file(request: ScanRequest) -> tuple[bytes, bool]:
+def scan_file(request: ScanRequest, deadline: float = math.inf) -> tuple[bytes, bool]:
     """A packed `Scan`, and whether it holds for as long as the file is unchanged."""
     try:
         with opened(request.field.format, request.path, request.field.options) as source:
-            scan = _Scanner(request, source).scan()
+            scan = _Scanner(request, source, deadline).scan()
             lasting = source.self_contained and not any(item.problem for items in scan.items for item in items)
     except DataError as error:
         scan, lasting = Scan([NONE, NONE], [], "", error_to_wire(error)), False
@@ -93,12 +101,13 @@ def stamp_of(status: os.stat_result) -> list[int]:
 def _candidates(walker: Walker, pattern: Pattern) -> Iterable[tuple[Key, tuple[str, ...]]]:
     if (key := pattern.literal) is not None:
         return [(key, ())]
-    return (item for matches in walker.walk(pattern) for item in matches.items())
+    return (item for _, matches in walker.walk([pattern]) for item in matches.items())
 
 
 class _Scanner:
-    def __init__(self, request: ScanRequest, source: Source) -> None:
-        self._request, self._source, self._room = request, source, request.held_bytes
+    def __init__(self, request: ScanRequest, source: Source, deadline: float) -> None:
+        self._request, self._source, self._room, self._deadline = request, source, request.held_bytes, deadline
+        self._keys_seen = 0
         first = next(iter(request.field.operations), None)
         self._by_rows = isinstance(first, Rows) and first.axis == 0
 
@@ -112,6 +121,9 @@ class _Scanner:
         return Scan(stamp_of(self._source.status), items, hint, None)
 
     def _item(self, key: Key, values: list[str]) -> Item | None:
+        self._keys_seen += 1
+        if self._keys_seen > 1 and time.monotonic() > self._deadline:  # a file with a single key is as good as done
+            raise Overdue
         if self._source.keys_are_paths:
             if key[-1:] == ("",):  # an empty cell of the table must not stand for the group above it
                 return None

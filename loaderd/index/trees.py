@@ -3,39 +3,60 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from loaderd.formats.access import check_allowed, unreachable
 from loaderd.formats.source import Source
+from loaderd.index.overlap import Overlap
+from loaderd.index.walking import Children
 from loaderd.protocol.declaration import Key
 
 
 @dataclass(frozen=True)
 class Folders:
     root: str
+    _listings: Overlap = field(default_factory=Overlap)
+    _stats: Overlap = field(default_factory=Overlap)
 
-    def children(self, parent: Key, *, leaves: bool) -> Iterable[str]:
-        folder = self.path(parent)
-        check_allowed(folder)
-        try:
-            with os.scandir(folder) as entries:
-                return [entry.name for entry in entries if entry.is_dir() != leaves and not is_hidden(entry.name)]
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise unreachable(folder, error) from None
+    def children(self, parents: Sequence[Key]) -> list[Children]:
+        listed = self._listings.map(self._list, parents)
+        links = [(children, link) for children, own in listed for link in own]
+        are_folders = self._stats.map(_is_folder, [link for _, link in links])
+        for (children, link), is_folder in zip(links, are_folders, strict=True):
+            (children.branches if is_folder else children.leaves).append(link.name)
+        return [children for children, _ in listed]
 
     def path(self, key: Key) -> str:
         return os.path.join(self.root, "/" if key == ("",) else "/".join(key))
+
+    def _list(self, parent: Key) -> tuple[Children, list[os.DirEntry[str]]]:
+        """Links come apart, since each needs a stat to tell whether it is a folder."""
+        folder, children, links = self.path(parent), Children([], []), []
+        check_allowed(folder)
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if is_hidden(name := entry.name):
+                        continue
+                    if entry.is_symlink():
+                        links.append(entry)
+                    else:
+                        (children.branches if entry.is_dir() else children.leaves).append(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return Children([], []), []
+        except OSError as error:
+            raise unreachable(folder, error) from None
+        return children, links
 
 
 @dataclass(frozen=True)
 class Keys:
     source: Source
 
-    def children(self, parent: Key, *, leaves: bool) -> Iterable[str]:
-        return self.source.children(parent)
+    def children(self, parents: Sequence[Key]) -> list[Children]:
+        """Any name may be either: looking each one up would take as long as the scan itself."""
+        return [Children(names, names) for names in (list(self.source.children(parent)) for parent in parents)]
 
     def path(self, key: Key) -> str:
         return f"{self.source.path}, key '{'/'.join(key)}'"
@@ -43,3 +64,12 @@ class Keys:
 
 def is_hidden(name: str) -> bool:
     return name[:1] == "." or name == "__MACOSX"
+
+
+def _is_folder(link: os.DirEntry[str]) -> bool:
+    try:
+        return link.is_dir()
+    except NotADirectoryError:  # it dangles, which reading will report
+        return False
+    except OSError as error:
+        raise unreachable(link.path, error) from None

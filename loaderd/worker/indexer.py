@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import multiprocessing
 import os
+import resource
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 
 from loaderd.formats.access import is_confined
 from loaderd.index.build import build_index
-from loaderd.index.scan import ScanRequest, scan_file
+from loaderd.index.overlap import Stopwatch
+from loaderd.index.scan import Overdue, ScanRequest, scan_file
 from loaderd.protocol.channel import Channel, closing_fd
 from loaderd.protocol.declaration import Declaration, FileField, parts_of
 from loaderd.protocol.errors import DaemonError, error_to_wire
-from loaderd.protocol.machine import usable_cpus
+from loaderd.protocol.machine import available_memory, usable_cpus
 from loaderd.protocol.memory import map_file
 from loaderd.protocol.messages import Progress, Reading, Refused, Resolved
 from loaderd.protocol.parcel import parcel_bytes, parcel_memfd, read_parcel
@@ -25,6 +29,8 @@ from loaderd.worker.lifetime import die_with_parent
 ALONE_S = 0.1  # a scan that ends within this time is not worth starting processes for
 PROGRESS_INTERVAL_S = 0.1
 SCANNERS_LIMIT = 16
+WAITING_SCANNERS_LIMIT = 64  # where they mostly wait, as for a network file system
+SCANNER_BYTES = 8 * 2**20  # what a fork costs before it opens a file
 CHUNK_LIMIT = 256  # files for one call to a scanner
 
 
@@ -69,19 +75,40 @@ class _Scans:
             yield result
 
     def _results(self, requests: Sequence[ScanRequest]) -> Iterator[tuple[bytes, bool]]:
-        deadline = time.monotonic() + ALONE_S
-        for done, request in enumerate(requests):
-            if self._careful:
+        if self._careful:
+            for request in requests:
                 self._channel.send(Reading(request.path, -1))
-            elif time.monotonic() > deadline and len(requests) - done > 1:
-                yield from _in_parallel(requests[done:])
-                return
-            yield scan_file(request)
+                yield scan_file(request)
+            return
+        stopwatch, peak, deadline = Stopwatch(), _peak_bytes(), time.monotonic() + ALONE_S
+        done = 0
+        with suppress(Overdue):  # the other files must not wait for all of one that has many keys
+            while done < len(requests) - 1 and time.monotonic() < deadline:
+                yield scan_file(requests[done], deadline)
+                done += 1
+        if len(requests) - done > 1:
+            yield from _in_parallel(requests[done:], _scanners(*stopwatch.lap(), _peak_bytes() - peak))
+        else:
+            yield scan_file(requests[done])
 
 
-def _in_parallel(requests: Sequence[ScanRequest]) -> Iterator[tuple[bytes, bool]]:
-    # More than the CPUs, since a cold scan mostly waits for the disk.
-    scanners = min(len(requests), 2 * usable_cpus(), SCANNERS_LIMIT)
+def _scanners(waited: float, computed: float, used_bytes: int) -> int:
+    """Enough to keep the CPUs busy, to judge by how the first files went."""
+    cpus = usable_cpus()
+    busy = round(cpus * (waited + computed) / max(computed, 1e-6))
+    affordable = available_memory() // 4 // (used_bytes + SCANNER_BYTES)
+    # Some more than the CPUs in any case, since the later files may be colder.
+    return max(min(2 * cpus, SCANNERS_LIMIT), min(busy, affordable, WAITING_SCANNERS_LIMIT))
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _in_parallel(requests: Sequence[ScanRequest], scanners: int) -> Iterator[tuple[bytes, bool]]:
+    """In processes, since h5py and libsndfile hold a lock while they wait for a file."""
+    scanners = min(len(requests), scanners)
+    gc.freeze()  # or each scanner's collector would copy this process's pages
     context = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(scanners, context, die_with_parent, (os.getpid(),)) as pool:
         yield from pool.map(scan_file, requests, chunksize=max(1, min(CHUNK_LIMIT, len(requests) // (4 * scanners))))
