@@ -28,12 +28,12 @@ def daemon_feed(job: Job, delivery: Delivery) -> Feed:
     settings = job.settings
     is_sliceable = job.code is None and settings.batched and settings.pad is None and not settings.skip_errors
     if is_sliceable and not job.timeout_s and type(delivery) in (NumpyDelivery, TorchDelivery):
-        return BundlingFeed(DaemonFeed(job, NumpyDelivery()), delivery, settings.output)
+        return BundlingFeed(DaemonFeed(job, NumpyDelivery(), BUNDLE_BYTES), delivery, settings.output)
     return DaemonFeed(job, delivery)
 
 
 class BundlingFeed:
-    def __init__(self, inner: Feed, delivery: Delivery, output: Any) -> None:
+    def __init__(self, inner: DaemonFeed, delivery: Delivery, output: Any) -> None:
         self._inner, self._delivery, self._output = inner, delivery, output
         self._size, self._limit = 1, BUNDLE_BATCHES
         self._bundles: Iterator[list[Step]] = iter(())  # those that were read ahead
@@ -79,7 +79,7 @@ class BundlingFeed:
             return self._fetch(step, following)
         self._steps, self._batch, self._row = deque(bundle), batch, 0
         seconds = report.disk_s + report.decode_s
-        room = min(BUNDLE_S / max(seconds, 1e-9), BUNDLE_BYTES / max(report.bytes_used, 1))
+        room = min(BUNDLE_S / max(seconds, 1e-9), self._inner.bundle_bytes / max(report.bytes_used, 1))
         self._size = max(1, min(int(room * len(bundle)), self._limit))
         return report
 

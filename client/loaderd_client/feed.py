@@ -67,8 +67,9 @@ class Feed(Protocol):
 
 
 class DaemonFeed:
-    def __init__(self, job: Job, delivery: Delivery) -> None:
-        self._job, self._delivery = job, delivery
+    def __init__(self, job: Job, delivery: Delivery, bundle_bytes: int = 0) -> None:
+        self._job, self._delivery, self._wanted_bundle_bytes = job, delivery, bundle_bytes
+        self.bundle_bytes = 0  # what the daemon has reserved for each slot
         self.summary: Summary | None = None
         self.worker_restarts = self._earlier_restarts = 0
         self._link: tuple[Connection, Ring] | None = None
@@ -164,7 +165,7 @@ class DaemonFeed:
         except BaseException:
             connection.close()
             raise
-        self.summary = summary
+        self.summary, self.bundle_bytes = summary, opened.bundle_bytes
         depth = job.prefetch * (opened.workers or job.workers)
         self._link = (
             connection,
@@ -175,7 +176,8 @@ class DaemonFeed:
     def _open(self, connection: Connection) -> Opened:
         job = self._job
         label = f"{os.path.basename(sys.argv[0]) if sys.argv else 'python'} (pid {os.getpid()})"
-        request = Open(label, parcel_bytes(job.settings), job.batch_size, job.prefetch, job.timeout_s)
+        memory = -1 if job.cache_bytes is None else job.cache_bytes, self._wanted_bundle_bytes, job.in_blocks
+        request = Open(label, parcel_bytes(job.settings), job.batch_size, job.prefetch, job.timeout_s, *memory)
         with closing_fd(fd := None if job.declaration is None else parcel_memfd(job.declaration)):
             connection.tell(request, fd)
         with closing(ProgressBar()) as bar:

@@ -9,6 +9,7 @@ from loaderd.protocol.job import Report
 from loaderd.worker import stacking
 from loaderd.worker.batches import BatchMaker
 from loaderd.worker.files import OpenFiles
+from loaderd.worker.means import Means
 from loaderd.worker.sinks import PrivateSink
 from loaderd_client.delivery import Delivery, TorchDelivery
 from loaderd_client.feed import Job
@@ -24,7 +25,7 @@ class LocalFeed:
         self.summary = None if index is None else index.summary
         self._delivery, self._files = delivery, OpenFiles()
         self._converts_tensors = job.code is not None and not isinstance(delivery, TorchDelivery)
-        self._maker = BatchMaker(job.settings, index, job.code, self._files, worker=None)
+        self._maker = BatchMaker(job.settings, index, job.code, Means(self._files), worker=None)
 
     def get(self, step: Step, following: Following) -> tuple[Any, Report]:
         plan = self._maker.supply.plan(step.request, read_ahead=True)

@@ -18,6 +18,7 @@ from loaderd.protocol.errors import printable
 from loaderd.protocol.machine import format_bytes
 from loaderd.protocol.messages import Progress
 from loaderd.worker.files import OpenFiles
+from loaderd.worker.means import Means
 from loaderd.worker.reader import DatasetReader
 from loaderd_client.progress import ProgressBar
 
@@ -33,7 +34,7 @@ class LocalView:
     def sample(self, number: int) -> dict[str, Any]:
         # Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it.
         with closing(OpenFiles()) as files:
-            return DatasetReader(self.index, files).sample(number, 0, 0)
+            return DatasetReader(self.index, Means(files)).sample(number, 0, 0)
 
     def column(self, name: str) -> np.ndarray:
         values, runs = Selector(self.index.parts).values(self.index.selection, name)
@@ -62,7 +63,7 @@ class LocalView:
             example = field.delivered
             form = "objects" if example.dtype is None else f"{example.dtype.name} {example.shape}"
             lines.append(f"  {name}: {form} from {len(field.files)} file(s), {field.spec.path}")
-        reader = DatasetReader(self.index, OpenFiles())
+        reader = DatasetReader(self.index, Means())
         lines += [f"  {reader.describe(number, '')}" for number in range(min(SAMPLES_SHOWN, summary.count))]
         return "\n".join(map(printable, lines))
 

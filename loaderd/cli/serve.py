@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import click
 
-from loaderd.daemon.config import DEFAULT_MAX_JOBS, DEFAULT_TIMEOUT_S, Config
+from loaderd.daemon.config import CACHE_SHARE, DEFAULT_MAX_JOBS, DEFAULT_TIMEOUT_S, Config
 from loaderd.daemon.logs import FORMATS, start_logging
 from loaderd.protocol.machine import WORKERS_LIMIT, available_memory, default_workers, format_bytes, parse_bytes
 
@@ -66,7 +66,13 @@ def _group_number(name: str) -> int:
     "--memory",
     type=parse_bytes,
     metavar="SIZE",
-    help="For all rings and indexes; by default half of what is available.",
+    help="For all rings, indexes and block windows; by default half of what is available.",
+)
+@click.option(
+    "--cache",
+    type=parse_bytes,
+    metavar="SIZE",
+    help="For decoded data, besides --memory; by default a quarter of what is available. 0 turns it off.",
 )
 @click.option("--max-jobs", type=click.IntRange(1), default=DEFAULT_MAX_JOBS, help="Loaders at a time.")
 @click.option(
@@ -85,6 +91,7 @@ def serve(
     root: tuple[str, ...],
     workers: int | None,
     memory: int | None,
+    cache: int | None,
     max_jobs: int,
     timeout: float,
     group: int | None,
@@ -108,4 +115,5 @@ def serve(
             "--memory is %s, but jobs can have only the %s available", *map(format_bytes, (memory, available))
         )
     doors = shared.Doors(address, group, (metrics_host, metrics_port) if metrics_port else None)
-    sys.exit(shared.serve(doors, Config(workers or default_workers(), memory, root, max_jobs, timeout)))
+    cache = available // CACHE_SHARE if cache is None else cache
+    sys.exit(shared.serve(doors, Config(workers or default_workers(), memory, root, max_jobs, timeout, cache)))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from loaderd.daemon.config import Config
-from loaderd.daemon.job import Job
+from loaderd.daemon.job import Job, SharedFile
 from loaderd.protocol.errors import DaemonError
 from loaderd.protocol.machine import available_memory, format_bytes
 
 SMALLEST_RING_SLOTS = 2  # one is filled while the other is copied out
 HELD_SLOTS = 5  # beyond those read ahead: the client's current batch, and those that it has lent out
 RING_SHARE = 4  # a ring may take up to this fraction of the memory that is left
+BUNDLE_SHARE = 8  # of that memory, for a ring whose slots hold several batches each
+WINDOW_SHARE = 2
+CACHE_SLACK_BYTES = 32 * 2**20  # workers look for room for a whole unit, some of whose pages may be there already
 # Workers make a slot somewhat larger than its batch.
 SLOT_FACTOR, SLOT_EXTRA_BYTES = 1.125, 24 * 2**10
 
@@ -22,26 +25,50 @@ class Budget:
 
     @property
     def index_bytes(self) -> int:
-        return sum({job.index.digest: job.index.size for job in self._jobs.values() if job.index}.values())
+        return sum(file.size for file in _distinct(job.index for job in self._jobs.values()))
+
+    @property
+    def caches(self) -> list[SharedFile]:
+        return _distinct(job.cache for job in self._jobs.values())
 
     @property
     def used_bytes(self) -> int:
-        return self.index_bytes + sum(max(job.reserved_bytes, job.ring_bytes) for job in self._jobs.values())
+        rings = sum(max(job.reserved_bytes, job.ring_bytes) for job in self._jobs.values())
+        return self.index_bytes + rings + sum(job.window.size for job in self._jobs.values() if job.window)
 
-    def admit(self, job: Job, batch_bytes: int) -> int:
-        """Reserve the job's ring, and return how many bytes of batches it may hold. Its index is already counted."""
-        promised = sum(max(0, other.reserved_bytes - other.ring_bytes) for other in self._jobs.values())
-        room = min(self._config.memory_bytes - self.used_bytes, available_memory() - promised)
-        slot_bytes = int(batch_bytes * SLOT_FACTOR) + SLOT_EXTRA_BYTES
+    def admit(self, job: Job, batch_bytes: int) -> tuple[int, int]:
+        """Reserve the job's ring; its index is already counted. Returns the bytes that it and a bundle may hold."""
+        room, slot_bytes = self._room(), _slot_bytes(batch_bytes)
         if (needed := SMALLEST_RING_SLOTS * slot_bytes) > room:
             index_bytes = job.index.size if job.index else 0
             what = f"batches of {format_bytes(batch_bytes)} and an index of {format_bytes(index_bytes)} need"
             raise self._refusal(what, needed + index_bytes, room + index_bytes)
         affordable = max(SMALLEST_RING_SLOTS, room // RING_SHARE // slot_bytes)
         wanted = job.request.prefetch * self._config.workers + HELD_SLOTS
-        job.reserved_bytes = min(affordable, wanted) * slot_bytes
+        bundle_bytes = max(batch_bytes, min(job.request.bundle_bytes, room // BUNDLE_SHARE // wanted))
+        job.reserved_bytes = min(affordable, wanted) * _slot_bytes(bundle_bytes)
         # A ring that has all the slots it wants may use the rest of its share for batches larger than the first.
-        return affordable * batch_bytes if affordable <= wanted else int(room / RING_SHARE / SLOT_FACTOR)
+        return affordable * batch_bytes if affordable <= wanted else int(room / RING_SHARE / SLOT_FACTOR), bundle_bytes
+
+    def grant_window(self, job: Job, wanted_bytes: int) -> None:
+        size = min(wanted_bytes, self._room() // WINDOW_SHARE) if job.request.in_blocks else 0
+        job.window = SharedFile.sparse(b"", size, size)
+
+    def grant_cache(self, job: Job, digest: bytes, decoded_bytes: int) -> None:
+        """That of another job which decodes the same, or else a new one out of what is left."""
+        if not (asked := job.request.cache_bytes) or not decoded_bytes:
+            return
+        if known := next((file for file in self.caches if file.digest == digest), None):
+            job.cache = known.duplicate()
+            return
+        limit = self._config.cache_bytes - sum(file.size for file in self.caches)
+        if asked > 0:  # whoever has started a private daemon also sets its limit
+            limit = min(limit, asked) if self._config.is_shared else asked
+        job.cache = SharedFile.sparse(digest, decoded_bytes, min(limit, decoded_bytes + CACHE_SLACK_BYTES))
+
+    def _room(self) -> int:
+        promised = sum(max(0, job.reserved_bytes - job.ring_bytes) for job in self._jobs.values())
+        return min(self._config.memory_bytes - self.used_bytes, available_memory() - promised)
 
     def check_growth(self, job: Job) -> None:
         """Only a job that has outgrown its reservation can be at fault."""
@@ -54,3 +81,11 @@ class Budget:
             f"{what} {format_bytes(needed)}, but only {format_bytes(max(room, 0))} of the daemon's "
             f"{format_bytes(self._config.memory_bytes)} are left. Use a smaller batch_size, or {remedy}."
         )
+
+
+def _slot_bytes(batch_bytes: int) -> int:
+    return int(batch_bytes * SLOT_FACTOR) + SLOT_EXTRA_BYTES
+
+
+def _distinct(files: Iterable[SharedFile | None]) -> list[SharedFile]:
+    return list({file.digest: file for file in files if file}.values())

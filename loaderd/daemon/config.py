@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 DEFAULT_MAX_JOBS = 64
+CACHE_SHARE = 4  # by default, decoded data may take this fraction of the available memory
 DEFAULT_TIMEOUT_S = 600.0
 SHORTEST_SHARED_TIMEOUT_S = 1.0  # a timeout ends a worker that other jobs use too
 
@@ -12,10 +13,11 @@ SHORTEST_SHARED_TIMEOUT_S = 1.0  # a timeout ends a worker that other jobs use t
 @dataclass(frozen=True)
 class Config:
     workers: int
-    memory_bytes: int  # for the rings and indexes of all jobs
+    memory_bytes: int  # for the rings, indexes and block windows of all jobs
     roots: tuple[str, ...] = ()  # none for a private daemon, whose only client could read everything itself
     max_jobs: int = DEFAULT_MAX_JOBS
     timeout_s: float = 0  # for one batch of any job; 0 for none
+    cache_bytes: int = 0  # for the decoded data of all jobs
 
     @property
     def is_shared(self) -> bool:

@@ -26,6 +26,7 @@ from loaderd.protocol.messages import (
     Reading,
     Refused,
     Serve,
+    Share,
     Task,
 )
 
@@ -151,6 +152,8 @@ class Crew:
         member, work = self._members[dispatch.worker], dispatch.work
         job = self._jobs[work.job]
         if dispatch.is_jobs_first:
+            for file in filter(None, (job.cache, job.window)):
+                member.worker.peer.send(Share(file is job.window, file.size), file.fd)
             member.worker.peer.send(Serve(job.number, job.request.settings), job.index.fd if job.index else None)
         if self.scheduler.current(dispatch.worker) is work:
             member.since = time.monotonic()

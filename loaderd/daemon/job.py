@@ -30,12 +30,31 @@ class Slot:
             os.close(old)
 
 
-class IndexFile(NamedTuple):
-    """Jobs whose indexes have the same digest hold descriptors of one memfd."""
+class SharedFile(NamedTuple):
+    """Memory that workers map. Jobs whose contents have the same digest hold descriptors of one memfd."""
 
     digest: bytes
     fd: int
-    size: int
+    size: int  # the most that it takes
+
+    @staticmethod
+    def sparse(digest: bytes, length: int, size: int) -> SharedFile | None:
+        if size <= 0:
+            return None
+        fd = os.memfd_create("loaderd-cache", os.MFD_CLOEXEC)
+        try:
+            os.ftruncate(fd, length)
+        except OSError:  # a limit on the size of files applies to these too
+            os.close(fd)
+            return None
+        return SharedFile(digest, fd, size)
+
+    def duplicate(self) -> SharedFile:
+        return self._replace(fd=os.dup(self.fd))
+
+    @property
+    def filled_bytes(self) -> int:
+        return os.fstat(self.fd).st_blocks * 512
 
 
 @dataclass(eq=False)
@@ -46,7 +65,9 @@ class Job:
     request: Open
     timeout_s: float
     is_open: bool = False  # indexed and admitted
-    index: IndexFile | None = None
+    index: SharedFile | None = None
+    cache: SharedFile | None = None  # of decoded data
+    window: SharedFile | None = None  # of the blocks that are being mixed
     own_pool: Pool | None = None  # the fork server that holds its user's code
     slots: dict[int, Slot] = field(default_factory=dict)
     reserved_bytes: int = 0
@@ -70,6 +91,7 @@ class Job:
             "age_s": round(time.monotonic() - self.began, 1),
             "ring_bytes": self.ring_bytes,
             "index_bytes": self.index.size if self.index else 0,
+            "cache_bytes": self.cache.filled_bytes if self.cache else 0,
             "worker_restarts": self.restarts,
             **self.activity.status(),
         }
@@ -77,9 +99,9 @@ class Job:
     def release(self) -> None:
         for slot in self.slots.values():
             slot.replace(None)
-        if self.index is not None:
-            os.close(self.index.fd)
-            self.index = None
+        for file in filter(None, (self.index, self.cache, self.window)):
+            os.close(file.fd)
+        self.index = self.cache = self.window = None
         if (pool := self.own_pool) is not None:
             self.own_pool = None
             pool.close()

@@ -50,6 +50,7 @@ class _StatusCollector(Collector):
         memory = report["memory"]
         yield GaugeMetricFamily("loaderd_memory_budget_bytes", "The most for rings and indexes", memory["budget_bytes"])
         yield GaugeMetricFamily("loaderd_memory_used_bytes", "Taken or reserved of that", memory["used_bytes"])
+        yield GaugeMetricFamily("loaderd_cache_bytes", "Decoded data that is kept", memory["cache_bytes"])
         yield from _job_metrics(report["jobs"])
 
 

@@ -8,15 +8,16 @@ import resource
 
 import uvloop
 
-from loaderd.daemon.config import Config
+from loaderd.daemon.config import CACHE_SHARE, Config
 from loaderd.daemon.server import Daemon
 from loaderd.protocol.channel import Channel
-from loaderd.protocol.machine import available_memory
+from loaderd.protocol.machine import available_memory, local_ranks
 
 
 def main(fd: int, endpoint: str, workers: int) -> None:
     async def run() -> int:
-        daemon = Daemon(Config(workers, available_memory()), endpoint)
+        memory = available_memory()
+        daemon = Daemon(Config(workers, memory, cache_bytes=memory // (CACHE_SHARE * local_ranks())), endpoint)
         daemon.attach(Channel.inherit(fd))
         try:
             return await daemon.finished

@@ -16,7 +16,7 @@ from loaderd.daemon.config import Config
 from loaderd.daemon.control import Control
 from loaderd.daemon.crew import COMMON_POOL, Crew
 from loaderd.daemon.indexing import Indexing, check_declaration
-from loaderd.daemon.job import IndexFile, Job, Slot
+from loaderd.daemon.job import Job, SharedFile, Slot
 from loaderd.daemon.nursery import Nursery
 from loaderd.daemon.peer import Peer
 from loaderd.daemon.pool import Pool
@@ -98,6 +98,8 @@ class Daemon:
                 "budget_bytes": self._config.memory_bytes,
                 "used_bytes": self._budget.used_bytes,
                 "index_bytes": self._budget.index_bytes,
+                "cache_budget_bytes": self._config.cache_bytes,
+                "cache_bytes": sum(file.filled_bytes for file in self._budget.caches),
                 "daemon_bytes": resident_bytes(os.getpid()),
             },
         }
@@ -149,7 +151,7 @@ class Daemon:
         self._scheduler.open_job(job.number)
         logger.info("job %d began: %s", job.number, job.label, extra={"job": job.number})
         if declaration_fd is None:
-            self._admit(job, b"", 0)
+            self._admit(job, None)
         else:
             client.indexing = Indexing(declaration_fd, self._nursery.pool, partial(self._on_indexing, job))
 
@@ -158,22 +160,25 @@ class Daemon:
             # Each job is indexed afresh, since files may have changed. Only then is an equal index used in its place.
             known = (other.index for other in self._jobs.values() if other.index)
             fd = next((index.fd for index in known if index.digest == message.digest), fd)
-            job.index = IndexFile(message.digest, os.dup(fd), os.fstat(fd).st_size)
-            self._admit(job, message.summary, message.sample_bytes * job.request.batch_size)
+            job.index = SharedFile(message.digest, os.dup(fd), os.fstat(fd).st_size)
+            self._admit(job, message)
             return
         job.peer.send(message)
         if isinstance(message, m.Refused):
             job.peer.close_soon()
 
-    def _admit(self, job: Job, summary: bytes, batch_bytes: int) -> None:
+    def _admit(self, job: Job, indexed: m.Resolved | None) -> None:
         try:
-            ring_bytes = self._budget.admit(job, batch_bytes)
+            granted = self._budget.admit(job, indexed.sample_bytes * job.request.batch_size if indexed else 0)
         except DaemonError as refusal:
             self._refuse(job.peer, refusal)
             return
+        if indexed:
+            self._budget.grant_window(job, indexed.window_bytes)
+            self._budget.grant_cache(job, indexed.decoded_digest, indexed.decoded_bytes)
         job.is_open = True
         self._crew.act(self._scheduler.assign_pool(job.number, COMMON_POOL if self._config.workers else None))
-        job.peer.send(m.Opened(summary, self._config.workers, ring_bytes))
+        job.peer.send(m.Opened(indexed.summary if indexed else b"", self._config.workers, *granted))
 
     def _on_grown(self, job: Job) -> None:
         try:

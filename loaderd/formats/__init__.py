@@ -8,7 +8,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from loaderd.formats.access import is_confined
+from loaderd.formats.access import Opened, is_confined
 from loaderd.formats.diagnosis import diagnose
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
@@ -47,12 +47,12 @@ def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
         raise diagnose(path, "/".join(key), source_type(format).description, error) from error
 
 
-def open_source(format: str, path: str, options: Mapping[str, Any]) -> Source:
+def open_source(format: str, path: str, options: Mapping[str, Any], opened: Opened | None = None) -> Source:
     """The caller closes it, and uses it inside `reading`."""
     if options.get("trust") and is_confined():
         raise DaemonError("a shared daemon runs no code from files, so it refuses trust=True. Use a private daemon.")
     with reading(format, path):
-        return source_type(format)(path, options)
+        return source_type(format)(path, options, opened)
 
 
 @contextmanager

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import stat
 from collections.abc import Iterable
 
 from loaderd.protocol.errors import DataError
+
+Opened = tuple[int, os.stat_result]  # a descriptor, and the status of the file
 
 _roots: tuple[str, ...] = ()  # each with a trailing slash; none in a process that may read anywhere
 
@@ -27,8 +30,8 @@ def check_allowed(path: str) -> None:
         _check_resolved(path, os.path.realpath(path))
 
 
-def open_file(path: str) -> tuple[int, os.stat_result]:
-    """A descriptor of a regular file, and its status. The caller closes it."""
+def open_file(path: str, *, direct: bool = False) -> Opened:
+    """A regular file, which the caller closes. Raises OSError if its file system refuses `direct`."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the open
     except OSError as error:
@@ -40,6 +43,8 @@ def open_file(path: str) -> tuple[int, os.stat_result]:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             raise DataError(path, "it is not a regular file", "Narrow the pattern so that it matches only data files")
+        if direct:
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
     except BaseException:
         os.close(fd)
         raise

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from loaderd.formats.access import open_file
+from loaderd.formats.access import Opened, open_file
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.errors import DataError
 from loaderd.protocol.machine import format_bytes
@@ -61,11 +61,12 @@ class Source(ABC):
     # Whether a slash in a key separates two levels, as in a path.
     keys_are_paths: ClassVar[bool] = False
 
-    def __init__(self, path: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, path: str, options: Mapping[str, Any], opened: Opened | None = None) -> None:
+        """It takes over `opened`, which may be a copy of the file."""
         self.path, self.options = path, options
         self.self_contained = True  # False once a value proves to depend on another file: it is then not cached
         self.retained_bytes = 0  # decoded data kept for later reads; a worker closes sources to bound the total
-        self.fd, self.status = open_file(path)
+        self.fd, self.status = opened or open_file(path)
         try:
             self.open()
         except BaseException:
@@ -87,6 +88,10 @@ class Source(ABC):
     def read(self, key: Key, region: Region) -> Any:
         """A located value through the format's library: that region of an array, or the whole of anything else."""
         raise NotImplementedError
+
+    def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
+        """The offset and size of each stretch of the file that `read` would need, as far as they are known."""
+        return ()
 
     def deciding_header(self) -> bytes:
         """The file's first bytes, if any file that begins with them holds the same layout right after them."""

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from loaderd.index.columns import class_numbers, column_field
+from loaderd.index.decoded import plan_decoding
 from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, layout_from_text
 from loaderd.index.parts import index_part
@@ -35,7 +36,7 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
         ),
         warnings=list(dict.fromkeys(warnings)),
     )
-    return Index(parts, selector.part_runs, selection, summary)
+    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts))
 
 
 def _with_columns_encoded(declared: Sequence[Part], parts: Sequence[PartIndex]) -> Iterator[PartIndex]:

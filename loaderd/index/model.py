@@ -132,11 +132,22 @@ class PartIndex:
 
 @portable
 @dataclass(frozen=True)
+class Decoding:
+    """The layout of the decoded cache."""
+
+    places: list[dict[str, np.ndarray]]  # for each part, field and group: where its value lies, or NONE
+    size: int
+    digest: bytes  # jobs with the same one can share a cache
+
+
+@portable
+@dataclass(frozen=True)
 class Index:
     parts: list[PartIndex]
     part_runs: Runs  # the parts laid end to end
     selection: Runs  # the dataset's samples among those
     summary: Summary
+    decoding: Decoding
 
 
 def narrowed(numbers: np.ndarray) -> np.ndarray:

@@ -41,12 +41,12 @@ class _Mapping:
         self._unmap(self._address, self._size)
 
 
-def map_file(fd: int, *, writable: bool = False) -> np.ndarray:
+def map_file(fd: int, *, writable: bool = False, is_sparse: bool = False) -> np.ndarray:
     """The whole file as bytes. The caller still owns `fd`, and may close it at once."""
     size = os.fstat(fd).st_size
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    # Writable maps are slots, which are touched whole: one call is cheaper than a fault a page.
-    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if writable else 0)
+    # Slots are touched whole: one call is cheaper than a fault a page.
+    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if writable and not is_sparse else 0)
     return np.asarray(_Mapping(_map(None, size, protection, flags, fd), size, writable))
 
 

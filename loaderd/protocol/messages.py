@@ -6,7 +6,7 @@
     client ◄─ZeroMQ──── daemon      Filled, Failed, Cancelled
     daemon ──channel──► fork server Spawn, Reap
     daemon ◄─channel─── fork server Reaped
-    daemon ──channel──► worker      Resolve, Serve, Task, Forget
+    daemon ──channel──► worker      Resolve, Share, Serve, Task, Forget
     daemon ◄─channel─── worker      Started, Progress, Reading, Resolved, Done, Refused
 
 "+fd" marks a message that carries a descriptor.
@@ -76,6 +76,9 @@ class Open(Message):
     batch_size: int
     prefetch: int  # batches in flight for each worker
     timeout_s: float  # for one batch; 0 for none
+    cache_bytes: int  # the most that its decoded cache may take, or -1 for what the daemon allows
+    bundle_bytes: int  # how large a request for several batches it would like to make; 0 if it makes none
+    in_blocks: bool
 
 
 class Progress(Message):
@@ -88,6 +91,7 @@ class Opened(Message):
     summary: bytes
     workers: int
     ring_bytes: int  # how much the job's slots may hold
+    bundle_bytes: int  # reserved for each of them
 
 
 class Adopt(Message):
@@ -196,8 +200,18 @@ class Resolved(Message):
     """+fd: its index."""
 
     summary: bytes
-    sample_bytes: int
     digest: bytes  # of the index
+    decoded_digest: bytes  # of what the decoded cache would hold
+    sample_bytes: int
+    decoded_bytes: int
+    window_bytes: int  # for block order
+
+
+class Share(Message):
+    """+fd: sparse memory that all workers use for the job which the next Serve names."""
+
+    is_window: bool  # or else the decoded cache
+    limit: int  # on the bytes that may be filled
 
 
 class Serve(Message):

@@ -10,7 +10,7 @@ from loaderd.index.model import Index
 from loaderd.protocol.errors import DataError
 from loaderd.protocol.job import Report, Request, Settings, output_names
 from loaderd.worker.collate import Collator, arrange
-from loaderd.worker.files import OpenFiles
+from loaderd.worker.means import Means
 from loaderd.worker.samples import Announce, Gatherer
 from loaderd.worker.seeding import Seeder, Stage, StreamSeeder, seed_all, seed_at, worker_seed
 from loaderd.worker.sinks import Sink
@@ -22,7 +22,7 @@ class BatchMaker:
     """For declared and map-style data a batch is a pure function of its request, so any worker can make it."""
 
     def __init__(
-        self, settings: Settings, index: Index | None, code: UserCode | None, files: OpenFiles, worker: int | None
+        self, settings: Settings, index: Index | None, code: UserCode | None, means: Means, worker: int | None
     ) -> None:
         """`worker` is None in the caller's own process."""
         self._settings, self._code = settings, code
@@ -34,7 +34,7 @@ class BatchMaker:
         self.supply: Supply
         if index is not None:
             is_narrowed = settings.output is not None and transform is None
-            self.supply = Declared(index, files, output_names(settings.output) if is_narrowed else None)
+            self.supply = Declared(index, means, output_names(settings.output) if is_narrowed else None)
         elif code is None:
             raise ValueError("a job needs a declared dataset or user code")
         elif code.is_stream:
@@ -78,7 +78,7 @@ class BatchMaker:
     def _read_in_place(self, plan: Plan, sink: Sink) -> tuple[Any, Report]:
         """From the files straight into the batch, with no sample in between."""
         assert isinstance(self.supply, Declared)
-        batch = self._collator(plan.indices, sink).fields(self.supply.columns(plan, sink))
+        batch = self._collator(plan.indices, sink).fields(self.supply.columns(plan, sink, may_lend=True))
         plan.meter.charge_collation()
         return arrange(batch, self._settings.output), plan.meter.report(len(plan.indices), sink.nbytes)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import resource
 from collections import OrderedDict
+from typing import NamedTuple
 
 from loaderd.formats import open_source
-from loaderd.formats.access import open_file
+from loaderd.formats.access import Opened, open_file
 from loaderd.formats.source import Source
 from loaderd.index.scan import stamp_of
 from loaderd.protocol.channel import closing_fd
@@ -24,12 +25,25 @@ SMALL_FILE_BYTES = 4 * 2**20  # a library is likely to read all of a file up to 
 Stamp = tuple[int, ...]  # (size, mtime), or () for a file that was never scanned
 
 
+class Copy(NamedTuple):
+    """What a thread has found out about a file."""
+
+    status: os.stat_result
+    content: bytearray | None
+
+    def open(self) -> Opened | None:
+        """The content as a file with the original's stamp, which the caller closes."""
+        if self.content is None:
+            return None
+        with open(fd := os.memfd_create("loaderd-copy"), "wb", closefd=False) as file:
+            file.write(self.content)
+        os.utime(fd, ns=(self.status.st_atime_ns, self.status.st_mtime_ns))
+        return fd, self.status
+
+
 class OpenFiles:
-    def __init__(self, *, may_map: bool = False) -> None:
-        """Only a process that can be replaced may map data files."""
-        self.may_map = may_map
-        allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self.capacity = max(4, min(DESCRIPTOR_LIMIT, allowed // 2))
+    def __init__(self) -> None:
+        self.capacity = descriptor_share()
         self._descriptors: OrderedDict[tuple[str, Stamp], int] = OrderedDict()
         self._sources: OrderedDict[tuple[str, Stamp, str, str], Source] = OrderedDict()
 
@@ -56,13 +70,13 @@ class OpenFiles:
         fd = self._descriptors.pop((path, ()), None)
         return open_file(path)[0] if fd is None else fd
 
-    def source(self, spec: FileField, path: str, stamp: Stamp) -> Source:
+    def source(self, spec: FileField, path: str, stamp: Stamp, copy: Copy | None = None) -> Source:
         """Valid until the next call."""
         key = path, stamp, spec.format, repr(spec.options)
         if key not in self._sources:
             while len(self._sources) >= SOURCE_LIMIT or self._retained_bytes() > RETAINED_BYTES:
                 self._sources.popitem(last=False)[1].close()
-            self._sources[key] = open_source(spec.format, path, spec.options)
+            self._sources[key] = open_source(spec.format, path, spec.options, copy and copy.open())
         self._sources.move_to_end(key)
         return self._sources[key]
 
@@ -74,6 +88,11 @@ class OpenFiles:
 
     def _retained_bytes(self) -> int:
         return sum(source.retained_bytes for source in self._sources.values())
+
+
+def descriptor_share() -> int:
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(4, min(DESCRIPTOR_LIMIT, allowed // 2))
 
 
 def check_unchanged(fd: int, path: str, stamp: Stamp) -> None:
@@ -95,6 +114,12 @@ def ask_ahead(fd: int, offset: int, size: int) -> None:
         return
     for start in range(offset, offset + size, ADVICE_BYTES):
         os.posix_fadvise(fd, start, min(ADVICE_BYTES, offset + size - start), os.POSIX_FADV_WILLNEED)
+
+
+def forget(fd: int, offset: int, size: int) -> None:
+    """Drop a range from the page cache. Pages that it shares with its neighbours stay."""
+    if size:
+        os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def ask_ahead_if_small(path: str) -> None:

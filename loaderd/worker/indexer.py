@@ -25,6 +25,7 @@ from loaderd.protocol.memory import map_file
 from loaderd.protocol.messages import Progress, Reading, Refused, Resolved
 from loaderd.protocol.parcel import parcel_bytes, parcel_memfd, read_parcel
 from loaderd.worker.lifetime import die_with_parent
+from loaderd.worker.window import window_bytes
 
 ALONE_S = 0.1  # a scan that ends within this time is not worth starting processes for
 PROGRESS_INTERVAL_S = 0.1
@@ -47,7 +48,8 @@ def resolve(channel: Channel, declaration_fd: int, *, careful: bool) -> None:
         return
     with closing_fd(index_fd):
         digest = hashlib.sha256(map_file(index_fd).data).digest()
-        channel.send(Resolved(parcel_bytes(index.summary), index.summary.sample_bytes, digest), index_fd)
+        sizes = index.summary.sample_bytes, index.decoding.size, window_bytes(index)
+        channel.send(Resolved(parcel_bytes(index.summary), digest, index.decoding.digest, *sizes), index_fd)
 
 
 def _refuse_trust(declaration: Declaration) -> None:

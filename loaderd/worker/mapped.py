@@ -12,6 +12,7 @@ import resource
 import numpy as np
 
 from loaderd.protocol.memory import map_into, reserve_addresses
+from loaderd.worker.grouping import run_slices
 
 ROW_BYTES_LIMIT = 16 * 2**10  # a larger row is read about as fast
 MAPPED_FILES_LIMIT = 1024  # for each field; a process may have some 65,000 maps
@@ -52,6 +53,17 @@ class MappedFiles:
 
 def copy_runs(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> None:
     """Copy `size` bytes from each offset of `source` to the matching place of `out`."""
+    if not size or not len(offsets):
+        return
+    is_joined = len(offsets) > 1 and offsets[1] - offsets[0] == size == places[1] - places[0]
+    if size >= ROW_BYTES_LIMIT or is_joined:
+        runs = run_slices((offsets[1:] == offsets[:-1] + size) & (places[1:] == places[:-1] + size))
+        if len(runs) * ROW_BYTES_LIMIT <= len(offsets) * size:
+            into, given = out.data, source.data
+            for run in runs:
+                offset, place, length = offsets.item(run.start), places.item(run.start), (run.stop - run.start) * size
+                into[place : place + length] = given[offset : offset + length]
+            return
     source, out, step = _runs_of(source, size), _runs_of(out, size), max(1, _SLAB_BYTES // size)
     for first in range(0, len(offsets), step):
         out[places[first : first + step]] = source[offsets[first : first + step]]

@@ -6,8 +6,8 @@ import gc
 import os
 import sys
 from collections import deque
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,12 +15,15 @@ from loaderd.protocol.channel import Channel, closing_fd
 from loaderd.protocol.errors import error_to_wire
 from loaderd.protocol.job import Report, Request
 from loaderd.protocol.memory import create_memfd, map_file
-from loaderd.protocol.messages import Done, Forget, Message, Reading, Refused, Resolve, Serve, Started, Task
+from loaderd.protocol.messages import Done, Forget, Message, Reading, Refused, Resolve, Serve, Share, Started, Task
 from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
 from loaderd.worker.batches import BatchMaker
+from loaderd.worker.cache import DecodedCache
+from loaderd.worker.fetching import Fetcher
 from loaderd.worker.files import OpenFiles
 from loaderd.worker.indexer import resolve
 from loaderd.worker.lifetime import Growth
+from loaderd.worker.means import Means
 from loaderd.worker.pickling import Pickled
 from loaderd.worker.sinks import SlotSink
 from loaderd.worker.supplies import Plan
@@ -40,7 +43,9 @@ class _Job:
 class Worker:
     def __init__(self, channel: Channel, number: int, code: UserCode | None) -> None:
         self._channel, self._number, self._code = channel, number, code
-        self._files = OpenFiles(may_map=True)
+        self._means = Means(OpenFiles(), Fetcher())
+        self._shared = ExitStack()  # what the next job is lent
+        self._next_means = self._means
         self._jobs: dict[int, _Job | Exception] = {}  # an error, if its settings were unusable
         self._queue: deque[tuple[Task, tuple[_Job, Plan] | Exception]] = deque()
         self._growth: Growth | None = None
@@ -74,22 +79,34 @@ class Worker:
         match message:
             case Task():
                 self._queue.append((message, self._plan(message, fd)))
+            case Share() if fd is not None:
+                self._accept(message, fd)
             case Serve():
-                self._jobs[message.job] = self._open_job(message, fd)
+                with self._shared:
+                    means, self._next_means = self._next_means, self._means
+                    self._jobs[message.job] = self._open_job(message, fd, means)
             case Forget():
                 del self._jobs[message.job]
-                self._files.close()
+                self._means.close_files()
                 gc.collect()  # a reader holds cycles, and with them the job's index and slots
             case Resolve() if fd is not None:
                 resolve(self._channel, fd, careful=message.careful)
 
-    def _open_job(self, serve: Serve, index_fd: int | None) -> _Job | Exception:
+    def _accept(self, share: Share, fd: int) -> None:
+        with suppress(OSError):  # addresses or descriptors are short, and the job can do without
+            if share.is_window:
+                self._shared.callback(os.close, kept := os.dup(fd))
+                self._next_means = replace(self._next_means, window_fd=kept)
+            else:
+                self._next_means = replace(self._next_means, cache=DecodedCache(fd, share.limit))
+
+    def _open_job(self, serve: Serve, index_fd: int | None, means: Means) -> _Job | Exception:
         try:
             settings = from_parcel_bytes(serve.settings)
             index = None if index_fd is None else read_parcel(map_file(index_fd))
             if self._code and settings.max_growth:
                 self._growth = Growth(settings.max_growth)
-            return _Job(BatchMaker(settings, index, self._code, self._files, self._number))
+            return _Job(BatchMaker(settings, index, self._code, means, self._number))
         except Exception as error:
             return error  # other jobs' batches depend on this worker
 

@@ -3,73 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from loaderd.formats.source import Layout
 from loaderd.formats.values import CastError, cast, delivered
-from loaderd.index.model import Column, FileTable, Index
+from loaderd.index.model import Column, Index
 from loaderd.index.runs import Runs
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
 from loaderd.protocol.dtypes import native
-from loaderd.worker.direct import Ranges, direct_reader
-from loaderd.worker.files import OpenFiles
+from loaderd.worker.fetching import Fetch
+from loaderd.worker.field import Field, open_fields
+from loaderd.worker.means import Means
 from loaderd.worker.sinks import Sink, Stacked
-from loaderd.worker.values import ValueReader
+from loaderd.worker.values import Copies, Pick
+from loaderd.worker.waste import waste_warning
+from loaderd.worker.window import open_windows
 
 
-class _Field:
-    """One field of one part."""
+@dataclass
+class _Share:
+    """The samples of a batch that lie in one part, and what has been started for them, by field."""
 
-    def __init__(self, table: FileTable, files: OpenFiles) -> None:
-        self.table, self.direct, self.single = table, direct_reader(table, files), ValueReader(table, files)
-
-    def samples(self, groups: np.ndarray, within: np.ndarray) -> np.ndarray:
-        return np.asarray(self.table.first[groups] + within // self.table.repeat[groups])
-
-
-class _Share(NamedTuple):
-    """The samples of a batch that lie in one part."""
-
-    fields: dict[str, _Field | Column]
+    fields: dict[str, Field | Column]
     rows: np.ndarray
     groups: np.ndarray
     within: np.ndarray
+    fetches: dict[str, list[Fetch]] = field(default_factory=dict)
+    copies: dict[str, Copies] = field(default_factory=dict)
 
 
+@dataclass
 class Located:
     """Some samples, and where they lie."""
 
-    def __init__(self, indices: np.ndarray, shares: list[_Share], seed: int, epoch: int) -> None:
-        self.indices, self.shares = indices, shares
-        self._seed, self._epoch = seed, epoch
+    indices: np.ndarray
+    shares: list[_Share]
+    seed: int
+    epoch: int
+    window_places: dict[str, int] = field(default_factory=dict)  # for the fields that go through their windows
 
-    def one_by_one(self, share: _Share, field: _Field, chosen: Any = slice(None)) -> Iterator[tuple[int, ...]]:
-        """(row, group, sample, draw), in the order of the files so that a decoded chunk serves its neighbours."""
-        rows, groups = share.rows[chosen], share.groups[chosen]
-        samples = field.samples(groups, share.within[chosen])
-        draws = derive(Purpose.WINDOW, self._seed, self._epoch, self.indices[rows])
+    def picks(self, share: _Share, of: Field, chosen: Any = slice(None)) -> tuple[list[int], list[Pick]]:
+        """With their rows. They are in the order of the files, so that a decoded chunk serves its neighbours."""
+        rows, (groups, samples) = share.rows[chosen], of.wanted(share.groups[chosen], share.within[chosen])
+        draws = derive(Purpose.WINDOW, self.seed, self.epoch, self.indices[rows])
         order = np.lexsort((samples, groups))
-        return zip(*(array[order].tolist() for array in (rows, groups, samples, draws)), strict=True)
+        return rows[order].tolist(), list(zip(*(a[order].tolist() for a in (groups, samples, draws)), strict=True))
 
 
 class DatasetReader:
-    def __init__(self, index: Index, files: OpenFiles, names: Collection[str] | None = None) -> None:
+    def __init__(self, index: Index, means: Means, names: Collection[str] | None = None) -> None:
         """`names` limits it to the fields that are wanted, themselves or for their masks and lengths."""
-        files.close()  # one that was opened for an earlier index may have been replaced, even keeping its stamp
+        means.close_files()  # one that was opened for an earlier index may have been replaced, even keeping its stamp
         self._index = index
         self.names = [
             name
             for name in index.parts[0].fields
             if names is None or {name, f"{name}_mask", f"{name}_length"} & {*names}
         ]
-        self._parts = [
-            {name: _Field(f, files) if isinstance(f, FileTable) else f for name, f in part.fields.items()}
-            for part in index.parts
-        ]
+        self._parts = open_fields(index, means, self.names)
+        self._windows = {} if means.window_fd is None else open_windows(index, means.window_fd)
 
-    def locate(self, indices: np.ndarray, seed: int, epoch: int) -> Located:
+    def locate(self, indices: np.ndarray, seed: int = 0, epoch: int = 0) -> Located:
         parts, places = self._index.part_runs.locate(self._index.selection.at(indices))
         shares = []
         for part in np.unique(parts).tolist() if len(self._parts) > 1 else [0]:
@@ -77,62 +76,79 @@ class DatasetReader:
             shares.append(_Share(self._parts[part], rows, *self._index.parts[part].groups.locate(places[rows])))
         return Located(indices, shares, seed, epoch)
 
-    def advise(self, located: Located, *, runs_are_advised: bool = False) -> None:
-        """Ask the disk for what `read` will need."""
+    def advise(self, located: Located, *, in_blocks: bool = False) -> None:
+        """Start bringing in what `read` will need."""
         for share in located.shares:
-            for field in self._file_fields(share.fields):
-                if runs_are_advised and isinstance(field.direct, Ranges):
-                    others = field.direct.unlocated(share.groups)
-                else:
-                    others = field.direct.advise(share.groups, field.samples(share.groups, share.within))
-                if others.any():
-                    field.single.advise(sample[1:] for sample in located.one_by_one(share, field, others))
+            for name, own in self._file_fields(share.fields):
+                advice = own.direct.advise(own.wanted(share.groups, share.within), in_blocks=in_blocks)
+                share.fetches[name] = advice.fetches
+                if advice.others.any():
+                    share.copies[name] = own.single.advise(located.picks(share, own, advice.others)[1])
 
-    def advise_runs(self, runs: Runs) -> None:
-        """Ask for whole runs of samples, as far as they are plain ranges."""
-        pieces = self._index.part_runs.take(self._index.selection.take(runs))
+    def advise_blocks(self, located: Located, new_blocks: Runs, step: int) -> None:
+        """`advise` in block order, for a rank that takes every `step`-th position."""
+        for name in self._windows.keys() & {*self.names}:
+            if places := self._window_places(name, located, step):
+                located.window_places[name] = places
+        pieces = self._index.part_runs.take(self._index.selection.take(new_blocks)) if new_blocks.count else new_blocks
         parts, starts = self._index.part_runs.locate(pieces.starts)
         for part in np.unique(parts).tolist():
             all_groups = self._index.parts[part].groups
-            own = all_groups.take(Runs.of(starts[parts == part], pieces.lengths[parts == part]))
-            groups, within = all_groups.locate(own.starts)
-            for field in self._file_fields(self._parts[part]):
-                if isinstance(field.direct, Ranges):
-                    firsts, lasts = field.samples(groups, within), field.samples(groups, within + own.lengths - 1)
-                    field.direct.advise_runs(groups, firsts, lasts)
+            runs = all_groups.take(Runs.of(starts[parts == part], pieces.lengths[parts == part]))
+            groups, within = all_groups.locate(runs.starts)
+            for name, own in self._file_fields(self._parts[part]):
+                firsts, lasts = own.wanted(groups, within), own.wanted(groups, within + runs.lengths - 1)
+                own.direct.advise_runs(firsts, lasts.samples, skips_passing=name in located.window_places)
+        self.advise(located, in_blocks=True)
 
-    def read(self, located: Located, sink: Sink) -> dict[str, Stacked | list[Any]]:
+    def read(self, located: Located, sink: Sink, *, may_lend: bool) -> dict[str, Stacked | list[Any]]:
         """Each field as one array in `sink` where its samples allow that, and otherwise as their values."""
         columns: dict[str, Stacked | list[Any]] = {}
         for name in self.names:
             stacked = self._read_stacked(name, located, sink)
-            columns |= self._read_values(name, located) if stacked is None else {name: stacked}
+            columns |= self._read_values(name, located, may_lend) if stacked is None else {name: stacked}
         return columns
 
     def sample(self, index: int, seed: int, epoch: int) -> dict[str, Any]:
         located = self.locate(np.array([index]), seed, epoch)
-        return {key: values[0] for name in self.names for key, values in self._read_values(name, located).items()}
+        columns = (self._read_values(name, located, may_lend=False) for name in self.names)
+        return {key: values[0] for column in columns for key, values in column.items()}
 
     def describe(self, index: int, name: str) -> str:
         """Where a sample's field comes from; or all of its fields, if no such one is read from files."""
-        [share] = self.locate(np.array([index]), 0, 0).shares
+        [share] = self.locate(np.array([index])).shares
         named = share.fields.get(name)
         places = [
-            field.single.describe(share.groups.item(), field.samples(share.groups, share.within).item())
-            for field in ([named] if isinstance(named, _Field) else self._file_fields(share.fields))
+            own.single.describe(share.groups.item(), own.wanted(share.groups, share.within).samples.item())
+            for _, own in ([(name, named)] if isinstance(named, Field) else self._file_fields(share.fields))
         ]
-        return places[0] if isinstance(named, _Field) else f"sample {index}" + f" ({', '.join(places)})" * bool(places)
+        return places[0] if isinstance(named, Field) else f"sample {index}" + f" ({', '.join(places)})" * bool(places)
+
+    def waste_warnings(self, located: Located) -> list[tuple[str, str]]:
+        """For the fields whose layout makes scattered samples like these cost many times their size."""
+        share, count = located.shares[0], self._index.summary.count
+        return [
+            (f"waste {name}", text)
+            for name, own in self._file_fields(share.fields)
+            if (text := waste_warning(name, own, located.picks(share, own, slice(1))[1][0], count))
+        ]
 
     def used_library(self) -> bool:
         """Whether anything was decoded since the last call."""
-        readers = [field.single for part in self._parts for field in self._file_fields(part)]
-        used = any(reader.used_library for reader in readers)
-        for reader in readers:
-            reader.used_library = False
+        decoders = [own.decoder for part in self._parts for _, own in self._file_fields(part)]
+        used = any(decoder.was_used for decoder in decoders)
+        for decoder in decoders:
+            decoder.was_used = False
         return used
 
-    def _file_fields(self, fields: dict[str, _Field | Column]) -> list[_Field]:
-        return [field for name in self.names if isinstance(field := fields[name], _Field)]
+    def _file_fields(self, fields: dict[str, Field | Column]) -> Iterator[tuple[str, Field]]:
+        return ((name, own) for name in self.names if isinstance(own := fields[name], Field))
+
+    def _window_places(self, name: str, located: Located, step: int) -> int:
+        window, fields = self._windows[name], [share.fields[name] for share in located.shares]
+        passing = max(own.direct.passing_share() if isinstance(own, Field) else 0 for own in fields)
+        is_usable = passing and all(_stored(share, name) == window.layout for share in located.shares)
+        return window.places_needed(step, passing) if is_usable else 0
 
     def _read_stacked(self, name: str, located: Located, sink: Sink) -> Stacked | None:
         forms = {_form(share.fields[name], share.groups) for share in located.shares}
@@ -142,7 +158,7 @@ class DatasetReader:
         stacked, out = sink.allocate(dtype, (len(located.indices), *shape))
         stored = out if stored_dtype == dtype else np.empty(out.shape, stored_dtype)
         try:
-            if all(_fill(share.fields[name], share, stored) for share in located.shares):
+            if all(self._fill(name, located, share, stored) for share in located.shares):
                 if stored is not out:
                     out[...] = cast(stored, dtype)
                 return stacked
@@ -151,32 +167,50 @@ class DatasetReader:
         sink.take_back(stacked)
         return None
 
-    def _read_values(self, name: str, located: Located) -> dict[str, list[Any]]:
+    def _fill(self, name: str, located: Located, share: _Share, out: np.ndarray) -> bool:
+        if isinstance(own := share.fields[name], Column):
+            out[share.rows] = own.take(share.groups)
+            return True
+        wanted, rows, fetches = own.wanted(share.groups, share.within), share.rows, share.fetches.pop(name, [])
+        if name in located.window_places and (passing := own.direct.passing(wanted)).any():
+            indices, load = located.indices[rows[passing]], partial(self._load_blocks, name)
+            if self._windows[name].read(indices, out, rows[passing], located.window_places[name], load):
+                wanted, rows, fetches = wanted.part(~passing), rows[~passing], []
+        return not len(rows) or own.direct.read(wanted, out, rows, fetches)
+
+    def _load_blocks(self, name: str, indices: np.ndarray, out: np.ndarray, rows: np.ndarray) -> bool:
+        return all(
+            isinstance(own := share.fields[name], Field)
+            and _stored(share, name) == self._windows[name].layout
+            and own.direct.read_passing(own.wanted(share.groups, share.within), out, rows[share.rows])
+            for share in self.locate(indices).shares
+        )
+
+    def _read_values(self, name: str, located: Located, may_lend: bool) -> dict[str, list[Any]]:
         values: list[Any] = [None] * len(located.indices)
         masks = values.copy()
         for share in located.shares:
-            if isinstance(field := share.fields[name], Column):
-                for row, value in zip(share.rows.tolist(), field.take(share.groups), strict=True):
+            if isinstance(own := share.fields[name], Column):
+                for row, value in zip(share.rows.tolist(), own.take(share.groups), strict=True):
                     values[row] = delivered(value)
             else:
-                for row, group, sample, draw in located.one_by_one(share, field):
-                    values[row], masks[row] = field.single.read(group, sample, draw)
+                rows, picks = located.picks(share, own)
+                read = own.single.read(picks, share.copies.pop(name, {}), may_lend=may_lend)
+                for row, (value, mask) in zip(rows, read, strict=True):
+                    values[row], masks[row] = value, mask
         return {name: values} if masks[0] is None else {name: values, f"{name}_mask": masks}
 
 
-def _form(field: _Field | Column, groups: np.ndarray) -> tuple[np.dtype, np.dtype, tuple[int, ...]] | None:
+def _stored(share: _Share, name: str) -> Layout | None:
+    return own.direct.form(share.groups) if isinstance(own := share.fields[name], Field) else None
+
+
+def _form(of: Field | Column, groups: np.ndarray) -> tuple[np.dtype, np.dtype, tuple[int, ...]] | None:
     """The stored dtype, the delivered dtype and the shape that these samples share."""
-    if isinstance(field, Column):
-        values = field.values
+    if isinstance(of, Column):
+        values = of.values
         return (values.dtype, values.dtype, values.shape[1:]) if isinstance(values, np.ndarray) else None
-    layout, wanted = field.direct.form(groups), field.single.dtype
+    layout, wanted = of.direct.form(groups), of.single.dtype
     if layout is None or layout.dtype is None or (wanted is not None and wanted.kind in "SU"):
         return None
     return layout.dtype, native(layout.dtype) if wanted is None else wanted, layout.shape
-
-
-def _fill(field: _Field | Column, share: _Share, out: np.ndarray) -> bool:
-    if isinstance(field, Column):
-        out[share.rows] = field.take(share.groups)
-        return True
-    return field.direct.read(share.groups, field.samples(share.groups, share.within), out, share.rows)

@@ -15,7 +15,7 @@ import numpy as np
 from loaderd.index.model import FileTable, Index
 from loaderd.protocol.errors import examples
 from loaderd.protocol.job import Request
-from loaderd.worker.files import OpenFiles
+from loaderd.worker.means import Means
 from loaderd.worker.meter import Meter
 from loaderd.worker.positions import Positions
 from loaderd.worker.reader import DatasetReader, Located
@@ -59,8 +59,9 @@ class Supply(ABC):
 
 
 class Declared(Supply):
-    def __init__(self, index: Index, files: OpenFiles, names: list[str] | None) -> None:
-        self._reader = DatasetReader(index, files, names)
+    def __init__(self, index: Index, means: Means, names: list[str] | None) -> None:
+        self._reader = DatasetReader(index, means, names)
+        self._has_judged_layout = False
         self._count, self._positions = index.summary.count, Positions(may_unpickle=False)
         tables = index.parts[0].fields.items()
         self.masks = frozenset(f"{name}_mask" for name, of in tables if isinstance(of, FileTable) and of.spec.masked)
@@ -70,17 +71,19 @@ class Declared(Supply):
             raise ValueError(f"a request for a dataset of {request.order.size:,} samples, which has {self._count:,}")
         meter, indices = Meter(), self._checked(self._positions.indices(request))
         located = self._reader.locate(indices, request.order.seed, request.epoch)
-        if read_ahead:
-            in_blocks = request.order.block_length > 1 and request.indices is None
-            if in_blocks and (blocks := self._positions.new_blocks(request, indices)).count:
-                self._reader.advise_runs(blocks)
-            self._reader.advise(located, runs_are_advised=in_blocks)
+        if read_ahead and request.order.block_length > 1 and request.indices is None:
+            self._reader.advise_blocks(located, self._positions.new_blocks(request, indices), request.step)
+        elif read_ahead:
+            self._reader.advise(located)
+            if request.order.shuffle and not self._has_judged_layout:
+                self._has_judged_layout, meter.warnings = True, self._reader.waste_warnings(located)
         meter.charge_reading(decoded=False)
         return Plan(request, indices.tolist(), located, meter)
 
-    def columns(self, plan: Plan, sink: Sink) -> dict[str, Stacked | list[Any]]:
+    def columns(self, plan: Plan, sink: Sink, *, may_lend: bool = False) -> dict[str, Stacked | list[Any]]:
+        """With `may_lend`, the caller only copies the values."""
         assert plan.located is not None
-        columns = self._reader.read(plan.located, sink)
+        columns = self._reader.read(plan.located, sink, may_lend=may_lend)
         plan.meter.charge_reading(decoded=self._reader.used_library())
         return columns
 

@@ -59,7 +59,8 @@ def bare_channel(address):
 
 
 def opening(settings=None, batch_size=4, prefetch=1, timeout_s=0.0, label="by hand"):
-    return Open(label, parcel_bytes(Settings()) if settings is None else settings, batch_size, prefetch, timeout_s)
+    settings = parcel_bytes(Settings()) if settings is None else settings
+    return Open(label, settings, batch_size, prefetch, timeout_s, -1, 0, False)
 
 
 @contextmanager

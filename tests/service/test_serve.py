@@ -75,7 +75,15 @@ def parse(monkeypatch):
 
 def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
     roots = [str(tmp_path), str(tmp_path.parent)]
-    options = {"address": "a", "workers": 3, "memory": "1MiB", "max-jobs": 5, "timeout": 2.5, "group": "root"}
+    options = {
+        "address": "a",
+        "workers": 3,
+        "memory": "1MiB",
+        "cache": 7,
+        "max-jobs": 5,
+        "timeout": 2.5,
+        "group": "root",
+    }
     options |= {"metrics-port": 9, "metrics-host": "::1", "log-format": "json", "log-level": "error"}
     flags = {option.opts[0] for option in main.get_command(None, "serve").params}
     assert flags == {f"--{name}" for name in (*options, "root", "config")}
@@ -83,7 +91,7 @@ def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
         "\n".join(f"{name} = {json.dumps(value)}" for name, value in (options | {"root": roots}).items())
     )
     variables = {f"LOADERD_{name.upper().replace('-', '_')}": str(value) for name, value in options.items()}
-    wanted = "json", "error", shared.Doors("a", 0, ("::1", 9)), Config(3, MIB, tuple(roots), 5, 2.5)
+    wanted = "json", "error", shared.Doors("a", 0, ("::1", 9)), Config(3, MIB, tuple(roots), 5, 2.5, 7)
     assert parse(*(f"--{name}={value}" for name, value in options.items()), *(f"--root={r}" for r in roots)) == wanted
     assert parse(env=variables | {"LOADERD_ROOT": ":".join(roots)}) == wanted
     assert parse("--config", config) == parse(env={"LOADERD_CONFIG": str(config)}) == wanted

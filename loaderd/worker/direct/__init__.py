@@ -1,0 +1,5 @@
+"""Read a field of a whole batch straight into its final place, where every sample is one run of bytes.
+
+These readers only ever say "done" or "not by this route". Whatever is odd or broken is left to `ValueReader`,
+which gets the value or explains why there is none.
+"""

@@ -1,0 +1,28 @@
+"""Locks between workers, each on one byte of a shared file. The kernel releases those of a worker that dies."""
+
+from __future__ import annotations
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def locked(fd: int, number: int) -> Iterator[None]:
+    fcntl.lockf(fd, fcntl.LOCK_EX, 1, number)
+    try:
+        yield
+    finally:
+        unlock(fd, number)
+
+
+def try_lock(fd: int, number: int) -> bool:
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def unlock(fd: int, number: int, count: int = 1) -> None:
+    fcntl.lockf(fd, fcntl.LOCK_UN, count, number)

@@ -1,0 +1,111 @@
+"""Choose how each of a field's byte ranges travels: through the page cache, past it, or on a thread."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import lru_cache, partial
+
+import numpy as np
+
+from loaderd.index.model import FileTable
+from loaderd.worker.engines import Identify
+from loaderd.worker.fetching import FAILURES, SAMPLE_BYTES_LIMIT, Arrival, Fetch, Fetcher
+from loaderd.worker.files import DESCRIPTOR_LIMIT, Copy, Stamp, forget
+from loaderd.worker.latency import Latency
+from loaderd.worker.residency import Residency, is_passing
+
+SECTOR_BYTES = (512, 4096)  # O_DIRECT reads whole sectors, and only a refusal tells their size
+COPIES_LIMIT = 512  # for one batch
+
+
+class Routes:
+    def __init__(self, table: FileTable, residency: Residency | None, fetcher: Fetcher | None) -> None:
+        """Without the last two, the reader does everything itself, through the page cache."""
+        self._table, self._residency, self._fetcher = table, residency, fetcher
+        self._sectors = list(SECTOR_BYTES)  # none once the file system has refused them all
+        self.identify: Identify = lru_cache(DESCRIPTOR_LIMIT)(partial(_identify, table))
+        self.latency, self.is_in_worker = Latency(), fetcher is not None
+
+    def passing_share(self) -> float:
+        return 1 - self._residency.share(self._table) if self._residency else 0.0
+
+    def passing(self, files: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """A mask of those that should stay out of the page cache."""
+        return np.asarray(is_passing(files, offsets, self.passing_share()))
+
+    def start(
+        self, unasked: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int, *, may_bypass: bool
+    ) -> list[Fetch]:
+        """Fetch the `unasked` samples that the worker should not read itself, and clear them in that mask."""
+        if self._fetcher is None or not 0 < size <= SAMPLE_BYTES_LIMIT:
+            return []
+        own_rows = self.latency.own_rows(self.identify(int(file))[0] for file in files[unasked])
+        share = self.passing_share() if may_bypass else 0
+        if own_rows >= len(files) and not share:
+            return []
+        passing, is_own = is_passing(files, offsets, share), unasked.cumsum() <= own_rows
+        fetches = [
+            *self._threaded(unasked & ~is_own & ~passing, files, offsets, size, stays_cached=True),
+            *self._threaded(unasked & ~is_own & passing, files, offsets, size, stays_cached=False),
+            *self._direct(unasked & is_own & passing, files, offsets, size),
+        ]
+        for fetch in fetches:
+            unasked[fetch.chosen] = False
+        return fetches
+
+    def start_passing(self, mask: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int) -> list[Fetch]:
+        """For samples that are needed at once, and are not to be cached."""
+        direct = [] if self.latency.is_high else self._direct(mask, files, offsets, size)
+        return direct or self._threaded(mask, files, offsets, size, stays_cached=False)
+
+    def start_copies(self, files: Sequence[int], is_needed: Callable[[int], bool]) -> dict[int, Future[Copy]]:
+        """On a slow file system, threads fetch whole small files; or only the status of one that is not needed."""
+        if self._fetcher is None:
+            return {}
+        chosen = files[self.latency.own_rows(self.identify(file)[0] for file in files) :][:COPIES_LIMIT]
+        return {f: self._fetcher.engines.start_copy(self.identify(f)[0], with_content=is_needed(f)) for f in chosen}
+
+    def leftovers(
+        self, missing: np.ndarray, fetches: list[Fetch], accept: Callable[[Arrival], bool]
+    ) -> Iterator[np.ndarray]:
+        """Masks of the samples that the reader must read itself: those never fetched, then those that failed."""
+        for fetch in fetches:
+            missing[fetch.chosen] = False
+        if missing.any():
+            yield missing  # while the fetches go on
+        for fetch in fetches:
+            if not self._finish(fetch, accept):
+                yield np.isin(np.arange(len(missing)), fetch.chosen)
+
+    def after_reading(self, fd: int, file: int, offset: int, size: int) -> None:
+        """For a range that came through the page cache, because it could not pass it."""
+        if (share := self.passing_share()) and is_passing(file, offset, share):
+            forget(fd, offset, size)
+
+    def _finish(self, fetch: Fetch, accept: Callable[[Arrival], bool]) -> bool:
+        try:
+            return all(map(accept, fetch.arrivals()))
+        except FAILURES as error:
+            if isinstance(error, OSError) and error.errno != errno.ENODATA and fetch.alignment in self._sectors:
+                self._sectors.remove(fetch.alignment)
+            return False
+
+    def _direct(self, mask: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int) -> list[Fetch]:
+        if not (self._fetcher and self._sectors and mask.any()):
+            return []
+        start = partial(self._fetcher.engines.start_direct, self.identify)
+        return [self._fetcher.fetch(start, np.flatnonzero(mask), files, offsets, size, self._sectors[0])]
+
+    def _threaded(
+        self, mask: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int, *, stays_cached: bool
+    ) -> list[Fetch]:
+        if not (self._fetcher and mask.any()):
+            return []
+        start = partial(self._fetcher.engines.start_threaded, self.identify, stays_cached=stays_cached)
+        return [self._fetcher.fetch(start, np.flatnonzero(mask), files, offsets, size)]
+
+
+def _identify(table: FileTable, file: int) -> tuple[str, Stamp]:
+    return table.files[file], tuple(table.stamps[file].tolist()) if len(table.stamps) else ()
