@@ -1,0 +1,1 @@
+"""The parts of compare.py. The smaller benchmarks borrow its data and its meters."""

@@ -1,0 +1,96 @@
+"""One contestant's turn: a fresh process takes batches as fast as they come, and checks each."""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import signal
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+
+import numpy as np
+
+from .machine import Meters, available_bytes
+
+WARM_UP_SHARE = 1 / 3  # of the time that is measured
+LONGEST_EPOCH_S = 30  # a longer one is cut short
+PATIENCE_S = 120  # a turn that runs over by this much has hung
+
+
+class Hosts:
+    """A process for each library, which imports it once and forks every turn. Importing takes longer than a turn."""
+
+    def __init__(self):
+        self._hosts = {}
+
+    def load(self, library):
+        if library not in self._hosts:
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+            self._hosts[library] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._hosts[library].submit(_import, library).result()
+
+    def run(self, turn, contestant, *arguments):
+        self.load(contestant.library)
+        return self._hosts[contestant.library].submit(_in_a_fork, turn, contestant, *arguments).result()
+
+    def close(self):
+        for host in self._hosts.values():
+            host.shutdown()
+
+
+def _import(library):
+    importlib.import_module(library)
+    gc.freeze()  # or each turn's first collection would copy the library's pages
+
+
+def _in_a_fork(turn, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+        return fork.submit(turn, *arguments).result()
+
+
+def timed_turn(contestant, setting, workload, seconds):
+    """For loaders that keep nothing between epochs: a short warm-up, then a span of time."""
+    signal.alarm(int(2 * seconds) + PATIENCE_S)
+    # Workers deliver in volleys, so a span begins and ends with a whole one.
+    volley = max(1, setting.get("workers", 1)) * workload.batch_size
+    with closing(contestant.batches(workload, **setting)) as batches:
+        take(batches, workload, 0, volley)
+        take(batches, workload, seconds * WARM_UP_SHARE, volley)
+        return {contestant.name: take(batches, workload, seconds, volley)}
+
+
+def epochs_turn(contestant, setting, workload, seconds):
+    """For a loader with caches: the first epoch with the loader's start, then whole epochs for a span of time."""
+    signal.alarm(int(seconds) + PATIENCE_S)
+    with closing(contestant.batches(workload, **setting)) as batches:
+        first = take(batches, workload, 0, len(workload))
+        return {
+            f"{contestant.name}, first epoch": first,
+            contestant.name: take(batches, workload, seconds, len(workload)),
+        }
+
+
+def take(batches, workload, seconds, unit):
+    """Takes whole units of samples until the time is up, and returns what that cost."""
+    samples, due, available = 0, unit, []
+    began = Meters.now()
+    for x, y in batches:
+        x, y = np.asarray(x), np.asarray(y)
+        if not workload.is_right(x, y):
+            raise ValueError("a batch holds wrong values")
+        samples += len(y)
+        late_s = time.perf_counter() - began.wall_s - seconds
+        if (samples >= due and late_s >= 0) or late_s > LONGEST_EPOCH_S:
+            break
+        if samples >= due:
+            due += unit
+        if late_s + seconds > len(available):  # once a second
+            available.append(available_bytes())
+    spent = began.since()
+    return {
+        "samples_per_s": samples / spent.wall_s,
+        "cpu_us": spent.cpu_s / samples * 1e6,
+        "disk_bytes": spent.disk_bytes / samples,
+        "available_bytes": np.mean([*available, available_bytes()]),
+    }
