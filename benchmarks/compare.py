@@ -118,9 +118,9 @@ def make_data(options):
     """Returns each mode's workloads."""
     kinds, workloads = [WORKLOADS[name] for name in options.workloads], {}
     if IN_MEMORY in options.modes:
-        workloads[IN_MEMORY] = [kind(options.data, options.gib) for kind in kinds]
+        workloads[IN_MEMORY] = [kind.of_size(options.data, options.gib) for kind in kinds]
     if BEYOND_MEMORY in options.modes and (large := [kind for kind in kinds if kind.request_bytes]):
-        workloads[BEYOND_MEMORY] = [kind(options.data, options.beyond_gib) for kind in large]
+        workloads[BEYOND_MEMORY] = [kind.of_size(options.data, options.beyond_gib) for kind in large]
         machine.make_fio_file(options.data, options.beyond_gib)
     for workload in (workload for each in workloads.values() for workload in each):
         log(f"data: {workload.root}")

@@ -50,11 +50,16 @@ class Workload:
     pad = None
     request_bytes = ()  # the sizes of an exact shuffle's reads, for the layouts that also run beyond memory
 
-    def __init__(self, folder, gib):
-        self.root = folder / f"{self.name}-{gib:g}GiB"
+    def __init__(self, folder, count):
+        self.root, self.count = folder / f"{self.name}-{count}", count
         self.sample_bytes = self.x.nbytes + self.y.nbytes
-        self.count = max(1, int(gib * GIB / self.sample_bytes / self.group)) * self.group
         self.asks_ahead = False  # whether `fill` announces a batch's reads to the kernel before it makes them
+
+    @classmethod
+    def of_size(cls, folder, gib):
+        """The size is that of the batches, which compression and padding make larger than the files."""
+        groups = int(gib * GIB / (cls.x.nbytes + cls.y.nbytes) / cls.group)
+        return cls(folder, max(1, groups) * cls.group)
 
     def __len__(self):
         return self.count
