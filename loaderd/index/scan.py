@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -98,10 +98,11 @@ def stamp_of(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def _candidates(walker: Walker, pattern: Pattern) -> Iterable[tuple[Key, tuple[str, ...]]]:
-    if (key := pattern.literal) is not None:
-        return [(key, ())]
-    return (item for _, matches in walker.walk([pattern]) for item in matches.items())
+def _candidates(walker: Walker, patterns: Sequence[Pattern]) -> Iterator[tuple[int, Key, tuple[str, ...]]]:
+    """Keys that may exist, each with the number of its pattern and its placeholders' values."""
+    if (key := patterns[0].literal) is not None and len(patterns) == 1:  # most files, and worth the shortcut
+        return iter([(0, key, ())])
+    return ((number, *item) for number, matches in walker.walk(patterns) for item in matches.items())
 
 
 class _Scanner:
@@ -112,11 +113,10 @@ class _Scanner:
         self._by_rows = isinstance(first, Rows) and first.axis == 0
 
     def scan(self) -> Scan:
-        walker = Walker(Keys(self._source))
-        items = [
-            [item for key, values in _candidates(walker, pattern) if (item := self._item(key, list(values)))]
-            for pattern in self._request.patterns
-        ]
+        items: list[list[Any]] = [[] for _ in self._request.patterns]
+        for number, key, values in _candidates(Walker(Keys(self._source)), self._request.patterns):
+            if item := self._item(key, list(values)):
+                items[number].append(item)
         hint = "" if all(items) else self._some_keys(self._request.patterns[items.index([])])
         return Scan(stamp_of(self._source.status), items, hint, None)
 

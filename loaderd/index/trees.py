@@ -27,6 +27,9 @@ class Folders:
             (children.branches if is_folder else children.leaves).append(link.name)
         return [children for children, _ in listed]
 
+    def lists(self, name: str) -> bool:
+        return bool(name) and not is_hidden(name)
+
     def path(self, key: Key) -> str:
         return os.path.join(self.root, "/" if key == ("",) else "/".join(key))
 
@@ -57,6 +60,10 @@ class Keys:
     def children(self, parents: Sequence[Key]) -> list[Children]:
         """Any name may be either: looking each one up would take as long as the scan itself."""
         return [Children(names, names) for names in (list(self.source.children(parent)) for parent in parents)]
+
+    def lists(self, name: str) -> bool:
+        """Elsewhere a key has several spellings, such as -1 for a list's last item."""
+        return self.source.keys_are_paths and name not in ("", ".")
 
     def path(self, key: Key) -> str:
         return f"{self.source.path}, key '{'/'.join(key)}'"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import compress, takewhile
+from itertools import compress
 from typing import NamedTuple, Protocol
 
+from loaderd.index.listing import Listing
 from loaderd.index.overlap import batches
 from loaderd.index.patterns import ANY_DEPTH, Pattern, Segment, Wildcard
 from loaderd.protocol.declaration import Key
@@ -16,6 +16,7 @@ from loaderd.protocol.errors import DataError
 
 DEPTH_LIMIT = 32  # `**` takes anything deeper for a cycle of links
 BREADTH = 256  # nodes that are listed together. Going deeper after that many finds a cycle before it multiplies
+MANY = 32  # patterns, from which on it pays to list what each could find by its literal name
 
 
 class Children(NamedTuple):
@@ -27,6 +28,9 @@ class Children(NamedTuple):
 
 class Tree(Protocol):
     def children(self, parents: Sequence[Key]) -> list[Children]: ...
+
+    def lists(self, name: str) -> bool:
+        """Whether `children` gives this name wherever it leads to something."""
 
     def path(self, key: Key) -> str:
         """For messages."""
@@ -65,7 +69,7 @@ class _Trail(NamedTuple):
     values: tuple[str, ...]
     rest: Pattern
 
-    def next_wildcard(self) -> tuple[_Scope, tuple[Segment, ...]]:
+    def next_wildcard(self, leaves: bool) -> tuple[_Scope, tuple[Segment, ...]]:
         """Where the literal segments lead, and the segments from there on."""
         parent, segments = self.parent, self.rest.segments
         while segments and all(isinstance(token, str) for token in segments[0]):
@@ -73,7 +77,7 @@ class _Trail(NamedTuple):
         deep = segments[:1] == (ANY_DEPTH,)
         while segments[:1] == (ANY_DEPTH,):
             segments = segments[1:]
-        return _Scope(parent, deep, len(segments) == 1), segments
+        return _Scope(parent, deep, leaves and len(segments) == 1), segments
 
 
 class Walker:
@@ -81,16 +85,49 @@ class Walker:
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        # Sorted names and their parents, so that a literal prefix finds its matches by bisection.
-        self._listings: dict[_Scope, tuple[list[str], list[Key]]] = {}
+        self._listings: dict[_Scope, Listing[Key]] = {}
+        # For the start of many patterns: every name that could come next, with what the start matched to reach it.
+        self._junctions: dict[tuple[Pattern, bool], Listing[tuple[Key, tuple[str, ...]]]] = {}
 
     def walk(self, patterns: Iterable[Pattern]) -> Iterator[tuple[int, Matches]]:
         """Matches, each with the number of its pattern. A pattern has at least one segment."""
-        return self._follow(_Trail(number, (), (), pattern) for number, pattern in enumerate(patterns))
+        for batch in batches((_Trail(number, (), (), pattern) for number, pattern in enumerate(patterns)), BREADTH):
+            junction = _junction([trail.rest for trail in batch]) if len(batch) >= MANY or self._junctions else 0
+            yield from self._follow(self._shortcuts(batch, junction) if junction else batch)
 
-    def _follow(self, trails: Iterable[_Trail]) -> Iterator[tuple[int, Matches]]:
+    def _shortcuts(self, trails: list[_Trail], at: int) -> Iterator[_Trail]:
+        """For `*/{id}.npy` and a table of ids, list each folder once instead of trying each id in each folder."""
+        heads = [
+            (Pattern(trail.rest.segments[:at], trail.rest.splits), len(trail.rest.segments) == at + 1)
+            for trail in trails
+        ]
+        for leaves in (False, True):
+            self._list_junctions([head for head, own in dict.fromkeys(heads) if own == leaves], leaves)
+        for trail, (head, leaves) in zip(trails, heads, strict=True):
+            tail = Pattern(trail.rest.segments[at:], head.splits)
+            if not tail.segments or tail.segments[0] == ANY_DEPTH or not self._is_listed(tail.segments[0]):
+                yield trail
+                continue
+            for parent, values in dict.fromkeys(self._junctions[head, leaves].candidates(tail.segments[0])[1]):
+                yield _Trail(trail.number, parent, values, tail.filled(dict(zip(head.names, values, strict=True))))
+
+    def _is_listed(self, segment: Segment) -> bool:
+        name = Pattern((segment,), False).literal
+        return name is None or self._tree.lists(name[0])
+
+    def _list_junctions(self, heads: list[Pattern], leaves: bool) -> None:
+        heads = [head for head in heads if (head, leaves) not in self._junctions]
+        found: list[list[tuple[str, tuple[Key, tuple[str, ...]]]]] = [[] for _ in heads]
+        anything = [Pattern((*head.segments, (Wildcard(None),)), head.splits) for head in heads]
+        for number, matches in self._follow((_Trail(at, (), (), own) for at, own in enumerate(anything)), leaves):
+            found[number] += zip(matches.names, zip(matches.parents, matches.values, strict=True), strict=True)
+        for head, pairs in zip(heads, found, strict=True):
+            self._junctions[head, leaves] = Listing.of(pairs)
+
+    def _follow(self, trails: Iterable[_Trail], leaves: bool = True) -> Iterator[tuple[int, Matches]]:
+        """`leaves` says what the last segment matches."""
         for batch in batches(trails, BREADTH):
-            steps = [trail.next_wildcard() for trail in batch]
+            steps = [trail.next_wildcard(leaves) for trail in batch]
             self._list(scope for scope, segments in steps if segments)
             onward = []
             for trail, (scope, segments) in zip(batch, steps, strict=True):
@@ -98,20 +135,16 @@ class Walker:
                     yield trail.number, Matches([scope.parent[:-1]], [scope.parent[-1]], [trail.values], False)
                     continue
                 matches = self._match_below(scope, segments[0])
-                if not scope.leaves:
+                if len(segments) > 1:
                     onward.append(_branches(trail, segments, matches))
                 elif trail.values:
                     yield trail.number, matches._replace(values=[trail.values + more for more in matches.values])
                 else:
                     yield trail.number, matches
-            yield from self._follow(trail for branches in onward for trail in branches)
+            yield from self._follow((trail for branches in onward for trail in branches), leaves)
 
     def _match_below(self, scope: _Scope, segment: Segment) -> Matches:
-        names, parents = self._listings[scope]
-        prefix = "".join(map(str, takewhile(lambda token: isinstance(token, str), segment)))
-        first = bisect_left(names, prefix)
-        last = bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])
-        names, parents = names[first:last], parents[first:last]
+        names, parents = self._listings[scope].candidates(segment)
         greedy = _compile(segment, "")
         groups = [match and match.groups() for match in map(greedy.fullmatch, names)]
         fits = [found is not None for found in groups]
@@ -140,11 +173,10 @@ class Walker:
             found[scope].append((key, names))
         for scope, nodes in found.items():
             if scope.deep:
-                pairs = sorted((name, key) for key, names in nodes for name in names)
-                self._listings[scope] = [name for name, _ in pairs], [key for _, key in pairs]
+                self._listings[scope] = Listing.of((name, key) for key, names in nodes for name in names)
             else:
                 [(key, names)] = nodes
-                self._listings[scope] = sorted(names), [key] * len(names)
+                self._listings[scope] = Listing(sorted(names), [key] * len(names))
 
     def _visit(self, nodes: Iterable[tuple[_Scope, Key]], depth: int) -> Iterator[tuple[_Scope, Key, list[str]]]:
         """The names that each scope takes from its node, and from those below if it is deep."""
@@ -161,6 +193,16 @@ class Walker:
                 if scope.deep:
                     below += [(scope, (*key, name)) for name in children.branches]
             yield from self._visit(below, depth + 1)
+
+
+def _junction(patterns: Sequence[Pattern]) -> int:
+    """The first segment below a wildcard's in which the patterns differ, or 0."""
+    is_below_wildcard = False
+    for at, segments in enumerate(zip(*(pattern.segments for pattern in patterns), strict=False)):
+        if is_below_wildcard and len(set(segments)) > 1:
+            return at
+        is_below_wildcard |= any(isinstance(token, Wildcard) for token in segments[0])
+    return 0
 
 
 def _branches(trail: _Trail, segments: tuple[Segment, ...], matches: Matches) -> Iterator[_Trail]:
