@@ -14,7 +14,7 @@ from typing import Any, Literal
 from threadpoolctl import threadpool_limits
 
 
-@dataclass(frozen=True)
+@dataclass
 class UserCode:
     """Reaches workers by fork, never through the daemon."""
 
@@ -66,20 +66,28 @@ def limit_threads() -> None:
 
 
 def readable_files() -> dict[int, int]:
-    """The offset of each file that this process has open for reading only."""
-    offsets = {}
+    """The offset of each file that this process can read. Workers must not print over each other, so not its output."""
+    offsets, outputs = {}, list(_output_files())
     for fd in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
-            if stat.S_ISREG(os.fstat(fd).st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            status, access = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+            is_output = access != os.O_RDONLY and any(os.path.samestat(status, output) for output in outputs)
+            if stat.S_ISREG(status.st_mode) and access != os.O_WRONLY and not is_output:
                 offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
     return offsets
+
+
+def _output_files() -> Iterator[os.stat_result]:
+    for output in (1, 2, sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # closed, or no file at all
+            yield os.fstat(output if isinstance(output, int) else output.fileno())
 
 
 def reopen(offsets: dict[int, int]) -> None:
     """Forked processes share their files' offsets, so one's seek would corrupt another's read."""
     for fd, offset in offsets.items():
         with suppress(OSError):
-            own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_NOFOLLOW)
+            own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | os.O_TMPFILE))
             os.lseek(own, offset, os.SEEK_SET)
             os.dup2(own, fd, inheritable=False)
             os.close(own)
