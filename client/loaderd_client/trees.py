@@ -21,7 +21,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any, _within: tu
         mapped = ((key, item, map_tensors(function, item, (*_within, id(value)))) for key, item in items)
         return {key: new for key, old, new in mapped if new is not old}
 
-    if type(value) is PackedSequence:  # its sizes must stay on the CPU
+    if isinstance(value, PackedSequence):  # its sizes must stay on the CPU
         return value._replace(**changed(item for item in value._asdict().items() if item[0] != "batch_sizes"))
     if isinstance(value, tuple):
         if not (changes := changed(enumerate(value))):

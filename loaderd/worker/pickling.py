@@ -29,7 +29,7 @@ _CUDA_ADVICE = (
 @portable
 @dataclass(frozen=True)
 class Pickled:
-    """Only a loader with user code imports this module, so no other can be made to unpickle anything."""
+    """Receiving one runs nothing. A feed calls `load` only if its job has user code, and so a private daemon."""
 
     data: bytes
     arrays: list[Any]
@@ -83,7 +83,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, type) and not _is_importable(value):
             return _inherited_class, (id(value), value.__qualname__)
         if stacking.is_packed_sequence(value):
-            return _packed_sequence, (value.data, value.batch_sizes.tolist(), *value[2:])
+            return _packed_sequence, (type(value), value.data, value.batch_sizes.tolist(), *value[2:])
         if (placed := self._placed(value)) is None:
             return NotImplemented
         self.arrays.append(placed)
@@ -119,10 +119,9 @@ class _Call:
         return self._reduced
 
 
-def _packed_sequence(data: Any, batch_sizes: list[int], *indices: Any) -> Any:
+def _packed_sequence(kind: Any, data: Any, batch_sizes: list[int], *indices: Any) -> Any:
     """Its sizes must stay on the CPU, wherever the batch's tensors are moved."""
-    torch = sys.modules["torch"]
-    return torch.nn.utils.rnn.PackedSequence(data, torch.tensor(batch_sizes), *indices)
+    return kind._make((data, sys.modules["torch"].tensor(batch_sizes, device="cpu"), *indices))
 
 
 def _array(number: int) -> Any:

@@ -124,7 +124,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_packed_sequence(value: Any) -> bool:
-    return (rnn := sys.modules.get("torch.nn.utils.rnn")) is not None and type(value) is rnn.PackedSequence
+    return (rnn := sys.modules.get("torch.nn.utils.rnn")) is not None and isinstance(value, rnn.PackedSequence)
 
 
 def is_plain_tensor(value: Any) -> bool:
