@@ -37,6 +37,7 @@ SILENCE_LIMIT_S = 10.0  # a shared daemon that answers no ping for so long count
 PRIVATE_SILENCE_LIMIT_S = 120.0  # Python can take a minute to start from a cold network file system
 ATTACH_RETRY_S = 0.05
 PING_INTERVAL_S = 1.0
+_ADVICE = "Start one with 'loaderd serve', or leave out address= and LOADERD_ADDRESS to use a private one."
 _READABLE = int(zmq.POLLIN)
 _Expected = TypeVar("_Expected", bound=Message)
 
@@ -59,13 +60,16 @@ def patience(default_s: float) -> float:
 class Connection:
     """Belongs to the process that made it. No wait in it outlasts the daemon."""
 
-    def __init__(self, address: str | None, workers: int = 0, wait_s: float = 0) -> None:
-        """Wait so long for a daemon at `address`. Without an address, start a private one with so many workers."""
+    def __init__(self, address: str | None, workers: int = 0, wait_s: float = 0, advice: str = _ADVICE) -> None:
+        """Wait so long for a daemon at `address`, and give `advice` if none answers.
+
+        Without an address, start a private one with so many workers.
+        """
         self.pid = os.getpid()
         self._private: subprocess.Popen[bytes] | None = None
         self._control: zmq.Socket[bytes] | None = None
         with ExitStack() as self._resources:
-            endpoint, token = self._start(workers) if address is None else self._attach(address, wait_s)
+            endpoint, token = self._start(workers) if address is None else self._attach(address, wait_s, advice)
             context = self._resources.enter_context(zmq.Context())
             self._control = control = self._resources.enter_context(context.socket(zmq.DEALER))
             control.linger, control.identity, control.sndhwm = 0, token, 4 * SLOT_LIMIT
@@ -151,7 +155,7 @@ class Connection:
         self._silence_limit_s = PRIVATE_SILENCE_LIMIT_S
         return endpoint, self._greet("the private daemon")
 
-    def _attach(self, address: str, wait_s: float) -> tuple[str, bytes]:
+    def _attach(self, address: str, wait_s: float, advice: str) -> tuple[str, bytes]:
         deadline = time.monotonic() + wait_s
         while True:
             with ExitStack() as attempt, suppress(FileNotFoundError, BlockingIOError, ConnectionError, ConnectionLost):
@@ -162,10 +166,7 @@ class Connection:
                 self._resources.enter_context(attempt.pop_all())
                 return f"ipc://{path_through(folder, CONTROL_SOCKET)}", token
             if time.monotonic() > deadline:
-                raise DaemonError(
-                    f"no daemon answered at {address}{f' within {wait_s:g} s' * bool(wait_s)}. Start one with "
-                    "'loaderd serve', or leave out address= and LOADERD_ADDRESS to use a private one."
-                )
+                raise DaemonError(f"no daemon answered at {address}{f' within {wait_s:g} s' * bool(wait_s)}. {advice}")
             time.sleep(ATTACH_RETRY_S)
 
     def _connect(self, address: str, attempt: ExitStack) -> int:

@@ -12,6 +12,8 @@ from loaderd.protocol.errors import DaemonError
 from loaderd.protocol.messages import AskStatus, Status
 from loaderd_client.connection import Connection, ConnectionLost
 
+_ADVICE = "Check --address or LOADERD_ADDRESS, or start one with 'loaderd serve'."
+
 address_option = click.option(
     "--address", required=True, envvar="LOADERD_ADDRESS", show_envvar=True, help="The daemon's socket folder."
 )
@@ -33,7 +35,7 @@ def status(address: str, as_json: bool) -> None:
 
 def ask(address: str) -> dict[str, Any]:
     try:
-        with closing(Connection(address)) as connection:
+        with closing(Connection(address, advice=_ADVICE)) as connection:
             connection.tell(AskStatus())
             return connection.expect(Status).report
     except ConnectionLost:

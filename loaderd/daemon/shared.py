@@ -38,7 +38,7 @@ class Doors:
 
 
 def serve(doors: Doors, config: Config) -> int:
-    """Run until SIGTERM or SIGINT. Returns the exit status."""
+    """Run until SIGTERM, SIGINT or SIGHUP. Returns the exit status."""
     allow_many_files()
     with ExitStack() as stack:
         return uvloop.run(_run(_claim(doors, stack), doors, config))
@@ -86,6 +86,8 @@ async def _run(folder: int, doors: Doors, config: Config) -> int:
         daemon = stack.enter_context(closing(Daemon(config, f"ipc://{path_through(folder, CONTROL_SOCKET)}")))
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, daemon.stop)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            loop.add_signal_handler(signal.SIGHUP, daemon.stop)
         while not daemon.is_staffed:  # whoever finds the socket may take the daemon to be in working order
             if daemon.finished.done():
                 return daemon.finished.result()

@@ -257,8 +257,23 @@ def test_without_a_daemon_the_wait_is_bounded(tmp_path, monkeypatch, has_stale_s
             stale.bind(ATTACH_SOCKET)
     with pytest.raises(ld.DaemonError, match=f"no daemon answered at {tmp_path} within 0.1 s"):
         ld.Loader(numbered(tmp_path, 4), address=tmp_path, **NUMPY)
-    result = run("status", "--address", tmp_path)
-    assert result.exit_code == 1 and str(tmp_path) in result.output
+    for command in ("status", "top"):
+        result = run(command, "--address", tmp_path)
+        assert result.exit_code == 1 and str(tmp_path) in result.output
+        assert "--address" in result.output and "private" not in result.output
+
+
+@pytest.mark.parametrize("is_under_nohup", [False, True])
+def test_a_hangup_stops_the_daemon_cleanly_unless_it_is_ignored(tmp_path, is_under_nohup):
+    program = with_patch(
+        f"import signal; signal.signal(signal.SIGHUP, signal.SIG_{'IGN' if is_under_nohup else 'DFL'})"
+    )
+    with Served(tmp_path / "daemon", tmp_path, "--workers", "1", program=program) as daemon:
+        daemon.process.send_signal(signal.SIGHUP)
+        if is_under_nohup:
+            assert daemon.status()["workers"] and daemon.status()["workers"]
+        else:
+            assert daemon.process.wait() == 0 and not os.listdir(daemon.address)
 
 
 def test_a_version_mismatch_names_both(served, tmp_path, monkeypatch):
