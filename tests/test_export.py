@@ -43,6 +43,10 @@ def local(data, batch_size=4, **keywords):
     return ld.Loader(data, batch_size, num_workers=0, **keywords)
 
 
+def unchanged(batch):
+    return batch
+
+
 def failing_at(call, error=Crash):
     calls = iter(range(10**6))
 
@@ -290,7 +294,7 @@ def test_user_code_continues(out, make):
         with make() as loader:
             interrupted(loader, out, call)
     with make() as loader, make() as reference:
-        ld.export(loader, out)
+        ld.export(loader, out, unchanged)
         assert written(out) == numbers_in(reference)
     assert sorted(written(out)) == list(range(18))
 
@@ -300,14 +304,14 @@ def test_a_sampler_continues_in_the_epoch_that_it_was_given(out):
     first.set_epoch(5)
     expected = list(first)
     interrupted(local(rows(18), sampler=first), out, 2)
-    ld.export(local(rows(18), sampler=second), out)
+    ld.export(local(rows(18), sampler=second), out, unchanged)
     assert written(out) == expected
 
 
 def test_a_sampler_that_draws_anew_is_refused(out):
     interrupted(local(rows(18), sampler=range(18)), out, 2)
     with pytest.raises(ValueError, match="drew other indices"):
-        ld.export(local(rows(18), sampler=[*range(7), 8, 7, *range(9, 18)]), out)
+        ld.export(local(rows(18), sampler=[*range(7), 8, 7, *range(9, 18)]), out, unchanged)
 
 
 def test_a_loader_that_was_peeked_at_exports_a_whole_epoch(tmp_path, out):
@@ -335,16 +339,16 @@ def test_each_rank_exports_its_share_to_its_own_folder(tmp_path):
     for rank in (0, 1):
         loader = local(data, 2, shuffle=True, rank=rank, world_size=2, equal_steps=False)
         interrupted(loader, tmp_path / str(rank), 1)
-        ld.export(loader, tmp_path / str(rank))
+        ld.export(loader, tmp_path / str(rank), unchanged)
     assert sorted(written(tmp_path / "0") + written(tmp_path / "1")) == list(range(11))
     with pytest.raises(ValueError, match="rank was 0 of 2"):
-        ld.export(loader, tmp_path / "0")
+        ld.export(loader, tmp_path / "0", unchanged)
 
 
 @pytest.mark.parametrize("finished", [False, True])
 def test_other_settings_are_refused(tmp_path, out, finished):
     data = numbered(tmp_path, 12)
-    ld.export(local(data), out) if finished else interrupted(local(data), out, 1)
+    ld.export(local(data), out, unchanged) if finished else interrupted(local(data), out, 1)
     cast = ld.dataset(x=ld.npy("x_{n}.npy", dtype="int8").rows(), y=ld.npy("y_{n}.npy").rows(), root=tmp_path)
     before = {file: file.read_bytes() for file in out.iterdir()}
     for loader in (
@@ -358,13 +362,22 @@ def test_other_settings_are_refused(tmp_path, out, finished):
         local(cast),
     ):
         with pytest.raises(ld.LoaderError, match="other settings"):
-            ld.export(loader, out)
+            ld.export(loader, out, unchanged)
     assert {file: file.read_bytes() for file in out.iterdir()} == before
+
+
+def test_a_batch_fn_cannot_be_added_or_removed(tmp_path):
+    interrupted(local(rows(12)), tmp_path / "with", 1)
+    with pytest.raises(ld.LoaderError, match="batch_fn was given"):
+        ld.export(local(rows(12)), tmp_path / "with")
+    ld.export(local(rows(12)), tmp_path / "without")
+    with pytest.raises(ld.LoaderError, match="batch_fn was None"):
+        ld.export(local(rows(12)), tmp_path / "without", unchanged)
 
 
 def test_a_finished_export_is_left_alone(tmp_path, out, caplog):
     loader = local(numbered(tmp_path, 9))
-    ld.export(loader, out)
+    ld.export(loader, out, unchanged)
     ld.export(loader, out, failing_at(0))
     assert written(out) == list(range(9))
     assert "already a finished export" in caplog.text
@@ -401,7 +414,7 @@ def test_a_slow_model_is_committed_by_time(tmp_path, out, monkeypatch):
 def test_progress_starts_where_it_stopped(tmp_path, out, capsys):
     interrupted(local(numbered(tmp_path, 20)), out, 2)
     capsys.readouterr()
-    ld.export(local(numbered(tmp_path, 20)), out)
+    ld.export(local(numbered(tmp_path, 20)), out, unchanged)
     shown = capsys.readouterr().err
     assert "2/5" in shown and "5/5" in shown and "0/5" not in shown
 
@@ -525,7 +538,7 @@ def test_a_full_disk_is_a_clear_error_and_can_be_continued(tmp_path, out):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert raised.value.errno == errno.EFBIG
     assert sorted(os.listdir(out)) == before
-    ld.export(loader, out)
+    ld.export(loader, out, unchanged)
     assert written(out) == list(range(100))
 
 
@@ -619,3 +632,12 @@ def test_a_damaged_folder_is_an_error(out, damage):
     damage(out)
     with pytest.raises(ld.DataError):
         list(ld.exported(out))
+
+
+@pytest.mark.parametrize("lost", ["y-000001.npy", "*-000000.npy"])
+def test_a_lost_shard_is_named_with_its_remedy(out, lost):
+    version_1(out)
+    for file in out.glob(lost):
+        file.unlink()
+    with pytest.raises(ld.DataError, match=f"{lost.lstrip('*')}.*export again"):
+        len(ld.exported(out))

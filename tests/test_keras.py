@@ -204,6 +204,8 @@ def test_a_loop_of_ones_own_gets_new_orders(dataset, feed):
         ({"device": "cpu"}, TypeError, "device"),
         ({"framework": "torch"}, TypeError, "framework"),
         ({"output": ("x", "x", "y", "y")}, ValueError, "nest the inputs"),
+        ({"workers": 2}, TypeError, "num_workers="),
+        ({"on_error": "skip", "equal_steps": False}, ValueError, "every batch"),
         ({"steps": 0}, ValueError, "steps"),
         ({"steps": STEPS + 1}, ValueError, "only 6 batches"),
         ({"rank": 0, "world_size": 8, "drop_last": True}, ValueError, "no batches"),

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import BatchSampler, DistributedSampler
 
 import loaderd as ld
 from support import numbered, numbers_in
@@ -52,6 +54,38 @@ def test_skipped_samples_cost_no_rank_a_step(shuffle):
     assert {number for share in shares for batch in share for number in batch.tolist()} == set(range(0, 21, 2))
 
 
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("sampler", [None, range(21)])
+def test_without_equal_steps_nothing_is_substituted(num_workers, sampler):
+    keywords = {"sampler": sampler, "num_workers": num_workers, "on_error": "skip", "equal_steps": False}
+    with ld.Loader(OddOnesFail(), **keywords) as loader:
+        steps = [(batch.item(), loader.state_dict()["cursor"]) for batch in loader]
+    assert steps == [(number, (number + 1) % 21) for number in range(0, 21, 2)]
+
+
+def test_the_position_moves_past_a_dropped_batch():
+    keywords = {"num_workers": 0, "on_error": "skip", "equal_steps": False}
+    with ld.Loader(OddOnesFail(), collate_fn=lambda samples: 1 / (samples[0] - 2), **keywords) as loader:
+        with pytest.raises(ZeroDivisionError):
+            list(loader)
+        assert loader.state_dict()["cursor"] == 2
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_sampler_that_does_not_shard_is_warned_of(is_batched):
+    def make(sampler, world_size):
+        chooser = {"batch_sampler": BatchSampler(sampler, 2, False)} if is_batched else {"sampler": sampler}
+        ld.Loader(range(6), rank=0, world_size=world_size, num_workers=0, **chooser)
+
+    with pytest.warns(UserWarning, match="never divided among ranks") as warned:
+        make(range(6), 2)
+    assert warned[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        make(DistributedSampler(range(6), 2, 0), 2)
+        make(range(6), 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*never divided among ranks")
 def test_a_run_of_several_ranks_must_say_how_to_divide(monkeypatch):
     built_early = ld.Loader(range(6), 6, num_workers=0)
     with pytest.raises(ValueError, match="RANK and WORLD_SIZE"):

@@ -150,6 +150,67 @@ def test_samplers_resume_from_every_position(is_batched, told):
     assert_resumes_from_everywhere(make, {"loader": ld.Loader.set_epoch, "sampler": tell_sampler, "nobody": None}[told])
 
 
+def sharded(count=60, replicas=2, rank=0, **keywords):
+    return DistributedSampler(range(count), replicas, rank, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "before", "after"),
+    [
+        ("sampler", sharded(), sharded(replicas=3)),
+        ("sampler", sharded(), sharded(seed=1)),
+        ("sampler", range(0, 60, 2), range(0, 60, 3)),
+        ("batch_sampler", BatchSampler(range(60), 20, False), BatchSampler(range(60), 25, False)),
+        ("batch_sampler", BatchSampler(sharded(), 12, False), BatchSampler(sharded(replicas=3), 8, False)),
+        ("batch_sampler", [[0, 1], [2, 3], [4, 5]], [[0, 1, 2], [3, 4, 5]]),
+    ],
+)
+def test_another_sampler_is_refused_inside_an_epoch_only(keyword, before, after):
+    first, second = (ld.Loader(range(60), num_workers=0, **{keyword: sampler}) for sampler in (before, after))
+    first.set_epoch(3)
+    (_, inside), *_, (_, at_the_end) = run_to(first, 4)
+    untouched = saved(second)
+    with pytest.raises(ValueError, match="another sampler"):
+        second.load_state_dict(inside)
+    assert saved(second) == untouched
+    second.load_state_dict(at_the_end)
+    assert len(list(second)) == len(second)
+
+
+class VaryingSampler:
+    """Its length differs between ranks, and between epochs."""
+
+    num_replicas, epoch = 2, 0
+
+    def __init__(self, rank):
+        self.rank = rank
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return len(list(self.__iter__()))
+
+    def __iter__(self):
+        return (index for index in range(self.rank, 7 + 10 * self.epoch, 2))
+
+
+def test_one_ranks_state_does_for_a_sampler_whose_length_varies():
+    first, second = (ld.Loader(range(60), 3, sampler=VaryingSampler(rank), num_workers=0) for rank in (0, 1))
+    first.set_epoch(1)
+    next(iter(first))
+    second.load_state_dict(saved(first))
+    assert [batch.tolist() for batch in second] == [[7, 9, 11], [13, 15]]
+
+
+def test_a_peek_before_loading_a_state_is_harmless():
+    with ld.Loader(range(12), 4, True, num_workers=0) as loader:
+        steps = run_to(loader, 2)
+        next(iter(loader))
+        loader.load_state_dict(steps[0][1])
+        assert run_to(loader, 2) == steps[1:]
+
+
 def test_a_sampler_that_cannot_be_resumed_is_warned_of():
     with ld.Loader(range(8), 2, sampler=RandomSampler(range(8)), num_workers=0) as loader:
         next(iter(loader))
@@ -179,13 +240,15 @@ def test_a_state_refuses_another_dataset_or_order(tmp_path):
     state = saved(ld.Loader(data.subset(range(10)), 4, True, num_workers=0))
     for other, shuffle, message in (
         (data, True, "another dataset"),
-        (data.subset(range(10, 20)), True, "another dataset"),
+        (data.subset(range(10, 20)), True, "another dataset with as many samples"),
         (range(10), True, "another dataset"),
         (data.subset(range(10)), "blocks", "order"),
     ):
         with pytest.raises(ValueError, match=message):
             ld.Loader(other, 4, shuffle, num_workers=0).load_state_dict(state)
     ld.Loader(numbered(tmp_path / "moved", 20).subset(range(10)), 4, True, num_workers=0).load_state_dict(state)
+    with pytest.raises(ValueError, match="another dataset: noisy_numbers, not Uneven\\.$"):
+        ld.Loader(Uneven(), 2, num_workers=0).load_state_dict(saved(ld.Loader(noisy_numbers, 2, num_workers=0)))
     with pytest.raises(ValueError, match="batches of 2"):
         ld.Loader(noisy_numbers, 3, num_workers=0).load_state_dict(saved(ld.Loader(noisy_numbers, 2, num_workers=0)))
 

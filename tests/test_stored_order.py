@@ -12,6 +12,7 @@ from support import numbered, numbers_in
 
 HERE = {"num_workers": 0, "framework": "numpy"}
 STATE = {"version": 1, "dataset": "9bfa9d5d0e30f4ab5e5aaa54", "samples": 3001, "seed": 5, "epoch": 2, "cursor": 400}
+STATE |= {"sampler": "", "sampler_length": 0, "sampler_epoch": 2}
 
 
 @pytest.mark.parametrize(
@@ -39,13 +40,13 @@ def test_the_shuffles(order, first, checksum):
 )
 def test_a_state_of_version_1(tmp_path, shuffle, order, batch):
     with ld.Loader(numbered(tmp_path, 3001), 4, shuffle, **HERE) as loader:
-        loader.load_state_dict(STATE | order | {"sampler_epoch": 2})
+        loader.load_state_dict(STATE | order)
         assert numbers_in([next(iter(loader))]) == batch
 
 
 def test_a_state_outranks_this_releases_choice_of_blocks(tmp_path):
     with ld.Loader(numbered(tmp_path, 3001), 4, "blocks", **HERE) as loader:
-        loader.load_state_dict(STATE | {"order": "blocks", "block_length": 5, "lane_blocks": 2, "sampler_epoch": 2})
+        loader.load_state_dict(STATE | {"order": "blocks", "block_length": 5, "lane_blocks": 2})
         assert numbers_in(loader) == samples_at(Order(3001, 5, True, 5, 2), 2, np.arange(400, 3001)).tolist()
 
 

@@ -13,7 +13,7 @@ from loaderd_client.delivery import Delivery
 from loaderd_client.feed import Feed, Job
 from loaderd_client.plans import Dealing, Plan
 from loaderd_client.ring import Step
-from loaderd_client.state import State
+from loaderd_client.state import State, StateError
 from loaderd_client.stats import Recorder, Stats
 
 # Nothing tells how large a map-style dataset's samples are, so its blocks have a fixed length.
@@ -40,7 +40,8 @@ class Course:
         self.job, self.plan, self.shuffle, self.recorder = job, plan, shuffle, Recorder()
         self._dataset, self._seed, self._make_delivery = dataset, seed, make_delivery
         self._saved_blocks: tuple[int, int] | None = None  # a loaded state's, which outrank this release's choice
-        self._position = self._next_start = Position(0, 0)
+        self._next_start = Position(0, 0)
+        self._position: tuple[int, int] = self._next_start
         self._leading_pass: weakref.ref[object] | None = None  # the latest to begin; only it moves the position
         self._is_closed = False
         self._feed: Feed | None = None
@@ -53,6 +54,10 @@ class Course:
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process starts a daemon of its own."""
         return vars(self) | dict.fromkeys(("_feed", "_close_feed", "_leading_pass"))
+
+    @property
+    def next_epoch(self) -> int:
+        return self._next_start.epoch
 
     def open_feed(self) -> Feed:
         if self._is_closed:
@@ -89,13 +94,13 @@ class Course:
 
     def begin_pass(self, begun: object) -> Position:
         self.open_feed().end_pass()
-        self._position, self._next_start = self._next_start, Position(self._next_start.epoch + 1, 0)
-        self._leading_pass = weakref.ref(begun)
-        return self._position
+        self._position = start = self._next_start
+        self._next_start, self._leading_pass = Position(start.epoch + 1, 0), weakref.ref(begun)
+        return start
 
-    def reached(self, by: object, epoch: int, cursor: int) -> None:
+    def reached(self, by: object, position: tuple[int, int]) -> None:
         if self._leading_pass and self._leading_pass() is by:
-            self._position = Position(epoch, cursor)
+            self._position = position
 
     def steps_after(self, epoch: int) -> Iterator[Step]:
         """Declared data is read on into later epochs. User code and samplers may be changed before those begin."""
@@ -113,6 +118,7 @@ class Course:
 
     def state(self) -> State:
         order, summary = self.order(), (self._feed or self.open_feed()).summary
+        (epoch, cursor), sampler = self._position, self.plan.sampler_form()
         return State(
             summary.fingerprint if summary else getattr(self._dataset, "__name__", type(self._dataset).__name__),
             order.size,
@@ -120,12 +126,21 @@ class Course:
             order.seed,
             order.block_length,
             order.lane_blocks,
-            *self._position,
-            self.plan.sampler_epoch(self._position.epoch),
+            epoch,
+            cursor,
+            self.plan.sampler_epoch(epoch),
+            sampler.settings,
+            sampler.length,
         )
 
     def restore(self, saved: Mapping[str, Any]) -> State:
-        state = self.state().continued_from(saved)
+        state = (before := self.state()).continued_from(saved)
+        self.plan.set_sampler_epoch(state.sampler_epoch)  # a sampler's length may depend on it
+        try:
+            state.check_sampler(self.plan.sampler_form())
+        except StateError:
+            self.plan.set_sampler_epoch(before.sampler_epoch)
+            raise
         self._seed, self._saved_blocks = state.seed, (state.block_length, state.lane_blocks)
         self._start_at(Position(state.epoch, state.cursor))
         return state

@@ -17,6 +17,12 @@ def keras(dataset: Any, batch_size: int, *, output: Any, steps: int | None = Non
     """
     for name in keywords.keys() & {"device", "framework"}:
         raise TypeError(f"ld.keras takes no {name}=: Keras moves and converts batches itself")
+    for name in keywords.keys() & {"workers", "use_multiprocessing", "max_queue_size"}:
+        raise TypeError(
+            f"ld.keras takes no {name}=: it has worker processes of its own, and num_workers= sets how many"
+        )
+    if keywords.get("on_error") == "skip" and not keywords.get("equal_steps", True):
+        raise ValueError("Keras needs every batch of an epoch, so on_error='skip' cannot go with equal_steps=False")
     if isinstance(output, tuple | list) and len(output) > 3:
         raise ValueError("output must be inputs, (inputs, targets) or (inputs, targets, weights); nest the inputs")
     require("keras", extra="keras")

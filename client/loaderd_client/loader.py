@@ -13,6 +13,7 @@ from loaderd_client import options
 from loaderd_client.checks import one_of, whole
 from loaderd_client.course import Course
 from loaderd_client.feed import Job
+from loaderd_client.own_sampler import EpochSetter, OwnSampler
 from loaderd_client.passes import Pass
 from loaderd_client.plans import Dealing, Plan, Sampling, Share, Streaming
 from loaderd_client.stats import Stats
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 
 DECLARED_PREFETCH = 3  # for each worker: one batch being filled, one asked of the disk, one on its way
 USER_CODE_PREFETCH = 2
+_FIXED = frozenset(
+    {"dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "collate_fn", "num_workers"}
+    | {"pin_memory", "generator", "timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context"}
+)
 
 
 class Loader:
@@ -78,26 +83,39 @@ class Loader:
         self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
         self.batch_size, self.drop_last = batch_size if batch_sampler is None else None, bool(drop_last)
         self.num_workers = workers = options.choose_workers(num_workers, kind)
+        self.pin_memory, self.generator, self.timeout = pin_memory, generator, _checked_timeout(timeout)
+        self.prefetch_factor, self.persistent_workers = _choose_prefetch(prefetch_factor, kind), persistent_workers
+        self.multiprocessing_context, self.worker_init_fn = multiprocessing_context, worker_init_fn
         self._sampler = sampler
 
         shards_itself = sampler is not None or batch_sampler is not None or kind == "iterable"
         ranks = options.choose_ranks(distributed, rank, world_size, shards_itself=shards_itself)
         self._assumes_one_rank = ranks is None and distributed is None and not shards_itself
         place = ranks or (options.ranks_of_run() if shards_itself else None) or (0, 1)
-        share = Share(_checked_batch_size(batch_size), self.drop_last, *place, bool(equal_steps))
+        self._share = share = Share(_checked_batch_size(batch_size), self.drop_last, *place, bool(equal_steps))
         plan = self._choose_plan(kind, share)
+        if ranks and share.world_size > 1 and isinstance(plan, Sampling) and not plan.shards():
+            warnings.warn(
+                "a sampler is never divided among ranks, and this one has no num_replicas, so every rank may get the "
+                "same samples. Use a DistributedSampler, or shuffle= in place of the sampler. If it does shard, give "
+                "it a num_replicas attribute.",
+                stacklevel=2,
+            )
         seed = options.choose_seed(seed, generator, is_distributed=ranks is not None)
 
         code = self._user_code(kind, transform, worker_init_fn, share.rank, ranks)
         skip_errors = one_of("on_error", on_error, ("raise", "skip")) == "skip"
+        # An iterable has no length to keep, so only other ranks need its steps.
+        substitutes = skip_errors and share.equal_steps and (share.world_size > 1 or not isinstance(plan, Streaming))
+        max_growth = options.choose_growth(max_worker_growth, workers)
         job = Job(
             declaration=dataset._declaration if kind == "declared" else None,
             code=code,
-            settings=Settings(output, pad, is_batched, skip_errors, options.choose_growth(max_worker_growth, workers)),
+            settings=Settings(output, pad, is_batched, skip_errors, max_growth, substitutes),
             batch_size=share.batch_size,
             workers=workers,
-            prefetch=_choose_prefetch(prefetch_factor, kind),
-            timeout_s=_checked_timeout(timeout),
+            prefetch=self.prefetch_factor,
+            timeout_s=self.timeout,
             address=options.choose_address(address, has_code=code is not None, workers=workers),
             cache_bytes=options.choose_cache(cache),
             in_blocks=shuffle == "blocks",
@@ -106,6 +124,17 @@ class Loader:
         )
         make_delivery = partial(options.choose_delivery, framework, device, pin_memory)
         self._course = Course(dataset, job, plan, shuffle or False, seed, make_delivery)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigning one of DataLoader's attributes either takes effect or is an error."""
+        if "_course" in vars(self):
+            if name in _FIXED:
+                if value is getattr(self, name):
+                    return
+                raise ValueError(f"a Loader's {name} cannot be changed once it is made. Make a new Loader.")
+            if name == "worker_init_fn" and self._course.job.code:  # Lightning assigns it
+                self._course.job.code.worker_init_fn = value
+        super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:
         if self._assumes_one_rank:  # Lightning, for one, starts its ranks after the script has built its loaders
@@ -124,8 +153,13 @@ class Loader:
 
     @property
     def sampler(self) -> Any:
-        """The user's sampler; otherwise an object with `set_epoch`, which training loops call on it."""
-        return _EpochSetter(self) if self._sampler is None else self._sampler
+        """The user's sampler, or else a view of the loader's own order."""
+        if self._sampler is not None:
+            return self._sampler
+        if isinstance(self._course.plan, Streaming):
+            return EpochSetter(self.set_epoch)
+        share = self._share if self.batch_sampler is None else Share(1, False, 0, 1, True)  # as under DataLoader
+        return OwnSampler(self.set_epoch, self._course, share)
 
     def set_epoch(self, epoch: int, *, skip_batches: int | None = None) -> None:
         """The epoch of the next pass. A loaded position in that very epoch is kept.
@@ -146,7 +180,6 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass finishes the saved epoch, with the saved seed."""
         saved, plan = self._course.restore(state), self._course.plan
-        plan.set_sampler_epoch(saved.sampler_epoch)
         if saved.cursor and isinstance(plan, Sampling) and plan.draws_anew():
             warnings.warn(
                 "the sampler draws a new order each time, so the rest of this epoch may repeat or miss samples. "
@@ -184,11 +217,6 @@ class Loader:
             options.warn_of_stored_generators(self.dataset, transform)
         shard = options.generator_keywords(self.dataset, ranks) if kind == "generator" else {}
         return UserCode(kind, self.dataset, *callables, self.num_workers, rank, shard, self.drop_last)
-
-
-class _EpochSetter:
-    def __init__(self, loader: Loader) -> None:
-        self.set_epoch = loader.set_epoch
 
 
 def _checked_batch_size(batch_size: int | None) -> int:

@@ -6,12 +6,17 @@ import operator
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count, cycle, islice
+from itertools import count, islice
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from loaderd.protocol.job import Order, Request
 from loaderd_client.ring import Step
+
+_REPLICA_COUNTS = "num_replicas", "world_size", "num_processes"  # what samplers that shard call theirs
+_WRAPPED_SAMPLERS = 4  # followed from the outermost
 
 
 class Move(NamedTuple):
@@ -28,6 +33,14 @@ class Share:
     rank: int
     world_size: int
     equal_steps: bool
+
+
+class SamplerForm(NamedTuple):
+    """What can be seen of how a sampler draws, without drawing from it. Every rank's state must do for all."""
+
+    settings: str = ""
+    length: int = 0  # in its current epoch; 0 if it has none
+    is_shared_out: bool = False  # then another rank's may be longer by one
 
 
 class Plan(ABC):
@@ -53,6 +66,9 @@ class Plan(ABC):
     def set_sampler_epoch(self, epoch: int) -> None:
         return
 
+    def sampler_form(self) -> SamplerForm:
+        return SamplerForm()
+
 
 @dataclass(frozen=True)
 class Dealing(Plan):
@@ -62,7 +78,7 @@ class Dealing(Plan):
 
     def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
         size, world = self.share.batch_size, self.share.world_size
-        own = self._positions(order.size, cursor)
+        own = self.positions(order.size, cursor)
         for first in range(0, len(own), size):
             batch = own[first : first + size]
             yield Move(Step(Request(order, epoch, batch.start, batch[-1] + 1, world)), cursor + (first + size) * world)
@@ -74,9 +90,9 @@ class Dealing(Plan):
         return "blocks" if shuffle == "blocks" else "shuffle" if shuffle else "sequential"
 
     def length(self, order: Order) -> int:
-        return -(-len(self._positions(order.size, 0)) // self.share.batch_size)
+        return -(-len(self.positions(order.size, 0)) // self.share.batch_size)
 
-    def _positions(self, total: int, cursor: int) -> range:
+    def positions(self, total: int, cursor: int) -> range:
         share, left = self.share, max(0, total - cursor)
         if not share.equal_steps:
             own = len(range(share.rank, left, share.world_size))
@@ -128,6 +144,19 @@ class Sampling(Plan):
             if set_epoch := getattr(sampler, "set_epoch", None):
                 set_epoch(epoch)
 
+    def sampler_form(self) -> SamplerForm:
+        found = []
+        for sampler in self._nested_samplers():
+            names = ["batch_size", *_REPLICA_COUNTS, *(("seed", "shuffle") if hasattr(sampler, "num_replicas") else ())]
+            found += [f"{name}={v}" for name in names if isinstance(v := getattr(sampler, name, None), Integral)]
+        length = 0
+        with suppress(TypeError, NotImplementedError):
+            length = len(self.sampler)  # type: ignore[arg-type]
+        return SamplerForm(", ".join(found), length, self.shards() or self.share.world_size > 1)
+
+    def shards(self) -> bool:
+        return any(hasattr(sampler, name) for sampler in self._nested_samplers() for name in _REPLICA_COUNTS)
+
     def draws_anew(self) -> bool:
         """Whether it is like torch's random samplers, whose order no saved epoch can bring back."""
         return any(hasattr(sampler, "generator") and not hasattr(sampler, "set_epoch") for sampler in self._samplers())
@@ -135,6 +164,12 @@ class Sampling(Plan):
     def _samplers(self) -> tuple[Any, Any]:
         """A batch sampler usually wraps another."""
         return self.sampler, getattr(self.sampler, "sampler", None) if self.is_batched else None
+
+    def _nested_samplers(self) -> list[Any]:
+        nested: list[Any] = [self.sampler]
+        while len(nested) <= _WRAPPED_SAMPLERS and (inner := getattr(nested[-1], "sampler", None)) is not None:
+            nested.append(inner)
+        return nested
 
     def _batches(self, cursor: int) -> Iterator[list[Any]]:
         if self.is_batched:
@@ -156,7 +191,7 @@ class Sampling(Plan):
 
 @dataclass(frozen=True)
 class Streaming(Plan):
-    """Workers take turns until each has run out. The cursor counts batches, and resuming replays them."""
+    """Workers take turns until each has run out. The cursor counts turns; see `StreamRoute` for a saved one."""
 
     share: Share
     workers: int
@@ -164,12 +199,12 @@ class Streaming(Plan):
 
     def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
         size = self.share.batch_size
-        for turn, worker in zip(count(), cycle(range(self.workers))):
+        for turn in count(cursor):
             if len(exhausted) == self.workers:
                 return
-            if worker not in exhausted:
+            if (worker := turn % self.workers) not in exhausted:
                 start = turn // self.workers * size
-                yield Move(Step(Request(order, epoch, start, start + size, 1), worker), -1)
+                yield Move(Step(Request(order, epoch, start, start + size, 1), worker), turn + 1)
 
     def cursor_after(self, batches: int) -> int:
         return batches

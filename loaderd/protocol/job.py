@@ -22,6 +22,7 @@ class Settings:
     batched: bool = True
     skip_errors: bool = False
     max_growth: int | None = None  # bytes by which a worker that runs user code may grow
+    substitutes: bool = False  # a batch whose samples were all skipped is replaced, and not dropped
 
 
 @portable

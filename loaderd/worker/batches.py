@@ -14,7 +14,8 @@ from loaderd.worker.means import Means
 from loaderd.worker.samples import Announce, Gatherer
 from loaderd.worker.seeding import Seeder, Stage, StreamSeeder, seed_all, seed_at, worker_seed
 from loaderd.worker.sinks import Sink
-from loaderd.worker.supplies import Declared, Mapped, Plan, Streamed, Supply, name_batch
+from loaderd.worker.streams import Streamed
+from loaderd.worker.supplies import Declared, Mapped, Plan, Supply, name_batch
 from loaderd.worker.user_code import UserCode, explain
 
 
@@ -41,7 +42,8 @@ class BatchMaker:
             self.supply = Streamed(code, worker)
         else:
             self.supply = Mapped(code.dataset, self._seeder, batched=settings.batched)
-        self._gatherer = Gatherer(self.supply, transform, self._seeder if code else None, self._skippable)
+        seeder = self._seeder if code else None
+        self._gatherer = Gatherer(self.supply, transform, seeder, self._skippable, substitutes=settings.substitutes)
 
     def make(self, plan: Plan, sink: Sink, announce: Announce | None = None) -> tuple[Any, Report]:
         """With `announce`, samples are read one by one, so that a crash can be traced to one."""

@@ -23,9 +23,12 @@ class Gatherer:
         transform: Callable[[Any], Any] | None,
         seeder: Seeder | None,
         skippable: tuple[type[Exception], ...],
+        *,
+        substitutes: bool,
     ) -> None:
         """Without user code there is no `seeder`."""
         self._supply, self._transform, self._seeder, self._skippable = supply, transform, seeder, skippable
+        self._substitutes = substitutes and not supply.is_stream
 
     def gather(self, plan: Plan, announce: Announce | None) -> tuple[list[Any], Sequence[Any]]:
         """The indices that are left after skipping, and their samples. `announce` precedes each step."""
@@ -35,7 +38,7 @@ class Gatherer:
             return plan.indices, read
         indices, samples = self._one_by_one(plan, read, announce)
         # A sampler may have left samples out on purpose, so only its loader can choose a substitute.
-        if indices or self._supply.is_stream or plan.request.indices is not None:
+        if indices or not self._substitutes or plan.request.indices is not None:
             return indices, samples
         return self._substitute(plan, announce)
 

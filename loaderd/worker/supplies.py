@@ -1,12 +1,11 @@
-"""The three places that samples come from: a declared dataset, a map-style one, and an iterable."""
+"""Where samples come from: a declared dataset or a map-style one. Iterables are in `streams`."""
 
 from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -19,9 +18,9 @@ from loaderd.worker.means import Means
 from loaderd.worker.meter import Meter
 from loaderd.worker.positions import Positions
 from loaderd.worker.reader import DatasetReader, Located
-from loaderd.worker.seeding import Seeder, Stage, seed_all, seed_at, worker_seed
+from loaderd.worker.seeding import Seeder, Stage, seed_at
 from loaderd.worker.sinks import PrivateSink, Sink, Stacked
-from loaderd.worker.user_code import UserCode, explain
+from loaderd.worker.user_code import explain
 
 
 @dataclass
@@ -136,62 +135,6 @@ class Mapped(Supply):
     def reader(self, plan: Plan) -> Callable[[Any], Any]:
         read: Callable[[Any], Any] = self._dataset.__getitem__
         return read
-
-
-class Streamed(Supply):
-    """A request's positions count this worker's own samples."""
-
-    is_stream = True
-
-    def __init__(self, code: UserCode, worker: int | None) -> None:
-        self._code, self._worker = code, worker or 0
-        self._is_seeded = worker is not None  # a worker's start does it, and worker_init_fn may then seed anew
-        self._stream: Iterator[Any] = iter(())
-        self._epoch: tuple[int, int] | None = None
-        self._drawn = 0
-
-    def plan(self, request: Request, *, read_ahead: bool) -> Plan:
-        return Plan(request, list(request.positions))
-
-    def together(self, plan: Plan) -> Sequence[Any]:
-        """Shortens the plan to the samples that there are."""
-        try:
-            samples = self._draw(plan.request)
-        except Exception as error:
-            failed, self._drawn = self._drawn, plan.request.stop  # an iterator that can go on must lose no more
-            explain(error, f"the iterable, for {self.describe(failed)}")
-            raise
-        if self._code.drop_last and len(samples) < len(plan.indices):
-            samples.clear()
-        del plan.indices[len(samples) :]
-        return samples
-
-    def identify(self, index: Any) -> int | str:
-        return int(index) if self._code.workers <= 1 else f"{index} of worker {self._worker}"
-
-    def describe(self, index: Any, name: str = "") -> str:
-        return f"sample {self.identify(index)}" + f", field '{name}'" * bool(name)
-
-    def _draw(self, request: Request) -> list[Any]:
-        if self._epoch != (request.order.seed, request.epoch) or request.start < self._drawn or not request.start:
-            self._restart(request)
-        for _ in islice(self._stream, request.start - self._drawn):
-            self._drawn += 1
-        samples: list[Any] = []
-        try:
-            samples.extend(islice(self._stream, len(request.positions) if self._drawn == request.start else 0))
-        finally:
-            self._drawn += len(samples)
-        if self._drawn < request.stop:
-            self._stream = iter(())  # some iterators start again when they are asked after their end
-        return samples
-
-    def _restart(self, request: Request) -> None:
-        if not self._is_seeded:
-            seed_all(worker_seed(request, self._code.rank, self._worker))
-        self._epoch, self._drawn, self._is_seeded = (request.order.seed, request.epoch), 0, False
-        self._stream = iter(())  # if the next line raises, the last pass's samples must not go on
-        self._stream = self._code.stream()
 
 
 def name_batch(indices: Sequence[Any]) -> str:

@@ -4,11 +4,14 @@ import collections
 import enum
 import itertools
 import multiprocessing
+import os
 import subprocess
 import sys
+import tempfile
 import threading
 import types
 from dataclasses import dataclass
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -244,6 +247,67 @@ def test_handles_that_were_opened_before_the_fork(tmp_path):
         assert raw.tell() == 8 * 20_000 and raw.read(9) == arrays[8, :9].tobytes()
 
 
+@pytest.mark.parametrize("mode", ["r+b", "a+b", "nameless"])
+def test_writable_handles_have_their_own_offsets_too(tmp_path, mode):
+    (tmp_path / "file").touch()
+    with tempfile.TemporaryFile(buffering=0) if mode == "nameless" else open(tmp_path / "file", mode, 0) as file:
+        file.write(bytes(range(10)))
+        file.seek(3)
+        with ld.Loader(Made(lambda index: (file.seek(index), file.read(1))[1][0]), 2, num_workers=2) as loader:
+            assert values(loader) == [*range(10)]
+        assert file.tell() == 3
+
+
+def test_workers_do_not_overwrite_each_others_output(tmp_path, capfd, monkeypatch):
+    def log(index):
+        for file in files:
+            file.write(str(index)), file.flush()
+        os.write(2, str(index).encode())
+
+    with open(tmp_path / "w", "w") as w, open(tmp_path / "a", "a+") as a, open(tmp_path / "out", "w+") as out:
+        files = w, a, out
+        monkeypatch.setattr(sys, "stdout", out)
+        with ld.Loader(Made(log), num_workers=2) as loader:
+            list(loader)
+        log("!")
+        monkeypatch.undo()
+    for text in (capfd.readouterr().err, *(Path(file.name).read_text() for file in files)):
+        assert "".join(sorted(text)) == "!0123456789"
+
+
+def test_dataloaders_attributes_can_be_read_and_not_assigned():
+    keywords = {"batch_size": 2, "drop_last": True, "num_workers": 1, "collate_fn": list, "worker_init_fn": int}
+    keywords |= {"pin_memory": True, "generator": torch.Generator(), "timeout": 9, "prefetch_factor": 3}
+    keywords |= {"persistent_workers": True, "sampler": [0]}
+    with ld.Loader(NUMBERS, **keywords) as loader:
+        for name, value in (keywords | {"dataset": NUMBERS}).items():
+            assert getattr(loader, name) == value
+            setattr(loader, name, getattr(loader, name))
+            if name != "worker_init_fn":
+                with pytest.raises(ValueError, match=f"{name} cannot be changed"):
+                    setattr(loader, name, None)
+        loader.note = "frameworks keep their own things on a loader"
+
+
+def test_a_worker_init_fn_may_be_assigned_as_lightning_does():
+    dataset = Made(lambda _: getattr(dataset, "worker", None), 1)
+    with ld.Loader(dataset, None, num_workers=1) as loader:
+        assert list(loader) == [None]
+        loader.worker_init_fn = lambda worker: setattr(dataset, "worker", worker)
+        assert list(loader) == [0]
+
+
+@pytest.mark.parametrize("keywords", [{}, {"shuffle": True}, {"shuffle": "blocks", "rank": 1, "world_size": 3}])
+def test_the_loaders_own_sampler_gives_the_next_pass(keywords):
+    with ld.Loader(range(20_001), 1000, num_workers=0, **keywords) as loader:
+        for epoch in (0, 5):
+            loader.sampler.set_epoch(epoch)
+            assert list(loader.sampler) == values(loader)
+        assert len(loader.sampler) == 20_001 // keywords.get("world_size", 1)
+    assert len(ld.Loader(range(7), 4, drop_last=True, num_workers=0).sampler) == 7
+    assert list(ld.Loader(range(3), batch_sampler=[[2]], num_workers=0).sampler) == [0, 1, 2]
+
+
 def test_objects_that_are_shared_with_the_trainer():
     def note(index):
         with counter.get_lock():
@@ -331,13 +395,18 @@ def test_the_numpy_framework_turns_tensors_into_arrays(num_workers):
         assert_same(list(loader), [[np.array([[0, 0], [1, 1]]), np.arange(2)]])
 
 
+class Packed(rnn.PackedSequence):
+    pass
+
+
+@pytest.mark.parametrize("kind", [rnn.PackedSequence, Packed])
 @here_and_in_workers
-def test_a_device_gets_every_tensor_but_the_sizes_of_a_packed_sequence(num_workers):
+def test_a_device_gets_every_tensor_but_the_sizes_of_a_packed_sequence(num_workers, kind):
     def collate(samples):
-        return Bundle(samples[0], np.ones(999), "name"), rnn.pack_sequence(samples, enforce_sorted=False)
+        return Bundle(samples[0], np.ones(999), "name"), kind(*rnn.pack_sequence(samples, enforce_sorted=False))
 
     dataset = Made(lambda i: torch.ones(i + 1), 2)
     with ld.Loader(dataset, 2, num_workers=num_workers, collate_fn=collate, device="meta") as loader:
         [(bundle, packed)] = loader
     assert bundle.tensor.is_meta and packed.data.is_meta and packed.sorted_indices.is_meta
-    assert packed.batch_sizes.tolist() == [2, 1] and bundle.array.sum() == 999
+    assert type(packed) is kind and packed.batch_sizes.tolist() == [2, 1] and bundle.array.sum() == 999

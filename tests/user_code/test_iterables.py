@@ -6,12 +6,14 @@ import random
 import signal
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from differential import assert_as_dataloader, values
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import loaderd as ld
+from support import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -109,6 +111,87 @@ def test_a_workers_death_is_an_error():
 
     with ld.Loader(dying, 2, on_error="skip") as loader, pytest.raises(ld.LoaderError, match="SIGKILL.*be redone"):
         list(loader)
+
+
+@pytest.mark.parametrize("victim", ["worker", "daemon"])
+def test_an_iterable_is_not_replayed_when_its_idle_worker_is_lost(tmp_path, victim):
+    def numbers():
+        for number in range(40):
+            (tmp_path / str(number)).touch()
+            yield number, os.getpid()
+
+    with ld.Loader(numbers, None, prefetch_factor=2) as loader:
+        seen = [next(batches := iter(loader))]
+        worker = psutil.Process(seen[0][1])
+        wait_until(lambda: (tmp_path / "2").exists() and worker.status() == psutil.STATUS_SLEEPING)
+        [daemon] = [c for c in psutil.Process().children() if "loaderd.daemon.private:main" in c.cmdline()]
+        (worker if victim == "worker" else daemon).kill()
+        wait_until(lambda: not worker.is_running() or victim == "daemon")
+        with pytest.raises(ld.DaemonError, match="cannot be redone"):
+            seen.extend(batches)
+        state = loader.state_dict()
+        assert list(batches) == []
+        loader.load_state_dict(state)
+        assert [number for number, _ in [*seen, *loader]] == [*range(40)]
+
+
+@pytest.mark.parametrize("place", ["generator", "transform"])
+def test_an_interrupt_inside_an_iterable_does_not_pass_for_its_end(place):
+    interrupts = [KeyboardInterrupt]
+
+    def interrupted(number):
+        if number == 5 and interrupts:
+            raise interrupts.pop()
+        return number
+
+    def numbers():
+        yield from map(interrupted if place == "generator" else int, range(10))
+
+    with ld.Loader(numbers, 2, num_workers=0, transform=interrupted) as loader:
+        batches = iter(loader)
+        with pytest.raises(KeyboardInterrupt):
+            list(batches)
+        with pytest.raises(ld.DaemonError, match="cannot be redone"):
+            next(batches)
+        assert list(batches) == [] and values(loader) == [*range(10)]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_pass_cannot_go_on_once_another_has_begun(num_workers):
+    with ld.Loader(Streamed(lambda _: range(10)), 2, num_workers=num_workers) as loader:
+        next(earlier := iter(loader))
+        assert values(loader) == [*range(10)]
+        with pytest.raises(ld.DaemonError, match="another pass"):
+            next(earlier)
+
+
+def failing_on(broken, **keywords):
+    def numbers(rank, world_size):
+        yield from range(10)
+
+    return ld.Loader(numbers, 2, transform=lambda n: n + 0 // (n not in broken), on_error="skip", **keywords)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_skipped_samples_cost_no_rank_a_step(num_workers):
+    expected = [[4, 5], [4, 5], [4, 5], [7], [4, 5]]
+    with failing_on({0, 1, 2, 3, 6, 8, 9}, rank=0, world_size=2, num_workers=num_workers) as loader:
+        steps = [(batch.tolist(), batch.zero_(), loader.state_dict()) for batch in loader]
+        assert [numbers for numbers, _, _ in steps] == expected
+        assert [skipped.sample for skipped in loader.stats().skipped] == [0, 1, 2, 3, 6, 8, 9]
+        for done, (_, _, state) in enumerate(steps, 1):
+            loader.load_state_dict(state)
+            assert [batch.tolist() for batch in loader] == expected[done:]
+
+
+@pytest.mark.parametrize("keywords", [{}, {"rank": 0, "world_size": 2, "equal_steps": False}])
+def test_a_lost_batch_is_dropped_where_no_rank_waits(keywords):
+    assert values(failing_on({2, 3}, num_workers=0, **keywords)) == [0, 1, *range(4, 10)]
+
+
+def test_a_rank_that_loses_every_sample_says_so():
+    with pytest.raises(ld.LoaderError, match="every sample.*ZeroDivisionError"):
+        list(failing_on(range(10), rank=0, world_size=2, num_workers=0))
 
 
 def test_growth_is_only_a_warning():

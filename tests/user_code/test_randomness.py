@@ -38,6 +38,7 @@ def test_draws_depend_on_neither_workers_nor_batch_size(tmp_path, kind):
     assert not np.isin(epochs(dataset, 7, seed=4, **keywords), expected).any()
 
 
+@pytest.mark.filterwarnings("ignore:.*never divided among ranks")
 def test_ranks_share_out_the_draws_of_one_process():
     whole = epochs(Made(draw, 20))
     for rank in (0, 1):

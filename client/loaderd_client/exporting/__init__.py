@@ -32,7 +32,7 @@ def export(loader: Loader, folder: PathLike, batch_fn: Callable[[Any], Any] | No
         raise TypeError(f"export takes an ld.Loader, not a {type(loader).__module__}.{type(loader).__name__}")
     if batch_fn is not None and not callable(batch_fn):
         raise TypeError(f"batch_fn must be callable, not a {type(batch_fn).__name__}")
-    epoch, splitter = Epoch(loader), Splitter(loader, batch_fn)
+    epoch, splitter = Epoch(loader, has_batch_fn=batch_fn is not None), Splitter(loader, batch_fn)
     with claimed(_absolute(folder), Manifest(epoch.settings, epoch.start)) as target:
         epoch.continue_from(target.manifest, target.path)
         if target.manifest.finished:
@@ -50,12 +50,22 @@ def exported(folder: PathLike) -> Dataset:
         raise DataError(str(path), cause, "Wait for it, or run the same ld.export again to continue it")
     if not manifest.samples:
         raise DataError(str(path), "the export has no samples", "Check what its loader and batch_fn gave")
+    _check_shards(path, manifest)
     fields = {}
     for name, field in manifest.fields.items():
         options = {"type": field.type, "shape": field.shape}
         fields[name] = Field(FileField("shard", shard_name(field.stem, "{shard}"), (), options, None, None)).rows()
-    # With a table, and not a bare pattern, a lost shard is an error.
+    # With a table, and not a bare pattern, a shard that is lost later is an error too.
     return dataset({"shard": list(map(shard_label, range(manifest.shards)))}, root=path, fields=fields)
+
+
+def _check_shards(path: Path, manifest: Manifest) -> None:
+    present = set(os.listdir(path))
+    for number in range(manifest.shards):
+        for field in manifest.fields.values():
+            if (name := shard_name(field.stem, shard_label(number))) not in present:
+                remedy = "Restore it, or delete the folder and export again"
+                raise DataError(str(path / name), "this shard of the export is missing", remedy)
 
 
 def _write(epoch: Epoch, splitter: Splitter, target: Folder) -> None:

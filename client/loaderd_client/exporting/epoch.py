@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
 
 class Epoch:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, *, has_batch_fn: bool) -> None:
         self._loader, self._plan = loader, cast(Dealing | Sampling | Streaming, loader._course.plan)
         if isinstance(self._plan, Dealing) and self._plan.share.world_size > 1 and self._plan.share.equal_steps:
             raise ValueError(
@@ -40,7 +40,8 @@ class Epoch:
         except TypeError:
             self.length = None
         self.start = Position(loader.state_dict() | {"cursor": 0})
-        self.settings = _settings(loader, self._plan.share) | {"batches": str(self.length)}
+        self.settings = _settings(loader, self._plan.share)
+        self.settings |= {"batches": str(self.length), "batch_fn": "given" if has_batch_fn else "None"}
         self._folder = ""
 
     def continue_from(self, manifest: Manifest, folder: Path) -> None:
@@ -53,7 +54,7 @@ class Epoch:
                 )
         try:
             # Not load_state_dict, which warns of random samplers: their draws are checked here.
-            self._plan.set_sampler_epoch(self._loader._course.restore(self.start.state).sampler_epoch)
+            self._loader._course.restore(self.start.state)
         except StateError as error:
             cause = str(error).rstrip(".")
             raise StateError(f"{self._folder} was begun with other settings: {cause}. {_OTHER_FOLDER}") from None
