@@ -12,7 +12,6 @@ import numpy as np
 
 from loaderd.protocol.errors import LoaderError
 from loaderd.protocol.job import Report, Summary
-from loaderd_client.connection import Unreachable
 from loaderd_client.delivery import COPY_BYTES, Delivery, NumpyDelivery, TorchDelivery
 from loaderd_client.feed import DaemonFeed, Feed, Job
 from loaderd_client.ring import Following, Step
@@ -71,8 +70,8 @@ class BundlingFeed:
             bundle = next(self._bundles)
         try:
             batch, report = self._inner.get(_merged(bundle), lambda: map(_merged, copy.copy(self._bundles)))
-        except LoaderError as error:
-            if len(bundle) == 1 or isinstance(error, Unreachable):
+        except LoaderError:
+            if len(bundle) == 1:
                 raise
             # The fault belongs to one of the batches, or to none: shapes may differ between them.
             self._size, self._limit, self._bundles = 1, 1, iter(())

@@ -46,10 +46,6 @@ class ConnectionLost(Exception):
     """The daemon is gone, or has dropped this client. Starting over may help."""
 
 
-class Unreachable(DaemonError):
-    """No daemon would go on with the job. This says nothing about the batch that was asked for."""
-
-
 def patience(default_s: float) -> float:
     try:
         return max(0.0, float(os.environ.get("LOADERD_WAIT") or default_s))

@@ -17,7 +17,7 @@ from loaderd.protocol.errors import DaemonError, DataError, error_from_wire
 from loaderd.protocol.job import Report, Settings, Summary
 from loaderd.protocol.messages import Adopt, Adopted, Dismiss, Failed, Filled, Open, Opened, Progress
 from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
-from loaderd_client.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, Unreachable, patience
+from loaderd_client.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, patience
 from loaderd_client.delivery import Delivery
 from loaderd_client.pacing import Pacer
 from loaderd_client.progress import ProgressBar
@@ -51,6 +51,14 @@ class Job:
     start_method: str
 
 
+class Setback(Exception):
+    """Carries an error that says nothing about the batch that was asked for, which may be asked for again."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
+
+
 class Feed(Protocol):
     @property
     def summary(self) -> Summary | None: ...
@@ -81,8 +89,8 @@ class DaemonFeed:
     def get(self, step: Step, following: Following) -> tuple[Any, Report]:
         try:
             received = self._persist(lambda: self._receive(step, following))
-        except DaemonError as error:
-            raise Unreachable(*error.args) from None
+        except (DaemonError, OSError) as error:
+            raise Setback(error) from None
         if isinstance(received, Failed):
             raise error_from_wire(received.error)
         batch, report = received
@@ -128,9 +136,7 @@ class DaemonFeed:
         raise DaemonError(f"{where} was lost {LOSSES_LIMIT} times in a row; its error output says why")
 
     def _receive(self, step: Step, following: Following) -> tuple[Any, Report] | Failed:
-        connection, ring = self._link if self._link and self._link[0].pid == os.getpid() else self._connect()
-        if self._job.code and not self._fork_server:
-            self._fork(connection, ring, self._job.code)
+        connection, ring = self._staffed_link()
         asked_at = time.monotonic()
         slot = self._take(ring, step, following)
         waited_s = time.monotonic() - asked_at
@@ -143,6 +149,17 @@ class DaemonFeed:
         if self._job.address and (pace := self._pacer.after_batch(waited_s, report)):
             connection.send(pace)
         return batch, report
+
+    def _staffed_link(self) -> tuple[Connection, Ring]:
+        try:
+            link = self._link if self._link and self._link[0].pid == os.getpid() else self._connect()
+            if self._job.code and not self._fork_server:
+                self._fork(*link, self._job.code)
+        except ConnectionLost:
+            raise
+        except Exception as error:
+            raise Setback(error) from None
+        return link
 
     def _take(self, ring: Ring, step: Step, following: Following) -> Slot:
         """Under on_error="skip", a batch is asked for again without each sample that kills workers."""
@@ -189,7 +206,9 @@ class DaemonFeed:
 
     def _check_same_dataset(self, summary: Summary | None) -> None:
         if summary and self.summary and summary.fingerprint != self.summary.fingerprint:
-            cause = f"its samples changed while the daemon was away (from {self.summary.count:,} to {summary.count:,})"
+            cause = "its samples changed while the daemon was away"
+            if summary.count != self.summary.count:
+                cause += f" (from {self.summary.count:,} to {summary.count:,})"
             raise DataError("the dataset", cause, "Make a new Loader")
         for warning in summary.warnings if summary and not self.summary else ():
             logger.warning("%s", warning)

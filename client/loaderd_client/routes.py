@@ -11,8 +11,8 @@ from typing import Any
 
 from loaderd.protocol.errors import DaemonError, LoaderError
 from loaderd.protocol.job import Report
-from loaderd_client.connection import Unreachable
 from loaderd_client.course import Course
+from loaderd_client.feed import Setback
 from loaderd_client.plans import Move
 from loaderd_client.ring import Step
 
@@ -53,8 +53,8 @@ class Route:
             if isinstance(move, Exception):
                 raise move
             made = self._make(move.step)
-        except Unreachable:
-            raise  # like Ctrl-C it says nothing about the batch, which the next call must get
+        except Setback as setback:  # as after Ctrl-C, the next call must get this batch
+            raise setback.error from setback.error.__cause__
         except Exception:
             self._advance()
             raise
@@ -118,9 +118,8 @@ class StreamRoute(Route):
     def _make(self, step: Step) -> tuple[Any, Report]:
         try:
             batch, report = self._course.open_feed().get(step, self._following)
-        except DaemonError as error:
-            if not isinstance(error, Unreachable):  # a worker's share is gone, and the others' are not an epoch
-                self._moves = iter(())
+        except DaemonError:
+            self._moves = iter(())  # a worker's share is gone, and the others' are not an epoch
             raise
         if report.is_exhausted:
             self._exhausted.add(step.worker)

@@ -1,5 +1,7 @@
 """Whichever of loaderd's processes is killed or stopped, the stream goes on unchanged."""
 
+import errno
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -108,6 +110,36 @@ def test_a_silent_shared_daemon_is_an_error_that_loses_nothing(data, served, mon
         served.process.send_signal(signal.SIGCONT)
         monkeypatch.delenv("LOADERD_WAIT")
         assert numbers + numbers_in(batches) == expected(data)
+
+
+def test_an_error_in_connecting_again_loses_no_batch(tmp_path, served):
+    data = numbered(tmp_path / "data", 200, WIDE)
+    with ld.Loader(data, 8, address=served.address, **NUMPY) as loader:
+        numbers = numbers_in([next(batches := iter(loader))])
+        served.process.kill()
+        served.process.wait()
+        (tmp_path / "data").rename(tmp_path / "away")
+        served.start()
+        for _ in range(2):
+            with pytest.raises(ld.DataError):
+                for batch in batches:
+                    numbers += numbers_in([batch])
+        (tmp_path / "away").rename(tmp_path / "data")
+        assert numbers + numbers_in(batches) == expected(data)
+
+
+@pytest.mark.parametrize("source", [range(6), lambda: (yield from range(6))], ids=["mapped", "generator"])
+def test_a_failed_fork_loses_no_batch(source, monkeypatch):
+    def refuse(process):
+        raise OSError(errno.ENOMEM, "no memory for a fork")
+
+    with ld.Loader(source, 2, num_workers=1, framework="numpy") as loader:
+        batches = iter(loader)
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="no memory for a fork"):
+            patch.setattr(multiprocessing.context.ForkProcess, "start", refuse)
+            next(batches)
+        assert loader.state_dict()["cursor"] == 0
+        assert [batch.tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_data_that_changed_while_the_daemon_was_away_is_an_error(tmp_path, served):
