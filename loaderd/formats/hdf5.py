@@ -32,7 +32,7 @@ class _Opened(NamedTuple):
 
 class Hdf5Source(Source):
     description = "an HDF5 file"
-    keys_are_paths = True
+    keys_are_paths = opens_path = True
 
     def open(self) -> None:
         try:

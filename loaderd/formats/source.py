@@ -60,6 +60,8 @@ class Source(ABC):
     scanned: ClassVar[bool] = True
     # Whether a slash in a key separates two levels, as in a path.
     keys_are_paths: ClassVar[bool] = False
+    # Whether its library opens the path itself, so that `fd` must be the file and no copy of it.
+    opens_path: ClassVar[bool] = False
 
     def __init__(self, path: str, options: Mapping[str, Any], opened: Opened | None = None) -> None:
         """It takes over `opened`, which may be a copy of the file."""

@@ -7,7 +7,7 @@ import resource
 from collections import OrderedDict
 from typing import NamedTuple
 
-from loaderd.formats import open_source
+from loaderd.formats import open_source, source_type
 from loaderd.formats.access import Opened, open_file
 from loaderd.formats.source import Source
 from loaderd.index.scan import stamp_of
@@ -76,7 +76,8 @@ class OpenFiles:
         if key not in self._sources:
             while len(self._sources) >= SOURCE_LIMIT or self._retained_bytes() > RETAINED_BYTES:
                 self._sources.popitem(last=False)[1].close()
-            self._sources[key] = open_source(spec.format, path, spec.options, copy and copy.open())
+            opened = copy.open() if copy and not source_type(spec.format).opens_path else None
+            self._sources[key] = open_source(spec.format, path, spec.options, opened)
         self._sources.move_to_end(key)
         return self._sources[key]
 

@@ -174,7 +174,7 @@ class DatasetReader:
         wanted, rows, fetches = own.wanted(share.groups, share.within), share.rows, share.fetches.pop(name, [])
         if name in located.window_places and (passing := own.direct.passing(wanted)).any():
             indices, load = located.indices[rows[passing]], partial(self._load_blocks, name)
-            if self._windows[name].read(indices, out, rows[passing], located.window_places[name], load):
+            if self._windows[name].read(located.epoch, indices, out, rows[passing], located.window_places[name], load):
                 wanted, rows, fetches = wanted.part(~passing), rows[~passing], []
         return not len(rows) or own.direct.read(wanted, out, rows, fetches)
 

@@ -27,6 +27,7 @@ from loaderd.worker.mapped import copy_runs
 # A lane's first and last stretches are up to twice as wide as the others, and workers are some batches apart.
 SLACK = 1.75
 SPARE_PLACES = 16
+EPOCHS_TOLD_APART = 2**16
 _ENTRY = np.dtype([("block", "i8"), ("used", "i8"), ("version", "i8"), ("is_ready", "i8")])
 
 # Reads these samples into these rows of the array, and says whether it could.
@@ -53,6 +54,7 @@ class Window:
         self, index: Index, layout: Layout, borrowed_fd: int, memory: np.ndarray, start: int, places: int
     ) -> None:
         self.layout, self._index, self._length = layout, index, index.summary.block_length
+        self._blocks = -(-index.summary.count // self._length)
         self._fd, self._lock = os.dup(borrowed_fd), start  # the locks of its places follow that of the table
         self._table = np.ndarray(places, _ENTRY, memory, start)
         rows_at = start + self._table.nbytes
@@ -65,13 +67,14 @@ class Window:
         needed = _places_for(self._index, LANES // math.gcd(LANES, step), passing_share)
         return needed if needed <= len(self._table) else 0
 
-    def read(self, indices: np.ndarray, out: np.ndarray, rows: np.ndarray, usable: int, load: Load) -> bool:
+    def read(self, epoch: int, indices: np.ndarray, out: np.ndarray, rows: np.ndarray, usable: int, load: Load) -> bool:
         """Fill `out[rows]` with these samples. On False its content is undefined."""
-        # Blocks are numbered from 1 here, since a new table is all zeros.
-        blocks, block_of = np.unique(indices // self._length + 1, return_inverse=True)
+        # A new table is all zeros. Each epoch has its own numbers, so that it reads the files and notices a change.
+        first = 1 + epoch % EPOCHS_TOLD_APART * self._blocks
+        blocks, block_of = np.unique(first + indices // self._length, return_inverse=True)
         if len(blocks) > usable:
             halves = zip(np.array_split(indices, 2), np.array_split(rows, 2), strict=True)
-            return all(self.read(some, out, their_rows, usable, load) for some, their_rows in halves)
+            return all(self.read(epoch, some, out, their_rows, usable, load) for some, their_rows in halves)
         if (found := self._gather_blocks(blocks, usable, load)) is None:
             return False
         places, versions = found
@@ -126,7 +129,7 @@ class Window:
         if not len(blocks):
             return True
         within = np.arange(self._length)
-        indices = ((blocks - 1)[:, None] * self._length + within).ravel()
+        indices = ((blocks - 1)[:, None] % self._blocks * self._length + within).ravel()
         exists = indices < self._index.summary.count
         if not load(indices[exists], self._rows, (places[:, None] * self._length + within).ravel()[exists]):
             return False

@@ -1,0 +1,196 @@
+"""Data that does not fit in memory passes the page cache, and arrives as right as any other."""
+
+import ctypes
+import errno
+import mmap
+import os
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import loaderd as ld
+from declared.routes import fresh
+from loaderd.worker import aio, direct, fetching, waste, window
+from reading.watching import die_once, forked, spy
+from support import Served, numbered, numbers_in
+
+MIB = 2**20
+
+
+@pytest.fixture
+def nothing_fits(monkeypatch):
+    monkeypatch.setenv("LOADERD_RESIDENT", "0")
+
+
+@pytest.fixture(scope="module")
+def tight_address(tmp_path_factory):
+    folder, root = tmp_path_factory.mktemp("tight"), tmp_path_factory.getbasetemp()
+    with Served(folder, root, env={"LOADERD_RESIDENT": "0"}) as served:
+        yield served.address
+
+
+def write(folder, layout, values):
+    """The field that holds these rows."""
+    if layout == "files":
+        for number, row in enumerate(values):
+            np.save(folder / f"{number}.npy", row)
+        return ld.npy("{n}.npy")
+    if layout == "shards":
+        for number, part in enumerate(np.array_split(values, 3)):
+            np.save(folder / f"{number}.npy", part)
+        return ld.npy("{n}.npy").rows()
+    with h5py.File(folder / "all.h5", "w") as file:
+        if layout == "keys":
+            file.update({str(number): row for number, row in enumerate(values)})
+            return ld.h5("all.h5", "{n}")
+        file.create_dataset("x", data=values, chunks=(min(7, len(values)), *values.shape[1:]), compression="gzip")
+        return ld.h5("all.h5", "x").rows()
+
+
+@settings(max_examples=30)
+@given(
+    layout=st.sampled_from(["files", "shards", "keys", "chunks"]),
+    count=st.integers(3, 1200),
+    width=st.sampled_from([33, 255, 256, 1001, 9000]),
+    dtype=st.sampled_from(["u1", "<i2", ">f4"]),
+    batch_size=st.sampled_from([7, 64, 500]),
+    shuffle=st.sampled_from([False, True, "blocks"]),
+    world_size=st.sampled_from([1, 2, 3]),
+)
+def test_batches_equal_the_stored_rows(
+    tmp_path, tight_address, layout, count, width, dtype, batch_size, shuffle, world_size
+):
+    count = count if layout in ("shards", "chunks") else count // 8 + 3
+    values, folder = np.random.default_rng(count).integers(0, 250, (count, width)).astype(dtype), fresh(tmp_path)
+    np.save(folder / "numbers.npy", np.arange(count))
+    (folder / "x").mkdir()
+    data = ld.dataset(x=write(folder / "x", layout, values), root=folder / "x")
+    order = ld.dataset(x=ld.npy("numbers.npy").rows(), root=folder)
+    share = {"rank": world_size - 1, "world_size": world_size, "seed": 1, "framework": "numpy", "output": "x"}
+    with ld.Loader(data, batch_size, shuffle, address=tight_address, cache=False, **share) as loader:
+        plain = ld.Loader(order, batch_size, shuffle, num_workers=0, **share)
+        if shuffle == "blocks":  # a block's length follows from the size of a sample
+            plain = ld.Loader(data, batch_size, shuffle, num_workers=0, **share)
+        for _ in range(2):
+            for batch, expected in zip(loader, plain, strict=True):
+                np.testing.assert_array_equal(batch, expected if shuffle == "blocks" else values[expected])
+
+
+def cached_bytes(paths):
+    pages = 0
+    for mapped in (np.memmap(path, mode="r") for path in paths):
+        flags = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+        assert ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), flags.ctypes) == 0
+        pages += int((flags & 1).sum())
+    return pages * mmap.PAGESIZE
+
+
+def evict(paths):
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_bytes(paths):
+        pytest.skip("this file system keeps its files in memory")
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_only_the_resident_part_stays_in_the_page_cache(tmp_path, monkeypatch, shuffle):
+    monkeypatch.setenv("LOADERD_RESIDENT", "32MiB")
+    data, paths = numbered(tmp_path, 3072, 8192), [tmp_path / "x_0.npy", tmp_path / "x_1.npy"]
+    evict(paths)
+    with ld.Loader(data, 64, shuffle) as loader:
+        for _ in range(2):
+            assert sorted(numbers_in(loader)) == list(range(3072))
+    assert 20 * MIB <= cached_bytes(paths) <= 44 * MIB
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize(
+    ("owner", "name", "code"), [(aio.ReadQueue, "__init__", errno.EPERM), (aio.ReadQueue, "wait", errno.EINVAL)]
+)
+def test_it_works_where_direct_reads_are_refused(tmp_path, monkeypatch, nothing_fits, shuffle, owner, name, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(owner, name, refuse)
+    refusals = spy(monkeypatch, tmp_path, owner, name)
+    with forked(numbered(tmp_path, 4000, 300), 20, shuffle) as loader:
+        assert sorted(numbers_in(loader)) == list(range(4000))
+    assert 0 < len(refusals.read()) <= 16  # for each worker and sector size, those that were under way
+
+
+def test_a_batch_may_be_larger_than_the_buffers(tmp_path, monkeypatch, nothing_fits):
+    monkeypatch.setattr(fetching, "PIECE_BYTES", 8192)
+    monkeypatch.setattr(fetching, "AHEAD_BYTES", 20_000)
+    monkeypatch.setattr(fetching, "READ_BYTES", 4096)
+    monkeypatch.setattr(aio, "DEPTH", 4)
+    reads = spy(monkeypatch, tmp_path, aio.ReadQueue, "submit")
+    with forked(numbered(tmp_path, 3000, 300), 700, True) as loader:
+        assert sorted(numbers_in(loader)) == list(range(3000))
+    assert len(reads.read()) > 100
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize("damage", ["truncate", "rewrite"])
+def test_a_file_that_changes_is_an_error(tmp_path, tight_address, shuffle, damage):
+    with ld.Loader(numbered(tmp_path, 6000, 300), 100, shuffle, address=tight_address) as loader:
+        assert len(numbers_in(loader)) == 6000
+        if damage == "truncate":
+            os.truncate(tmp_path / "x_1.npy", 5000)
+        else:
+            np.save(tmp_path / "x_1.npy", np.zeros((3000, 300), "float32"))
+        with pytest.raises(ld.DataError, match="x_1.npy.*(truncated|changed)"):
+            for _ in range(100):
+                numbers_in(loader)
+
+
+def test_odd_and_broken_files_among_direct_reads(tmp_path, tight_address):
+    values = np.arange(200 * 900, dtype="f4").reshape(200, 30, 30)
+    data = ld.dataset(x=write(tmp_path, "files", values), root=tmp_path)
+    np.save(tmp_path / "50.npy", np.asfortranarray(values[50]))
+    np.save(tmp_path / "90.npy", values[90].astype(">f4"))
+    os.truncate(tmp_path / "150.npy", 3700)
+    with ld.Loader(data, 16, output="x", on_error="skip", address=tight_address) as loader:
+        np.testing.assert_array_equal(np.concatenate(list(loader)), np.delete(values, 150, 0))
+
+
+def test_workers_read_each_block_once_between_them(tmp_path, monkeypatch, nothing_fits):
+    loads = spy(monkeypatch, tmp_path, window.Window, "_load", lambda _, blocks, *__: " ".join(map(str, blocks)))
+    singly = spy(monkeypatch, tmp_path, direct.ranges.Ranges, "_read_cached")
+    with forked(numbered(tmp_path, 8192, 40), 64, "blocks", num_workers=3) as loader:
+        assert sorted(numbers_in(loader)) == list(range(8192))
+    assert sorted(map(int, " ".join(loads.read()).split())) == list(range(1, 257))
+    assert not singly.read()
+
+
+@pytest.mark.parametrize("places", [3, 70])
+def test_a_window_whose_places_are_given_away_all_the_time(tmp_path, monkeypatch, nothing_fits, places):
+    monkeypatch.setattr(window.Window, "places_needed", lambda *_: places)
+    with forked(numbered(tmp_path, 3000, 40), 50, "blocks", num_workers=3) as loader:
+        assert sorted(numbers_in(loader)) == list(range(3000))
+
+
+def test_a_worker_may_die_while_it_loads_blocks(tmp_path, monkeypatch, nothing_fits):
+    die_once(monkeypatch, tmp_path, aio.ReadQueue, "wait", after=1)
+    with forked(numbered(tmp_path, 8192, 40), 64, "blocks") as loader:
+        assert sorted(numbers_in(loader)) == list(range(8192))
+        assert loader.stats().worker_restarts == 1
+
+
+def test_a_layout_that_wastes_reads_is_named_once(tmp_path, monkeypatch, nothing_fits):
+    monkeypatch.setattr(waste, "EPOCH_BYTES_MATTER", 0)
+    data = numbered(tmp_path, 2000, 32)
+    words = "'x' reads 5 times.*x_.*shuffle='blocks'"
+    with pytest.warns(RuntimeWarning, match=words) as caught, forked(data, 50, True) as loader:
+        numbers_in(loader)
+    assert len(caught) == 1
+
+
+def test_an_unusable_limit_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOADERD_RESIDENT", "lots")
+    with pytest.raises(ValueError, match="LOADERD_RESIDENT.*lots"), ld.Loader(numbered(tmp_path, 8)) as loader:
+        list(loader)
