@@ -6,6 +6,7 @@ without pauses, and their rates must agree. Exits 1 if a limit is passed.
 
 import argparse
 import itertools
+import math
 import os
 import random
 import signal
@@ -39,12 +40,13 @@ def measure(service):
 def churn(service, start, options):
     """Returns a measurement for each second."""
     lives, measurements = random.Random(0), []
-    end = time.monotonic() + options.minutes * 60
 
     def arrival():
         return start("--step-s", options.step_s), time.monotonic() + options.life_s * lives.uniform(0.5, 1.5)
 
     jobs = [arrival() for _ in range(options.jobs)]
+    wait_for(lambda: all(trainer.batches for trainer, _ in jobs), "the first jobs to begin")
+    end = time.monotonic() + options.minutes * 60
     while time.monotonic() < end:
         time.sleep(1)
         for at, (trainer, leaves_at) in enumerate(jobs):
@@ -71,12 +73,20 @@ def race(service, start, options):
     return rates, waiting
 
 
+def change(before, after):
+    if not before:
+        return math.inf if after else 0
+    return after / before - 1
+
+
 def report_drift(measurements):
+    if len(measurements) < QUARTERS:
+        raise SystemExit("FAILED: the run was too short to show a drift; pass more --minutes")
     span, is_flat = len(measurements) // QUARTERS, True
     print("The median of each quarter of the run:")
     for name in measurements[0]:
         medians = [median(m[name] for m in measurements[q * span : (q + 1) * span]) for q in range(QUARTERS)]
-        drift = medians[-1] / medians[1] - 1
+        drift = change(medians[1], medians[-1])
         is_flat &= abs(drift) <= DRIFT_LIMIT
         print(f"  {name:22}" + "".join(f"{value:10,.1f}" for value in medians) + f"{drift:+9.1%}")
     return is_flat
