@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-integrations lint
+.PHONY: demo test test-integrations lint benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/loaderd demo
@@ -21,6 +21,9 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+benchmark: .venv-benchmark/ready
+	.venv-benchmark/bin/python benchmarks/compare.py $(ARGS)
+
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable .
@@ -34,4 +37,9 @@ lint: .venv/ready
 .venv-integrations/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[integrations]'
+	touch $@
+
+.venv-benchmark/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable '.[benchmark]'
 	touch $@

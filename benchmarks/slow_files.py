@@ -5,7 +5,8 @@
 The delays of concurrent calls overlap. Listing and stat are not delayed. The kernel caches and reads ahead as usual,
 but forgets a file's pages whenever the file is opened. SOURCE must not change meanwhile.
 
-It needs pyfuse3, and the kernel's FUSE controls, which systemd mounts. Without systemd:
+It needs the `benchmark-latency` extra, which builds against libfuse 3 (Debian's fuse3 and libfuse3-dev), and the
+kernel's FUSE controls, which systemd mounts. Without systemd:
 
     mount -t fusectl none /sys/fs/fuse/connections
 """
