@@ -1,7 +1,7 @@
 """loaderd against DataLoader, tf.data, DALI, Grain and SPDL, on data that this script makes. Run it on an idle machine.
 
     python benchmarks/compare.py [--workloads npy-files audio] [--modes in-memory] [--peers stock loaderd]
-    python benchmarks/compare.py --report results.json [--chart chart.svg]
+    python benchmarks/compare.py --report results.json [more.json] [--chart chart.svg]
 
 Each peer first tries a few settings and keeps its fastest. Then all take turns, for several rounds, each turn in a
 fresh process and from the same page cache: all of the data, or beyond memory as much as leaves the loader some room.
@@ -48,7 +48,7 @@ class Race:
         able = [contestant for contestant in contestants if self.workload.name in contestant.workloads]
         for contestant in contestants:
             if all(other.peer != contestant.peer for other in able):
-                self.absent[contestant.name.partition(",")[0]] = "has no reader for this format"
+                self.absent[contestant.name.partition(",")[0]] = "has no native reader for this format"
         machine.evict(self.files)
         self._reset_cache()
         for contestant in able:
@@ -61,6 +61,7 @@ class Race:
         return {
             "workload": self.workload.name,
             "mode": self.mode,
+            "samples": len(self.workload),
             "sample_bytes": self.workload.sample_bytes,
             "data_bytes": self.workload.sample_bytes * len(self.workload),
             **{part: getattr(self, part) for part in ("settings", "trials", "turns", "fio", "absent", "failed")},
@@ -152,17 +153,25 @@ def describe(options):
 
 def compare(workloads, options):
     results = describe(options) | {"memcpy": [machine.memcpy_rate() for _ in range(options.rounds)], "races": []}
+    began = time.perf_counter()
     with closing(Hosts()) as hosts:
         contestants, missing = load_contestants(hosts, options.peers)
         for mode in workloads:
             with machine.memory_limited_to(options.left_gib * GIB) if mode == BEYOND_MEMORY else nullcontext():
                 for workload in workloads[mode]:
-                    log(f"{workload.name}, {mode}")
+                    log(f"{workload.name}, {mode} ({(time.perf_counter() - began) / 60:.1f} minutes in)")
                     race = Race(workload, mode, hosts, options).run(contestants)
                     race["absent"] |= missing
                     results["races"].append(race)
                     options.results.write_text(json.dumps(results, indent=1) + "\n")
     return results
+
+
+def merged(paths):
+    """A race in a later file replaces the same race in an earlier one."""
+    runs = [json.loads(path.read_text()) for path in paths]
+    races = {(race["mode"], race["workload"]): race for run in runs for race in run["races"]}
+    return runs[0] | {"races": list(races.values())}
 
 
 def parse_options():
@@ -179,7 +188,7 @@ def parse_options():
     parser.add_argument("--data-only", action="store_true", help="make the data, and stop")
     parser.add_argument("--results", type=Path, default="build/benchmark.json")
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file; by default an SVG beside the results")
-    parser.add_argument("--report", type=Path, metavar="RESULTS", help="only print and draw these earlier results")
+    parser.add_argument("--report", type=Path, nargs="+", metavar="RESULTS", help="only print and draw these results")
     options = parser.parse_args()
     if min(options.rounds, options.seconds, options.gib, options.beyond_gib, options.left_gib) <= 0:
         parser.error("rounds, seconds and sizes must be positive")
@@ -194,7 +203,7 @@ def parse_options():
 def main():
     options = parse_options()
     if options.report:
-        results = json.loads(options.report.read_text())
+        results = merged(options.report)
     else:
         options.data = options.data.resolve()
         for folder in options.data, options.results.parent:
@@ -205,7 +214,7 @@ def main():
             return 0
         results = compare(workloads, options)
     print(*map(report.race_table, results["races"]), report.limit_tables(results), sep="\n")
-    report.draw(results, options.chart or (options.report or options.results).with_suffix(".svg"))
+    report.draw(results, options.chart or (options.report or [options.results])[0].with_suffix(".svg"))
     return int(any(race["failed"] for race in results["races"]))
 
 

@@ -2,9 +2,12 @@
 
 The tuned DataLoader, Grain and SPDL have no readers of their own, so all three get the workload's expert route.
 tf.data and DALI run where they have native readers, which spare them Python for each sample.
+All of these also get a tuned allocator. The stock DataLoader and loaderd run as they come.
 """
 
 import itertools
+import math
+import secrets
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,11 +16,11 @@ import numpy as np
 
 import loaderd as ld
 
-from .machine import CPUS
+from .machine import CPUS, keep_freed_memory
 from .workloads import NPY_HEADER_BYTES, WORKLOADS
 
 BLOCK_BYTES = 256 * 2**10
-SHUFFLE_BUFFER = 2**14  # samples
+SHUFFLE_BUFFER_BYTES = 128 * 2**20
 
 
 def stock(workload, workers):
@@ -44,6 +47,7 @@ def tuned(workload, workers):
             workload.fill(np.array(numbers), x.numpy(), y.numpy())
             return x, y
 
+    keep_freed_memory()
     workload.preload()
     yield from _data_loader(Batches(), workload.batch_size, workers, collate_fn=tuple)
 
@@ -59,36 +63,52 @@ def _data_loader(dataset, batch_size, workers, **keywords):
         yield from loader
 
 
+class ShuffledBatches:
+    """Batch after batch of endless epochs, by number. One NumPy permutation costs less than Grain's own shuffle."""
+
+    def __init__(self, workload):
+        self._workload, self._seed, self._orders = workload, secrets.randbits(64), {}
+
+    def __len__(self):
+        return 2**40
+
+    def __getitem__(self, number):
+        count, size = len(self._workload), self._workload.batch_size
+        epoch, step = divmod(number, math.ceil(count / size))
+        if (order := self._orders.get(epoch)) is None:
+            order = np.random.default_rng([self._seed, epoch]).permutation(count)
+            self._orders = {epoch - 1: self._orders.get(epoch - 1), epoch: order}
+        return self._workload.read_batch(order[step * size : (step + 1) * size])
+
+
 def grain(workload, workers, processes=False):
     import grain
 
-    numbers = grain.MapDataset.range(len(workload)).shuffle(seed=0).repeat().batch(workload.batch_size, batch_fn=list)
-    batches = numbers.map(workload.read_batch)
+    keep_freed_memory()
+    batches = grain.MapDataset.source(ShuffledBatches(workload))
     if processes:
         in_turn = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
         yield from in_turn.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2))
     else:
         workload.preload()
-        yield from batches.to_iter_dataset(grain.ReadOptions(num_threads=workers, prefetch_buffer_size=2 * workers))
+        yield from batches.to_iter_dataset(grain.ReadOptions(num_threads=workers, prefetch_buffer_size=workers))
 
 
 def spdl(workload, workers):
     from spdl.pipeline import PipelineBuilder
 
-    def numbers():
-        for epoch in itertools.count():
-            order = np.random.default_rng(epoch).permutation(len(workload))
-            for first in range(0, len(order), workload.batch_size):
-                yield order[first : first + workload.batch_size]
-
+    keep_freed_memory()
     workload.preload()
-    stages = PipelineBuilder().add_source(numbers()).pipe(workload.read_batch, concurrency=workers).add_sink(3)
+    read = ShuffledBatches(workload).__getitem__
+    stages = PipelineBuilder().add_source(itertools.count()).pipe(read, concurrency=workers).add_sink(2)
     with (pipeline := stages.build(num_threads=workers)).auto_stop():
         yield from pipeline
 
 
 def tf_files(workload, threads):
     import tensorflow as tf
+
+    keep_freed_memory()
 
     def read(path, field):
         values = tf.io.decode_raw(tf.io.read_file(path), field.dtype)
@@ -106,6 +126,8 @@ def tf_records(workload, threads):
     """Streams all shards through a buffer: a weaker shuffle than block order, and tf.data's only native one."""
     import tensorflow as tf
 
+    keep_freed_memory()
+
     def records(*paths):
         columns = (
             tf.data.FixedLengthRecordDataset(path, field.nbytes, NPY_HEADER_BYTES, buffer_size=4 * BLOCK_BYTES)
@@ -119,17 +141,33 @@ def tf_records(workload, threads):
 
     shards = tf.data.Dataset.from_tensor_slices((workload.paths("x"), workload.paths("y"))).repeat()
     samples = shards.interleave(records, workload.parts, BLOCK_BYTES // workload.x.nbytes, threads or None)
-    yield from samples.shuffle(SHUFFLE_BUFFER).batch(workload.batch_size).map(decode).prefetch(2).as_numpy_iterator()
+    samples = samples.shuffle(SHUFFLE_BUFFER_BYTES // workload.sample_bytes)
+    yield from samples.batch(workload.batch_size).map(decode).prefetch(2).as_numpy_iterator()
 
 
-def dali(workload, threads, mmap=False, direct=False):
+def dali_files(workload, threads, mmap=False, direct=False):
     from nvidia.dali import Pipeline, fn
 
-    # Readers with shuffle_after_epoch share one order, which keeps the pairs together.
+    keep_freed_memory()
+    # Readers with shuffle_after_epoch share one fixed order, which keeps the pairs together.
+    numbers = np.random.default_rng().permutation(len(workload))
     keywords = {"shuffle_after_epoch": True, "dont_use_mmap": not mmap, "use_o_direct": direct}
     with Pipeline(workload.batch_size, threads, device_id=None) as pipeline:
-        paths = (workload.paths(name, range(len(workload))) for name in "xy")
-        pipeline.set_outputs(*(fn.readers.numpy(files=files, **keywords) for files in paths))
+        pipeline.set_outputs(*(fn.readers.numpy(files=workload.paths(name, numbers), **keywords) for name in "xy"))
+    while True:
+        yield [output.as_tensor() for output in pipeline.run()]
+
+
+def dali_audio(workload, threads):
+    from nvidia.dali import Pipeline, fn, types
+
+    keep_freed_memory()
+    numbers = list(range(len(workload)))
+    paths = [f"{workload.root}/{workload.file_name(number)}" for number in numbers]
+    with Pipeline(workload.batch_size, threads, device_id=None) as pipeline:
+        stored, label = fn.readers.file(files=paths, labels=numbers, shuffle_after_epoch=True)
+        wave, _ = fn.decoders.audio(stored, sample_rate=workload.rate, downmix=True, dtype=types.FLOAT)
+        pipeline.set_outputs(fn.pad(wave), fn.squeeze(label, axes=0))
     while True:
         yield [output.as_tensor() for output in pipeline.run()]
 
@@ -194,7 +232,7 @@ CONTESTANTS = [
         "DALI",
         "dali",
         "nvidia.dali",
-        dali,
+        dali_files,
         _each("mmap", False, True, threads=CPUS),
         _each("threads", 2 * CPUS, 8 * CPUS),
         ("npy-files",),
@@ -203,10 +241,11 @@ CONTESTANTS = [
         "DALI, O_DIRECT",
         "dali",
         "nvidia.dali",
-        dali,
+        dali_files,
         *[_each("threads", 2 * CPUS, 8 * CPUS, direct=True)] * 2,
         ("npy-files",),
     ),
+    Contestant("DALI", "dali", "nvidia.dali", dali_audio, [{"threads": CPUS}], [], ("audio",)),
     Contestant(
         "Grain",
         "grain",

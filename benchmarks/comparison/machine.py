@@ -1,5 +1,6 @@
 """The machine's meters, its limits, and control over its memory."""
 
+import ctypes
 import json
 import mmap
 import os
@@ -19,6 +20,7 @@ MIB = 2**20
 BALLAST_STEP = 64 * MIB
 READING_THREADS = 8
 FIO_DEPTH = 64  # for each CPU
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
 class Meters(NamedTuple):
@@ -53,6 +55,12 @@ def memory_limited_to(left_bytes):
             block.madvise(mmap.MADV_HUGEPAGE)
             np.frombuffer(block, np.uint8)[:: mmap.PAGESIZE] = 1
         yield
+
+
+def keep_freed_memory():
+    """Otherwise glibc returns each batch's memory to the kernel, and the next batch faults all its pages in again."""
+    for parameter, value in (M_TRIM_THRESHOLD, 1024 * MIB), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1):
+        ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def evict(paths):

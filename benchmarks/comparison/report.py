@@ -3,9 +3,11 @@
 from statistics import median
 
 from .contestants import LOADERD, LOADERD_BLOCKS, STOCK
+from .turns import FIRST_EPOCH
 
 GB, KIB = 1e9, 1024
 OURS = (LOADERD.name, LOADERD_BLOCKS.name)
+LANE = 0.18  # of a row: loaderd is drawn above its peers, so that neither hides the other
 MARKS = {  # of each peer, the chart shows the best row that has an exact shuffle
     "DataLoader, tuned": (["DataLoader, tuned"], "s", "#e08a1e"),
     "tf.data": (["tf.data"], "^", "#b5179e"),
@@ -13,6 +15,7 @@ MARKS = {  # of each peer, the chart shows the best row that has an exact shuffl
     "Grain": (["Grain"], "P", "#8d6e63"),
     "SPDL": (["SPDL"], "X", "#6b7280"),
     "loaderd": ([LOADERD.name], "o", "#1559c7"),
+    "loaderd, first epoch": ([LOADERD.name + FIRST_EPOCH], "o", "#1559c7"),
     "loaderd, block order": ([LOADERD_BLOCKS.name], "D", "#6fb1ff"),
 }
 
@@ -46,8 +49,13 @@ def race_table(race):
             ]
         )
     heads = ["Loader", "Best setting", "Samples/s", "Spread", "Against DataLoader", "CPU µs", "Disk KiB"]
-    absent = "".join(f"\n- {name}: {reason}" for name, reason in (race["absent"] | race["failed"]).items())
-    return f"### {race['workload']}, {race['mode']}\n\n{table(heads, rows)}{absent}\n"
+    cut_short = {
+        name: "was cut short, so the next row includes some of it"
+        for name, turns in race["turns"].items()
+        if name.endswith(FIRST_EPOCH) and any(turn["samples"] < race["samples"] for turn in turns)
+    }
+    notes = "".join(f"- {name}: {note}\n" for name, note in (race["absent"] | cut_short | race["failed"]).items())
+    return f"### {race['workload']}, {race['mode']}\n\n{table(heads, rows)}\n{notes}".rstrip() + "\n"
 
 
 def limit_tables(results):
@@ -91,9 +99,9 @@ def draw(results, path):
             panels.setdefault(race["mode"], []).append(race)
     if not panels:
         return
-    plt.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "loaderd"})
+    plt.rcParams.update({"font.size": 9, "svg.hashsalt": "loaderd"})
     heights = [len(races) for races in panels.values()]
-    layout = {"figsize": (7.5, 1.5 + 0.3 * sum(heights)), "height_ratios": heights, "layout": "constrained"}
+    layout = {"figsize": (7.5, 1.6 + 0.36 * sum(heights)), "height_ratios": heights, "layout": "constrained"}
     figure, axes = plt.subplots(len(panels), sharex=True, squeeze=False, **layout)
     legend = {}
     for panel, (mode, races) in zip(axes.flat, panels.items(), strict=True):
@@ -101,7 +109,11 @@ def draw(results, path):
             for label, (names, marker, colour) in MARKS.items():
                 if rates := [middle(race, name) for name in names if name in race["turns"]]:
                     speed = max(rates) / middle(race, STOCK.name)
-                    [legend[label]] = panel.plot(speed, row, marker, color=colour, ms=8 if label in OURS else 6)
+                    style = {"color": colour, "fillstyle": "none" if label.endswith(FIRST_EPOCH) else "full"}
+                    lane = row + LANE * (-1 if label.startswith(LOADERD.name) else 1)
+                    [legend[label]] = panel.plot(speed, lane, marker, ms=6.5, alpha=0.9, **style)
+            if row % 2 == 0:
+                panel.axhspan(row - 0.5, row + 0.5, color="#f3f4f6", zorder=0)
         panel.axvline(1, color="black", linewidth=0.8, zorder=1)
         panel.set_title(mode.replace("-", " ").capitalize(), loc="left", fontweight="bold", fontsize=9)
         panel.set_yticks(range(len(races)), [race["workload"] for race in races])
@@ -109,17 +121,11 @@ def draw(results, path):
         panel.xaxis.set_major_locator(plt.LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set_major_formatter("{x:g}x")
         panel.xaxis.set_minor_locator(plt.NullLocator())
-        panel.grid(color="#e5e7eb")
+        panel.grid(axis="x", color="#d9dce1")
         panel.tick_params(length=0)
         panel.spines[:].set_visible(False)
     panel.set_xlabel("Samples a second, against the best stock DataLoader")
     labels = [label for label in MARKS if label in legend]
-    keys = {
-        "loc": "outside upper center",
-        "ncols": len(MARKS),
-        "frameon": False,
-        "handletextpad": 0,
-        "columnspacing": 1,
-    }
+    keys = {"loc": "outside upper center", "ncols": 4, "frameon": False, "handletextpad": 0}
     figure.legend([legend[label] for label in labels], labels, **keys)
-    figure.savefig(path, metadata={"Date": None})
+    figure.savefig(path, metadata={"Date": None}, facecolor="white")  # opaque, so that it reads on dark pages too

@@ -13,6 +13,7 @@ import numpy as np
 
 from .machine import Meters, available_bytes
 
+FIRST_EPOCH = ", first epoch"
 WARM_UP_SHARE = 1 / 3  # of the time that is measured
 LONGEST_EPOCH_S = 30  # a longer one is cut short
 PATIENCE_S = 120  # a turn that runs over by this much has hung
@@ -66,20 +67,21 @@ def epochs_turn(contestant, setting, workload, seconds):
     with closing(contestant.batches(workload, **setting)) as batches:
         first = take(batches, workload, 0, len(workload))
         return {
-            f"{contestant.name}, first epoch": first,
+            contestant.name + FIRST_EPOCH: first,
             contestant.name: take(batches, workload, seconds, len(workload)),
         }
 
 
 def take(batches, workload, seconds, unit):
     """Takes whole units of samples until the time is up, and returns what that cost."""
-    samples, due, available = 0, unit, []
+    samples, due, available, numbers = 0, unit, [], []
     began = Meters.now()
     for x, y in batches:
         x, y = np.asarray(x), np.asarray(y)
         if not workload.is_right(x, y):
             raise ValueError("a batch holds wrong values")
         samples += len(y)
+        numbers.append(workload.numbers(y))
         late_s = time.perf_counter() - began.wall_s - seconds
         if (samples >= due and late_s >= 0) or late_s > LONGEST_EPOCH_S:
             break
@@ -88,9 +90,19 @@ def take(batches, workload, seconds, unit):
         if late_s + seconds > len(available):  # once a second
             available.append(available_bytes())
     spent = began.since()
+    _check_order(np.concatenate(numbers)[: len(workload)])
     return {
+        "samples": samples,
         "samples_per_s": samples / spent.wall_s,
         "cpu_us": spent.cpu_s / samples * 1e6,
         "disk_bytes": spent.disk_bytes / samples,
         "available_bytes": np.mean([*available, available_bytes()]),
     }
+
+
+def _check_order(numbers):
+    """Loosely, because a span may straddle two epochs, and some shuffles are weak."""
+    if np.count_nonzero(np.bincount(numbers)) < len(numbers) / 2:
+        raise ValueError("the batches repeat the same samples")
+    if np.count_nonzero(np.diff(numbers) == 1) > len(numbers) / 2:
+        raise ValueError("the samples are not shuffled")

@@ -96,8 +96,11 @@ class Workload:
         self.fill(np.asarray(numbers), *batch)
         return batch
 
+    def numbers(self, y):
+        return _words(y)[:, 0].copy()
+
     def is_right(self, x, y):
-        stamps, numbers = _words(x), _words(y)[:, 0]
+        stamps, numbers = _words(x), self.numbers(y)
         return x.shape[1:] == self.x.shape and (stamps[:, 0] == numbers).all() and (stamps[:, -1] == numbers).all()
 
     def _read_ranges(self, descriptors, offsets, rows):
@@ -341,7 +344,7 @@ class Audio(Workload):
     stored_rates = (16_000, 22_050, 44_100, 48_000)
     lead_in_s, levels = 0.1, 1000
 
-    def _name(self, number):
+    def file_name(self, number):
         return f"{number}.{'wav' if number % 3 else 'flac'}"
 
     def write(self, root, random):
@@ -351,14 +354,14 @@ class Audio(Workload):
             wave = 0.3 * np.sin(random.uniform(500, 5000) * seconds) + random.uniform(-0.02, 0.02, len(seconds))
             wave[seconds < self.lead_in_s] = number % self.levels / self.levels
             channels = 1 if number % 5 else 2
-            soundfile.write(root / self._name(number), np.tile(wave[:, None], channels), rate, "PCM_16")
+            soundfile.write(root / self.file_name(number), np.tile(wave[:, None], channels), rate, "PCM_16")
 
     def declare(self):
-        table = {"file": [self._name(number) for number in range(self.count)], "y": np.arange(self.count)}
+        table = {"file": [self.file_name(number) for number in range(self.count)], "y": np.arange(self.count)}
         return ld.dataset(table, x=ld.audio("{file}", rate=self.rate, mono=True), y=ld.column("y"), root=self.root)
 
     def _decode(self, number):
-        wave, rate = soundfile.read(self.root / self._name(number), dtype="float32")
+        wave, rate = soundfile.read(self.root / self.file_name(number), dtype="float32")
         if wave.ndim == 2:
             wave = (wave[:, 0] + wave[:, 1]) / 2
         return (wave if rate == self.rate else soxr.resample(wave, rate, self.rate))[: self.x.shape[0]]
