@@ -1,5 +1,6 @@
 """`loaderd inspect` prints a declaration that pairs the right values. Every value holds its sample's number."""
 
+import gzip
 import os
 import pickle
 import re
@@ -302,3 +303,19 @@ def test_a_long_scan_shows_progress_apart_from_the_report(tmp_path, monkeypatch)
     result = CliRunner().invoke(main, ["inspect", str(tmp_path)])
     assert "/12" in result.stderr
     assert "/12" not in result.stdout.replace(str(tmp_path), "")
+
+
+def test_compressed_pickles_are_read(tmp_path):
+    for n in NUMBERS:
+        (tmp_path / f"{n}.pkl.gz").write_bytes(gzip.compress(pickle.dumps({"x": filled(n, 3), "y": n})))
+    (tmp_path / "source.tar.gz").touch()
+    assert "Not read: 1 .gz" in (output := inspect(tmp_path))
+    assert numbers_of(pasted(output), {"x": (3,), "y": ()}) == NUMBERS
+
+
+def test_a_table_may_have_a_title(tmp_path):
+    for n, name in enumerate(NAMES):
+        save(tmp_path / f"{name}.npy", filled(n, 3))
+    lines = ["Trees of 2024;", "", "tree;y", *(f"{name};{n}" for n, name in enumerate(NAMES))]
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    assert numbers_of(pasted(inspect(tmp_path)), {"x": (3,), "y": ()}) == NUMBERS

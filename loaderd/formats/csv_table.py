@@ -5,11 +5,13 @@ from __future__ import annotations
 import csv
 import io
 import re
+from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
+from typing import NamedTuple
 
 from loaderd.formats.access import open_file
 from loaderd.formats.diagnosis import POINTERS, diagnose
@@ -17,6 +19,7 @@ from loaderd.protocol.errors import DataError
 
 DELIMITERS = ",;\t|"  # in order of preference
 HEADER_SEARCH_ROWS = 100
+TITLE_ROWS = 10
 _DECLARED_DELIMITER = re.compile(r'"?sep=([^"\r\n])')  # Excel's first line
 _NOT_A_TABLE = re.compile(rb"\Z|\s*<(!doctype )?html|\x1f\x8b", re.IGNORECASE)
 _BINARY_TABLES = {
@@ -25,6 +28,11 @@ _BINARY_TABLES = {
     b"PAR1\x15": "a Parquet file",
 }
 _SAVE_AS_CSV = "Save it as 'CSV UTF-8', or read it with pandas and pass the DataFrame"
+
+
+class CsvTable(NamedTuple):
+    columns: dict[str, list[str]]
+    lines: Sequence[int]  # of the file, on which each row begins
 
 
 @dataclass(frozen=True)
@@ -37,11 +45,15 @@ class _Header:
     def is_padded(self) -> bool:
         return any(cell != cell.strip() for cell in self.cells)
 
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
     def count(self, names: Collection[str]) -> int:
         return len({cell.strip().strip('"') for cell in self.cells}.intersection(names))
 
 
-def read_csv(path: str, wanted: Collection[str]) -> dict[str, list[str]]:
+def read_csv(path: str, wanted: Collection[str]) -> CsvTable:
     """Every named column, as text. The header is the first of the rows that hold the most of the `wanted` names."""
     text = _read_text(path)
     lines = io.StringIO(text, newline="")
@@ -52,6 +64,7 @@ def read_csv(path: str, wanted: Collection[str]) -> dict[str, list[str]]:
     names = _column_names(path, line, header_cells)
     width = len(names)
     cells: list[str] = []  # flat, because a list for each row keeps the garbage collector busy for seconds
+    row_lines = array("q")
     for line, row in rows:
         if not any(map(str.strip, row)):
             continue
@@ -64,11 +77,12 @@ def read_csv(path: str, wanted: Collection[str]) -> dict[str, list[str]]:
         if row == header_cells and width > 1:
             raise DataError(path, f"line {line:,} repeats the header", "Delete that line")
         cells += row[:width]
+        row_lines.append(line)
     if not cells:
         raise DataError(path, "it has a header but no rows", "Add a row for each sample")
     if header.is_padded:  # spaces round the names are layout, so those round the cells are too
         cells = [cell.strip() for cell in cells]
-    return {name: cells[column::width] for column, name in enumerate(names) if name}
+    return CsvTable({name: cells[column::width] for column, name in enumerate(names) if name}, row_lines)
 
 
 def _read_text(path: str) -> str:
@@ -105,7 +119,9 @@ def _find_header(path: str, lines: io.StringIO, delimiters: str, wanted: Collect
     if not candidates:
         raise DataError(path, "it has no header row", "Begin it with a row that names its columns")
     header = max(candidates, key=lambda found: (found.count(wanted), -found.row, len(found.cells)))
-    if wanted and not header.count(wanted):
+    if not wanted:
+        return _below_titles(header, candidates)
+    if not header.count(wanted):
         raise DataError(
             path,
             f"it has no column named {' or '.join(map(repr, sorted(wanted)))}; "
@@ -113,6 +129,17 @@ def _find_header(path: str, lines: io.StringIO, delimiters: str, wanted: Collect
             "Give it a header row with the declaration's names, separated by commas, semicolons or tabs",
         )
     return header
+
+
+def _below_titles(first: _Header, candidates: list[_Header]) -> _Header:
+    """With no names to go by, a title is a row with a single cell, above rows that agree on having more."""
+    by_delimiter = [[row for row in candidates if row.delimiter == own] for own in DELIMITERS + first.delimiter]
+    headers = []
+    for rows in by_delimiter if first.filled == 1 else ():
+        below = list(dropwhile(lambda row: row.filled == 1 and row.row < TITLE_ROWS, rows))
+        if len(below) > 1 and below[0].filled > 1 and len({len(row.cells) for row in below}) == 1:
+            headers.append(below[0])
+    return max(headers, key=lambda found: (-found.row, found.filled), default=first)
 
 
 def _rows(path: str, lines: io.StringIO, header: _Header) -> Iterator[tuple[int, list[str]]]:

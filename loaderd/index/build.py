@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from loaderd.index.columns import class_numbers, column_field
 from loaderd.index.decoded import plan_decoding
 from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, layout_from_text
-from loaderd.index.parts import index_part
+from loaderd.index.parts import index_part, table_of
 from loaderd.index.scan import Executor
 from loaderd.index.selection import Selector
 from loaderd.order.epoch import choose_blocks
@@ -20,7 +20,7 @@ from loaderd.protocol.job import Summary
 def build_index(declaration: Declaration, executor: Executor) -> Index:
     declared = parts_of(declaration)
     warnings: list[str] = []
-    parts = list(_with_columns_encoded(declared, [index_part(part, executor, warnings.append) for part in declared]))
+    parts = list(_index_parts(declared, executor, warnings.append))
     selector = Selector(parts)
     selection = selector.select(declaration).merged()
     fingerprints = [part_fingerprint(part) for part in parts]
@@ -39,17 +39,19 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
     return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts))
 
 
-def _with_columns_encoded(declared: Sequence[Part], parts: Sequence[PartIndex]) -> Iterator[PartIndex]:
+def _index_parts(declared: Sequence[Part], executor: Executor, warn: Callable[[str], None]) -> Iterator[PartIndex]:
+    """With their columns encoded."""
+    tables = list(map(table_of, declared))
+    parts = [index_part(part, table, executor, warn) for part, table in zip(declared, tables, strict=True)]
     uses: dict[str, list[tuple[ColumnField, Column]]] = {}
     for part, indexed in zip(declared, parts, strict=True):
         for name, spec in part.fields.items():
             if isinstance(spec, ColumnField) and spec.encode:
                 uses.setdefault(name, []).append((spec, indexed.columns[spec.name]))
     classes = {name: class_numbers(name, own) for name, own in uses.items()}
-    for part, indexed in zip(declared, parts, strict=True):
-        origin = part.table if isinstance(part.table, str) else "the table" if part.table else part.root
+    for part, table, indexed in zip(declared, tables, parts, strict=True):
         finished = {
-            name: column_field(spec, indexed.columns[spec.name], classes[name] if spec.encode else None, origin)
+            name: column_field(spec, indexed.columns[spec.name], classes[name] if spec.encode else None, table)
             for name, spec in part.fields.items()
             if isinstance(spec, ColumnField)
         }

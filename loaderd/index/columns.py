@@ -11,7 +11,7 @@ from loaderd.formats.values import CastError, cast, delivered
 from loaderd.index.entries import OWN, TABLE_ROW
 from loaderd.index.model import Column, Texts, narrowed
 from loaderd.index.sought import Context
-from loaderd.index.table import is_blank
+from loaderd.index.table import Table, is_blank
 from loaderd.protocol.declaration import ColumnField
 from loaderd.protocol.dtypes import dtype_from_text, exact_array
 from loaderd.protocol.errors import DataError, examples
@@ -57,21 +57,22 @@ def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]]) -> dict
     return {str(value): number for value, number in numbers.items()} | numbers  # CSV cells are text
 
 
-def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | None, origin: str) -> Column:
-    """The column encoded, cast and with blanks filled. `origin` names the table or folder for messages."""
+def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | None, table: Table) -> Column:
+    """The column encoded, cast and with blanks filled."""
     dtype = dtype_from_text(spec.dtype) if spec.dtype else None
     is_text = isinstance(column.values, Texts) and (dtype is None or dtype.kind == "U")
     if classes is None and spec.missing is None and is_text:
         return column
+    origin = table.name
     try:
         if classes is None and isinstance(column.values, np.ndarray):
             return Column(column.codes, _with_nan_filled(column.values, spec.missing, dtype))
         values = distinct_values(column)
-        blank = [is_blank(value) for value in values]
+        blank = [_is_gap(value, dtype if classes is None else None) for value in values]
         present = [value for value, is_gap in zip(values, blank, strict=True) if not is_gap]
         has_no_nan = classes is not None or dtype is not None or (present and all(isinstance(v, int) for v in present))
         if spec.missing is None and any(blank) and has_no_nan:
-            cause = f"it has an empty cell in row {_first_row(column, blank.index(True)):,}"
+            cause = f"it has an empty cell in {_first_place(column, blank.index(True), table)}"
             raise DataError(origin, cause, "Fill it in, or give the field a missing= value", spec.name)
         if classes is not None and spec.classes is None:
             _check_no_stray_spaces(classes, spec.name, origin)
@@ -79,12 +80,39 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
             present = _encoded(present, classes, spec.name, origin)
         return Column(column.codes, _with_blanks_filled(present, blank, spec.missing, dtype))
     except CastError as error:
-        raise DataError(origin, str(error), "Correct the value, or choose another dtype=", spec.name) from None
+        cause = str(error)
+        if classes is None and spec.name in table.columns and (misfit := _first_misfit(spec, column, dtype)):
+            cause = f"in {_first_place(column, misfit[0], table)}, {misfit[1]}"
+        raise DataError(origin, cause, "Correct the value, or choose another dtype=", spec.name) from None
 
 
-def _first_row(column: Column, code: int) -> int:
-    """As people count, from 1."""
-    return 1 + (code if column.first_rows is None else column.first_rows.item(code))
+def _is_gap(value: Any, dtype: np.dtype | None) -> bool:
+    """Spaces may be a text or a class, but never a number or a time."""
+    return is_blank(value) or (
+        dtype is not None and dtype.kind not in "SU" and isinstance(value, str) and value.isspace()
+    )
+
+
+def _first_place(column: Column, code: int, table: Table) -> str:
+    return table.place(code if column.first_rows is None else column.first_rows.item(code))
+
+
+def _first_misfit(spec: ColumnField, column: Column, dtype: np.dtype | None) -> tuple[int, CastError] | None:
+    """The code of the first cell that cannot be cast, and why. Halving finds it at the cost of one more cast."""
+    values = column.values if isinstance(column.values, np.ndarray) else distinct_values(column)
+
+    def search(first: int, stop: int) -> tuple[int, CastError] | None:
+        try:
+            if isinstance(values, np.ndarray):
+                _with_nan_filled(values[first:stop], None if spec.missing is None else 0, dtype)
+            else:
+                delivered([value for value in values[first:stop] if not _is_gap(value, dtype)], dtype)
+        except CastError as error:
+            middle = (first + stop) // 2
+            return (first, error) if middle == first else search(first, middle) or search(middle, stop)
+        return None
+
+    return search(0, len(values))
 
 
 def _check_no_stray_spaces(classes: Iterable[Any], name: str, origin: str) -> None:

@@ -14,6 +14,7 @@ from loaderd.index.model import NONE, Texts
 from loaderd.index.patterns import Pattern
 from loaderd.index.scan import HELD_FIELD_BYTES, Item, Scan, ScanRequest, scan_files
 from loaderd.index.sought import Context, Sought
+from loaderd.index.table import FILL_OR_MISSING
 from loaderd.protocol.errors import DataError, error_from_wire
 from loaderd.protocol.parcel import ALIGNMENT
 
@@ -36,6 +37,9 @@ def look_inside(found: Entries, sought: Sought, context: Context, *, may_be_empt
     for entry, (file, pattern, question) in enumerate(zip(files, patterns, questions, strict=True)):
         items = [] if file == NONE else _items(scans[file], pattern, question)
         if not items and must_match:
+            if TABLE_ROW in found.codes:
+                row, consequence = found.codes[TABLE_ROW].item(entry), f"'{sought.name}' has no key there"
+                context.table.check_filled(row, sought.key.names, consequence, FILL_OR_MISSING)
             raise _no_such_key(found.files[file], pattern, scans[file].hint, sought)
         for item in items:
             values.add(entry, file, item)
@@ -138,4 +142,4 @@ def _report_problems(values: _Values, found: Entries, sought: Sought, context: C
         raise DataError(found.files[0], "no file has an array at this key", "Check the key", sought.key.text({}))
     if values.problems:
         first = error_from_wire(values.problems[0])
-        context.warnings.append(f"{len(values.problems):,} of '{sought.name}' cannot be read; first: {first}")
+        context.warnings.append(f"{len(values.problems):,} value(s) of '{sought.name}' cannot be read; first: {first}")

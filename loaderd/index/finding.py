@@ -15,6 +15,7 @@ from loaderd.index.entries import TABLE_ROW, Entries, natural_key
 from loaderd.index.model import NONE, Texts
 from loaderd.index.overlap import Overlap
 from loaderd.index.sought import Context, Sought
+from loaderd.index.table import FILL_OR_MISSING
 from loaderd.index.trees import Folders
 from loaderd.index.walking import Walker
 from loaderd.protocol.errors import DataError, examples
@@ -33,7 +34,8 @@ def find_files(sought: Sought, context: Context) -> Entries:
         distinct = [path for path in paths if path is not None]
         files = np.arange(len(distinct))
     if not distinct:
-        raise _no_match(os.path.join(context.root, sought.spec.path))
+        first = {name: cells[0] for name, cells in sought.cells.items() if cells[0]}  # shows how cells are spelled
+        raise _no_match(os.path.join(context.root, sought.path.text(first) if first else sought.spec.path))
     codes = {TABLE_ROW: np.array(rows)} if sought.cells else {}
     for at, name in enumerate(sought.free_in_path):
         codes[name] = context.vocabulary.encode(name, map(itemgetter(at), values))
@@ -101,16 +103,12 @@ def _nonexistent(root: str, paths: Iterable[str]) -> set[str]:
 
 
 def _not_found(sought: Sought, context: Context, rows: list[int]) -> DataError:
-    remedy = "drop those rows, or give the field a missing= value"
-    for column in sought.path.names:
-        if column in sought.cells and not sought.cells[column][rows[0]].strip():
-            cause = f"it has an empty cell in row {rows[0] + 1:,}, so '{sought.name}' has no file there"
-            return DataError(context.table.name, cause, f"Fill in such cells, {remedy}", column)
-    absent = (f"{sought.path.text(sought.cells_of(row))!r} in row {row + 1:,}" for row in rows)
+    context.table.check_filled(rows[0], sought.path.names, f"'{sought.name}' has no file there", FILL_OR_MISSING)
+    absent = (f"{sought.path.text(sought.cells_of(row))!r} in {context.table.place(row)}" for row in rows)
     return DataError(
         os.path.join(context.root, sought.path.text(sought.cells_of(rows[0]))),
         f"the table lists {len(rows):,} file(s) for '{sought.name}' that do not exist: {examples(absent, len(rows))}",
-        f"Check root= and the pattern, {remedy}",
+        "Check root= and the pattern, drop those rows, or give the field a missing= value",
     )
 
 

@@ -91,8 +91,9 @@ def _listed_rows(entries: Entries, counts: np.ndarray, name: str, context: Conte
     numbers = np.array([int(cell) if cell.isdecimal() and len(cell) < 19 else NONE for cell in cells])
     rows: np.ndarray = numbers[entries.codes[TABLE_ROW]]
     for entry in np.flatnonzero((rows == NONE) | (rows >= counts))[:1]:
-        at = entries.codes[TABLE_ROW][entry]
-        cause = f"table row {at + 1} asks for its row {cells[at]!r}, but it has {counts[entry]:,} rows"
+        at = entries.codes[TABLE_ROW].item(entry)
+        context.table.check_filled(at, [name], f"'{entries.name}' has no row there", "Fill it in, or drop the row")
+        cause = f"table {context.table.place(at)} asks for its row {cells[at]!r}, but it has {counts[entry]:,} rows"
         raise entries.error(entry, cause, f"Correct the column '{name}'")
     return rows
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -39,7 +39,7 @@ def pair_by_name(fields: Sequence[Measured], context: Context) -> Groups:
     # Rows without a name pair with other rows. Repeating them over unrelated files would be a cross product.
     levels = max((field.levels for field, _ in leaders), default=0)
     if not widest or any(field.levels > levels for field in fields):
-        raise _unrelated(fields, relations, has_table=bool(table))
+        raise _unrelated(fields, relations, context.table.columns)
 
     groups, paired = Relation.union(widest, vocabulary), []
     for field, own in zip(fields, relations, strict=True):
@@ -49,7 +49,7 @@ def pair_by_name(fields: Sequence[Measured], context: Context) -> Groups:
         _check_all_used(field.entries, own, entries, vocabulary)
         paired.append(field.taken(entries))
     if table and (unmatched := _not_among(groups.codes[TABLE_ROW], rows)).any():
-        cause = f"nothing matches its row {unmatched.argmax() + 1}"
+        cause = f"nothing matches its {context.table.place(int(unmatched.argmax()))}"
         raise DataError(context.table.name, cause, "Drop the row, or add its files")
     _check_window_lengths(paired)
     sizes = _shared_counts(paired, groups.length)
@@ -113,16 +113,18 @@ def _without_needless_stars(
     return [relation.only(_named(relation) | needed) for relation in relations]
 
 
-def _unrelated(fields: Sequence[Measured], relations: Sequence[Relation], *, has_table: bool) -> DataError:
+def _unrelated(fields: Sequence[Measured], relations: Sequence[Relation], columns: Collection[str]) -> DataError:
     def listed(own: Relation) -> str:
         names = [name for name in own.codes if not name.startswith(OWN)]
         shown = ["the table's columns"] * (TABLE_ROW in own.codes) + [f"{{{name}}}" for name in names]
         return ", ".join(shown) or "no placeholder"
 
     described = [f"'{f.entries.name}' has {listed(own)}" for f, own in zip(fields, relations, strict=True)]
+    if columns:
+        described.append(f"the table's columns are {', '.join(columns)}")
     return DataError(
         fields[0].entries.place(0),
-        f"nothing says how the fields{' and the table' * has_table} pair up: {'; '.join(described)}",
+        f"nothing says how the fields{' and the table' * bool(columns)} pair up: {'; '.join(described)}",
         f"Give them placeholders in common, name the rows with .rows(name=...), or {_BY_POSITION}",
     )
 

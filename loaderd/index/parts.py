@@ -23,11 +23,15 @@ from loaderd.protocol.errors import DataError
 EXAMPLE_ATTEMPTS = 100  # files tried for a field's first readable sample
 
 
-def index_part(part: Part, executor: Executor, warn: Callable[[str], None]) -> PartIndex:
+def table_of(part: Part) -> Table:
+    columns = (spec.name for spec in part.fields.values() if isinstance(spec, ColumnField))
+    placeholders = (name for spec in part.fields.values() if isinstance(spec, FileField) for name in names_in(spec))
+    return Table.of(part, {*columns, *placeholders})
+
+
+def index_part(part: Part, table: Table, executor: Executor, warn: Callable[[str], None]) -> PartIndex:
     """Column fields still hold their raw values: encoding them needs every part."""
     specs = {name: spec for name, spec in part.fields.items() if isinstance(spec, FileField)}
-    wanted = [spec.name for spec in part.fields.values() if isinstance(spec, ColumnField)]
-    table = Table.of(part, {*wanted, *(name for spec in specs.values() for name in names_in(spec))})
     context = Context(part.root, table, executor)
     found = match_fields(specs, context, by_name=part.pair == "name")
     starts = shared_starts([entries.spec for entries in found])

@@ -161,7 +161,7 @@ class _Scanner:
         group: Key = ()
         for segment in pattern.segments:
             name = Pattern((segment,), pattern.splits).literal
-            if name is None or not any(True for _ in self._source.children(group + name)):
+            if name is None or name == ("",) or not any(True for _ in self._source.children(group + name)):
                 break
             group += name
         names = ["/".join((*group, name)) for name in islice(self._source.children(group), KEYS_SHOWN + 1)]

@@ -46,8 +46,39 @@ def test_cells_fill_keys(tmp_path, address):
     fields = {"x": ld.h5("a.h5", "{key}"), "n": ld.h5("a.h5", "{key}@n")}
     check(ld.dataset({"key": ["*", "/g/a", "b"]}, root=tmp_path, **fields), address, x=[3, 1, 2], n=[-3, -1, -2])
     refused(ld.dataset({"key": ["b", "c"]}, root=tmp_path, **fields), address, "a.h5, key 'c'")
-    refused(ld.dataset({"key": ["b", ""]}, n=fields["n"], root=tmp_path), None, "no attribute")
+    refused(ld.dataset({"key": ["b", ""]}, n=fields["n"], root=tmp_path), None, "empty cell in row 2")
     check(ld.dataset({"key": ["", "c", "b"]}, n=ld.h5("a.h5", "{key}@n", missing=0), root=tmp_path), None, n=[0, 0, -2])
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        ld.npy("{id}.npy"),
+        ld.h5("a.h5", "g/{id}"),
+        ld.h5("a.h5", "{group}/{id}"),
+        ld.npz("a.npz", "{id}"),
+        ld.npy("0.npy").rows(name="id"),
+        ld.column("id", encode=True),
+        ld.column("id", dtype="i4"),
+    ],
+)
+def test_an_empty_cell_is_named_by_row_and_line(tmp_path, field):
+    save(tmp_path, {"0.npy": [1]})
+    np.savez(tmp_path / "a.npz", **{"0": 1})
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["g/0"] = 1
+    (tmp_path / "t.csv").write_text('Title\nid,note\n0,"two\nlines"\n\n,b\n')
+    refused(ld.dataset("t.csv", x=field, root=tmp_path), None, "t.csv, key 'id'", "empty cell in row 2 (line 6)")
+
+
+def test_spaces_are_an_empty_number_but_a_text_and_a_class():
+    fields = {"n": ld.column("c", dtype="i2", missing=-1), "k": ld.column("c", encode=True), "t": ld.column("c")}
+    check(ld.dataset({"c": ["1", " "]}, **fields), None, n=np.int16([1, -1]), k=[1, 0], t=["1", " "])
+
+
+def test_errors_show_how_the_table_spells_names(root):
+    refused(ld.dataset({"ID": ["a"]}, x=ld.npy("mel/{id}.npy"), root=root), None, "{id}", "columns are ID")
+    refused(ld.dataset({"id": [1.0, np.nan]}, x=ld.npy("{id}.npy", missing=0), root=root), None, "1.0.npy")
 
 
 def test_a_row_may_stand_for_many_files(tmp_path):
@@ -118,6 +149,10 @@ def test_kinds_of_column(address, cells, keywords, expected):
         ([2**60 + 1, 0.5], {}, "rounding"),
         ([1, 1, None], {}, "empty cell in row 3"),
         (["a", "a", "b", "", ""], {"encode": True}, "empty cell in row 4"),
+        (["1", "1", "", "2", "NA", "3"], {"dtype": "f4", "missing": 0}, "in row 5, the text 'NA'"),
+        ([1, 2, 300], {"dtype": "u1"}, "in row 3, the value 300"),
+        ([1.0, np.nan, 0.5], {"dtype": "u1", "missing": 0}, "in row 3, the value 0.5"),
+        ([1.0, np.nan], {"dtype": "u1", "missing": -1}, "key 'c': the value -1"),
     ],
 )
 def test_cells_that_no_array_holds(cells, keywords, cause):

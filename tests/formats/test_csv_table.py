@@ -39,7 +39,7 @@ def path(tmp_path):
 
 def read(path, content, wanted=("id", "label", "split")):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_csv(str(path), wanted)
+    return read_csv(str(path), wanted).columns
 
 
 @seeded(80)
@@ -53,12 +53,21 @@ def test_returns_what_the_csv_module_wrote(path, rows, delimiter, quoting, wante
     table = [("id", "label", "note", "row"), *((*row, str(number)) for number, row in enumerate(rows))]
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(table)
-    assert read_csv(str(path), wanted) == {name: cells for name, *cells in zip(*table, strict=True)}
+    assert read_csv(str(path), wanted).columns == {name: cells for name, *cells in zip(*table, strict=True)}
 
 
 @pytest.mark.parametrize("kind", SAME_TABLE)
 def test_spreadsheet_habits_give_the_same_table(path, kind):
     assert read(path, SAME_TABLE[kind]) == COLUMNS
+
+
+@pytest.mark.parametrize("title", ["Pets\n", "Pets;\n;\nof 2024;\n", "\nPets\n\n"])
+def test_a_title_is_passed_over_without_names_to_go_by(path, title):
+    assert read(path, title + SAME_TABLE["semicolons"], ()) == COLUMNS
+
+
+def test_a_single_column_has_no_title(path):
+    assert read(path, "word\nbird\nfish\n", ()) == {"word": ["bird", "fish"]}
 
 
 def test_a_cell_that_equals_a_name_is_not_the_header(path):

@@ -12,7 +12,7 @@ from loaderd.cli._inspection.naming import HELD_OUT, TRAINING, words
 from loaderd.cli._inspection.proposal import propose
 from loaderd.cli._inspection.series import MEDIA, FileSet, Series, file_sets, series_in
 from loaderd.cli._inspection.snippet import Snippet
-from loaderd.cli._inspection.survey import Survey, Value
+from loaderd.cli._inspection.survey import File, Survey, Value
 from loaderd.cli._inspection.tables import Table
 from loaderd.formats.source import Layout
 from loaderd.protocol.errors import DataError, LoaderError, examples
@@ -58,6 +58,10 @@ def _read_tables(found: Survey) -> Iterator[Table]:
             found.note(problem)
 
 
+def _is_broken(file: File) -> bool:
+    return file.contents is None or any(value is None for _, value in file.contents)
+
+
 def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
     failures: list[tuple[Snippet, str]] = []
     for snippet in snippets:
@@ -65,7 +69,7 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
             failures.append((snippet, fault))
             continue
         yield from (f"{failed.table} is not used: {why}" for failed, why in failures if failed.table)
-        if found.problems:
+        if any(_is_broken(file) for file in found.files):
             yield 'A broken value fails when it is read; the Loader\'s on_error="skip" passes over it.'
         yield from (f"This declaration was indexed, and has {_counted(snippet.samples, 'sample')}:", "")
         yield from snippet.lines()

@@ -33,6 +33,7 @@ _EXTENSIONS = {
     "table": ".csv .tsv",
 }
 _FORMATS = {extension: format for format, listed in _EXTENSIONS.items() for extension in listed.split()}
+_COMPRESSED = (".gz", ".bz2", ".xz", ".z")  # only pickles are read through these
 _SIGNATURES = {b"\x93NUMPY": "npy", b"\x89HDF\r\n": "h5"} | {bytes([0x80, n]): "pickle" for n in range(2, 6)}
 _OPTIONS: dict[str, dict[str, object]] = {
     "audio": {"rate": None, "mono": False},
@@ -118,8 +119,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _format_of(root: str, path: str) -> str | None:
     """The extension decides. Only a file without one is asked for its first bytes."""
-    if extension := os.path.splitext(path)[1]:
-        return _FORMATS.get(extension.lower())
+    stem, extension = os.path.splitext(path.lower())
+    if extension in _COMPRESSED:
+        return "pickle" if _FORMATS.get(os.path.splitext(stem)[1]) == "pickle" else None
+    if extension:
+        return _FORMATS.get(extension)
     try:
         fd, _ = open_file(os.path.join(root, path))
         with open(fd, "rb") as file:

@@ -33,7 +33,7 @@ class Table:
 
     @staticmethod
     def read(path: str, found: Survey) -> Table:
-        columns = read_csv(os.path.join(found.root, path), ())
+        columns = read_csv(os.path.join(found.root, path), ()).columns
         files = {file.path: file for file in found.files}
         links = [
             (name, affixes, share)
