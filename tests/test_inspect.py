@@ -309,7 +309,8 @@ def test_compressed_pickles_are_read(tmp_path):
     for n in NUMBERS:
         (tmp_path / f"{n}.pkl.gz").write_bytes(gzip.compress(pickle.dumps({"x": filled(n, 3), "y": n})))
     (tmp_path / "source.tar.gz").touch()
-    assert "Not read: 1 .gz" in (output := inspect(tmp_path))
+    output = inspect(tmp_path)
+    assert "Not read: 1 .gz" in output
     assert numbers_of(pasted(output), {"x": (3,), "y": ()}) == NUMBERS
 
 
@@ -319,3 +320,16 @@ def test_a_table_may_have_a_title(tmp_path):
     lines = ["Trees of 2024;", "", "tree;y", *(f"{name};{n}" for n, name in enumerate(NAMES))]
     (tmp_path / "labels.csv").write_text("\n".join(lines))
     assert numbers_of(pasted(inspect(tmp_path)), {"x": (3,), "y": ()}) == NUMBERS
+
+
+def test_masks_get_a_note_that_gives_their_classes(tmp_path):
+    (tmp_path / "masks").mkdir()
+    for n in NUMBERS:
+        save(tmp_path / f"images/{n}.png", filled(n, 2, 2, 3))
+        mask = Image.new("P", (2, 2), n)
+        mask.putpalette(bytes(range(255, 63, -1)))
+        mask.save(tmp_path / f"masks/{n}.png")
+    output = inspect(tmp_path)
+    assert 'give its field mode="P"' in output
+    edited = output.replace('("masks/{id}.png")', '("masks/{id}.png", mode="P")')
+    assert numbers_of(pasted(edited), {"images": (2, 2, 3), "masks": (2, 2, 1)}) == NUMBERS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 import numpy as np
 
 from loaderd.protocol.dtypes import exact_array, is_array_type, native
+
+# NumPy reads a spreadsheet's day number, or 20240102, as a year, and two words as the clock's time.
+_NO_DATE = re.compile(r"\s*([-+]?\d{5,}|\d{1,3}|now|today)\s*", re.IGNORECASE)
 
 
 class CastError(ValueError):
@@ -72,6 +76,8 @@ def _cast_text(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if dtype.kind in "SU":
             text = np.char.encode(text) if text.dtype.kind == "U" and dtype.kind == "S" else text
             return text.astype(dtype.kind)
+        if dtype.kind == "M" and (wrong := next(filter(_NO_DATE.fullmatch, text.ravel().tolist()), None)):
+            raise ValueError(f"{wrong!r} is not a date such as 2024-01-31")
         if dtype.kind in "mM":
             return cast(text.astype(dtype.kind + "8"), dtype)
     except ValueError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
             cause = f"it has an empty cell in {_first_place(column, blank.index(True), table)}"
             raise DataError(origin, cause, "Fill it in, or give the field a missing= value", spec.name)
         if classes is not None and spec.classes is None:
-            _check_no_stray_spaces(classes, spec.name, origin)
+            _check_visibly_distinct(classes, spec.name, origin)
         if classes is not None:
             present = _encoded(present, classes, spec.name, origin)
         return Column(column.codes, _with_blanks_filled(present, blank, spec.missing, dtype))
@@ -115,12 +116,14 @@ def _first_misfit(spec: ColumnField, column: Column, dtype: np.dtype | None) -> 
     return search(0, len(values))
 
 
-def _check_no_stray_spaces(classes: Iterable[Any], name: str, origin: str) -> None:
-    """A space that nobody sees in a spreadsheet would make a class of its own."""
+def _check_visibly_distinct(classes: Iterable[Any], name: str, origin: str) -> None:
+    """A space or a combining accent that nobody sees in a spreadsheet would make a class of its own."""
     seen: dict[str, str] = {}
     for label in classes:
-        if isinstance(label, str) and (other := seen.setdefault(label.strip(), label)) != label:
-            cause = f"its classes {other!r} and {label!r} differ only in spaces"
+        if not isinstance(label, str):
+            continue
+        if (other := seen.setdefault(unicodedata.normalize("NFC", label.strip()), label)) != label:
+            cause = f"its classes {other!a} and {label!a} differ only in spaces, or in how accents are encoded"
             raise DataError(origin, cause, "Correct them, or list both in classes=", name)
 
 

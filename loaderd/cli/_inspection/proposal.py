@@ -129,6 +129,8 @@ class Proposal:
             yield "Each whole array is a sample. Add .rows() if its rows are."
         if self._classes:
             yield f"The label numbers the folders: {examples(self._classes, len(self._classes))}."
+        if sum(series.files.format == "image" for series in self._chosen) > 1:
+            yield 'Images arrive as RGB colours. For the class numbers in a mask, give its field mode="P".'
         for series in self._chosen:
             if len({layout.shape[self._cuts_rows :] for layout in series.layouts}) > 1:
                 remedy = "ld.image size=(height, width)" if series.files.format == "image" else "the Loader pad=0"
