@@ -1,9 +1,9 @@
 """ld.Loader against torch's DataLoader, on the same unchanged Dataset and with the same number of workers.
 
-    python benchmarks/drop_in.py [--workers 0 2] [--cases tiny large] [--seconds 6]
+    python benchmarks/drop_in.py [--workers 0 2] [--cases tiny large] [--seconds 4]
 
-The two take turns at whole epochs, and each one's median epoch counts. An epoch includes starting and ending
-its workers. Building the loaders is left out: for ld.Loader that starts a daemon, once.
+The two take turns at whole epochs, and each one's median epoch counts. A run takes about two minutes. An epoch
+includes starting and ending its workers. Building the loaders is left out: for ld.Loader that starts a daemon, once.
 """
 
 import argparse
@@ -125,7 +125,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 2])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seconds", type=float, default=6, help="for each comparison")
+    parser.add_argument("--seconds", type=float, default=4, help="for each comparison")
     arguments = parser.parse_args()
     print(f"{'case':<12} {'workers':>7} {'DataLoader':>12} {'loaderd':>12} {'speed':>7}")
     for name in arguments.cases:

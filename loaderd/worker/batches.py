@@ -55,7 +55,7 @@ class BatchMaker:
                 return self._read_in_place(plan, sink)
 
         if self._code:
-            indices, content = self._seeder.run(lambda: self._gather(plan, announce))
+            indices, content = self._seeder.run(self._gather, plan, announce)
             plan.meter.charge_user_code()
         else:
             indices, content = self._gather(plan, announce)

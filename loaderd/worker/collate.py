@@ -16,8 +16,7 @@ from loaderd.worker import stacking
 from loaderd.worker.sinks import Sink, Stacked
 
 _NUMPY = np.ndarray | np.generic
-_SEQUENCES = tuple, list, Sequence  # the first two are quicker to test for
-_USUAL_TYPES = {tuple, list, dict, int, float, str, np.ndarray}
+_USUAL_TYPES = {dict, int, float, str, np.ndarray}
 
 
 class Collator:
@@ -102,10 +101,13 @@ class Collator:
 
     def _returned(self, values: Sequence[Any], pad: Any, field: str) -> Any:
         first, describe = values[0], partial(self._describe_field, field)
-        if type(first) not in _USUAL_TYPES:
-            if _is_registered(type(first)):
-                return sys.modules["torch"].utils.data.default_collate(values)
-            if stacking.is_tensor(first):
+        if (kind := type(first)) is tuple or kind is list:  # by far the most usual sequences, and quick to tell
+            if not (self._keeps_text_lists and _is_text_list(first)):
+                return self._transposed(values, field, describe)
+        elif kind not in _USUAL_TYPES and (torch := sys.modules.get("torch")):
+            if kind is not torch.Tensor and _is_registered(kind, torch):
+                return torch.utils.data.default_collate(values)
+            if isinstance(first, torch.Tensor):
                 return stacking.stack_tensors(values, self._sink, describe)
         if isinstance(first, _NUMPY) and is_array_type(first.dtype):
             if len({getattr(value, "dtype", None) for value in values}) > 1:
@@ -116,10 +118,8 @@ class Collator:
                 return self._promoted(values, describe)
             dtype = bool if isinstance(first, bool) else np.int64 if isinstance(first, int) else np.float64
             return stacking.place(np.array(values, dtype), self._sink).handle
-        if isinstance(first, _SEQUENCES) and not self._stays_whole(first):
-            if len(set(map(len, values))) > 1:
-                stacking.check_alike([len(value) == len(first) for value in values], "length", describe)
-            return _like_sequence(first, [self._returned(column, None, field) for column in zip(*values, strict=True)])
+        if kind is not dict and _is_sequence(first) and not (self._keeps_text_lists and _is_text_list(first)):
+            return _like_sequence(first, self._transposed(values, field, describe))
         if isinstance(first, Mapping):
             try:
                 columns = _columns(values)
@@ -130,8 +130,13 @@ class Collator:
             return _like_mapping(first, self._named(columns, pad, field, self._returned))
         return [value.tolist() for value in values] if isinstance(first, np.ndarray) else values
 
-    def _stays_whole(self, value: Sequence[Any]) -> bool:
-        return isinstance(value, str | bytes) or (self._keeps_text_lists and _is_text_list(value))
+    def _transposed(self, sequences: Sequence[Any], field: str, describe: stacking.Describe) -> list[Any]:
+        try:
+            columns = list(zip(*sequences, strict=True))
+        except ValueError:
+            stacking.check_alike([len(sequence) == len(sequences[0]) for sequence in sequences], "length", describe)
+            raise
+        return [self._returned(column, None, field) for column in columns]
 
     def _promoted(self, values: Sequence[Any], describe: stacking.Describe) -> Any:
         """Numbers of different types."""
@@ -201,10 +206,8 @@ def _is_text_list(value: Any) -> bool:
     return isinstance(value, list) and (not value or isinstance(value[0], str | bytes) or _is_text_list(value[0]))
 
 
-def _is_registered(kind: type) -> bool:
+def _is_registered(kind: type, torch: Any) -> bool:
     """Whether the user has told default_collate how to collate this type."""
-    if (torch := sys.modules.get("torch")) is None or kind is torch.Tensor:
-        return False
     collate = torch.utils.data._utils.collate
     return any(
         function.__module__ != collate.__name__ and known is not torch.Tensor and issubclass(kind, known)

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import resource
-import time
+from resource import RUSAGE_THREAD, getrusage
+from time import perf_counter
 
 from loaderd.protocol.job import Report
 
 _BLOCK_BYTES = 512  # the unit of ru_inblock
+_BRIEF_S = 2e-5  # too short a time to have waited for storage in
 
 
 class Meter:
     def __init__(self) -> None:
+        """`resume` starts it."""
         self.skipped: list[tuple[int | str, str]] = []
         self.warnings: list[tuple[str, str]] = []
         self._disk_s = self._copy_s = self._decode_s = self._transform_s = 0.0
         self._blocks = 0
         self.is_substitute = False
-        self.resume()
 
     def resume(self) -> None:
         """The time since the last charge belongs to another batch."""
-        self._time, self._usage = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD)
+        self._time, self._usage = perf_counter(), getrusage(RUSAGE_THREAD)
 
     def skip(self, sample: int | str, reason: str) -> None:
         self.skipped.append((sample, reason))
@@ -42,12 +43,12 @@ class Meter:
         self._copy_s += 0 if decoded else wall - asleep
 
     def charge_user_code(self) -> None:
-        wall, asleep, read_storage = self._lap()
+        wall, asleep, read_storage = self._lap(_BRIEF_S)
         self._disk_s += asleep if read_storage else 0
         self._transform_s += wall - asleep if read_storage else wall
 
     def charge_collation(self) -> None:
-        self._decode_s += self._lap()[0]
+        self._decode_s += self._lap(_BRIEF_S)[0]
 
     def report(self, samples: int, bytes_used: int, *, is_exhausted: bool = False) -> Report:
         # Reading plain ranges is the disk's doing only if it had to fetch some; else it is a copy from memory.
@@ -64,10 +65,12 @@ class Meter:
             self.is_substitute,
         )
 
-    def _lap(self) -> tuple[float, float, bool]:
-        began, before = self._time, self._usage
-        self.resume()
-        wall, after = self._time - began, self._usage
+    def _lap(self, brief_s: float = 0.0) -> tuple[float, float, bool]:
+        """Its length, the part spent asleep, and whether it read storage. The kernel is not asked about a brief one."""
+        began, self._time = self._time, perf_counter()
+        if (wall := self._time - began) < brief_s:
+            return wall, 0.0, False
+        before, self._usage = self._usage, (after := getrusage(RUSAGE_THREAD))
         if after.ru_nvcsw == before.ru_nvcsw and after.ru_inblock == before.ru_inblock:
             return wall, 0.0, False
         cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime

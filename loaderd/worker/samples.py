@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from loaderd.protocol.errors import LoaderError
@@ -50,25 +49,28 @@ class Gatherer:
             return None
         if announce:
             announce(name_batch(plan.indices), -1)
-        with suppress(*self._skippable):
+        try:
             return self._supply.together(plan)
-        return None
+        except self._skippable:
+            return None
 
     def _one_by_one(
         self, plan: Plan, read: Sequence[Any] | None, announce: Announce | None
     ) -> tuple[list[Any], list[Any]]:
         request, transform = plan.request, self._transform
         fetch = self._supply.reader(plan) if read is None else None
-        seeder = self._seeder if self._seeder and self._seeder.is_needed else None
+        reseed = self._seeder.seed if self._seeder and self._seeder.is_needed else None
         is_careful = announce is not None or bool(request.fatal)
-        first_seed = seed_at(request, Stage.SAMPLE, 0) if seeder else 0
-        indices, samples = [], []
-        items = plan.indices if read is None else read
-        for position, index, item in zip(request.positions[: len(plan.indices)], plan.indices, items, strict=True):
+        if fetch and not (reseed or is_careful or self._skippable) and transform is None:
+            return plan.indices, self._only_fetch(plan.indices, fetch)
+        first_seed = seed_at(request, Stage.SAMPLE, 0) if reseed else 0
+        indices, samples, position = [], [], request.start - request.step
+        for index, item in zip(plan.indices, plan.indices if read is None else read, strict=True):
+            position += request.step
             if is_careful and not self._may_try(plan, index, position, announce):
                 continue
-            if seeder:
-                seeder.seed(first_seed + position * SEED_STEP)
+            if reseed:
+                reseed(first_seed + position * SEED_STEP)
             try:
                 sample = item if fetch is None else fetch(item)
                 samples.append(sample if transform is None else transform(sample))
@@ -79,6 +81,17 @@ class Gatherer:
                 explain(error, self._supply.describe(index))
                 raise
         return indices, samples
+
+    def _only_fetch(self, indices: list[Any], fetch: Callable[[Any], Any]) -> list[Any]:
+        """The loop above costs more than reading a tiny sample does."""
+        samples = []
+        try:
+            for index in indices:
+                samples.append(fetch(index))
+        except Exception as error:
+            explain(error, self._supply.describe(indices[len(samples)]))
+            raise
+        return samples
 
     def _may_try(self, plan: Plan, index: Any, position: int, announce: Announce | None) -> bool:
         if position in plan.request.fatal:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -22,6 +22,8 @@ TRIAL_SAMPLES = 16
 # NumPy and torch use 32 bits of a seed. Steps of an odd size give 2**32 positions in a row different ones.
 SEED_STEP = 0x9E3779B9
 _Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
+_Mark = tuple[object, Any]  # how a generator looked, and its state if that was read
 
 
 class Stage(IntEnum):
@@ -53,12 +55,9 @@ class Seeder:
         self._in_caller = in_caller
         self._all = _generators()
         self._used: list[_Generator] = []
-        self._watched: dict[_Generator, object] = {}  # the others, each as it was last seen
+        self._watched: dict[_Generator, _Mark] = {}  # at least the others, each as it was last seen
         self._trials_left = TRIAL_SAMPLES
-
-    @property
-    def is_needed(self) -> bool:
-        return bool(self._used or self._trials_left)
+        self.is_needed = True
 
     def seed(self, seed: int) -> None:
         """For the user code that runs next, inside `run`."""
@@ -68,52 +67,55 @@ class Seeder:
             return
         self._trials_left -= 1
         self._notice_use()
+        self.is_needed = bool(self._used or self._trials_left)
         for generator in self._all:
             generator.seed(seed)
         self._watch()
 
-    def run(self, make: Callable[[], _Result]) -> _Result:
-        """`make()`, from a call in which every generator that it drew from had been seeded."""
-        self._watch()
-        if not self._in_caller:
-            return self._until_sound(make)
-        callers = {generator: generator.state(self._watched.get(generator)) for generator in self._all}
-        seeds_all = bool(self._trials_left)
+    def run(self, make: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        """`make(*arguments)`, from a call in which every generator that it drew from had been seeded."""
+        callers, seeds_all = {}, self._trials_left
+        if self._in_caller:
+            self._watched = callers = {generator: generator.save() for generator in self._all}
+        else:
+            self._watch()
         try:
-            return self._until_sound(make)
+            while True:
+                try:
+                    result = make(*arguments)
+                except Exception:
+                    if self._was_sound():
+                        raise
+                else:
+                    if self._was_sound():
+                        return result
         finally:
             for generator in callers if seeds_all else self._used:
                 if generator in callers:
                     generator.restore(callers[generator])
 
-    def _until_sound(self, make: Callable[[], _Result]) -> _Result:
-        while True:
-            try:
-                result = make()
-            except Exception:
-                if self._was_sound():
-                    raise
-            else:
-                if self._was_sound():
-                    return result
-
     def _was_sound(self) -> bool:
         is_sound = not self._notice_use() or self._trials_left > 0
         if _TORCH not in self._all and "torch" in sys.modules:  # user code was the first to import it
             self._all.append(_TORCH)
-            self._used.append(_TORCH)
+            self._use(_TORCH)
             return False
         return is_sound
 
     def _watch(self) -> None:
-        self._watched = {generator: generator.peek() for generator in self._all if generator not in self._used}
+        self._watched = {generator: generator.mark() for generator in self._all if generator not in self._used}
 
     def _notice_use(self) -> bool:
-        used = [generator for generator, seen in self._watched.items() if generator.peek() != seen]
-        for generator in used:
-            del self._watched[generator]
-            self._used.append(generator)
-        return bool(used)
+        is_noticed = False
+        for generator, mark in self._watched.items():
+            if generator not in self._used and generator.has_left(mark):
+                self._use(generator)
+                is_noticed = True
+        return is_noticed
+
+    def _use(self, generator: _Generator) -> None:
+        self._used.append(generator)
+        self.is_needed = True
 
 
 class StreamSeeder(Seeder):
@@ -121,79 +123,111 @@ class StreamSeeder(Seeder):
 
     def __init__(self, *, in_caller: bool) -> None:
         super().__init__(in_caller=in_caller)
-        self._trials_left = 0
-        self._own: dict[_Generator, Any] = {}  # in the caller, the stream's states between its batches
-        self._seen: dict[_Generator, object] = {}
+        self._trials_left, self.is_needed = 0, False
+        self._own: dict[_Generator, _Mark] = {}  # in the caller, the stream's states between its batches
 
-    def run(self, make: Callable[[], _Result]) -> _Result:
+    def run(self, make: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         if not self._in_caller:
-            return make()
-        callers = {generator: generator.state() for generator in _generators()}
+            return make(*arguments)
+        callers = {generator: generator.save() for generator in _generators()}
         _restore(self._own)
         try:
-            return make()
+            return make(*arguments)
         finally:
-            seen = {generator: generator.peek() for generator in _generators()}
-            self._own |= {g: g.read_state() for g, now in seen.items() if now != self._seen.get(g)}
-            self._seen = seen
+            for generator in _generators():
+                if generator not in self._own or generator.has_left(self._own[generator]):
+                    self._own[generator] = generator.save_afresh()
             _restore(callers)
+
+
+@lru_cache(maxsize=8)
+def _body_of(value: object) -> ctypes.Array[ctypes.c_char]:
+    """An extension object's own memory, which is only ever compared. The cache keeps the object alive."""
+    header = object.__basicsize__
+    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)
 
 
 class _Generator(ABC):
     """One library's global generator."""
 
-    def __init__(self) -> None:
-        self._last_read: tuple[object, Any] = None, None
-
-    def state(self, seen: object = None) -> Any:
-        """Reading one is slow, and mostly it is unchanged. `seen` is a current `peek`."""
-        if (seen := seen or self.peek()) != self._last_read[0]:
-            self._last_read = seen, self.read_state()
-        return self._last_read[1]
-
     @abstractmethod
     def seed(self, seed: int) -> None: ...
 
     @abstractmethod
-    def peek(self) -> object:
-        """Something cheap that differs whenever the state does."""
+    def mark(self) -> _Mark:
+        """Cheap, and only for `has_left`."""
 
     @abstractmethod
-    def restore(self, state: Any) -> None: ...
+    def has_left(self, mark: _Mark) -> bool: ...
 
     @abstractmethod
-    def read_state(self) -> Any: ...
+    def save_afresh(self) -> _Mark:
+        """A mark that can also be restored."""
+
+    @abstractmethod
+    def save(self) -> _Mark:
+        """The same, for a state that has mostly not changed since the last call."""
+
+    @abstractmethod
+    def restore(self, saved: _Mark) -> None: ...
 
 
-class _Python(_Generator):
+class _SlowToRead(_Generator):
+    """A look at its memory tells whether its state has changed, in a hundredth of the time that reading that takes."""
+
+    _saved: _Mark = None, None
+
+    def mark(self) -> _Mark:
+        return self._look(), None
+
+    def has_left(self, mark: _Mark) -> bool:
+        return bool(self._look() != mark[0])
+
+    def save_afresh(self) -> _Mark:
+        return self._look(), self._read()
+
+    def save(self) -> _Mark:
+        if self._look() != self._saved[0]:
+            self._saved = self.save_afresh()
+        return self._saved
+
+    @abstractmethod
+    def _look(self) -> object: ...
+
+    @abstractmethod
+    def _read(self) -> Any: ...
+
+
+class _Python(_SlowToRead):
     _own: Any = random.seed.__self__  # type: ignore[attr-defined]
+    _body = _body_of(_own)
 
     def seed(self, seed: int) -> None:
         random.seed(seed)
 
-    def peek(self) -> object:
-        return _body_of(self._own).raw, self._own.gauss_next
+    def restore(self, saved: _Mark) -> None:
+        random.setstate(saved[1])
 
-    def restore(self, state: Any) -> None:
-        random.setstate(state)
+    def _look(self) -> object:
+        return self._body.raw, self._own.gauss_next
 
-    def read_state(self) -> Any:
+    def _read(self) -> Any:
         return random.getstate()
 
 
-class _NumPy(_Generator):
-    _own: Any = np.random.normal.__self__  # type: ignore[attr-defined]
+class _NumPy(_SlowToRead):
+    _body = _body_of(np.random.normal.__self__)  # type: ignore[attr-defined]
 
     def seed(self, seed: int) -> None:
         np.random.seed(~seed & 0xFFFFFFFF)  # with torch's seed it would give torch's numbers
 
-    def peek(self) -> object:
-        return _body_of(self._own).raw, _body_of(np.random.get_bit_generator()).raw  # type: ignore[attr-defined]
+    def restore(self, saved: _Mark) -> None:
+        np.random.set_state(saved[1])
 
-    def restore(self, state: Any) -> None:
-        np.random.set_state(state)
+    def _look(self) -> object:
+        return self._body.raw, _body_of(np.random.get_bit_generator()).raw  # type: ignore[attr-defined]
 
-    def read_state(self) -> Any:
+    def _read(self) -> Any:
         state: Any = np.random.get_state(legacy=False)
         if state["bit_generator"] == "MT19937":
             state["state"]["key"] = state["state"]["key"].tolist()  # which set_state reads 15 times as fast
@@ -205,17 +239,25 @@ class _Torch(_Generator):
     def _own(self) -> Any:
         return sys.modules["torch"].default_generator
 
+    @cached_property
+    def _bytes_at(self) -> Callable[[int], ctypes.Array[ctypes.c_char]]:
+        size: int = self._own.get_state().nbytes
+        return (ctypes.c_char * size).from_address
+
     def seed(self, seed: int) -> None:
         self._own.manual_seed(seed & 0x7FFFFFFFFFFFFFFF)
 
-    def peek(self) -> object:
-        return self._own.get_state().numpy().tobytes()
+    def mark(self) -> _Mark:
+        state = self._own.get_state()
+        return self._bytes_at(state.data_ptr()).raw, state  # bytes compare far faster than tensors
 
-    def restore(self, state: Any) -> None:
-        self._own.set_state(state)
+    save = save_afresh = mark
 
-    def read_state(self) -> Any:
-        return self._own.get_state()
+    def has_left(self, mark: _Mark) -> bool:
+        return self.mark()[0] != mark[0]
+
+    def restore(self, saved: _Mark) -> None:
+        self._own.set_state(saved[1])
 
 
 _PYTHON, _NUMPY, _TORCH = _Python(), _NumPy(), _Torch()
@@ -225,16 +267,9 @@ def _generators() -> list[_Generator]:
     return [_PYTHON, _NUMPY, _TORCH] if "torch" in sys.modules else [_PYTHON, _NUMPY]
 
 
-def _restore(states: dict[_Generator, Any]) -> None:
+def _restore(states: dict[_Generator, _Mark]) -> None:
     for generator, state in states.items():
         generator.restore(state)
-
-
-@lru_cache(maxsize=8)
-def _body_of(value: object) -> ctypes.Array[ctypes.c_char]:
-    """An extension object's own memory, which is only ever compared. The cache keeps the object alive."""
-    header = object.__basicsize__
-    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)
 
 
 @lru_cache(maxsize=16)

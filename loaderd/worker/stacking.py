@@ -32,34 +32,30 @@ def stack_arrays(arrays: Sequence[Any], sink: Sink, describe: Describe) -> Stack
 
 def stack_tensors(tensors: Sequence[Any], sink: Sink, describe: Describe) -> Any:
     """Returns what stands for the result in the batch."""
-    torch, first = sys.modules["torch"], tensors[0]
+    torch, first, is_private = sys.modules["torch"], tensors[0], type(sink) is PrivateSink
     try:
-        dtype = _numpy_dtypes().get(first.dtype)
-        if dtype is None or not is_plain_tensor(first):
-            return _stack_apart(tensors, sink)
+        nbytes = first.numel() * first.itemsize * len(tensors)
         # torch's own memory is as good as a private sink's, until NumPy's huge pages save faults.
-        if isinstance(sink, PrivateSink) and first.ndim and first.nbytes * len(tensors) < HUGE_PAGES_BYTES:
-            return _stack_apart(tensors, sink)
-        if len({tensor.dtype for tensor in tensors}) > 1:
-            return _stack_apart(tensors, sink)
-        stacked, out = sink.allocate(dtype, (len(tensors), *first.shape))
-        if any(map(torch.Tensor.dim, tensors)):
-            torch.stack(tensors, out=torch.from_numpy(out))
-        else:
-            out[...] = list(map(torch.Tensor.item, tensors))  # torch.stack would first make a view of each
-        return stacked.handle
+        if (nbytes >= HUGE_PAGES_BYTES or not is_private) and _can_place(tensors):
+            stacked, out = sink.allocate(_numpy_dtypes()[first.dtype], (len(tensors), *first.shape))
+            if any(map(torch.Tensor.dim, tensors)):
+                torch.stack(tensors, out=torch.from_numpy(out))
+            else:
+                out[...] = list(map(torch.Tensor.item, tensors))  # torch.stack would first make a view of each
+            return stacked.handle
+        apart = torch.stack(tensors)
     except (RuntimeError, TypeError, AttributeError):
         check_alike(list(map(is_tensor, tensors)), "type", describe)
         check_shapes([tuple(tensor.shape) for tensor in tensors], describe)
         raise
+    if is_private:  # in a worker, pickling the batch copies it into the slot and counts it
+        sink.nbytes += nbytes
+    return apart
 
 
-def _stack_apart(tensors: Sequence[Any], sink: Sink) -> Any:
-    """Outside the sink. In a worker, pickling the batch copies the result into the slot."""
-    stacked = sys.modules["torch"].stack(tensors)
-    if isinstance(sink, PrivateSink):
-        sink.nbytes += stacked.numel() * stacked.itemsize
-    return stacked
+def _can_place(tensors: Sequence[Any]) -> bool:
+    first = tensors[0]
+    return first.dtype in _numpy_dtypes() and is_plain_tensor(first) and len({tensor.dtype for tensor in tensors}) == 1
 
 
 def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: Describe) -> tuple[Stacked, Stacked]:

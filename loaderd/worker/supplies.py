@@ -68,7 +68,8 @@ class Declared(Supply):
     def plan(self, request: Request, *, read_ahead: bool) -> Plan:
         if request.order.size != self._count:
             raise ValueError(f"a request for a dataset of {request.order.size:,} samples, which has {self._count:,}")
-        meter, indices = Meter(), self._checked(self._positions.indices(request))
+        (meter := Meter()).resume()
+        indices = self._checked(self._positions.indices(request))
         located = self._reader.locate(indices, request.order.seed, request.epoch)
         if read_ahead and request.order.block_length > 1 and request.indices is None:
             self._reader.advise_blocks(located, self._positions.new_blocks(request, indices), request.step)
