@@ -45,7 +45,7 @@ class Race:
     def run(self, contestants):
         self.workload.asks_ahead = self.mode == BEYOND_MEMORY
         assert len(self.workload.declare()) == len(self.workload)  # and loaderd's index is now saved, like the expert's
-        able = [contestant for contestant in contestants if self.workload.name in contestant.workloads]
+        able = [each for each in contestants if self.workload.name in each.workloads and self._settings_to_try(each)]
         for contestant in contestants:
             if all(other.peer != contestant.peer for other in able):
                 self.absent[contestant.name.partition(",")[0]] = "has no native reader for this format"
@@ -74,8 +74,11 @@ class Race:
             machine.evict(self.files)
             machine.cache(self.files, int(CACHED_SHARE * self.options.left_gib * GIB))
 
+    def _settings_to_try(self, contestant):
+        return contestant.in_memory if self.mode == IN_MEMORY else contestant.beyond_memory
+
     def _choose_setting(self, contestant):
-        settings = contestant.in_memory if self.mode == IN_MEMORY else contestant.beyond_memory
+        settings = self._settings_to_try(contestant)
         if len(settings) == 1:
             [self.settings[contestant.name]] = settings
             return
@@ -180,7 +183,7 @@ def parse_options():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.5, help="measured in each turn")
+    parser.add_argument("--seconds", type=float, default=1.2, help="measured in each turn")
     parser.add_argument("--gib", type=float, default=1, help="a workload's size in memory")
     parser.add_argument("--beyond-gib", type=float, default=4, help="its size beyond memory")
     parser.add_argument("--left-gib", type=float, default=2, help="the memory that is then left")

@@ -1,12 +1,13 @@
 """What do ten times the files, HDF5 keys or rows cost? And is epoch 20 as fast as epoch 2?
 
-    python benchmarks/growth.py [--rounds 3] [--data DIR]
+    python benchmarks/growth.py [--rounds 3] [--scale 1] [--data DIR] [--data-only]
 
 Samples are tiny, so that only their number matters, and all data is in memory. The index is built from nothing, in one
 process. The Loader then starts with that index saved. Each figure is the median of the rounds.
 """
 
 import argparse
+import math
 import os
 import resource
 import tempfile
@@ -41,7 +42,7 @@ class Rows(NpyShards):
     name, x = "tiny-rows", TINY
 
 
-SMALLER = {Files: 24_000, Keys: 4000, Rows: 1_000_000}  # samples, each of two files, keys or rows
+SMALLER = {Files: 10_000, Keys: 2000, Rows: 500_000}  # samples, each of two files, keys or rows
 
 
 def peak_bytes():
@@ -103,13 +104,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--data", type=Path, default=DATA, help="kept for later runs")
+    parser.add_argument("--data-only", action="store_true", help="make the data, and stop")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
     options = parser.parse_args()
-    folder = options.data.resolve()
+    folder, pairs = options.data.resolve(), []
+    repeated = [kind.of_size(folder, gib=options.scale).make() for kind in (NpyFiles, NpyTinyRows)]
+    for kind, samples in SMALLER.items():
+        count = math.ceil(samples * options.scale / kind.group) * kind.group
+        pairs.append([kind(folder, count).make(), kind(folder, GROWTH * count).make()])
+    if options.data_only:
+        return
     with closing(Hosts()) as hosts:
-        for kind in NpyFiles, NpyTinyRows:
-            report_epochs(hosts, kind.of_size(folder, gib=1).make(), options.rounds)
-        for kind, count in SMALLER.items():
-            report_growth(hosts, [kind(folder, count).make(), kind(folder, GROWTH * count).make()], options.rounds)
+        for workload in repeated:
+            report_epochs(hosts, workload, options.rounds)
+        for pair in pairs:
+            report_growth(hosts, pair, options.rounds)
 
 
 if __name__ == "__main__":
