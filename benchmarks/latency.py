@@ -14,7 +14,7 @@ from pathlib import Path
 
 from comparison import machine
 from comparison.contestants import LOADERD, STOCK, TUNED
-from comparison.turns import Hosts, timed_turn
+from comparison.turns import WARM_UP_SHARE, Hosts, timed_turn
 from comparison.workloads import DATA, WORKLOADS
 from slow_files import DELAY_MS, slow_files
 
@@ -45,6 +45,8 @@ def main():
     with slow_files(options.data, options.delay_ms) as view, closing(Hosts()) as hosts:
         for source in sources:
             stock, tuned, ours = compare(source, view, hosts, options.seconds)
+            if max(stock, tuned, ours) * options.seconds * (1 + WARM_UP_SHARE) > len(source):
+                sys.exit(f"FAILED: a turn read {source.name} twice, without delay; pass more --gib or fewer --seconds")
             speeds.append(ours / stock)
             rates = f"{stock:>12,.0f}{tuned:>9,.0f}{ours:>9,.0f}"
             print(f"{source.name:<16}{rates}{speeds[-1]:>7.1f}x   {LEAST_SPEED}x DataLoader", flush=True)

@@ -11,8 +11,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -43,25 +43,30 @@ def cpu_seconds(daemon):
     return sum(sum(process.cpu_times()[:4]) for process in [daemon, *daemon.children(recursive=True)])
 
 
-def job(workload, address, cache, seed):
+def open_job(workload, address, cache, seed):
     keywords = {"seed": seed, "address": address, "cache": cache, "pad": workload.pad, "framework": "numpy"}
+    return ld.Loader(workload.declare(), workload.batch_size, shuffle=True, **keywords)
+
+
+def take_epoch(workload, loader):
     numbers = []
-    with ld.Loader(workload.declare(), workload.batch_size, shuffle=True, **keywords) as loader:
-        for batch in loader:
-            assert workload.is_right(batch["x"], batch["y"]), "a batch holds wrong values"
-            numbers.extend(batch["y"])
+    for batch in loader:
+        assert workload.is_right(batch["x"], batch["y"]), "a batch holds wrong values"
+        numbers.extend(batch["y"])
     assert np.array_equal(np.sort(numbers), np.arange(len(workload))), "an epoch is no permutation"
 
 
 def epoch_costs(workload, primer, jobs, cache):
     """The CPU seconds of a first and a second epoch of all jobs together, on a fresh daemon."""
     costs = []
-    with service(workload.root.parent) as (address, daemon), ProcessPoolExecutor(jobs) as trainers:
-        job(primer, address, cache, 0)  # other clips, on which the workers start and import their libraries
-        for epoch in range(2):
-            before = cpu_seconds(daemon)
-            list(trainers.map(partial(job, workload, address, cache), range(epoch * jobs, (epoch + 1) * jobs)))
-            costs.append(cpu_seconds(daemon) - before)
+    with service(workload.root.parent) as (address, daemon), ExitStack() as stack:
+        with open_job(primer, address, cache, 0) as loader:  # other clips, on which the workers import their libraries
+            take_epoch(primer, loader)
+        trainers, before = stack.enter_context(ThreadPoolExecutor(jobs)), cpu_seconds(daemon)
+        loaders = [stack.enter_context(open_job(workload, address, cache, seed)) for seed in range(jobs)]
+        for _ in range(2):
+            list(trainers.map(partial(take_epoch, workload), loaders))
+            costs.append(cpu_seconds(daemon) - before - sum(costs))
     print(f"{jobs:>4}{'on' if cache else 'off':>7}{costs[0]:>15.2f} s{costs[1]:>15.2f} s", flush=True)
     return costs
 
