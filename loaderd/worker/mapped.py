@@ -12,9 +12,10 @@ import resource
 import numpy as np
 
 from loaderd.protocol.memory import map_into, reserve_addresses
-from loaderd.worker.grouping import run_slices
+from loaderd.worker.grouping import run_begins
 
-ROW_BYTES_LIMIT = 16 * 2**10  # a larger row is read about as fast
+ROW_BYTES_LIMIT = 256 * 2**10  # a larger row is read about as fast
+RUN_BYTES = 16 * 2**10  # from this size on, a copy of its own beats NumPy's gather
 MAPPED_FILES_LIMIT = 1024  # for each field; a process may have some 65,000 maps
 # Page tables live as long as their map, and each fault may add 4 KiB of them, so a huge map is renewed now and then.
 RENEWAL_FAULTS = 8192
@@ -56,12 +57,12 @@ def copy_runs(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: 
     if not size or not len(offsets):
         return
     is_joined = len(offsets) > 1 and offsets[1] - offsets[0] == size == places[1] - places[0]
-    if size >= ROW_BYTES_LIMIT or is_joined:
-        runs = run_slices((offsets[1:] == offsets[:-1] + size) & (places[1:] == places[:-1] + size))
-        if len(runs) * ROW_BYTES_LIMIT <= len(offsets) * size:
+    if size >= RUN_BYTES or is_joined:
+        begins = run_begins((offsets[1:] == offsets[:-1] + size) & (places[1:] == places[:-1] + size))
+        if len(begins) * RUN_BYTES <= len(offsets) * size:
+            runs = np.stack([offsets[begins], places[begins], (np.append(begins[1:], len(offsets)) - begins) * size], 1)
             into, given = out.data, source.data
-            for run in runs:
-                offset, place, length = offsets.item(run.start), places.item(run.start), (run.stop - run.start) * size
+            for offset, place, length in runs.tolist():
                 into[place : place + length] = given[offset : offset + length]
             return
     source, out, step = _runs_of(source, size), _runs_of(out, size), max(1, _SLAB_BYTES // size)
