@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from loaderd.protocol.dtypes import TENSOR_ONLY
 from loaderd.protocol.errors import LoaderError
-from loaderd.protocol.job import Report, Summary
+from loaderd.protocol.job import NO_WORK, Report, Summary
 from loaderd_client.delivery import COPY_BYTES, Delivery, NumpyDelivery, TorchDelivery
 from loaderd_client.feed import DaemonFeed, Feed, Job
 from loaderd_client.ring import Following, Step
 
 # A bundle grows until it reaches one of these.
-BUNDLE_S = 0.008  # of a worker's time; some twenty times the cost of a request
-BUNDLE_BYTES = 8 * 2**20
+BUNDLE_S = 0.05  # of a worker's time; some twenty times the fixed cost of a request in block order
+BUNDLE_BYTES = 16 * 2**20
 BUNDLE_BATCHES = 64
 
 
@@ -27,8 +28,21 @@ def daemon_feed(job: Job, delivery: Delivery) -> Feed:
     settings = job.settings
     is_sliceable = job.code is None and settings.batched and settings.pad is None and not settings.skip_errors
     if is_sliceable and not job.timeout_s and type(delivery) in (NumpyDelivery, TorchDelivery):
-        return BundlingFeed(DaemonFeed(job, NumpyDelivery(), BUNDLE_BYTES), delivery, settings.output)
+        return BundlingFeed(DaemonFeed(job, _Uncut(delivery), BUNDLE_BYTES), delivery, settings.output)
     return DaemonFeed(job, delivery)
+
+
+class _Uncut(NumpyDelivery):
+    """Arrays are quicker to slice than tensors. A type such as bfloat16 would need another package as an array."""
+
+    def __init__(self, final: Delivery) -> None:
+        self._torch = final if isinstance(final, TorchDelivery) else None
+
+    def stored_as(self, dtype: str) -> str:
+        return self._torch.stored_as(dtype) if self._torch else dtype
+
+    def convert(self, array: np.ndarray, dtype: str) -> Any:
+        return self._torch.as_tensor(array, dtype) if self._torch and dtype in TENSOR_ONLY else array
 
 
 class BundlingFeed:
@@ -49,7 +63,7 @@ class BundlingFeed:
         return self._inner.worker_restarts
 
     def get(self, step: Step, following: Following) -> tuple[Any, Report]:
-        report = _NOTHING if self._steps and self._steps[0] == step else self._fetch(step, following)
+        report = NO_WORK if self._steps and self._steps[0] == step else self._fetch(step, following)
         rows = slice(self._row, self._row + len(step.request.positions))
         batch = self._delivery.move(self._cut(self._batch, self._output, rows))
         self._steps.popleft()
@@ -74,13 +88,18 @@ class BundlingFeed:
             if len(bundle) == 1:
                 raise
             # The fault belongs to one of the batches, or to none: shapes may differ between them.
-            self._size, self._limit, self._bundles = 1, 1, iter(())
-            return self._fetch(step, following)
+            return self._fetch_singly(step, following)
+        if len(bundle) > 1 and _lists_dicts(batch):  # within one batch their keys may agree, and then they are stacked
+            return self._fetch_singly(step, following)
         self._steps, self._batch, self._row = deque(bundle), batch, 0
         seconds = report.disk_s + report.decode_s
         room = min(BUNDLE_S / max(seconds, 1e-9), self._inner.bundle_bytes / max(report.bytes_used, 1))
         self._size = max(1, min(int(room * len(bundle)), self._limit))
         return report
+
+    def _fetch_singly(self, step: Step, following: Following) -> Report:
+        self._size, self._limit, self._bundles = 1, 1, iter(())
+        return self._fetch(step, following)
 
     def _bundled(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
         bundle: list[Step] = []
@@ -114,7 +133,11 @@ class BundlingFeed:
         return [self._wrapped(item) for item in value] if isinstance(value, list) else value
 
 
-_NOTHING = Report(0, 0.0, 0.0, 0.0, 0, 0, [], [], False)
+def _lists_dicts(value: Any) -> bool:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return True
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(map(_lists_dicts, items))
 
 
 def _continues(last: Step, step: Step) -> bool:

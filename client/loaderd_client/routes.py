@@ -10,14 +10,13 @@ from threading import Event
 from typing import Any
 
 from loaderd.protocol.errors import DaemonError, LoaderError
-from loaderd.protocol.job import Report
+from loaderd.protocol.job import NO_WORK, Report
 from loaderd_client.course import Course
 from loaderd_client.feed import Setback
 from loaderd_client.plans import Move
 from loaderd_client.ring import Step
 
 SUBSTITUTE_BATCHES = 100  # tried in place of one that lost all of its samples
-_NOTHING = Report(0, 0.0, 0.0, 0.0, 0, 0, [], [], False)
 
 logger = logging.getLogger("loaderd")
 
@@ -113,7 +112,7 @@ class StreamRoute(Route):
             lost, self._lost = self._lost, []
             raise _no_substitute(lost[0])
         self._batches += bool(made[1].samples)
-        return (None, _NOTHING) if made[1].samples and self._batches <= self._replayed else made
+        return (None, NO_WORK) if made[1].samples and self._batches <= self._replayed else made
 
     def _make(self, step: Step) -> tuple[Any, Report]:
         try:
@@ -132,7 +131,7 @@ class StreamRoute(Route):
             self._lost.append(report)
         elif self._spare is None:
             warning = "", "every sample of a batch was skipped, so the first sound batch is a substitute for it"
-            as_substitute = _NOTHING._replace(samples=report.samples, warnings=[warning], is_substitute=True)
+            as_substitute = NO_WORK._replace(samples=report.samples, warnings=[warning], is_substitute=True)
             self._spare = copy.deepcopy(batch), as_substitute  # the user may write to the batch itself
 
 

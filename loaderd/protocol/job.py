@@ -88,6 +88,9 @@ class Report(NamedTuple):
     is_substitute: bool = False  # it stands in for a batch whose samples were all skipped
 
 
+NO_WORK = Report(0, 0.0, 0.0, 0.0, 0, 0, [], [], False)
+
+
 def output_names(output: Any) -> list[str]:
     if isinstance(output, str):
         return [output]

@@ -22,6 +22,8 @@ path, fd, arguments = json.loads(sys.argv[2])
 sys.path += path
 pkgutil.resolve_name(sys.argv[1])(fd, **arguments)"""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# By default glibc hands large freed buffers back to the kernel, which must then clear fresh pages for every read.
+_REUSED_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
 
 
 def launch(entry: str, **arguments: Any) -> tuple[subprocess.Popen[bytes], Channel]:
@@ -34,7 +36,7 @@ def launch(entry: str, **arguments: Any) -> tuple[subprocess.Popen[bytes], Chann
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=os.environ | _ONE_THREAD,
+            env=_REUSED_BUFFERS | os.environ | _ONE_THREAD,
             start_new_session=True,
         )
     return process, channel

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from loaderd.formats import open_source, source_type
@@ -60,10 +61,14 @@ class OpenFiles:
         return fd
 
     def open_ahead(self, path: str) -> int:
-        """An unscanned file, kept for `take`. What an earlier batch left open may have been replaced since."""
-        if (stale := self._descriptors.pop((path, ()), None)) is not None:
-            os.close(stale)
+        """An unscanned file, kept for `take`."""
         return self.descriptor(path, ())
+
+    def close_leftovers(self, paths: Iterable[str]) -> None:
+        """What an earlier batch opened ahead and never took may have been replaced since."""
+        for path in paths if self._descriptors else ():
+            if (fd := self._descriptors.pop((path, ()), None)) is not None:
+                os.close(fd)
 
     def take(self, path: str) -> int:
         """A descriptor of an unscanned file, which the caller closes: such a file is read once an epoch."""

@@ -1,12 +1,14 @@
 """The shortcuts that workers take for speed deliver what plain reading does, and fail as clearly."""
 
 import os
+import pickle
 import resource
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import torch
 
 import loaderd as ld
 from support import numbered, numbers_in
@@ -66,6 +68,27 @@ def test_lists_and_dicts_are_the_same_in_small_batches(tmp_path, address, output
         assert loader.stats().samples == 500
 
 
+def test_dicts_are_stacked_whatever_keys_the_next_batch_has(tmp_path, address):
+    for number in range(400):
+        (tmp_path / f"{number}.pkl").write_bytes(pickle.dumps({f"key {number // 2 % 2}": np.full(2, number)}))
+    data = ld.dataset(x=ld.pickle("{n}.pkl"), root=tmp_path)
+    with ld.Loader(data, 2, output="x", address=address) as loader:
+        batches = [{key: values[:, 0].tolist() for key, values in batch.items()} for batch in loader]
+    assert batches == [{f"key {step % 2}": [2 * step, 2 * step + 1]} for step in range(200)]
+
+
+def test_a_torch_client_needs_no_extra_for_bfloat16(tmp_path, address):
+    torch.save(torch.arange(200).bfloat16()[:, None].repeat(1, 40), tmp_path / "x.pt")
+    script = (
+        "import sys; sys.modules['ml_dtypes'] = None; import loaderd as ld, torch\n"
+        "data = ld.dataset(x=ld.pt('x.pt').rows(), root=sys.argv[1])\n"
+        "x = torch.cat(list(ld.Loader(data, 2, output='x', address=sys.argv[2])))\n"
+        "print(x.dtype, x[:, -1].tolist() == list(range(200)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path, address], capture_output=True, text=True)
+    assert done.stdout == "torch.bfloat16 True\n", done.stderr
+
+
 READ_ALL = """
 import sys, loaderd as ld
 data = ld.dataset(x=ld.npy("{n}.npy"), rows=ld.npy("{n}.npy").rows(), root=sys.argv[1])
@@ -87,14 +110,16 @@ def test_more_files_than_a_process_may_open(tmp_path, workers):
     assert (done.stdout, done.stderr) == ("1400\n", "")
 
 
-def test_a_file_that_was_opened_ahead_is_not_read_after_its_replacement(tmp_path):
+@pytest.mark.parametrize("warm_batches", [0, 20])
+def test_a_file_that_was_opened_ahead_is_not_read_after_its_replacement(tmp_path, warm_batches):
     for number, length in enumerate([2, 3, 2]):  # the odd one leaves the last file opened but unread
         np.save(tmp_path / f"{number}.npy", np.zeros(length))
-    chosen = [[0, 1, 2], [0, 2]]
+    chosen = [[0, 1, 2], *[[0, 0]] * warm_batches, [0, 2]]
     data = ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path)
     with ld.Loader(data, batch_sampler=chosen, pad=0, output="x", num_workers=0) as loader:
         batches = iter(loader)
-        next(batches)
+        for _ in range(1 + warm_batches):
+            next(batches)
         np.save(tmp_path / "new.npy", np.ones(2))
         os.replace(tmp_path / "new.npy", tmp_path / "2.npy")
         assert next(batches).tolist() == [[0, 0], [1, 1]]

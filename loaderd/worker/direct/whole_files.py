@@ -34,10 +34,11 @@ class WholeFiles(DirectReader):
 
     def advise(self, wanted: Wanted, *, in_blocks: bool) -> Advice:
         self._paused_for -= self._paused_for > 0
-        unasked = np.ones(len(wanted.groups), bool)
+        files, unasked = self._table.file[wanted.groups], np.ones(len(wanted.groups), bool)
+        self._files.close_leftovers(self._table.files[file] for file in files.tolist() if file != NONE)
         if (layout := self.form(wanted.groups)) is None:
             return Advice([], unasked)
-        size, files = len(self._header) + layout.nbytes, self._table.file[wanted.groups]
+        size = len(self._header) + layout.nbytes
         fetches = self._routes.start(unasked, files, np.zeros(len(files), np.int64), size, may_bypass=True)
         asked = files[unasked][self._warmth.trusted_rows :].tolist()
         with self._routes.latency.watching(len(asked), size, is_reading=False):
@@ -57,11 +58,8 @@ class WholeFiles(DirectReader):
         return self._layout
 
     def read(self, wanted: Wanted, out: np.ndarray, rows: np.ndarray, fetches: list[Fetch]) -> bool:
-        (memory, places, size), files, header = (
-            bytes_and_places(out, rows),
-            self._table.file[wanted.groups],
-            self._header,
-        )
+        memory, places, size = bytes_and_places(out, rows)
+        files, header = self._table.file[wanted.groups], self._header
 
         def accept(arrival: Arrival) -> bool:
             found = arrival.memory.data
