@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterable
@@ -54,6 +55,12 @@ class DecodedCache:
     def _used_bytes(self) -> int:
         return os.fstat(self.fd).st_blocks * 512
 
+    def marks_at(self, place: int, size: int) -> np.ndarray | bytes:
+        """A look through the map allocates a page, and a full cache cannot spare one for each value that it lacks."""
+        if self.is_full and size <= mmap.PAGESIZE:
+            return os.pread(self.fd, size, place)
+        return self.memory[place : place + size]
+
     def make_room(self, size: int) -> bool:
         self._unreviewed += size
         if self._unreviewed >= REVIEW_BYTES and not self.is_full:
@@ -67,7 +74,7 @@ class CachedValue:
         """`mark` is that of the file as it is now. Units that came from another are as good as absent."""
         self._cache, self._place, self.mark, self.memory = cache, place, mark, cache.memory
         self.unit, self.offset = unit_shape(layout), place + marks_bytes(layout)
-        self._marks = np.ndarray(unit_counts(layout), np.int64, cache.memory, place)
+        self._marks = np.ndarray(unit_counts(layout), np.int64, cache.marks_at(place, marks_bytes(layout)))
         self._array = np.ndarray(layout.shape, layout.dtype, cache.memory, self.offset)
 
     @property

@@ -18,7 +18,7 @@ READ_BYTES = 2**20  # neighbours share a read of up to this size
 PIECE_BYTES = 4 * 2**20
 SAMPLE_BYTES_LIMIT = 16 * 2**20  # the kernel reads a larger one ahead well enough
 AHEAD_BYTES = 20 * 2**20  # in buffers at a time, for each worker
-FAILURES = (DataError, OSError, EOFError)
+FAILURES = (DataError, OSError, EOFError, MemoryError, RuntimeError)  # the last if no thread can be started
 _PAGE_BYTES = 4096
 
 Start = Callable[[Reads, np.ndarray], Wait]
@@ -97,14 +97,15 @@ class Fetch:
         """Returns the bytes that they take."""
         taken = 0
         while self._unstarted and taken < room:
-            piece = self._unstarted.popleft()
-            spare = np.empty(piece.size + _PAGE_BYTES, np.uint8)
-            memory = spare[-address_of(spare) % _PAGE_BYTES :][: piece.size]
+            piece = self._unstarted[0]  # it stays there until it has started, so that no exception can lose it
             try:
+                spare = np.empty(piece.size + _PAGE_BYTES, np.uint8)
+                memory = spare[-address_of(spare) % _PAGE_BYTES :][: piece.size]
                 self._started.append((self._start(piece.reads, memory), Arrival(memory, piece.starts, piece.chosen)))
             except FAILURES as error:
                 self._give_up(error.with_traceback(None))
                 return 0
+            self._unstarted.popleft()
             self.buffered_bytes += len(memory)
             taken += len(memory)
         return taken

@@ -20,18 +20,19 @@ SLOW_BYTES_PER_S = 200e6  # large samples may take this much longer
 ROWS_PER_SLEEP = 16  # a single long sleep is a hiccup, not latency
 THREADED_BATCHES = 64  # before the worker tries reading for itself again
 PROBES = 2
-_EVERY_ROW = 32  # as a power of two
+# Streaks of quick batches. The worker reads 2**streak rows of the next one itself.
+_CONVINCING, _EVERY_ROW = 8, 32
 
 
 class Latency:
     """After a slow batch threads do all the reading. Then the worker tries one row itself, then two, then four."""
 
     def __init__(self) -> None:
-        self._streak: int | None = None
+        self._streak: int | None = None  # until it is probed; negative while threads do all the reading
 
     @property
     def is_high(self) -> bool:
-        return self._streak is not None and self._streak < _EVERY_ROW // 4
+        return self._streak is not None and self._streak < _CONVINCING
 
     def own_rows(self, paths: Iterable[str]) -> int:
         """How many rows of the next batch the worker should read itself. `paths` are of that batch."""

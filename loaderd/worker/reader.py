@@ -35,6 +35,7 @@ class _Share:
     within: np.ndarray
     fetches: dict[str, list[Fetch]] = field(default_factory=dict)
     copies: dict[str, Copies] = field(default_factory=dict)
+    windowed: dict[str, np.ndarray] = field(default_factory=dict)  # masks of the samples that come through a window
 
 
 @dataclass
@@ -80,7 +81,13 @@ class DatasetReader:
         """Start bringing in what `read` will need."""
         for share in located.shares:
             for name, own in self._file_fields(share.fields):
-                advice = own.direct.advise(own.wanted(share.groups, share.within), in_blocks=in_blocks)
+                wanted = own.wanted(share.groups, share.within)
+                if name in located.window_places and (passing := own.direct.passing(wanted)).any():
+                    share.windowed[name] = passing
+                    if not passing.all():
+                        share.fetches[name] = own.direct.advise(wanted.part(~passing), in_blocks=True).fetches
+                    continue
+                advice = own.direct.advise(wanted, in_blocks=in_blocks)
                 share.fetches[name] = advice.fetches
                 if advice.others.any():
                     share.copies[name] = own.single.advise(located.picks(share, own, advice.others)[1])
@@ -172,10 +179,12 @@ class DatasetReader:
             out[share.rows] = own.take(share.groups)
             return True
         wanted, rows, fetches = own.wanted(share.groups, share.within), share.rows, share.fetches.pop(name, [])
-        if name in located.window_places and (passing := own.direct.passing(wanted)).any():
+        if (passing := share.windowed.get(name)) is not None:
             indices, load = located.indices[rows[passing]], partial(self._load_blocks, name)
             if self._windows[name].read(located.epoch, indices, out, rows[passing], located.window_places[name], load):
-                wanted, rows, fetches = wanted.part(~passing), rows[~passing], []
+                wanted, rows = wanted.part(~passing), rows[~passing]
+            else:
+                fetches = []  # they are numbered within that part
         return not len(rows) or own.direct.read(wanted, out, rows, fetches)
 
     def _load_blocks(self, name: str, indices: np.ndarray, out: np.ndarray, rows: np.ndarray) -> bool:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import lru_cache, partial
 
 import numpy as np
 
-from loaderd.index.model import FileTable
+from loaderd.index.model import FileTable, layout_from_text
 from loaderd.worker.engines import Identify
 from loaderd.worker.fetching import FAILURES, SAMPLE_BYTES_LIMIT, Arrival, Fetch, Fetcher
 from loaderd.worker.files import DESCRIPTOR_LIMIT, Copy, Stamp, forget
@@ -17,7 +18,7 @@ from loaderd.worker.latency import Latency
 from loaderd.worker.residency import Residency, is_passing
 
 SECTOR_BYTES = (512, 4096)  # O_DIRECT reads whole sectors, and only a refusal tells their size
-COPIES_LIMIT = 512  # for one batch
+COPIES_LIMIT, COPIES_BYTES = 512, 64 * 2**20  # for one batch
 
 
 class Routes:
@@ -64,8 +65,14 @@ class Routes:
         """On a slow file system, threads fetch whole small files; or only the status of one that is not needed."""
         if self._fetcher is None:
             return {}
-        chosen = files[self.latency.own_rows(self.identify(file)[0] for file in files) :][:COPIES_LIMIT]
-        return {f: self._fetcher.engines.start_copy(self.identify(f)[0], with_content=is_needed(f)) for f in chosen}
+        copies, room = {}, COPIES_BYTES
+        with suppress(RuntimeError):  # no thread can be started, so the worker reads the others itself
+            for file in files[self.latency.own_rows(self.identify(file)[0] for file in files) :][:COPIES_LIMIT]:
+                (path, stamp), with_content = self.identify(file), is_needed(file)
+                size = stamp[0] if stamp else layout_from_text(self._table.example).nbytes
+                if (room := room - size * with_content) >= 0:
+                    copies[file] = self._fetcher.engines.start_copy(path, with_content=with_content)
+        return copies
 
     def leftovers(
         self, missing: np.ndarray, fetches: list[Fetch], accept: Callable[[Arrival], bool]

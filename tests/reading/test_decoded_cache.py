@@ -72,6 +72,20 @@ def test_a_cache_that_holds_a_part(tmp_path, shuffle):
         wait_until(lambda: served.status()["memory"]["cache_bytes"] == 0)
 
 
+def test_the_values_that_a_full_cache_lacks_cost_it_nothing(tmp_path):
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        for number in range(600):
+            file.create_dataset(str(number), data=np.full(2048, number), compression="gzip")
+    data = ld.dataset(x=ld.h5("all.h5", "{n}"), root=tmp_path)
+    with (
+        Served(tmp_path / "daemon", tmp_path, "--cache", "1MiB") as served,
+        ld.Loader(data, 4, output="x", address=served.address) as loader,
+    ):
+        for _ in range(2):
+            assert [number for x in loader for number in x[:, -1].tolist()] == list(range(600))
+        assert served.status()["memory"]["cache_bytes"] / 2**20 < 1.5
+
+
 def test_jobs_share_one_copy_whatever_they_make_of_it(tmp_path):
     rows = compressed(tmp_path)
     windows = ld.dataset(x=ld.h5("all.h5", "x", dtype="float64").windows(2, stride=1), root=tmp_path)

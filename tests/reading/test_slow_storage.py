@@ -10,7 +10,8 @@ import pytest
 import soundfile
 
 import loaderd as ld
-from reading.watching import Notes, forked
+from loaderd.worker import engines, fetching, routes
+from reading.watching import Notes, forked, spy
 
 COUNT = 96
 
@@ -66,6 +67,36 @@ def test_calls_overlap(tmp_path, callers, layout):
             for batch, expected in zip(loader, plain, strict=True):
                 np.testing.assert_array_equal(batch["x"], expected["x"])
     assert len(set(callers.read())) > 4
+
+
+@pytest.mark.parametrize("layout", ["npy", "ragged", "rows"])
+def test_the_worker_reads_for_itself_when_threads_run_out(tmp_path, monkeypatch, callers, layout):
+    def start_two(thread):
+        if threading.active_count() > 2 and os.getpid() != test:
+            refusals.add("refused")
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    data = ld.dataset(x=write(tmp_path / "data", layout), root=tmp_path / "data")
+    start, test, refusals = threading.Thread.start, os.getpid(), Notes(tmp_path / "refusals")
+    monkeypatch.setattr(threading.Thread, "start", start_two)
+    monkeypatch.setattr(fetching, "PIECE_BYTES", 4096)
+    monkeypatch.setattr(fetching, "AHEAD_BYTES", 8192)  # so that one batch starts the pieces of another
+    plain = ld.Loader(data, 32, True, pad=0, seed=3, num_workers=0, framework="numpy")
+    with forked(data, 32, True, pad=0, num_workers=1) as loader:
+        for batch, expected in zip(loader, plain, strict=True):
+            np.testing.assert_array_equal(batch["x"], expected["x"])
+    assert refusals.read()
+
+
+def test_the_files_that_threads_hold_are_limited_in_bytes(tmp_path, monkeypatch, callers):
+    data = ld.dataset(x=write(tmp_path / "data", "h5-gzip"), root=tmp_path / "data")
+    monkeypatch.setattr(routes, "COPIES_BYTES", int(5.5 * os.path.getsize(tmp_path / "data/0.h5")))
+    copies = spy(monkeypatch, tmp_path, engines, "_copy")
+    with forked(data, COUNT, False, num_workers=1, cache=False) as loader:
+        [batch] = loader
+    np.testing.assert_array_equal(batch["x"], [sample["x"] for sample in data])
+    assert len(copies.read()) == 5
 
 
 @pytest.mark.parametrize("layout", ["npy", "ragged"])

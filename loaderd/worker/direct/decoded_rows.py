@@ -20,7 +20,7 @@ from loaderd.worker.fetching import FAILURES, Fetch
 from loaderd.worker.grouping import by_value, run_slices
 from loaderd.worker.mapped import copy_runs
 
-RUN_BYTES = 16 * 2**20  # the most that is decoded in one call
+DECODED_AT_ONCE_BYTES = 16 * 2**20
 
 
 class _Rows(NamedTuple):
@@ -98,7 +98,7 @@ class DecodedRows(DirectReader):
     def _decode(self, group: int, cut: _Rows, firsts: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
         """`firsts` are sorted."""
         row_bytes = cut.sample.nbytes // cut.length
-        stretches = firsts * row_bytes // RUN_BYTES
+        stretches = firsts * row_bytes // DECODED_AT_ONCE_BYTES
         for run in run_slices((firsts[1:] <= firsts[:-1] + cut.length) & (stretches[1:] == stretches[:-1])):
             first = firsts.item(run.start)
             decoded = self._decoder.decode(group, cut.region(first, firsts.item(run.stop - 1) + cut.length))
