@@ -16,6 +16,7 @@ from loaderd.index.runs import Runs
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
 from loaderd.protocol.dtypes import native
+from loaderd.protocol.job import Request
 from loaderd.worker.fetching import Fetch
 from loaderd.worker.field import Field, open_fields
 from loaderd.worker.means import Means
@@ -47,6 +48,7 @@ class Located:
     seed: int
     epoch: int
     window_places: dict[str, int] = field(default_factory=dict)  # for the fields that go through their windows
+    samples_left: int = 0  # in the epoch, from these on; known only in block order
 
     def picks(self, share: _Share, of: Field, chosen: Any = slice(None)) -> tuple[list[int], list[Pick]]:
         """With their rows. They are in the order of the files, so that a decoded chunk serves its neighbours."""
@@ -92,10 +94,11 @@ class DatasetReader:
                 if advice.others.any():
                     share.copies[name] = own.single.advise(located.picks(share, own, advice.others)[1])
 
-    def advise_blocks(self, located: Located, new_blocks: Runs, step: int) -> None:
-        """`advise` in block order, for a rank that takes every `step`-th position."""
+    def advise_blocks(self, located: Located, new_blocks: Runs, request: Request) -> None:
+        """`advise` in block order."""
+        located.samples_left = request.order.size - request.start
         for name in self._windows.keys() & {*self.names}:
-            if places := self._window_places(name, located, step):
+            if places := self._window_places(name, located, request.step):
                 located.window_places[name] = places
         pieces = self._index.part_runs.take(self._index.selection.take(new_blocks)) if new_blocks.count else new_blocks
         parts, starts = self._index.part_runs.locate(pieces.starts)
@@ -180,12 +183,17 @@ class DatasetReader:
             return True
         wanted, rows, fetches = own.wanted(share.groups, share.within), share.rows, share.fetches.pop(name, [])
         if (passing := share.windowed.get(name)) is not None:
-            indices, load = located.indices[rows[passing]], partial(self._load_blocks, name)
-            if self._windows[name].read(located.epoch, indices, out, rows[passing], located.window_places[name], load):
-                wanted, rows = wanted.part(~passing), rows[~passing]
-            else:
-                fetches = []  # they are numbered within that part
+            is_read = self._read_window(name, located, out, rows[passing])
+            if not (is_read or own.direct.read_passing(wanted.part(passing), out, rows[passing])):
+                return False
+            wanted, rows = wanted.part(~passing), rows[~passing]
         return not len(rows) or own.direct.read(wanted, out, rows, fetches)
+
+    def _read_window(self, name: str, located: Located, out: np.ndarray, rows: np.ndarray) -> bool:
+        window, indices, load = self._windows[name], located.indices[rows], partial(self._load_blocks, name)
+        if not window.is_worth_loading(located.epoch, indices, located.samples_left):
+            return False
+        return window.read(located.epoch, indices, out, rows, located.window_places[name], load)
 
     def _load_blocks(self, name: str, indices: np.ndarray, out: np.ndarray, rows: np.ndarray) -> bool:
         return all(

@@ -72,7 +72,7 @@ class Declared(Supply):
         indices = self._checked(self._positions.indices(request))
         located = self._reader.locate(indices, request.order.seed, request.epoch)
         if read_ahead and request.order.block_length > 1 and request.indices is None:
-            self._reader.advise_blocks(located, self._positions.new_blocks(request, indices), request.step)
+            self._reader.advise_blocks(located, self._positions.new_blocks(request, indices), request)
         elif read_ahead:
             self._reader.advise(located)
             if request.order.shuffle and not self._has_judged_layout:

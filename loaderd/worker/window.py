@@ -67,11 +67,16 @@ class Window:
         needed = _places_for(self._index, LANES // math.gcd(LANES, step), passing_share)
         return needed if needed <= len(self._table) else 0
 
+    def is_worth_loading(self, epoch: int, indices: np.ndarray, samples_left: int) -> bool:
+        """Not if the next epoch has taken these blocks' places, while the last batches of this one were waiting."""
+        if samples_left >= len(self._rows):
+            return True
+        lacking = np.setdiff1d(self._blocks_of(epoch, indices), self._table["block"])
+        return len(lacking) * self._length <= 2 * samples_left
+
     def read(self, epoch: int, indices: np.ndarray, out: np.ndarray, rows: np.ndarray, usable: int, load: Load) -> bool:
         """Fill `out[rows]` with these samples. On False its content is undefined."""
-        # A new table is all zeros. Each epoch has its own numbers, so that it reads the files and notices a change.
-        first = 1 + epoch % EPOCHS_TOLD_APART * self._blocks
-        blocks, block_of = np.unique(first + indices // self._length, return_inverse=True)
+        blocks, block_of = np.unique(self._blocks_of(epoch, indices), return_inverse=True)
         if len(blocks) > usable:
             halves = zip(np.array_split(indices, 2), np.array_split(rows, 2), strict=True)
             return all(self.read(epoch, some, out, their_rows, usable, load) for some, their_rows in halves)
@@ -84,6 +89,10 @@ class Window:
         with locked(self._fd, self._lock):
             entries = self._table[places]
         return bool(((entries["version"] == versions) & (entries["is_ready"] == 1)).all())
+
+    def _blocks_of(self, epoch: int, indices: np.ndarray) -> np.ndarray:
+        """A new table is all zeros. Each epoch has its own numbers, so that it reads the files and notices a change."""
+        return 1 + epoch % EPOCHS_TOLD_APART * self._blocks + indices // self._length
 
     def _gather_blocks(self, blocks: np.ndarray, usable: int, load: Load) -> tuple[np.ndarray, np.ndarray] | None:
         """Each block's place and its version, once this worker and the others are done loading them."""

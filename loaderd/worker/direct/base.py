@@ -50,7 +50,7 @@ class DirectReader(ABC):
         return 0.0
 
     def read_passing(self, wanted: Wanted, out: np.ndarray, rows: np.ndarray) -> bool:
-        """As `read`, for whole blocks that are on their way to a window."""
+        """As `read`, for samples that are to stay out of the caches, such as blocks on their way to a window."""
         return self.read(wanted, out, rows, [])
 
 
