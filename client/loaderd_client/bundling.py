@@ -19,7 +19,7 @@ from loaderd_client.ring import Following, Step
 
 # A bundle grows until it reaches one of these.
 BUNDLE_S = 0.05  # of a worker's time; some twenty times the fixed cost of a request in block order
-BUNDLE_BYTES = 16 * 2**20
+BUNDLE_BYTES = 32 * 2**20
 BUNDLE_BATCHES = 64
 
 

@@ -16,12 +16,18 @@ from service_tools import NUMPY, expected, is_alive, open_files, private_daemon,
 
 import loaderd as ld
 from loaderd.protocol.channel import closing_fd
-from loaderd_client import forking
+from loaderd_client import bundling, forking
 from loaderd_client.connection import Connection
 from support import REPOSITORY, Served, numbered, numbers_in, wait_until
 
-WIDE = 2**14  # so that each batch needs a request of its own
+WIDE = 2**14  # so that batches are lent, not copied
 each_signal = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+
+
+@pytest.fixture(autouse=True)
+def small_bundles(monkeypatch):
+    """Otherwise a few requests would cover an epoch, and a fault would come after all of the reading."""
+    monkeypatch.setattr(bundling, "BUNDLE_BATCHES", 2)
 
 
 @pytest.fixture(scope="module")
