@@ -9,7 +9,7 @@ from collections.abc import Callable
 from loaderd.daemon.config import Config
 from loaderd.daemon.crew import Crew
 from loaderd.daemon.pool import Pool
-from loaderd.protocol.launch import await_exit, launch
+from loaderd.protocol.launch import Launched, await_exit, launch_fork_server
 
 LAUNCH_FAILURES_LIMIT = 8  # fork servers in a row that never produced a worker
 
@@ -23,9 +23,9 @@ class Nursery:
         self._failures = 0
         self._is_closed = False
 
-    def pool(self) -> Pool:
+    def pool(self, launched: Launched | None = None) -> Pool:
         if self._running is None:
-            process, channel = launch("loaderd.worker.fork_server:serve_declarations", roots=self._config.roots)
+            process, channel = launched or launch_fork_server(self._config.roots)
             self._running = process, Pool(channel, process.pid, self._on_lost, holds_user_code=False)
             self._crew.staff(self._running[1], self._config.workers)
         return self._running[1]

@@ -6,18 +6,23 @@ import logging
 import os
 import resource
 
-import uvloop
-
 from loaderd.daemon.config import CACHE_SHARE, Config
-from loaderd.daemon.server import Daemon
 from loaderd.protocol.channel import Channel
+from loaderd.protocol.launch import launch_fork_server
 from loaderd.protocol.machine import available_memory, local_ranks
 
 
 def main(fd: int, endpoint: str, workers: int) -> None:
+    allow_many_files()
+    fork_server = launch_fork_server(()) if workers else None  # first, so that the two load their libraries together
+    import uvloop
+
+    from loaderd.daemon.server import Daemon
+
     async def run() -> int:
         memory = available_memory()
-        daemon = Daemon(Config(workers, memory, cache_bytes=memory // (CACHE_SHARE * local_ranks())), endpoint)
+        config = Config(workers, memory, cache_bytes=memory // (CACHE_SHARE * local_ranks()))
+        daemon = Daemon(config, endpoint, fork_server)
         daemon.attach(Channel.inherit(fd))
         try:
             return await daemon.finished
@@ -25,7 +30,6 @@ def main(fd: int, endpoint: str, workers: int) -> None:
             daemon.close()
 
     logging.basicConfig(format="loaderd: %(message)s", level=logging.WARNING)
-    allow_many_files()
     os._exit(uvloop.run(run()))
 
 

@@ -24,6 +24,7 @@ from loaderd.daemon.scheduler import ANY_WORKER, Scheduler, Work
 from loaderd.protocol import messages as m
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.errors import DaemonError, error_to_wire
+from loaderd.protocol.launch import Launched
 from loaderd.protocol.machine import resident_bytes
 
 TICK_S = 0.1  # how often deadlines are checked
@@ -45,7 +46,7 @@ class Client:
 
 
 class Daemon:
-    def __init__(self, config: Config, endpoint: str) -> None:
+    def __init__(self, config: Config, endpoint: str, fork_server: Launched | None = None) -> None:
         self._config, self._loop = config, asyncio.get_running_loop()
         self.finished: asyncio.Future[int] = self._loop.create_future()  # the exit status
         self._clients: dict[bytes, Client] = {}
@@ -55,7 +56,7 @@ class Daemon:
         self._crew = Crew(self._jobs, self._reply, self._on_grown)
         self._nursery = Nursery(config, self._crew, self._give_up)
         if config.workers:
-            self._nursery.pool()
+            self._nursery.pool(fork_server)
         self._control = Control(endpoint, self._on_control)
         self._loop.set_exception_handler(self._start_over)
         self._timer = self._loop.call_later(TICK_S, self._tick, 1)

@@ -7,26 +7,33 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from loaderd.protocol.channel import Channel
 
+Launched = tuple["subprocess.Popen[bytes]", Channel]
 EXIT_WAIT_S = 5.0  # they leave within milliseconds of EOF, unless they are stuck in the kernel
 
 # The parent's death continues a stopped child (prctl 1 is PR_SET_PDEATHSIG), so that it gets to see the EOF.
 # The parent's import path comes last, so that it finds loaderd but a user's file cannot shadow the standard library.
+# What is imported lives for ever, so the collector need not look at it, nor copy its pages in a fork.
 _BOOT = """\
-import ctypes, json, pkgutil, signal, sys
+import ctypes, gc, json, pkgutil, signal, sys
 ctypes.CDLL(None).prctl(1, signal.SIGCONT)
 path, fd, arguments = json.loads(sys.argv[2])
 sys.path += path
-pkgutil.resolve_name(sys.argv[1])(fd, **arguments)"""
+gc.disable()
+entry = pkgutil.resolve_name(sys.argv[1])
+gc.freeze()
+gc.enable()
+entry(fd, **arguments)"""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # By default glibc hands large freed buffers back to the kernel, which must then clear fresh pages for every read.
 _REUSED_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
 
 
-def launch(entry: str, **arguments: Any) -> tuple[subprocess.Popen[bytes], Channel]:
+def launch(entry: str, **arguments: Any) -> Launched:
     """Run the function `entry` with the channel's other end. Its own session keeps Ctrl-C from reaching it."""
     channel, theirs = Channel.pair()
     with theirs:
@@ -40,6 +47,10 @@ def launch(entry: str, **arguments: Any) -> tuple[subprocess.Popen[bytes], Chann
             start_new_session=True,
         )
     return process, channel
+
+
+def launch_fork_server(roots: Sequence[str]) -> Launched:
+    return launch("loaderd.worker.fork_server:serve_declarations", roots=roots)
 
 
 def await_exit(process: subprocess.Popen[bytes]) -> None:

@@ -11,6 +11,8 @@ import time
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
+import numpy.ma  # noqa: F401  (np.unique would import it in every worker)
+
 from loaderd.formats.access import confine
 from loaderd.protocol.channel import Channel, closing_fd
 from loaderd.protocol.messages import Reap, Reaped, Spawn

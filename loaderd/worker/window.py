@@ -92,7 +92,7 @@ class Window:
 
     def _blocks_of(self, epoch: int, indices: np.ndarray) -> np.ndarray:
         """A new table is all zeros. Each epoch has its own numbers, so that it reads the files and notices a change."""
-        return 1 + epoch % EPOCHS_TOLD_APART * self._blocks + indices // self._length
+        return np.asarray(1 + epoch % EPOCHS_TOLD_APART * self._blocks + indices // self._length)
 
     def _gather_blocks(self, blocks: np.ndarray, usable: int, load: Load) -> tuple[np.ndarray, np.ndarray] | None:
         """Each block's place and its version, once this worker and the others are done loading them."""
