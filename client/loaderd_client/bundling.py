@@ -48,7 +48,7 @@ class _Uncut(NumpyDelivery):
 class BundlingFeed:
     def __init__(self, inner: DaemonFeed, delivery: Delivery, output: Any) -> None:
         self._inner, self._delivery, self._output = inner, delivery, output
-        self._size, self._limit = 1, BUNDLE_BATCHES
+        self._samples, self._limit = 0.0, BUNDLE_BATCHES  # in samples, since an epoch's last batch may be short
         self._bundles: Iterator[list[Step]] = iter(())  # those that were read ahead
         self._steps: deque[Step] = deque()  # what is left of the current one
         self._batch: Any = None
@@ -94,11 +94,11 @@ class BundlingFeed:
         self._steps, self._batch, self._row = deque(bundle), batch, 0
         seconds = report.disk_s + report.decode_s
         room = min(BUNDLE_S / max(seconds, 1e-9), self._inner.bundle_bytes / max(report.bytes_used, 1))
-        self._size = max(1, min(int(room * len(bundle)), self._limit))
+        self._samples = room * report.samples
         return report
 
     def _fetch_singly(self, step: Step, following: Following) -> Report:
-        self._size, self._limit, self._bundles = 1, 1, iter(())
+        self._limit, self._bundles = 1, iter(())
         return self._fetch(step, following)
 
     def _bundled(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
@@ -108,7 +108,8 @@ class BundlingFeed:
                 yield bundle
                 bundle = []
             bundle.append(step)
-            if len(bundle) >= self._size or step.request.indices is not None:  # a sampler is never drawn from early
+            is_full = len(bundle) >= self._limit or (len(bundle) + 1) * len(step.request.positions) > self._samples
+            if is_full or step.request.indices is not None:  # a sampler is never drawn from early
                 yield bundle
                 bundle = []
         if bundle:

@@ -7,10 +7,12 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import loaderd as ld
+from loaderd_client import bundling
 from support import numbered, numbers_in
 
 SMALL_ROWS = 40  # floats: too long for the index to hold, short enough to be gathered from a map
@@ -49,6 +51,18 @@ def test_an_error_comes_with_its_own_batch_and_the_pass_goes_on(tmp_path, addres
             seen.extend(number for x in batches for number in x[:, 0].tolist())
         assert seen == list(range(300))
         assert [number for x in batches for number in x[:, 0].tolist()] == list(range(302, 400))
+
+
+def test_a_short_last_batch_does_not_inflate_the_slots(tmp_path, address, monkeypatch):
+    def slot_sizes():
+        return {m.addr: m.size for m in psutil.Process().memory_maps(grouped=False) if "memfd:loaderd" in m.path}
+
+    monkeypatch.setattr(bundling, "BUNDLE_BYTES", 2**20)
+    np.save(tmp_path / "x.npy", np.zeros((16 * 30 + 1, 2**16), "uint8"))
+    earlier = slot_sizes()
+    with ld.Loader(ld.dataset(x=ld.npy("x.npy").rows(), root=tmp_path), 16, output="x", address=address) as loader:
+        assert [sum(map(len, loader)) for _ in range(3)] == [16 * 30 + 1] * 3
+        assert 2**20 <= max(size for _, size in slot_sizes().items() - earlier.items()) < 2 * 2**20
 
 
 def test_shapes_may_differ_between_batches(tmp_path, address):
