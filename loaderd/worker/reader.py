@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +57,12 @@ class Located:
         draws = derive(Purpose.WINDOW, self.seed, self.epoch, self.indices[rows])
         order = np.lexsort((samples, groups))
         return rows[order].tolist(), list(zip(*(a[order].tolist() for a in (groups, samples, draws)), strict=True))
+
+
+class _Form(NamedTuple):
+    stored_dtype: np.dtype
+    dtype: np.dtype
+    shape: tuple[int, ...]
 
 
 class DatasetReader:
@@ -114,8 +121,10 @@ class DatasetReader:
     def read(self, located: Located, sink: Sink, *, may_lend: bool) -> dict[str, Stacked | list[Any]]:
         """Each field as one array in `sink` where its samples allow that, and otherwise as their values."""
         columns: dict[str, Stacked | list[Any]] = {}
+        forms = {name: form for name in self.names if (form := _common_form(name, located))}
+        sink.expect(len(located.indices) * sum(math.prod(form.shape) * form.dtype.itemsize for form in forms.values()))
         for name in self.names:
-            stacked = self._read_stacked(name, located, sink)
+            stacked = self._read_stacked(name, forms[name], located, sink) if name in forms else None
             columns |= self._read_values(name, located, may_lend) if stacked is None else {name: stacked}
         return columns
 
@@ -160,10 +169,7 @@ class DatasetReader:
         is_usable = passing and all(_stored(share, name) == window.layout for share in located.shares)
         return window.places_needed(step, passing) if is_usable else 0
 
-    def _read_stacked(self, name: str, located: Located, sink: Sink) -> Stacked | None:
-        forms = {_form(share.fields[name], share.groups) for share in located.shares}
-        if len(forms) > 1 or (form := forms.pop()) is None:
-            return None
+    def _read_stacked(self, name: str, form: _Form, located: Located, sink: Sink) -> Stacked | None:
         stored_dtype, dtype, shape = form
         stacked, out = sink.allocate(dtype, (len(located.indices), *shape))
         stored = out if stored_dtype == dtype else np.empty(out.shape, stored_dtype)
@@ -222,12 +228,16 @@ def _stored(share: _Share, name: str) -> Layout | None:
     return own.direct.form(share.groups) if isinstance(own := share.fields[name], Field) else None
 
 
-def _form(of: Field | Column, groups: np.ndarray) -> tuple[np.dtype, np.dtype, tuple[int, ...]] | None:
-    """The stored dtype, the delivered dtype and the shape that these samples share."""
+def _common_form(name: str, located: Located) -> _Form | None:
+    forms = {_form(share.fields[name], share.groups) for share in located.shares}
+    return forms.pop() if len(forms) == 1 else None
+
+
+def _form(of: Field | Column, groups: np.ndarray) -> _Form | None:
     if isinstance(of, Column):
         values = of.values
-        return (values.dtype, values.dtype, values.shape[1:]) if isinstance(values, np.ndarray) else None
+        return _Form(values.dtype, values.dtype, values.shape[1:]) if isinstance(values, np.ndarray) else None
     layout, wanted = of.direct.form(groups), of.single.dtype
     if layout is None or layout.dtype is None or (wanted is not None and wanted.kind in "SU"):
         return None
-    return layout.dtype, native(layout.dtype) if wanted is None else wanted, layout.shape
+    return _Form(layout.dtype, native(layout.dtype) if wanted is None else wanted, layout.shape)

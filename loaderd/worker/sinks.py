@@ -22,6 +22,9 @@ class Stacked:
 class Sink(Protocol):
     nbytes: int  # allocated so far
 
+    def expect(self, size: int) -> None:
+        """Arrays of this many bytes will follow, so that a slot need not grow for each of them."""
+
     def allocate(self, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[Stacked, np.ndarray]:
         """The caller fills the array, wholly and before it allocates another."""
 
@@ -32,6 +35,9 @@ class Sink(Protocol):
 class SlotSink:
     def __init__(self, writer: ParcelWriter) -> None:
         self.writer, self.nbytes = writer, 0
+
+    def expect(self, size: int) -> None:
+        self.writer.reserve(size)
 
     def allocate(self, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[Stacked, np.ndarray]:
         placed = self.writer.place(dtype, shape)
@@ -48,6 +54,9 @@ class PrivateSink:
 
     def __init__(self, wrap: Callable[[np.ndarray], Any] = np.asarray) -> None:
         self._wrap, self.nbytes = wrap, 0
+
+    def expect(self, size: int) -> None:
+        pass
 
     def allocate(self, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[Stacked, np.ndarray]:
         array = np.empty(shape, dtype)
