@@ -46,6 +46,7 @@ class Texts:
         return len(self.bounds) - 1
 
     def __getitem__(self, number: int) -> str:
+        number = int(number)  # a narrowed one would overflow
         text = str(self.blob.data[self.bounds.item(number) : self.bounds.item(number + 1)], "utf-8", "surrogatepass")
         return text if text.startswith("/") else self.prefix + text
 

@@ -11,6 +11,7 @@ import pytest
 import loaderd as ld
 from declared.routes import check, refused, save
 from loaderd.index import cache
+from loaderd.index.model import Texts
 from loaderd.index.scan import scan_file
 from loaderd_client import local_view
 
@@ -133,3 +134,9 @@ def test_a_split_refuses_to_shift_when_files_are_added(tmp_path, address):
     assert len(train) == 2
     save(tmp_path, {"2.npy": [4, 5]})
     refused(validation, address, "added or removed")
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_the_last_text_is_found_by_the_largest_narrowed_number(dtype):
+    last = np.iinfo(dtype).max
+    assert Texts.of(map(str, range(last + 1)))[dtype(last)] == str(last)
