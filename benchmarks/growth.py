@@ -3,7 +3,8 @@
     python benchmarks/growth.py [--rounds 3] [--scale 1] [--data DIR] [--data-only]
 
 Samples are tiny, so that only their number matters, and all data is in memory. The index is built from nothing, in one
-process. The Loader then starts with that index saved. Each figure is the median of the rounds.
+process. The Loader then starts with that index saved, and its rate is taken after an epoch. Each figure is the median of
+the rounds.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from loaderd.protocol.parcel import parcel_bytes
 GROWTH, EPOCHS = 10, 20
 MB = 1e6
 TINY = Field((16,), "float32")
-TARGETS = {"samples/s": "about 1x"}
+TARGETS = {"samples/s": "about 1x", "disk bytes a sample": "none, or the kernel has dropped cached files"}
 
 
 class Files(NpyFiles):
@@ -50,6 +51,7 @@ def peak_bytes():
 
 
 def costs(contestant, workload):
+    machine.cache(workload.files())
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         began, peak = time.perf_counter(), peak_bytes()
         index = workload.declare()._local().index
@@ -62,8 +64,9 @@ def costs(contestant, workload):
             began = time.perf_counter()
             next(batches)
             figures["first batch, s"] = time.perf_counter() - began
-            take(batches, workload, 0.3, 1)
-            figures["samples/s"] = take(batches, workload, 1, 1)["samples_per_s"]
+            take(batches, workload, 1, len(workload))
+            later = take(batches, workload, 2, 1)
+            figures |= {"samples/s": later["samples_per_s"], "disk bytes a sample": later["disk_bytes"]}
             [daemon] = psutil.Process().children()
             [fork_server] = daemon.children()
             for role, processes in ("daemon", [daemon]), ("largest worker", fork_server.children()):
@@ -81,8 +84,6 @@ def epoch_rates(contestant, workload):
 
 
 def report_growth(hosts, workloads, rounds):
-    for workload in workloads:
-        machine.cache(workload.files())
     sizes = list(zip(*([hosts.run(costs, LOADERD, each) for each in workloads] for _ in range(rounds)), strict=True))
     print(f"\n{workloads[0].name + ', in all':<28}" + "".join(f"{2 * len(each):>14,}" for each in workloads))
     for name in sizes[0][0]:

@@ -1,6 +1,6 @@
 """loaderd with its defaults against DataLoader with 4 workers, when each open and each read takes 5 ms longer.
 
-    python benchmarks/latency.py [--seconds 3] [--data DIR]
+    python benchmarks/latency.py [--rounds 3] [--seconds 3] [--data DIR]
 
 The data is compare.py's largest, so that a turn reads only a small part of it, and next to nothing twice.
 See slow_files.py for what the delay needs.
@@ -11,6 +11,7 @@ import os
 import sys
 from contextlib import closing
 from pathlib import Path
+from statistics import median
 
 from comparison import machine
 from comparison.contestants import LOADERD, STOCK, TUNED
@@ -33,6 +34,7 @@ def compare(source, view, hosts, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["npy-files", "npy-shards"])
+    parser.add_argument("--rounds", type=int, default=3, help="their median counts")
     parser.add_argument("--seconds", type=float, default=3, help="measured in each turn")
     parser.add_argument("--delay-ms", type=float, default=DELAY_MS)
     parser.add_argument("--gib", type=float, default=4, help="a workload's size; it must fit in memory")
@@ -44,7 +46,8 @@ def main():
     speeds = []
     with slow_files(options.data, options.delay_ms) as view, closing(Hosts()) as hosts:
         for source in sources:
-            stock, tuned, ours = compare(source, view, hosts, options.seconds)
+            rounds = [compare(source, view, hosts, options.seconds) for _ in range(options.rounds)]
+            stock, tuned, ours = map(median, zip(*rounds, strict=True))
             if max(stock, tuned, ours) * options.seconds * (1 + WARM_UP_SHARE) > len(source):
                 sys.exit(f"FAILED: a turn read {source.name} twice, without delay; pass more --gib or fewer --seconds")
             speeds.append(ours / stock)
