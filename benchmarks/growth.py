@@ -3,8 +3,8 @@
     python benchmarks/growth.py [--rounds 3] [--scale 1] [--data DIR] [--data-only]
 
 Samples are tiny, so that only their number matters, and all data is in memory. The index is built from nothing, in one
-process. The Loader then starts with that index saved, and its rate is taken after an epoch. Each figure is the median of
-the rounds.
+process. The Loader then starts with that index saved, and its rate is taken after an epoch. Each figure is the median
+of the rounds.
 """
 
 import argparse
