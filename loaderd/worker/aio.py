@@ -66,6 +66,8 @@ class ReadQueue:
         needed: np.ndarray,
     ) -> None:
         """Start reads into the submission's memory. One that brings less than `needed` fails. `fds` may then close."""
+        if self._pending:
+            self._collect(0)  # frees the memory of finished reads that nobody waits for any more
         requests, serial = np.zeros(len(fds), _REQUEST), next(self._serials) % 2**32
         requests["needed"], requests["serial"], requests["fd"] = needed, serial, fds
         requests["address"], requests["size"] = address_of(submission.memory) + places, sizes

@@ -18,6 +18,7 @@ from loaderd.protocol.channel import closing_fd
 from loaderd.worker.aio import ReadQueue, Submission
 from loaderd.worker.files import SMALL_FILE_BYTES, Copy, Stamp, check_unchanged, descriptor_share, forget
 from loaderd.worker.grouping import by_value
+from loaderd.worker.residency import STRIPE_BYTES, Visits
 
 THREADS_LIMIT = 64  # with 5 ms for each call, this many keep a worker's core busy
 Identify = Callable[[int], tuple[str, Stamp]]  # from a file's number
@@ -46,15 +47,19 @@ class Engines:
         self._kept: dict[tuple[str, Stamp, bool], int] = {}  # never evicted, so that threads can share them
         self._lock = threading.Lock()
 
-    def start_direct(self, identify: Identify, reads: Reads, memory: np.ndarray) -> Wait:
+    def start_direct(self, identify: Identify, visits: Visits, reads: Reads, memory: np.ndarray) -> Wait:
         """Past the page cache. Offsets, places and sizes must be aligned."""
         submission, files = Submission(memory), list(by_value(reads.files))
         for first in range(0, len(files), self._threads):
             some = files[first : first + self._threads]
+            part = reads.part(slice(some[0][1].start, some[-1][1].stop))
             with ExitStack() as stack:
-                fds = [stack.enter_context(self._opened(*identify(file), direct=True)) for file, _ in some]
-                each = np.repeat(fds, [own.stop - own.start for _, own in some])
-                self._queue.submit(submission, each, *reads.part(slice(some[0][1].start, some[-1][1].stop))[1:])
+                fds = {file: stack.enter_context(self._opened(*identify(file), direct=True)) for file, _ in some}
+                each = np.repeat([*fds.values()], [own.stop - own.start for _, own in some])
+                self._queue.submit(submission, each, *part[1:])
+                # Pages that other programs have left there are never used, yet they crowd out the resident ones.
+                for file, offset in visits.first(part.files, part.offsets):
+                    forget(fds[file], offset, STRIPE_BYTES)
 
         def wait() -> None:
             self._queue.wait(submission)

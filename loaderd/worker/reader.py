@@ -88,8 +88,13 @@ class DatasetReader:
 
     def advise(self, located: Located, *, in_blocks: bool = False) -> None:
         """Start bringing in what `read` will need."""
+        # Fields whose parts differ in shape or stored type are read one by one, and would never use a fetch.
+        mixed = {name for name in self.names if len(located.shares) > 1 and not _common_form(name, located)}
         for share in located.shares:
             for name, own in self._file_fields(share.fields):
+                if name in mixed and not in_blocks:
+                    share.copies[name] = own.single.advise(located.picks(share, own)[1])
+                    continue
                 wanted = own.wanted(share.groups, share.within)
                 if name in located.window_places and (passing := own.direct.passing(wanted)).any():
                     share.windowed[name] = passing

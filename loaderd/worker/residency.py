@@ -25,6 +25,7 @@ RESERVED_BYTES = 128 * 2**20  # for the pages of programs and libraries, which c
 REVIEW_S = 1.0
 STRIPE_BYTES = 4 * 2**20
 SIZES_SAMPLED = 4
+VISIT_MARKS = 2**20
 _GOLDEN = 0.6180339887498949  # its multiples spread evenly, so any subset of the data gets its share
 _FILE_STRIDE = 1_000_003
 
@@ -61,9 +62,27 @@ class Residency:
         self._reviewed_at = time.monotonic()
 
 
+class Visits:
+    """Tells a first visit to a stripe from later ones. Stripes may share a mark, and then only one is told."""
+
+    def __init__(self) -> None:
+        self._marks = np.zeros(VISIT_MARKS, bool)
+
+    def first(self, files: np.ndarray, offsets: np.ndarray) -> set[tuple[int, int]]:
+        """The file and the offset of each stripe that these places are the first to visit."""
+        marks = _stripes(files, offsets) % VISIT_MARKS
+        is_first, self._marks[marks] = ~self._marks[marks], True
+        starts = offsets[is_first] // STRIPE_BYTES * STRIPE_BYTES
+        return set(zip(files[is_first].tolist(), starts.tolist(), strict=True))
+
+
 def is_passing(files: Any, offsets: Any, share: float) -> Any:
     """Whether these places belong to that share of a field which is not resident. Arrays give a mask."""
-    return (1 + offsets // STRIPE_BYTES + np.multiply(files, _FILE_STRIDE, dtype=np.int64)) * _GOLDEN % 1 < share
+    return _stripes(files, offsets) * _GOLDEN % 1 < share
+
+
+def _stripes(files: Any, offsets: Any) -> Any:
+    return 1 + offsets // STRIPE_BYTES + np.multiply(files, _FILE_STRIDE, dtype=np.int64)
 
 
 def _limit_from_environment() -> float:

@@ -15,7 +15,7 @@ from loaderd.worker.engines import Identify
 from loaderd.worker.fetching import FAILURES, SAMPLE_BYTES_LIMIT, Arrival, Fetch, Fetcher
 from loaderd.worker.files import DESCRIPTOR_LIMIT, Copy, Stamp, forget
 from loaderd.worker.latency import Latency
-from loaderd.worker.residency import Residency, is_passing
+from loaderd.worker.residency import Residency, Visits, is_passing
 
 SECTOR_BYTES = (512, 4096)  # O_DIRECT reads whole sectors, and only a refusal tells their size
 COPIES_LIMIT, COPIES_BYTES = 512, 64 * 2**20  # for one batch
@@ -26,6 +26,7 @@ class Routes:
         """Without the last two, the reader does everything itself, through the page cache."""
         self._table, self._residency, self._fetcher = table, residency, fetcher
         self._sectors = list(SECTOR_BYTES)  # none once the file system has refused them all
+        self._visits = Visits()
         self.identify: Identify = lru_cache(DESCRIPTOR_LIMIT)(partial(_identify, table))
         self.latency, self.is_in_worker = Latency(), fetcher is not None
 
@@ -102,7 +103,7 @@ class Routes:
     def _direct(self, mask: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int) -> list[Fetch]:
         if not (self._fetcher and self._sectors and mask.any()):
             return []
-        start = partial(self._fetcher.engines.start_direct, self.identify)
+        start = partial(self._fetcher.engines.start_direct, self.identify, self._visits)
         return [self._fetcher.fetch(start, np.flatnonzero(mask), files, offsets, size, self._sectors[0])]
 
     def _threaded(

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import weakref
 
 import h5py
 import numpy as np
@@ -97,11 +98,14 @@ def evict(paths):
         pytest.skip("this file system keeps its files in memory")
 
 
+@pytest.mark.parametrize("was_cached", [False, True])
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_only_the_resident_part_stays_in_the_page_cache(tmp_path, monkeypatch, shuffle):
+def test_only_the_resident_part_stays_in_the_page_cache(tmp_path, monkeypatch, shuffle, was_cached):
     monkeypatch.setenv("LOADERD_RESIDENT", "32MiB")
     data, paths = numbered(tmp_path, 3072, 8192), [tmp_path / "x_0.npy", tmp_path / "x_1.npy"]
     evict(paths)
+    for path in paths if was_cached else ():
+        path.read_bytes()
     with ld.Loader(data, 64, shuffle) as loader:
         for _ in range(2):
             assert sorted(numbers_in(loader)) == list(range(3072))
@@ -121,6 +125,32 @@ def test_it_works_where_direct_reads_are_refused(tmp_path, monkeypatch, nothing_
     with forked(numbered(tmp_path, 4000, 300), 20, shuffle) as loader:
         assert sorted(numbers_in(loader)) == list(range(4000))
     assert 0 < len(refusals.read()) <= 16  # for each worker and sector size, those that were under way
+
+
+def test_reads_that_nobody_waits_for_free_their_buffers(tmp_path):
+    def start():
+        submission = aio.Submission(np.frombuffer(mmap.mmap(-1, 4096), np.uint8))
+        queue.submit(submission, *np.array([[file.fileno()], [0], [0], [4096], [4096]]))
+        return weakref.ref(submission.memory)
+
+    (tmp_path / "page").write_bytes(bytes(4096))
+    with open(tmp_path / "page", "rb") as file:  # without O_DIRECT, a read ends within its submission
+        queue = aio.ReadQueue()
+        buffers = [start() for _ in range(5)]
+        assert [buffer() is None for buffer in buffers] == [True] * 4 + [False]
+        queue.drain()
+
+
+def test_parts_of_different_types_are_not_read_twice(tmp_path, monkeypatch, nothing_fits):
+    values = np.arange(600 * 500).reshape(600, 500)
+    np.save(tmp_path / "a.npy", values[:300].astype("i4"))
+    np.save(tmp_path / "b.npy", values[300:].astype("f8"))
+    a, b = (ld.dataset(x=ld.npy(name, dtype="f4").rows(), root=tmp_path) for name in ("a.npy", "b.npy"))
+    fetches = spy(monkeypatch, tmp_path, fetching.Fetcher, "fetch")
+    with forked(a + b, 100, True) as loader:
+        rows = np.concatenate([batch["x"] for batch in loader])
+    np.testing.assert_array_equal(rows[rows[:, 0].argsort()], values)
+    assert not fetches.read()
 
 
 def test_a_batch_may_be_larger_than_the_buffers(tmp_path, monkeypatch, nothing_fits):
