@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain, tee
 from typing import Any
 
@@ -13,9 +15,10 @@ import numpy as np
 from loaderd.protocol.dtypes import TENSOR_ONLY
 from loaderd.protocol.errors import LoaderError
 from loaderd.protocol.job import NO_WORK, Report, Summary
+from loaderd.protocol.parcel import parcel_size
 from loaderd_client.delivery import COPY_BYTES, Delivery, NumpyDelivery, TorchDelivery
 from loaderd_client.feed import DaemonFeed, Feed, Job
-from loaderd_client.ring import Following, Step
+from loaderd_client.ring import Following, Ring, Slot, Step
 
 # A bundle grows until it reaches one of these.
 BUNDLE_S = 0.05  # of a worker's time; some twenty times the fixed cost of a request in block order
@@ -28,26 +31,43 @@ def daemon_feed(job: Job, delivery: Delivery) -> Feed:
     settings = job.settings
     is_sliceable = job.code is None and settings.batched and settings.pad is None and not settings.skip_errors
     if is_sliceable and not job.timeout_s and type(delivery) in (NumpyDelivery, TorchDelivery):
-        return BundlingFeed(DaemonFeed(job, _Uncut(delivery), BUNDLE_BYTES), delivery, settings.output)
+        return BundlingFeed(job, delivery)
     return DaemonFeed(job, delivery)
 
 
+@dataclass(frozen=True)
+class _Bits:
+    """An array of a type such as bfloat16, which NumPy has only through another package."""
+
+    array: np.ndarray
+    as_tensor: Callable[[np.ndarray], Any]
+
+
 class _Uncut(NumpyDelivery):
-    """Arrays are quicker to slice than tensors. A type such as bfloat16 would need another package as an array."""
+    """Arrays are quicker to slice than tensors."""
 
     def __init__(self, final: Delivery) -> None:
         self._torch = final if isinstance(final, TorchDelivery) else None
+        self.received_bytes = 0  # of the last bundle; unlike its report, this counts text too
+
+    def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
+        assert slot.memory is not None
+        self.received_bytes = parcel_size(slot.memory)
+        return super().receive(ring, slot)
 
     def stored_as(self, dtype: str) -> str:
         return self._torch.stored_as(dtype) if self._torch else dtype
 
     def convert(self, array: np.ndarray, dtype: str) -> Any:
-        return self._torch.as_tensor(array, dtype) if self._torch and dtype in TENSOR_ONLY else array
+        if self._torch and dtype in TENSOR_ONLY:
+            return _Bits(array, partial(self._torch.as_tensor, dtype=dtype))
+        return array
 
 
 class BundlingFeed:
-    def __init__(self, inner: DaemonFeed, delivery: Delivery, output: Any) -> None:
-        self._inner, self._delivery, self._output = inner, delivery, output
+    def __init__(self, job: Job, delivery: Delivery) -> None:
+        self._uncut, self._delivery, self._output = _Uncut(delivery), delivery, job.settings.output
+        self._inner = DaemonFeed(job, self._uncut, BUNDLE_BYTES)
         self._samples, self._limit = 0.0, BUNDLE_BATCHES  # in samples, since an epoch's last batch may be short
         self._bundles: Iterator[list[Step]] = iter(())  # those that were read ahead
         self._steps: deque[Step] = deque()  # what is left of the current one
@@ -71,6 +91,7 @@ class BundlingFeed:
         return batch, report._replace(samples=rows.stop - rows.start)
 
     def end_pass(self) -> None:
+        self._limit = BUNDLE_BATCHES  # what made a bundle fail may be over
         self._inner.end_pass()
 
     def close(self) -> None:
@@ -93,7 +114,7 @@ class BundlingFeed:
             return self._fetch_singly(step, following)
         self._steps, self._batch, self._row = deque(bundle), batch, 0
         seconds = report.disk_s + report.decode_s
-        room = min(BUNDLE_S / max(seconds, 1e-9), self._inner.bundle_bytes / max(report.bytes_used, 1))
+        room = min(BUNDLE_S / max(seconds, 1e-9), self._inner.bundle_bytes / self._uncut.received_bytes)
         self._samples = room * report.samples
         return report
 
@@ -118,8 +139,9 @@ class BundlingFeed:
     def _cut(self, batch: Any, output: Any, rows: slice) -> Any:
         """`output` tells the lists that arrange fields from those that hold a field's values."""
         if isinstance(batch, np.ndarray):
-            part = batch[rows]
-            return self._delivery.wrap(part.copy() if part.nbytes <= COPY_BYTES and len(part) < len(batch) else part)
+            return self._delivery.wrap(_part(batch, rows))
+        if isinstance(batch, _Bits):
+            return batch.as_tensor(_part(batch.array, rows))
         if isinstance(batch, dict):
             return {k: self._cut(v, output[k] if isinstance(output, dict) else None, rows) for k, v in batch.items()}
         if isinstance(output, tuple | list):
@@ -129,9 +151,17 @@ class BundlingFeed:
     def _wrapped(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return self._delivery.wrap(value)
+        if isinstance(value, _Bits):
+            return value.as_tensor(value.array)
         if isinstance(value, dict):
             return {key: self._wrapped(item) for key, item in value.items()}
         return [self._wrapped(item) for item in value] if isinstance(value, list) else value
+
+
+def _part(whole: np.ndarray, rows: slice) -> np.ndarray:
+    """A view keeps its whole bundle alive. Only for lent slots is there a limit to how many are kept."""
+    part = whole[rows]
+    return part.copy() if len(part) < len(whole) and (part.nbytes <= COPY_BYTES or whole.flags.owndata) else part
 
 
 def _lists_dicts(value: Any) -> bool:

@@ -1,10 +1,12 @@
 """The shortcuts that workers take for speed deliver what plain reading does, and fail as clearly."""
 
+import itertools
 import os
 import pickle
 import resource
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import psutil
@@ -13,6 +15,7 @@ import torch
 
 import loaderd as ld
 from loaderd_client import bundling
+from reading.watching import spy
 from support import numbered, numbers_in
 
 SMALL_ROWS = 40  # floats: too long for the index to hold, short enough to be gathered from a map
@@ -53,16 +56,54 @@ def test_an_error_comes_with_its_own_batch_and_the_pass_goes_on(tmp_path, addres
         assert [number for x in batches for number in x[:, 0].tolist()] == list(range(302, 400))
 
 
-def test_a_short_last_batch_does_not_inflate_the_slots(tmp_path, address, monkeypatch):
-    def slot_sizes():
-        return {m.addr: m.size for m in psutil.Process().memory_maps(grouped=False) if "memfd:loaderd" in m.path}
+def slot_sizes():
+    return {m.addr: m.size for m in psutil.Process().memory_maps(grouped=False) if "memfd:loaderd" in m.path}
 
+
+def test_a_short_last_batch_does_not_inflate_the_slots(tmp_path, address, monkeypatch):
     monkeypatch.setattr(bundling, "BUNDLE_BYTES", 2**20)
     np.save(tmp_path / "x.npy", np.zeros((16 * 30 + 1, 2**16), "uint8"))
     earlier = slot_sizes()
     with ld.Loader(ld.dataset(x=ld.npy("x.npy").rows(), root=tmp_path), 16, output="x", address=address) as loader:
         assert [sum(map(len, loader)) for _ in range(3)] == [16 * 30 + 1] * 3
         assert 2**20 <= max(size for _, size in slot_sizes().items() - earlier.items()) < 2 * 2**20
+
+
+def test_text_does_not_inflate_the_slots(tmp_path, address, monkeypatch):
+    monkeypatch.setattr(bundling, "BUNDLE_BYTES", 2**20)
+    monkeypatch.setattr(bundling, "BUNDLE_S", 60)
+    (tmp_path / "x.pkl").write_bytes(pickle.dumps([f"{number:>50000}" for number in range(400)]))
+    earlier = slot_sizes()
+    with ld.Loader(ld.dataset(x=ld.pickle("x.pkl").rows(), root=tmp_path), 4, output="x", address=address) as loader:
+        assert [int(text) for _ in range(2) for x in loader for text in x] == [*range(400)] * 2
+        assert max(size for _, size in slot_sizes().items() - earlier.items()) < 2 * 2**20
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_kept_batches_do_not_keep_their_bundles(tmp_path, address, monkeypatch, dtype):
+    monkeypatch.setattr(bundling, "BUNDLE_BYTES", 2**21)
+    torch.save(torch.arange(256, dtype=dtype)[:, None].repeat(1, 2**16), tmp_path / "x.pt")
+    with ld.Loader(ld.dataset(x=ld.pt("x.pt").rows(), root=tmp_path), 1, output="x", address=address) as loader:
+        tracemalloc.start()
+        kept = [x for _ in range(2) for x in itertools.islice(loader, 0, None, 16)]
+        held_bytes, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert [x[0, -1].item() for x in kept] == [*range(0, 256, 16)] * 2
+    assert held_bytes < 2 * sum(x.nbytes for x in kept)
+
+
+def test_bundling_resumes_in_the_pass_after_an_error(tmp_path, address, monkeypatch):
+    for number in range(400):
+        np.save(tmp_path / f"{number}.npy", np.full(3, number))
+    (tmp_path / "301.npy").write_bytes(b"")
+    requests = spy(monkeypatch, tmp_path, bundling.DaemonFeed, "get")
+    with ld.Loader(ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path), 2, output="x", address=address) as loader:
+        with pytest.raises(ld.DataError, match="301.npy"):
+            list(loader)
+        np.save(tmp_path / "301.npy", np.full(3, 301))
+        earlier = len(requests.read())
+        assert torch.cat(list(loader))[:, 0].tolist() == list(range(400))
+    assert len(requests.read()) - earlier < len(range(0, 400, 2))
 
 
 def test_shapes_may_differ_between_batches(tmp_path, address):
