@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from checked_job import BATCH, Service, Trainer, wait_for, write_data, write_heavy_data
+from checked_job import BATCH, SAMPLES, Service, Trainer, wait_for, write_data, write_heavy_data
 
 DRIFT_LIMIT = 0.1  # from the second quarter of the run to the last; the first is the warm-up
 SPREAD_LIMIT = 0.2  # from the slowest of equal jobs to the fastest
@@ -63,7 +63,10 @@ def race(service, start, options):
     """Returns each job's samples a second, and the share of their time that they waited for the daemon."""
     write_heavy_data(service.folder / "data")  # or the race would test the kernel's scheduler, not the daemon's
     trainers = [start("--heavy") for _ in range(options.jobs)]
-    wait_for(lambda: all(trainer.batches for trainer in trainers), "the race to begin")
+    wait_for(lambda: all(trainer.batches for trainer in trainers), "the jobs to begin")
+    # Those that began first are charged for filling the decoded cache, so until then the jobs are not equal.
+    warm = [trainer.batches + SAMPLES // BATCH for trainer in trainers]
+    wait_for(lambda: all(t.batches >= count for t, count in zip(trainers, warm, strict=True)), "an epoch of each job")
     before = [trainer.batches for trainer in trainers]
     time.sleep(options.race_s)
     rates = [BATCH * (t.batches - earlier) / options.race_s for t, earlier in zip(trainers, before, strict=True)]

@@ -117,16 +117,17 @@ class Crew:
         job = self._jobs.get(work.job)
         # The worker's own figure, where there is one: its answers may reach the daemon in bursts.
         busy_s = sum(message.busy_s) if isinstance(message, Done) else time.monotonic() - member.since
+        samples = message.samples if isinstance(message, Done) else 0
         member.since, member.culprit, member.halted_checks = time.monotonic(), None, 0
         member.is_retiring = isinstance(message, Done) and message.retiring
         if job and isinstance(message, Done):
             job.activity.add_batch(message)
-            self.samples += message.samples
+            self.samples += samples
             job.restarts += message.retiring
             if fd is not None:
                 (slot := job.slots[work.slot]).replace(fd)
                 job.peer.send(Buffer(work.slot, slot.serial), fd)
-        self.act(self.scheduler.answered(worker.identity, busy_s, is_last=member.is_retiring), answer=message)
+        self.act(self.scheduler.answered(worker.identity, busy_s, samples, is_last=member.is_retiring), answer=message)
         if member.is_retiring:
             worker.end()
         if job and fd is not None:

@@ -75,6 +75,12 @@ class _Job:
     served_s: float = 0.0
     # The zeros keep its first tasks, which load libraries and open files, from counting as usual.
     costs_s: deque[float] = field(default_factory=lambda: deque([0.0, 0.0], OWN_COSTS_KEPT))
+    last_charge_s: float = 0.0
+
+    @property
+    def promised_s(self) -> float:
+        """With the tasks that workers hold. Without them a job would get its whole ring at once, and then starve."""
+        return self.served_s + self.last_charge_s * (len(self.slots) - len(self.waiting))
 
 
 @dataclass
@@ -90,6 +96,7 @@ class Scheduler:
         self._jobs: dict[int, _Job] = {}
         self._workers: dict[int, _Worker] = {}
         self._costs_s: deque[float] = deque(maxlen=ALL_COSTS_KEPT)
+        self._level_s = 0.0  # the most that any job had been promised when its turn came
 
     def open_job(self, job: int) -> None:
         self._jobs[job] = _Job()
@@ -111,8 +118,8 @@ class Scheduler:
     def submit(self, work: Work) -> list[Action]:
         job = self._jobs[work.job]
         assert work.slot not in job.slots, f"slot {work.slot} of job {work.job} was submitted twice"
-        if not job.slots:  # time that a job spent idle is no credit against the others
-            job.served_s = max(job.served_s, min((j.served_s for j in self._jobs.values() if j.slots), default=0))
+        if not job.waiting:  # time that a job did not ask for is no credit against the others
+            job.served_s += max(0.0, self._level_s - job.promised_s)
         job.slots.add(work.slot)
         job.waiting.append(work)
         return self._dispatch()
@@ -132,11 +139,11 @@ class Scheduler:
     def current(self, worker: int) -> Work | None:
         return next(iter(self._workers[worker].tasks), None) if worker in self._workers else None
 
-    def answered(self, worker: int, busy_s: float, *, is_last: bool = False) -> list[Action]:
+    def answered(self, worker: int, busy_s: float, samples: int = 1, *, is_last: bool = False) -> list[Action]:
         """The worker has answered its oldest task. With `is_last`, it will not touch its others."""
         work, actions = self._workers[worker].tasks.popleft(), list[Action]()
         if work.job in self._jobs:
-            self._charge(self._jobs[work.job], busy_s)
+            self._charge(self._jobs[work.job], busy_s, max(samples, 1))
             actions.append(self._return(work, Outcome.ANSWERED))
         actions += self._take_back(self._workers.pop(worker)) if is_last else self._release(worker)
         return actions + self._dispatch()
@@ -163,12 +170,18 @@ class Scheduler:
             assert len(worker.tasks) <= WORKER_DEPTH
             assert busy_with <= worker.jobs <= busy_with | self._jobs.keys()
 
-    def _charge(self, job: _Job, busy_s: float) -> None:
-        """What the job's tasks usually take, since a preempted worker is not its fault. Similar jobs pay the same."""
-        job.costs_s.append(busy_s)
-        self._costs_s.append(busy_s)
+    def _charge(self, job: _Job, busy_s: float, samples: int) -> None:
+        """What the job's samples usually take, since a preempted worker is not its fault. Similar jobs pay the same.
+
+        The price is for a sample, not a task: equal jobs bundle their batches into tasks of unequal sizes.
+        """
+        job.costs_s.append(latest := busy_s / samples)
+        self._costs_s.append(latest)
         own, usual = median_low(job.costs_s), median_low(self._costs_s)
-        job.served_s += usual if usual / SIMILAR_COSTS <= own <= usual * SIMILAR_COSTS else own
+        if latest < own / SIMILAR_COSTS:  # preemption only adds time, so this is real: a cache has got warm
+            own = latest
+        job.last_charge_s = samples * (usual if usual / SIMILAR_COSTS <= own <= usual * SIMILAR_COSTS else own)
+        job.served_s += job.last_charge_s
 
     def _take_back(self, worker: _Worker) -> list[Action]:
         actions: list[Action] = []
@@ -197,16 +210,17 @@ class Scheduler:
         actions: list[Action] = []
         while choice := self._choose():
             worker, work = choice
-            own = self._workers[worker]
+            own, job = self._workers[worker], self._jobs[work.job]
             actions.append(Dispatch(worker, work, work.job not in own.jobs))
-            self._jobs[work.job].waiting.remove(work)
+            self._level_s = max(self._level_s, job.promised_s)
+            job.waiting.remove(work)
             own.tasks.append(work)
             own.jobs.add(work.job)
         return actions
 
     def _choose(self) -> tuple[int, Work] | None:
         """The job that has had the least of the workers' time goes first."""
-        for job in sorted((job for job in self._jobs.values() if job.waiting), key=lambda job: job.served_s):
+        for job in sorted((job for job in self._jobs.values() if job.waiting), key=lambda job: job.promised_s):
             for work in job.waiting:
                 if (worker := self._choose_worker(job, work)) is not None:
                     return worker, work

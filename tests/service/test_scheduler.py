@@ -153,7 +153,7 @@ TestScheduler = Machine.TestCase
 TestScheduler.settings = settings(max_examples=40, stateful_step_count=50)
 
 
-def serve_hungry_jobs(scheduler, costs, answers, delay=lambda: 0):
+def serve_hungry_jobs(scheduler, costs, answers, delay=lambda: 0, samples=None):
     """Each job submits a slot again as soon as it is back. Returns the time that each got of worker 0."""
     served = Counter()
     for job in costs:
@@ -163,7 +163,7 @@ def serve_hungry_jobs(scheduler, costs, answers, delay=lambda: 0):
     for _ in range(answers):
         work = scheduler.current(0)
         served[work.job] += costs[work.job]
-        scheduler.answered(0, costs[work.job] + delay())
+        scheduler.answered(0, costs[work.job] + delay(), (samples or {}).get(work.job, 1))
         scheduler.submit(Work(work.job, work.slot, b""))
     return served
 
@@ -181,6 +181,34 @@ def test_jobs_get_equal_time_whatever_their_batches_cost_and_whenever_they_came(
     serve_hungry_jobs(scheduler := with_jobs(3), {0: 1.0}, 1000)
     served = serve_hungry_jobs(scheduler, {0: 1.0, 1: 1.0, 2: 5.0}, 1000)
     assert len(served) == 3 and max(served.values()) < 1.1 * min(served.values())
+
+
+def test_equal_jobs_get_equal_samples_however_many_each_of_their_tasks_holds():
+    sizes = {0: 100, 1: 140, 2: 180}
+    served = serve_hungry_jobs(with_jobs(3), sizes, 600, samples=sizes)
+    assert len(served) == 3 and max(served.values()) < 1.05 * min(served.values())
+
+
+def test_equal_jobs_take_turns_and_not_runs_of_tasks():
+    serve_hungry_jobs(scheduler := with_jobs(8), costs := dict.fromkeys(range(8), 1.0), 200)
+    assert [len(serve_hungry_jobs(scheduler, costs, 8)) for _ in range(10)] == [8] * 10
+
+
+def test_a_job_whose_samples_got_cheap_does_not_go_on_paying_the_old_price():
+    serve_hungry_jobs(scheduler := with_jobs(2), {0: 1.0, 1: 1.0}, 100)
+    served = serve_hungry_jobs(scheduler, {0: 1.0, 1: 1.0}, 200, samples={0: 50})
+    assert len(served) == 2 and max(served.values()) < 1.2 * min(served.values())
+
+
+def test_a_job_owes_newcomers_nothing_for_time_that_nobody_else_wanted():
+    scheduler = with_jobs(3)
+    scheduler.add_worker(1, 0, 1)
+    scheduler.submit(Work(0, 0, b"", worker_number=1))  # a slow job, whose one task is never answered
+    for slot in range(2 * WORKER_DEPTH):
+        scheduler.submit(Work(1, slot, b""))
+    serve_hungry_jobs(scheduler, {1: 1.0}, 500)
+    served = serve_hungry_jobs(scheduler, {1: 1.0, 2: 1.0}, 200)
+    assert len(served) == 2 and max(served.values()) < 1.2 * min(served.values())
 
 
 def test_a_job_does_not_pay_for_the_time_that_its_worker_was_preempted():
