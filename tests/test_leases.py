@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -151,3 +153,24 @@ def test_memory_goes_with_the_loader_and_its_last_batch(wide):
     assert numbers_in([batch]) == [0, 1, 2, 3]
     del batch
     assert set(shared_mappings()) <= set(before)
+
+
+CLOSE_UNDER_SIGNALS = """
+import os, signal, sys
+import loaderd as ld
+
+data = ld.dataset(y=ld.npy("y_{n}.npy").rows(), root=sys.argv[1])
+signal.signal(signal.SIGALRM, lambda *_: None)
+for _ in range(20):
+    with ld.Loader(data, 4, framework="numpy", address=sys.argv[2]) as loader:
+        next(iter(loader))
+        signal.setitimer(signal.ITIMER_REAL, 5e-5, 5e-5)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    print(len(os.listdir("/proc/self/fd")))
+"""
+
+
+def test_signals_during_close_leave_no_descriptor_behind(tmp_path, address):
+    numbered(tmp_path, 8)
+    counts = subprocess.check_output([sys.executable, "-c", CLOSE_UNDER_SIGNALS, tmp_path, address]).split()
+    assert counts == counts[:1] * 20

@@ -66,7 +66,7 @@ class Connection:
         self._control: zmq.Socket[bytes] | None = None
         with ExitStack() as self._resources:
             endpoint, token = self._start(workers) if address is None else self._attach(address, wait_s, advice)
-            context = self._resources.enter_context(zmq.Context())
+            self._resources.callback(_terminate, context := zmq.Context())
             self._control = control = self._resources.enter_context(context.socket(zmq.DEALER))
             control.linger, control.identity, control.sndhwm = 0, token, 4 * SLOT_LIMIT
             control.connect(endpoint)
@@ -191,6 +191,16 @@ class Connection:
                 "Install the same release of loaderd for both."
             )
         return welcome.token
+
+
+def _terminate(context: zmq.Context[Any]) -> None:
+    """If a signal interrupts this, as torch's handler for SIGCHLD can, pyzmq abandons the threads and descriptors."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        context.destroy()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _poller(*sockets: int | zmq.Socket[bytes]) -> zmq.Poller:
