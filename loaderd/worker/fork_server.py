@@ -16,7 +16,7 @@ import numpy.ma  # noqa: F401  (np.unique would import it in every worker)
 from loaderd.formats.access import confine
 from loaderd.protocol.channel import Channel, closing_fd
 from loaderd.protocol.messages import Reap, Reaped, Spawn
-from loaderd.worker.lifetime import die_with_parent
+from loaderd.worker.lifetime import die_with_parent, release_free_heap
 from loaderd.worker.process import Worker
 from loaderd.worker.user_code import UserCode, limit_threads, reopen
 
@@ -42,6 +42,7 @@ def serve_user_code(connection: socket.socket, code: UserCode, offsets: dict[int
             signal.signal(number, signal.SIG_DFL)
     multiprocessing.current_process().daemon = False  # or it could have no children
     limit_threads()
+    release_free_heap()
     _serve(Channel.inherit(connection.detach()), code, offsets)
 
 

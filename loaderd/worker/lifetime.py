@@ -19,6 +19,12 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def release_free_heap() -> None:
+    """A trainer's freed memory is resident in its forks too, so a leak could fill it without showing as growth."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's; musl keeps little free memory
+        trim(0)
+
+
 class Growth:
     """A worker's private memory beyond what it had after its first batch, which loads libraries and fills caches."""
 

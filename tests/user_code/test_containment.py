@@ -51,6 +51,19 @@ def test_a_leaking_worker_is_replaced_with_one_warning():
     assert len(warned) == 1 and loader.stats().worker_restarts >= 5
 
 
+def test_a_leak_cannot_hide_in_memory_that_the_trainer_has_freed():
+    pieces, kept = [bytearray(b"x" * 2**16) for _ in range(1000)], []
+    del pieces[:-1]  # the last keeps the heap from shrinking
+
+    def leak(index):
+        kept.append(bytearray(b"x" * 2**16))
+        return index
+
+    loader = ld.Loader(Made(leak, 500), 4, num_workers=1, max_worker_growth="20MiB")
+    with loader, pytest.warns(RuntimeWarning, match="probably leaks memory"):
+        assert values(loader) == [*range(500)]
+
+
 @pytest.mark.parametrize("fault", [segfault, sys.exit, lambda: time.sleep(600)], ids=["crash", "exit", "hang"])
 def test_the_stream_survives_a_fault(tmp_path, fault):
     def draw(index):
