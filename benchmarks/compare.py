@@ -178,23 +178,26 @@ def merged(paths):
 
 
 def parse_options():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    formatter = type("Formatter", (argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter), {})
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each loader")
     parser.add_argument("--seconds", type=float, default=1.2, help="measured in each turn")
     parser.add_argument("--gib", type=float, default=1, help="a workload's size in memory")
     parser.add_argument("--beyond-gib", type=float, default=4, help="its size beyond memory")
     parser.add_argument("--left-gib", type=float, default=2, help="the memory that is then left")
     parser.add_argument("--data", type=Path, default=DATA, help="on the disk to be measured; kept for later runs")
     parser.add_argument("--data-only", action="store_true", help="make the data, and stop")
-    parser.add_argument("--results", type=Path, default="build/benchmark.json")
+    parser.add_argument("--results", type=Path, default="build/benchmark.json", help="where every turn is saved")
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file; by default an SVG beside the results")
     parser.add_argument("--report", type=Path, nargs="+", metavar="RESULTS", help="only print and draw these results")
     options = parser.parse_args()
     if min(options.rounds, options.seconds, options.gib, options.beyond_gib, options.left_gib) <= 0:
         parser.error("rounds, seconds and sizes must be positive")
+    if missing := [str(path) for path in options.report or () if not path.is_file()]:
+        parser.error(f"there are no results at {', '.join(missing)}")
     if BEYOND_MEMORY in options.modes and not options.report:
         if psutil.swap_memory().total:
             parser.error("swap would take the ballast that limits memory: run `swapoff -a`, or pass --modes in-memory")

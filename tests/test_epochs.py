@@ -80,7 +80,9 @@ def test_output_arranges_fields(tmp_path, num_workers, framework, kind):
         ({"framework": "jax"}, ValueError, "framework"),
         ({"framework": "numpy", "device": "cpu"}, ValueError, "device"),
         ({"pad": {"z": 0}}, ValueError, "pad"),
-        ({"max_worker_growth": "lots"}, ValueError, "2GB"),
+        ({"max_worker_growth": "lots"}, ValueError, "max_worker_growth.*2GB"),
+        *(({"cache": bad}, ValueError, "cache.*False.*is no size") for bad in (None, "off", -1, float("inf"), [1])),
+        *(({"cache": odd}, ValueError, "cache.*can hardly be meant") for odd in (0.5, 1, "8", 2**70)),
     ],
 )
 def test_wrong_arguments_are_refused_at_once(tmp_path, keywords, error, message):

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+from loaderd.protocol.machine import parse_bytes
+
 _Choice = TypeVar("_Choice")
 
 
@@ -16,6 +18,14 @@ def whole(name: str, value: Any, *, least: int | None = None) -> int:
     if least is not None and number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
     return number
+
+
+def size(name: str, value: Any) -> int:
+    """Bytes, from a number or from text such as "2GB"."""
+    try:
+        return parse_bytes(f"{value:f}" if isinstance(value, float) else str(value))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def one_of(name: str, value: _Choice, choices: Collection[_Choice]) -> _Choice:

@@ -15,8 +15,8 @@ import numpy as np
 
 from loaderd.protocol.extras import require
 from loaderd.protocol.job import output_names
-from loaderd.protocol.machine import WORKERS_LIMIT, available_memory, default_workers, local_ranks, parse_bytes
-from loaderd_client.checks import one_of, whole
+from loaderd.protocol.machine import WORKERS_LIMIT, available_memory, default_workers, local_ranks
+from loaderd_client.checks import one_of, size, whole
 from loaderd_client.dataset import Dataset
 from loaderd_client.delivery import Delivery, NumpyDelivery, TorchDelivery
 from loaderd_client.fields import Field
@@ -121,13 +121,13 @@ def choose_workers(num_workers: int | None, kind: Kind) -> int:
 def choose_growth(limit: int | str | None, workers: int) -> int:
     if limit is None:
         return max(LEAST_GROWTH_BYTES, available_memory() // (2 * max(1, workers) * local_ranks()))
-    return whole("max_worker_growth", parse_bytes(limit) if isinstance(limit, str) else int(limit), least=1)
+    return whole("max_worker_growth", size("max_worker_growth", limit), least=1)
 
 
 def choose_cache(cache: bool | int | str) -> int | None:
-    if cache is True:
-        return None
-    return whole("cache", parse_bytes(cache) if isinstance(cache, str) else int(cache), least=0)
+    if isinstance(cache, bool | np.bool_):
+        return None if cache else 0
+    return size("cache, if it is not True or False", cache)
 
 
 def choose_address(address: str | os.PathLike[str] | None, *, has_code: bool, workers: int) -> str | None:

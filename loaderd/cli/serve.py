@@ -12,7 +12,14 @@ import click
 
 from loaderd.daemon.config import CACHE_SHARE, DEFAULT_MAX_JOBS, DEFAULT_TIMEOUT_S, Config
 from loaderd.daemon.logs import FORMATS, start_logging
-from loaderd.protocol.machine import WORKERS_LIMIT, available_memory, default_workers, format_bytes, parse_bytes
+from loaderd.protocol.machine import (
+    WORKERS_LIMIT,
+    available_memory,
+    default_workers,
+    format_bytes,
+    parse_bytes,
+    resident_limit,
+)
 
 logger = logging.getLogger("loaderd")
 
@@ -106,6 +113,10 @@ def serve(
     """
     from loaderd.daemon import shared
 
+    try:
+        resident_limit()  # or each job would fail, with an error about an environment that is not its own
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     start_logging(log_format, log_level)
     available = available_memory()
     if memory is None:

@@ -101,7 +101,8 @@ class AudioSource(Source):
                 "Check rate=, which is in Hz, and the file's header",
             )
         if not self._frames:
-            raise self.error("it holds no audio frames", "Delete it, or declare the dataset without it")
+            when = f" once it is resampled to {self._rate:,} Hz" if self._stored_frames else ""
+            raise self.error(f"it holds no audio frames{when}", "Delete it, or declare the dataset without it")
         if not self._seeks_exactly:
             self._check_size(max(self._frames, self._stored_frames))
 

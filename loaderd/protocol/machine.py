@@ -11,6 +11,7 @@ from pathlib import Path
 
 WORKERS_LIMIT = 256
 DEFAULT_WORKERS_LIMIT = 8  # this many saturate a fast disk
+SMALLEST_SIZE, LARGEST_SIZE = 1000, 2**62  # a smaller one, except 0, has lost its unit
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # Per cgroup version: the controller's folder, then the files with its limit and usage, then the reclaimable part.
 _MEMORY_FILES = (
@@ -61,7 +62,18 @@ def parse_bytes(text: str) -> int:
     """Sizes such as "2GB" (powers of 1000) and "512MiB" (powers of 1024)."""
     if not (size := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([KMGT])(I?))?B?\s*", text.upper())):
         raise ValueError(f"{text!r} is no size; write it like '2GB' or '512MiB'")
-    return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index(size[2] or " "))
+    count = float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index(size[2] or " ")
+    if 0 < count < SMALLEST_SIZE or count > LARGEST_SIZE:
+        raise ValueError(f"{text!r} is {count:g} bytes, which can hardly be meant; write it like '2GB' or '512MiB'")
+    return int(count)
+
+
+def resident_limit() -> float:
+    """The most that workers keep in the page cache."""
+    try:
+        return parse_bytes(text) if (text := os.environ.get("LOADERD_RESIDENT")) else math.inf
+    except ValueError as error:
+        raise ValueError(f"LOADERD_RESIDENT is unusable: {error}") from None
 
 
 def format_bytes(count: float) -> str:

@@ -106,7 +106,9 @@ def check_unchanged(fd: int, path: str, stamp: Stamp) -> None:
     status = os.fstat(fd)
     if tuple(stamp_of(status)) != stamp:
         how = (
-            f"been truncated from {stamp[0]:,} to {status.st_size:,} bytes" if status.st_size < stamp[0] else "changed"
+            f"been truncated or rewritten, from {stamp[0]:,} to {status.st_size:,} bytes,"
+            if status.st_size < stamp[0]
+            else "changed"
         )
         raise DataError(
             path, f"the file has {how} since it was indexed", "Finish writing it, then declare the dataset again"

@@ -18,7 +18,7 @@ import numpy as np
 
 from loaderd.index.model import NONE, FileTable, Index, layout_from_text
 from loaderd.protocol.declaration import Windows
-from loaderd.protocol.machine import available_memory, parse_bytes
+from loaderd.protocol.machine import available_memory, resident_limit
 
 USABLE_SHARE = 0.95  # of the available memory; the kernel starts evicting before it is full
 RESERVED_BYTES = 128 * 2**20  # for the pages of programs and libraries, which count as available too
@@ -34,7 +34,7 @@ _Files = tuple[str, str]  # a root and a pattern; fields that read the same file
 
 class Residency:
     def __init__(self, index: Index, names: list[str]) -> None:
-        self._limit = _limit_from_environment()
+        self._limit = resident_limit()
         used: Counter[_Files] = Counter()
         stored: dict[_Files, int] = {}
         selected = index.selection.count / index.part_runs.count
@@ -83,13 +83,6 @@ def is_passing(files: Any, offsets: Any, share: float) -> Any:
 
 def _stripes(files: Any, offsets: Any) -> Any:
     return 1 + offsets // STRIPE_BYTES + np.multiply(files, _FILE_STRIDE, dtype=np.int64)
-
-
-def _limit_from_environment() -> float:
-    try:
-        return parse_bytes(text) if (text := os.environ.get("LOADERD_RESIDENT")) else float("inf")
-    except ValueError as error:
-        raise ValueError(f"LOADERD_RESIDENT is unusable: {error}") from None
 
 
 def _files_of(table: FileTable) -> _Files:

@@ -27,17 +27,19 @@ def waste_warning(name: str, field: Field, pick: Pick, count: int) -> str | None
     if table.offset[group] != NONE:
         pieces = (piece for region in regions for _, piece in Extent.of(layout, 0, region).pieces())
         spent, share = sum(piece.span + SECTOR_BYTES[0] for piece in pieces), field.routes.passing_share()
-        verb, fix = "reads", "Pass shuffle='blocks', or store each sample's bytes together"
+        verb, fix = "reads", "or store each sample's bytes together"
     else:
         has_rows = any(isinstance(step, Rows) for step in table.spec.operations)
         spent = sum(_chunk_bytes(layout, region) for region in regions) if layout.chunks or has_rows else 0
         share = 1 - field.decoder.kept_share()
-        verb, fix = "decodes", "Pass shuffle='blocks', give cache= room for all of it, or store a sample in each chunk"
+        verb = "decodes"
+        fix = "give cache= (and a shared daemon's --cache) room for all of it, or store a sample in each chunk"
     if share * spent < FACTOR_MATTERS * used or share * spent * count < EPOCH_BYTES_MATTER:
         return None
     return (
         f"an exact shuffle of the field '{name}' {verb} {share * spent / used:,.0f} times the bytes that it uses: "
-        f"a sample of {format_bytes(used)} in {field.single.path(group)} costs {format_bytes(spent)}. {fix}."
+        f"a sample of {format_bytes(used)} in {field.single.path(group)} costs {format_bytes(spent)}. "
+        f"Pass shuffle='blocks', {fix}. Block order and the cache need num_workers above 0."
     )
 
 

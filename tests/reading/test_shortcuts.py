@@ -159,6 +159,7 @@ def test_more_files_than_a_process_may_open(tmp_path, workers):
     done = subprocess.run(
         [sys.executable, "-c", READ_ALL, tmp_path, workers],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
+        env=os.environ | {"TQDM_DISABLE": "1"},  # on a busy machine, the scan takes long enough to show its bar
         capture_output=True,
         text=True,
     )

@@ -79,7 +79,7 @@ def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
         "address": "a",
         "workers": 3,
         "memory": "1MiB",
-        "cache": 7,
+        "cache": 7000,
         "max-jobs": 5,
         "timeout": 2.5,
         "group": "root",
@@ -91,7 +91,7 @@ def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
         "\n".join(f"{name} = {json.dumps(value)}" for name, value in (options | {"root": roots}).items())
     )
     variables = {f"LOADERD_{name.upper().replace('-', '_')}": str(value) for name, value in options.items()}
-    wanted = "json", "error", shared.Doors("a", 0, ("::1", 9)), Config(3, MIB, tuple(roots), 5, 2.5, 7)
+    wanted = "json", "error", shared.Doors("a", 0, ("::1", 9)), Config(3, MIB, tuple(roots), 5, 2.5, 7000)
     assert parse(*(f"--{name}={value}" for name, value in options.items()), *(f"--root={r}" for r in roots)) == wanted
     assert parse(env=variables | {"LOADERD_ROOT": ":".join(roots)}) == wanted
     assert parse("--config", config) == parse(env={"LOADERD_CONFIG": str(config)}) == wanted
@@ -107,12 +107,17 @@ def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
         ("workers = 2.5", "--workers"),
         ("workers = 0", "--workers"),
         ("memory = 'lots'", "2GB"),
+        ("cache = 8", "8 bytes, which can hardly be meant"),
         ("group = 'no such group'", "no group"),
     ],
 )
 def test_a_bad_configuration_is_refused(parse, tmp_path, text, message):
     (tmp_path / "c.toml").write_text(f"address = 'a'\nroot = '{tmp_path}'\n{text}")
     assert message in parse("--config", tmp_path / "c.toml")
+
+
+def test_an_unusable_resident_limit_is_refused_at_the_start(parse, tmp_path):
+    assert "LOADERD_RESIDENT is unusable" in parse("--address=a", "--root", tmp_path, env={"LOADERD_RESIDENT": "abc"})
 
 
 def test_the_example_configuration_is_valid(parse, tmp_path):
