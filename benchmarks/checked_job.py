@@ -12,6 +12,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import psutil
 
 import loaderd as ld
 from loaderd.cli.status import ask
@@ -48,9 +49,17 @@ def wait_for(condition, what):
     deadline = time.monotonic() + PATIENCE_S
     while not (result := condition()):
         if time.monotonic() > deadline:
-            raise SystemExit(f"HANG: waited {PATIENCE_S} s for {what}")
+            raise SystemExit("\n".join([f"HANG: waited {PATIENCE_S} s for {what}", *_processes()]))
         time.sleep(0.02)
     return result
+
+
+def _processes():
+    """A line for each descendant, with where in the kernel it waits."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            place, command = Path(f"/proc/{process.pid}/wchan").read_text(), " ".join(process.cmdline()[-3:])
+            yield f"{process.pid} (of {process.ppid()}) {process.status()} in {place}: {command[-150:]!r}"
 
 
 class Service:

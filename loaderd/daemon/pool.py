@@ -119,7 +119,8 @@ class Pool:
     def _on_eof(self) -> None:
         self._on_lost(self)
         for worker in list(self.workers.values()):
-            if worker.peer.is_closed:
+            # One that has not started holds no slot, and if a signal has stopped it, its EOF never comes.
+            if worker.peer.is_closed or worker.pid is None:
                 worker.reaped(None)
 
 
