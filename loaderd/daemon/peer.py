@@ -25,6 +25,7 @@ class Peer:
         self._channel, self._on_message, self._on_close = channel, on_message, on_close
         self._backlog: deque[tuple[Message, int | None]] = deque()
         self._loop, self._fd = asyncio.get_running_loop(), channel.socket.fileno()
+        self._is_due = False
         channel.socket.setblocking(False)
         self._loop.add_reader(self._fd, self._read)
 
@@ -70,11 +71,20 @@ class Peer:
         except (ProtocolError, OSError) as error:
             self.drop(error)
             return
+        # After a reset uvloop calls a reader just once, so the EOF behind this message would never be seen.
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._read_on)
         try:
             with closing_fd(fd):
                 self._on_message(message, fd)
         except ProtocolError as error:
             self.drop(error)
+
+    def _read_on(self) -> None:
+        self._is_due = False
+        if not self.is_closed:
+            self._read()
 
     def _write(self) -> None:
         while self._backlog and self._try_send(*self._backlog[0]):
