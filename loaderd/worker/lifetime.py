@@ -10,6 +10,9 @@ import signal
 from loaderd.protocol.machine import format_bytes
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MMAP_THRESHOLD_CEILING = 32 * 2**20  # as far as glibc raises it by itself; it trims at twice that
+_TRIMMING_FREE_BYTES = 2**16  # freeing less does not make it look at the heap's end
 
 
 def die_with_parent(parent: int) -> None:
@@ -21,8 +24,17 @@ def die_with_parent(parent: int) -> None:
 
 def release_free_heap() -> None:
     """A trainer's freed memory is resident in its forks too, so a leak could fill it without showing as growth."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's; musl keeps little free memory
-        trim(0)
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):  # glibc's; musl keeps little free memory
+        return
+    libc.malloc_trim(0)
+    if not os.environ.keys() & {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"}:
+        # That leaves out the end of a thread's own heap, which a main thread also has after a failed allocation.
+        libc.mallopt(_M_TRIM_THRESHOLD, 0)
+        bytearray(_TRIMMING_FREE_BYTES)
+        # Once one threshold is set, glibc adapts neither, and low ones cost page faults for every large array.
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MMAP_THRESHOLD_CEILING)
+        libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_CEILING)
 
 
 class Growth:

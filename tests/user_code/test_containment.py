@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -19,6 +20,7 @@ from differential import Made, assert_same, values
 import loaderd as ld
 from support import numbered, wait_until
 
+PR_SET_THP_DISABLE, PR_GET_THP_DISABLE = 41, 42
 here_and_in_workers = pytest.mark.parametrize("num_workers", [0, 2])
 
 
@@ -37,7 +39,17 @@ def told(error):
     return "\n".join([str(error), *getattr(error, "__notes__", [])])
 
 
-def test_a_leaking_worker_is_replaced_with_one_warning():
+@pytest.fixture
+def small_pages():
+    """With huge pages, memory grows in steps of 2 MiB, which blurs the figure for a leak of 20."""
+    prctl = ctypes.CDLL(None).prctl
+    before = prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0)
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    yield
+    prctl(PR_SET_THP_DISABLE, before, 0, 0, 0)
+
+
+def assert_a_leak_is_measured_and_contained():
     kept = []
 
     def leak(index):
@@ -49,6 +61,20 @@ def test_a_leaking_worker_is_replaced_with_one_warning():
         indices, leaked = zip(*loader, strict=True)
     assert values(indices) == [*range(200)] and max(values(leaked)) <= 20 + 2 * 4
     assert len(warned) == 1 and loader.stats().worker_restarts >= 5
+
+
+def test_a_leaking_worker_is_replaced_with_one_warning(small_pages):
+    assert_a_leak_is_measured_and_contained()
+
+
+def test_a_leak_cannot_hide_at_the_end_of_a_threads_heap(small_pages):
+    def train():
+        for _ in range(2):  # the first is mapped apart, and teaches malloc to keep the second
+            np.ones(25 * 2**20, "uint8")
+        assert_a_leak_is_measured_and_contained()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(train).result()
 
 
 def test_a_leak_cannot_hide_in_memory_that_the_trainer_has_freed():
