@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loaderd.order.epoch import LANES, MIXED_BLOCKS, choose_blocks, samples_at
-from loaderd.order.permutation import derive, permute
+from loaderd.order.permutation import TABLE_SIDE, derive, permute
 from loaderd.protocol.job import Order
 from loaderd_client.plans import Dealing, Share
 
@@ -42,6 +42,13 @@ def test_a_position_is_computed_alone_at_any_size(size, seed, block_length, shar
     samples = samples_at(order, 0, np.arange(first, first + 1000))
     assert len(set(samples.tolist())) == 1000 and samples.min() >= 0 and samples.max() < size
     assert samples_at(order, 0, np.array([first + 999])) == samples[-1]
+
+
+@given(st.integers(1, 2 * TABLE_SIDE**2), seeds)
+def test_one_key_permutes_as_it_does_among_many(size, seed):
+    positions = np.arange(0, size, 1 + size // 100)
+    keys = derive(3, np.full(len(positions), seed, np.uint64), -1)
+    assert (permute(positions, size, derive(3, seed, -1)) == permute(positions, size, keys)).all()
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 5, 6])

@@ -79,9 +79,10 @@ class Dealing(Plan):
     def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
         size, world = self.share.batch_size, self.share.world_size
         own = self.positions(order.size, cursor)
-        for first in range(0, len(own), size):
-            batch = own[first : first + size]
-            yield Move(Step(Request(order, epoch, batch.start, batch[-1] + 1, world)), cursor + (first + size) * world)
+        for start in own[::size]:
+            cursor += size * world
+            stop = min(start + size * world, own.stop) - world + 1
+            yield Move(Step(Request(order, epoch, start, stop, world)), cursor)
 
     def cursor_after(self, batches: int) -> int:
         return batches * self.share.batch_size * self.share.world_size

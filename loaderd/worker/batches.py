@@ -30,7 +30,8 @@ class BatchMaker:
         self._unstarted_worker = worker
         transform, self._collate_fn = (code.transform, code.collate_fn) if code else (None, None)
         self._skippable = () if not settings.skip_errors else (Exception,) if code else (DataError,)
-        self._is_as_stored = index is not None and transform is None
+        self._is_declared = index is not None
+        self._is_as_stored = self._is_declared and transform is None
         self._seeder = (StreamSeeder if code and code.is_stream else Seeder)(in_caller=worker is None)
         self.supply: Supply
         if index is not None:
@@ -121,5 +122,4 @@ class BatchMaker:
         def describe(row: int, name: str) -> str:
             return self.supply.describe(indices[row], name)
 
-        is_declared = isinstance(self.supply, Declared)
-        return Collator(sink, self._settings.pad, describe, self.supply.masks, keeps_text_lists=is_declared)
+        return Collator(sink, self._settings.pad, describe, self.supply.masks, keeps_text_lists=self._is_declared)

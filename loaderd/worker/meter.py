@@ -33,8 +33,9 @@ class Meter:
 
     def forget_samples(self) -> None:
         """The batch is begun again."""
-        self.skipped, self.is_substitute = [], False
-        self.warnings = [warning for warning in self.warnings if warning[0]]
+        if self.skipped:
+            self.skipped, self.is_substitute = [], False
+            self.warnings = [warning for warning in self.warnings if warning[0]]
 
     def charge_reading(self, *, decoded: bool) -> None:
         wall, asleep, _ = self._lap()

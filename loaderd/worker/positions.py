@@ -15,32 +15,31 @@ from loaderd.protocol.job import BATCH_LIMIT, Order, Request
 SMALL_REQUEST = 1024
 STRETCH_POSITIONS = 8192
 _REMEMBERED_BLOCKS = 2**16  # many more than are ever mixed at once
+_NONE = np.zeros(0, np.int64)
 
 
 class Positions:
     def __init__(self, *, may_unpickle: bool) -> None:
         self._may_unpickle = may_unpickle
         self._epoch: tuple[Order, int] | None = None
-        self._stretch, self._samples = range(0), np.zeros(0, np.int64)
+        self._start, self._step, self._samples = 0, 1, _NONE  # a stretch of the epoch's order
         self._blocks_seen: np.ndarray | None = None
 
     def indices(self, request: Request) -> np.ndarray | list[Any]:
-        wanted = request.positions
-        if not 0 < len(wanted) <= BATCH_LIMIT:
-            raise ValueError(f"a batch of {len(wanted):,} samples is empty, or over the limit of {BATCH_LIMIT:,}")
-        if isinstance(request.indices, bytes) and self._may_unpickle:
-            return list(pickle.loads(request.indices))
-        if request.indices is not None:
-            return list(request.indices)
-        if self._epoch != request[:2]:
-            self._epoch, self._stretch, self._blocks_seen = request[:2], range(0), None
-        if not _holds(self._stretch, wanted):
-            ahead = range(wanted.start, request.order.size, wanted.step)[:STRETCH_POSITIONS]
-            own = ahead if len(wanted) < min(SMALL_REQUEST, len(ahead)) else wanted
-            self._samples = samples_at(request.order, request.epoch, np.arange(own.start, own.stop, own.step))
-            self._stretch = own
-        first = self._stretch.index(wanted.start)
-        return self._samples[first : first + len(wanted)]
+        order, epoch, start, stop, step, chosen, _ = request
+        if not 0 < (count := len(range(start, stop, step))) <= BATCH_LIMIT:
+            raise ValueError(f"a batch of {count:,} samples is empty, or over the limit of {BATCH_LIMIT:,}")
+        if chosen is not None:
+            return list(pickle.loads(chosen) if isinstance(chosen, bytes) and self._may_unpickle else chosen)
+        if self._epoch != (order, epoch):
+            self._epoch, self._samples, self._blocks_seen = (order, epoch), _NONE, None
+        first, between = divmod(start - self._start, step)
+        if between or step != self._step or not 0 <= first <= len(self._samples) - count:
+            ahead = len(range(start, order.size, step)[:STRETCH_POSITIONS]) if count < SMALL_REQUEST else 0
+            self._samples = _NONE  # an interrupt must not leave the old stretch at the new start
+            self._start, self._step, first = start, step, 0
+            self._samples = samples_at(order, epoch, np.arange(start, start + max(count, ahead) * step, step))
+        return self._samples[first : first + count]
 
     def new_blocks(self, request: Request, indices: np.ndarray) -> Runs:
         """The blocks of these samples that this worker has not yet met in their epoch."""
@@ -51,7 +50,3 @@ class Positions:
         new = np.unique(blocks[self._blocks_seen[blocks % _REMEMBERED_BLOCKS] != blocks])
         self._blocks_seen[new % _REMEMBERED_BLOCKS] = new
         return Runs.of(new * length, np.minimum(length, request.order.size - new * length))
-
-
-def _holds(stretch: range, wanted: range) -> bool:
-    return stretch.step == wanted.step and wanted.start in stretch and wanted[-1] in stretch

@@ -7,7 +7,7 @@ from typing import Any
 
 from loaderd.protocol.errors import LoaderError
 from loaderd.protocol.job import Request
-from loaderd.worker.seeding import SEED_STEP, Seeder, Stage, seed_at
+from loaderd.worker.seeding import Seeder, sample_seeds
 from loaderd.worker.supplies import Plan, Supply, name_batch
 from loaderd.worker.user_code import explain
 
@@ -59,18 +59,17 @@ class Gatherer:
     ) -> tuple[list[Any], list[Any]]:
         request, transform = plan.request, self._transform
         fetch = self._supply.reader(plan) if read is None else None
-        reseed = self._seeder.seed if self._seeder and self._seeder.is_needed else None
+        reseed = self._seeder.for_samples() if self._seeder else None
         is_careful = announce is not None or bool(request.fatal)
-        if fetch and not (reseed or is_careful or self._skippable) and transform is None:
-            return plan.indices, self._only_fetch(plan.indices, fetch)
-        first_seed = seed_at(request, Stage.SAMPLE, 0) if reseed else 0
-        indices, samples, position = [], [], request.start - request.step
+        if fetch and not (is_careful or self._skippable) and transform is None:
+            return plan.indices, self._only_fetch(plan, fetch, reseed)
+        indices, samples, seeds, position = [], [], sample_seeds(request), request.start - request.step
         for index, item in zip(plan.indices, plan.indices if read is None else read, strict=True):
-            position += request.step
+            position, seed = position + request.step, next(seeds)
             if is_careful and not self._may_try(plan, index, position, announce):
                 continue
             if reseed:
-                reseed(first_seed + position * SEED_STEP)
+                reseed(seed)
             try:
                 sample = item if fetch is None else fetch(item)
                 samples.append(sample if transform is None else transform(sample))
@@ -82,14 +81,19 @@ class Gatherer:
                 raise
         return indices, samples
 
-    def _only_fetch(self, indices: list[Any], fetch: Callable[[Any], Any]) -> list[Any]:
+    def _only_fetch(self, plan: Plan, fetch: Callable[[Any], Any], reseed: Callable[[int], None] | None) -> list[Any]:
         """The loop above costs more than reading a tiny sample does."""
         samples = []
         try:
-            for index in indices:
-                samples.append(fetch(index))
+            if reseed is None:
+                for index in plan.indices:
+                    samples.append(fetch(index))
+            else:
+                for index, seed in zip(plan.indices, sample_seeds(plan.request), strict=False):
+                    reseed(seed)
+                    samples.append(fetch(index))
         except Exception as error:
-            explain(error, self._supply.describe(indices[len(samples)]))
+            explain(error, self._supply.describe(plan.indices[len(samples)]))
             raise
         return samples
 

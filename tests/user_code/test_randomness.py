@@ -91,6 +91,35 @@ def test_the_callers_own_generators_are_left_alone(first):
     assert train(ld.Loader(dataset, 4, seed=0, num_workers=0)) == train(range(15))
 
 
+@pytest.mark.parametrize(
+    "normal",
+    [random.gauss, np.random.normal, lambda: torch.randn(()).item(), lambda: torch.randn((), dtype=float).item()],
+    ids=["random", "numpy", "torch", "torch-double"],
+)
+def test_taking_the_callers_spare_normal_number_is_noticed(normal):
+    def leave_a_spare():
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        normal()  # they are made in pairs
+
+    expected = epochs(Made(lambda _: normal(), 40), count=1)[0, 30]
+    leave_a_spare()
+    spare = normal()
+    leave_a_spare()
+    assert epochs(Made(lambda index: normal() if index == 30 else 0.0, 40), count=1)[0, 30] == expected
+    assert normal() == spare
+
+
+def test_a_replaced_bit_generator_is_watched_too():
+    dataset = Made(lambda index: np.random.random() if index == 30 else 0.0, 40)
+    expected, usual = epochs(dataset, count=1), np.random.get_bit_generator()
+    np.random.set_bit_generator(replacement := np.random.MT19937(5))
+    try:
+        assert (epochs(dataset, count=1) == expected).all()
+        assert replacement.random_raw() == np.random.MT19937(5).random_raw()
+    finally:
+        np.random.set_bit_generator(usual)
+
+
 def test_torch_is_seeded_when_user_code_is_the_first_to_import_it():
     script = """if True:
         import loaderd as ld
