@@ -2,7 +2,7 @@
 
     python benchmarks/drop_in.py [--workers 0 2] [--cases tiny large] [--seconds 4]
 
-The two take turns at whole epochs, and each one's median epoch counts. A run takes about two minutes. An epoch
+The two take turns at whole epochs, and the median of the turns' ratios counts. A run takes about two minutes. An epoch
 includes starting and ending its workers. Building the loaders is left out: for ld.Loader that starts a daemon, once.
 """
 
@@ -110,7 +110,7 @@ def epoch_seconds(loader):
 
 
 def compare(case, workers, seconds):
-    """The median epoch of each, in seconds."""
+    """The median epoch of each in seconds, and the median ratio, which a change in the machine's pace moves least."""
     shuffle = not isinstance(case.dataset, IterableDataset)
     keywords = {"batch_size": case.batch_size, "shuffle": shuffle, "num_workers": workers}
     theirs = DataLoader(case.dataset, collate_fn=case.collate_fn, **keywords)
@@ -118,7 +118,7 @@ def compare(case, workers, seconds):
         turns, deadline = [], time.monotonic() + seconds
         while len(turns) < LEAST_EPOCHS or time.monotonic() < deadline:
             turns.append((epoch_seconds(theirs), epoch_seconds(ours)))
-    return [statistics.median(epochs) for epochs in zip(*turns, strict=True)]
+    return [statistics.median(column) for column in zip(*((a, b, a / b) for a, b in turns), strict=True)]
 
 
 def main():
@@ -132,9 +132,9 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             case = CASES[name](Path(folder))
             for workers in arguments.workers:
-                theirs, ours = compare(case, workers, arguments.seconds)
+                theirs, ours, speed = compare(case, workers, arguments.seconds)
                 epochs = f"{theirs * 1e3:>9.1f} ms {ours * 1e3:>9.1f} ms"
-                print(f"{name:<12} {workers:>7} {epochs} {theirs / ours:>6.2f}x", flush=True)
+                print(f"{name:<12} {workers:>7} {epochs} {speed:>6.2f}x", flush=True)
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ class Recorder:
     def __init__(self) -> None:
         self._samples = self._batches = self._bytes_read = self._bytes_used = 0
         self._startup_s = self._wait_s = self._step_s = 0.0
-        self._worker_s: dict[Bottleneck, float] = {"disk": 0.0, "decode": 0.0, "transform": 0.0}
+        self._disk_s = self._decode_s = self._transform_s = 0.0
         self._skipped: dict[Any, str] = {}
         self._warned: set[str] = set()
         self._first: list[tuple[float, float]] = []  # each a step's time, and the workers' time on a sample
@@ -128,13 +128,18 @@ class Recorder:
         self._timed, self._sample_s = 0, 0.0
 
     def add_report(self, report: Report) -> None:
-        self._samples += report.samples
-        self._bytes_read += report.bytes_read
-        self._bytes_used += report.bytes_used
-        self._worker_s["disk"] += report.disk_s
-        self._worker_s["decode"] += report.decode_s
-        self._worker_s["transform"] += report.transform_s
-        self._sample_s = (report.disk_s + report.decode_s + report.transform_s) / (report.samples or 1)
+        samples, disk_s, decode_s, transform_s, bytes_read, bytes_used, skipped, warned_of, _, _ = report
+        self._samples += samples
+        self._bytes_read += bytes_read
+        self._bytes_used += bytes_used
+        self._disk_s += disk_s
+        self._decode_s += decode_s
+        self._transform_s += transform_s
+        self._sample_s = (disk_s + decode_s + transform_s) / (samples or 1)
+        if skipped or warned_of:
+            self._tell(report)
+
+    def _tell(self, report: Report) -> None:
         for sample, error in report.skipped:
             if sample not in self._skipped:
                 logger.warning("skipped sample %s: %s", printable(str(sample)), printable(error))
@@ -145,7 +150,7 @@ class Recorder:
                 logger.warning("%s", text)
             elif topic not in self._warned:
                 self._warned.add(topic)
-                warnings.warn(text, RuntimeWarning, stacklevel=4)
+                warnings.warn(text, RuntimeWarning, stacklevel=5)
 
     def add_step(self, step_s: float | None, wait_s: float) -> None:
         """`step_s` is the time since the previous batch was handed out; None for a pass's first."""
@@ -163,6 +168,11 @@ class Recorder:
     def stats(self, worker_restarts: int) -> Stats:
         loop_s = self._wait_s + self._step_s
         waiting = self._wait_s / loop_s if loop_s else 0.0
+        worker_s: dict[Bottleneck, float] = {
+            "disk": self._disk_s,
+            "decode": self._decode_s,
+            "transform": self._transform_s,
+        }
         is_waiting = waiting >= WAITING_MATTERS or self._batches > self._timed == 0
         return Stats(
             self._samples,
@@ -170,8 +180,8 @@ class Recorder:
             self._samples / (loop_s + self._startup_s) if self._batches else 0.0,
             waiting,
             self._startup_s,
-            max(self._worker_s, key=self._worker_s.__getitem__) if is_waiting else "consumer",
-            {str(stage): seconds for stage, seconds in self._worker_s.items()},
+            max(worker_s, key=worker_s.__getitem__) if is_waiting else "consumer",
+            {str(stage): seconds for stage, seconds in worker_s.items()},
             self._bytes_read,
             self._bytes_used,
             worker_restarts,

@@ -5,6 +5,7 @@ It uses only integer arithmetic, so it does not change with NumPy's generators.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,9 +64,12 @@ def _permute_by_table(positions: np.ndarray, count: int, shifts: np.ndarray) -> 
         grid: np.ndarray = left * side + right
         return grid
 
-    result = feistel(positions.astype(np.int64))
+    send: Callable[[np.ndarray], np.ndarray] = feistel
+    if side**2 <= 2 * positions.size:  # most of the grid is asked for anyway
+        send = feistel(np.arange(side**2)).take
+    result = send(positions.astype(np.int64))
     while (outside := np.flatnonzero(result >= count)).size:
-        result[outside] = feistel(result[outside])
+        result[outside] = send(result[outside])
     return result
 
 

@@ -42,7 +42,8 @@ class BatchMaker:
         elif code.is_stream:
             self.supply = Streamed(code, worker)
         else:
-            self.supply = Mapped(code.dataset, self._seeder, batched=settings.batched)
+            only_fetches = transform is None and not settings.skip_errors
+            self.supply = Mapped(code.dataset, self._seeder, batched=settings.batched, only_fetches=only_fetches)
         seeder = self._seeder if code else None
         self._gatherer = Gatherer(self.supply, transform, seeder, self._skippable, substitutes=settings.substitutes)
 
@@ -99,7 +100,8 @@ class BatchMaker:
     ) -> Any:
         if self._settings.output is not None:
             samples = [arrange(sample, self._settings.output) for sample in samples]
-        self._seeder.seed(seed_at(request, Stage.COLLATE, request.start))
+        if reseed := self._seeder.for_batch():
+            reseed(seed_at(request, Stage.COLLATE, request.start))
         try:
             return collate_fn(samples if self._settings.batched else samples[0])
         except Exception as error:

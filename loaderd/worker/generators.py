@@ -6,30 +6,14 @@ import ctypes
 import random
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 
-@dataclass(slots=True)
-class Look:
-    """Reading a generator's state takes as long as a tiny batch does. Comparing its memory with a copy does not."""
-
-    then: list[Any]
-    now: list[Any]
-
-    def is_stale(self) -> bool:
-        return self.then != self.now
-
-
-Saved = tuple[Look, Any]  # with the state
-
-
 class Generator(ABC):
-    _saved: Saved | None = None
-
     @abstractmethod
     def seed(self, seed: int) -> None: ...
 
@@ -40,21 +24,44 @@ class Generator(ABC):
     def set_state(self, state: Any) -> None: ...
 
     @abstractmethod
-    def _memory(self) -> list[Any]:
+    def memory(self) -> list[Any]:
         """Live views of everything that a draw can change."""
 
-    def look(self) -> Look:
-        parts = self._memory()
-        return Look([part.copy() if isinstance(part, dict) else bytearray(part) for part in parts], parts)
 
-    def save_afresh(self) -> Saved:
-        return self.look(), self.get_state()
+class Watch:
+    """Reading a generator's state takes as long as a tiny batch does. Comparing its memory with a copy does not."""
 
-    def save(self) -> Saved:
-        """For a state that has mostly not changed since the last call."""
-        if (saved := self._saved) is None or saved[0].is_stale():
-            saved = self._saved = self.save_afresh()
-        return saved
+    def __init__(self, generators: Iterable[Generator] = ()) -> None:
+        self._then: dict[Generator, list[Any]] = {}
+        self._now: dict[Generator, list[Any]] = {}
+        for generator in generators:
+            self._look_at(generator)
+
+    def changed(self) -> list[Generator]:
+        if self._then == self._now:
+            return []
+        return [generator for generator, then in self._then.items() if then != self._now[generator]]
+
+    def _look_at(self, generator: Generator) -> None:
+        self._now[generator] = parts = generator.memory()
+        self._then[generator] = [part.copy() if isinstance(part, dict) else bytearray(part) for part in parts]
+
+
+class SavedStates(Watch):
+    def __init__(self) -> None:
+        super().__init__()
+        self._states: dict[Generator, Any] = {}
+
+    def update(self) -> None:
+        loaded = loaded_generators()
+        for generator in self.changed() if len(self._then) == len(loaded) else loaded:
+            self._states[generator] = generator.get_state()
+            self._look_at(generator)
+
+    def restore(self, only: Container[Generator] | None = None) -> None:
+        for generator, state in self._states.items():
+            if only is None or generator in only:
+                generator.set_state(state)
 
 
 class _Python(Generator):
@@ -69,7 +76,7 @@ class _Python(Generator):
     def set_state(self, state: Any) -> None:
         random.setstate(state)
 
-    def _memory(self) -> list[Any]:
+    def memory(self) -> list[Any]:
         return [vars(self._own), _body_of(self._own)]  # `gauss` keeps a spare number in an attribute
 
 
@@ -77,7 +84,11 @@ class _NumPy(Generator):
     _own: Any = np.random.normal.__self__  # type: ignore[attr-defined]
 
     def seed(self, seed: int) -> None:
-        np.random.seed(~seed & 0xFFFFFFFF)  # with torch's seed it would give torch's numbers
+        seed = ~seed & 0xFFFFFFFF  # with torch's seed it would give torch's numbers
+        try:
+            self._own.seed(seed)
+        except TypeError:  # the user has set a bit generator that only the slower function can seed
+            np.random.seed(seed)
 
     def get_state(self) -> Any:
         state: Any = np.random.get_state(legacy=False)
@@ -88,7 +99,7 @@ class _NumPy(Generator):
     def set_state(self, state: Any) -> None:
         np.random.set_state(state)
 
-    def _memory(self) -> list[Any]:
+    def memory(self) -> list[Any]:
         return [_body_of(self._own), _body_of(np.random.get_bit_generator())]  # type: ignore[attr-defined]
 
 
@@ -106,7 +117,7 @@ class _Torch(Generator):
     def set_state(self, state: Any) -> None:
         self._own.set_state(state)
 
-    def _memory(self) -> list[Any]:
+    def memory(self) -> list[Any]:
         address = self._own._cdata  # of the C++ object, whose size only the allocator knows
         return [_view(self._own, address, _allocated_size(address))]
 

@@ -59,10 +59,8 @@ class Gatherer:
     ) -> tuple[list[Any], list[Any]]:
         request, transform = plan.request, self._transform
         fetch = self._supply.reader(plan) if read is None else None
-        reseed = self._seeder.for_samples() if self._seeder else None
+        reseed = self._seeder.for_batch() if self._seeder else None
         is_careful = announce is not None or bool(request.fatal)
-        if fetch and not (is_careful or self._skippable) and transform is None:
-            return plan.indices, self._only_fetch(plan, fetch, reseed)
         indices, samples, seeds, position = [], [], sample_seeds(request), request.start - request.step
         for index, item in zip(plan.indices, plan.indices if read is None else read, strict=True):
             position, seed = position + request.step, next(seeds)
@@ -80,22 +78,6 @@ class Gatherer:
                 explain(error, self._supply.describe(index))
                 raise
         return indices, samples
-
-    def _only_fetch(self, plan: Plan, fetch: Callable[[Any], Any], reseed: Callable[[int], None] | None) -> list[Any]:
-        """The loop above costs more than reading a tiny sample does."""
-        samples = []
-        try:
-            if reseed is None:
-                for index in plan.indices:
-                    samples.append(fetch(index))
-            else:
-                for index, seed in zip(plan.indices, sample_seeds(plan.request), strict=False):
-                    reseed(seed)
-                    samples.append(fetch(index))
-        except Exception as error:
-            explain(error, self._supply.describe(plan.indices[len(samples)]))
-            raise
-        return samples
 
     def _may_try(self, plan: Plan, index: Any, position: int, announce: Announce | None) -> bool:
         if position in plan.request.fatal:

@@ -12,7 +12,7 @@ from typing import TypeVar, TypeVarTuple
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
 from loaderd.protocol.job import Request
-from loaderd.worker.generators import TORCH, Generator, Look, Saved, loaded_generators
+from loaderd.worker.generators import TORCH, Generator, SavedStates, Watch, loaded_generators
 
 # Seeding costs more than a tiny sample does. A generator that this many samples left alone is only watched.
 TRIAL_SAMPLES = 16
@@ -53,10 +53,10 @@ class Seeder:
 
     def __init__(self, *, in_caller: bool) -> None:
         """The caller's model draws from the same generators, and must not notice."""
-        self._in_caller = in_caller
+        self._callers = SavedStates() if in_caller else None
         self._all = loaded_generators()
         self._used: list[Generator] = []
-        self._watched: dict[Generator, Look] = {}  # at least the others, each as it was last seen
+        self._watched = Watch()  # at least the others, each as it was last seen
         self._trials_left = TRIAL_SAMPLES
 
     def seed(self, seed: int) -> None:
@@ -71,7 +71,7 @@ class Seeder:
             generator.seed(seed)
         self._watch()
 
-    def for_samples(self) -> Callable[[int], None] | None:
+    def for_batch(self) -> Callable[[int], None] | None:
         """The quickest way to `seed` throughout one batch. None if there is nothing to do."""
         if self._trials_left or len(self._used) > 1:
             return self.seed
@@ -79,10 +79,10 @@ class Seeder:
 
     def run(self, make: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         """`make(*arguments)`, from a call in which every generator that it drew from had been seeded."""
-        callers, seeds_all = {}, self._trials_left
-        if self._in_caller:
-            for generator in self._all:
-                self._watched[generator], callers[generator] = generator.save()
+        callers, seeds_all = self._callers, self._trials_left
+        if callers:
+            callers.update()
+            self._watched = callers
         else:
             self._watch()
         try:
@@ -96,9 +96,8 @@ class Seeder:
                     if self._was_sound():
                         return result
         finally:
-            for generator in callers if seeds_all else self._used:
-                if generator in callers:
-                    generator.set_state(callers[generator])
+            if callers and (seeds_all or self._used):
+                callers.restore(None if seeds_all else self._used)
 
     def _was_sound(self) -> bool:
         is_sound = not self._notice_use() or self._trials_left > 0
@@ -109,12 +108,12 @@ class Seeder:
         return is_sound
 
     def _watch(self) -> None:
-        self._watched = {generator: generator.look() for generator in self._all if generator not in self._used}
+        self._watched = Watch(generator for generator in self._all if generator not in self._used)
 
     def _notice_use(self) -> bool:
         is_noticed = False
-        for generator, look in self._watched.items():
-            if look.is_stale() and generator not in self._used:
+        for generator in self._watched.changed():
+            if generator not in self._used:
                 self._used.append(generator)
                 is_noticed = True
         return is_noticed
@@ -126,25 +125,18 @@ class StreamSeeder(Seeder):
     def __init__(self, *, in_caller: bool) -> None:
         super().__init__(in_caller=in_caller)
         self._trials_left = 0
-        self._own: dict[Generator, Saved] = {}  # in the caller, the stream's states between its batches
+        self._own = SavedStates()  # in the caller, the stream's states between its batches
 
     def run(self, make: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
-        if not self._in_caller:
+        if not self._callers:
             return make(*arguments)
-        callers = {generator: generator.save() for generator in loaded_generators()}
-        _restore(self._own)
+        self._callers.update()
+        self._own.restore()
         try:
             return make(*arguments)
         finally:
-            for generator in loaded_generators():
-                if generator not in self._own or self._own[generator][0].is_stale():
-                    self._own[generator] = generator.save_afresh()
-            _restore(callers)
-
-
-def _restore(saved: dict[Generator, Saved]) -> None:
-    for generator, (_, state) in saved.items():
-        generator.set_state(state)
+            self._own.update()
+            self._callers.restore()
 
 
 @lru_cache(maxsize=16)

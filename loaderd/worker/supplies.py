@@ -18,7 +18,7 @@ from loaderd.worker.means import Means
 from loaderd.worker.meter import Meter
 from loaderd.worker.positions import Positions
 from loaderd.worker.reader import DatasetReader, Located
-from loaderd.worker.seeding import Seeder, Stage, seed_at
+from loaderd.worker.seeding import Seeder, Stage, sample_seeds, seed_at
 from loaderd.worker.sinks import PrivateSink, Sink, Stacked
 from loaderd.worker.user_code import explain
 
@@ -114,10 +114,11 @@ class Declared(Supply):
 
 
 class Mapped(Supply):
-    def __init__(self, dataset: Any, seeder: Seeder, *, batched: bool) -> None:
+    def __init__(self, dataset: Any, seeder: Seeder, *, batched: bool, only_fetches: bool) -> None:
+        """`only_fetches` says that no sample is transformed or skipped."""
         self._dataset, self._seeder, self._positions = dataset, seeder, Positions(may_unpickle=True)
         self._get_many = _batch_getter(dataset) if batched else None
-        self.reads_alike = self._get_many is None
+        self.reads_alike, self._only_fetches = self._get_many is None, only_fetches
 
     def plan(self, request: Request, *, read_ahead: bool) -> Plan:
         indices = self._positions.indices(request)
@@ -125,7 +126,7 @@ class Mapped(Supply):
 
     def together(self, plan: Plan) -> Sequence[Any] | None:
         if self._get_many is None:
-            return None
+            return self._fetch_each(plan) if self._only_fetches else None
         self._seeder.seed(seed_at(plan.request, Stage.GETITEMS, plan.request.start))
         try:
             return self._get_many(plan.indices.copy())
@@ -136,6 +137,22 @@ class Mapped(Supply):
     def reader(self, plan: Plan) -> Callable[[Any], Any]:
         read: Callable[[Any], Any] = self._dataset.__getitem__
         return read
+
+    def _fetch_each(self, plan: Plan) -> list[Any]:
+        """The gatherer's own loop costs more than reading a tiny sample does."""
+        dataset, samples = self._dataset, []
+        try:
+            if reseed := self._seeder.for_batch():
+                for index, seed in zip(plan.indices, sample_seeds(plan.request), strict=False):
+                    reseed(seed)
+                    samples.append(dataset[index])
+            else:
+                for index in plan.indices:
+                    samples.append(dataset[index])
+        except Exception as error:
+            explain(error, self.describe(plan.indices[len(samples)]))
+            raise
+        return samples
 
 
 def name_batch(indices: Sequence[Any]) -> str:
