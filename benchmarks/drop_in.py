@@ -7,6 +7,7 @@ includes starting and ending its workers. Building the loaders is left out: for 
 """
 
 import argparse
+import random
 import statistics
 import tempfile
 import time
@@ -23,14 +24,14 @@ LEAST_EPOCHS = 3
 
 
 class Rows(Dataset):
-    def __init__(self, count, noise=0.0):
+    def __init__(self, count, noise=None):
         self.x, self.noise = np.random.rand(count, 16).astype("float32"), noise
 
     def __len__(self):
         return len(self.x)
 
     def __getitem__(self, index):
-        x = self.x[index] + np.random.normal(0, self.noise, 16) if self.noise else self.x[index]
+        x = self.x[index] + self.noise() if self.noise else self.x[index]
         return {"x": x, "y": index % 10}
 
 
@@ -92,7 +93,9 @@ def padded(samples):
 CASES = {
     "tiny": lambda folder: Case(tensors(30_000), 64),
     "tiny-numpy": lambda folder: Case(Rows(30_000), 64),
-    "tiny-random": lambda folder: Case(Rows(20_000, noise=0.1), 64),
+    "noise-numpy": lambda folder: Case(Rows(20_000, lambda: np.random.normal(0, 0.1, 16)), 64),
+    "noise-torch": lambda folder: Case(Rows(20_000, lambda: torch.randn(16).numpy()), 64),
+    "noise-random": lambda folder: Case(Rows(20_000, random.random), 64),
     "tiny-single": lambda folder: Case(tensors(1_000), 1),
     "tiny-stream": lambda folder: Case(Stream(Rows(30_000)), 64),
     "collate_fn": lambda folder: Case([torch.arange(10 + n % 90) for n in range(20_000)], 64, padded),

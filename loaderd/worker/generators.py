@@ -87,8 +87,8 @@ class _NumPy(Generator):
         seed = ~seed & 0xFFFFFFFF  # with torch's seed it would give torch's numbers
         try:
             self._own.seed(seed)
-        except TypeError:  # the user has set a bit generator that only the slower function can seed
-            np.random.seed(seed)
+        except TypeError:  # the user has set another bit generator, whose spare normal `np.random.seed` would keep
+            self.set_state(type(np.random.get_bit_generator())(seed).state)  # type: ignore[attr-defined]
 
     def get_state(self) -> Any:
         state: Any = np.random.get_state(legacy=False)

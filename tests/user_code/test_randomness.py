@@ -120,6 +120,18 @@ def test_a_replaced_bit_generator_is_watched_too():
         np.random.set_bit_generator(usual)
 
 
+def test_another_kind_of_bit_generator_is_seeded_too():
+    dataset, usual = Made(lambda _: np.random.normal(), 40), np.random.get_bit_generator()
+    np.random.set_bit_generator(replacement := np.random.PCG64(5))
+    try:
+        expected = epochs(dataset, 7)
+        assert len(np.unique(expected)) == 2 * 40
+        assert (epochs(dataset, 3, num_workers=2) == expected).all()
+        assert replacement.random_raw() == np.random.PCG64(5).random_raw()
+    finally:
+        np.random.set_bit_generator(usual)
+
+
 def test_torch_is_seeded_when_user_code_is_the_first_to_import_it():
     script = """if True:
         import loaderd as ld
