@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -20,7 +21,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_PROT_NONE, _MAP_FIXED = 0, 0x10  # Python's mmap module lacks them
+_PROT_NONE, _MAP_FIXED, _MADV_POPULATE_WRITE = 0, 0x10, 23  # Python's mmap module lacks them
 
 
 class _Mapping:
@@ -48,6 +49,14 @@ def map_file(fd: int, *, writable: bool = False, is_sparse: bool = False) -> np.
     # Slots are touched whole: one call is cheaper than a fault a page.
     flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if writable and not is_sparse else 0)
     return np.asarray(_Mapping(_map(None, size, protection, flags, fd), size, writable))
+
+
+def allocate_pages(part: np.ndarray) -> None:
+    """For a contiguous part of a sparse file's map, in one call instead of a fault a page."""
+    before = address_of(part) % mmap.PAGESIZE
+    failed = _libc.madvise(address_of(part) - before, before + part.nbytes, _MADV_POPULATE_WRITE)
+    if failed and (code := ctypes.get_errno()) != errno.EINVAL:  # before Linux 5.14 it is left to the faults
+        raise OSError(code, os.strerror(code))
 
 
 def reserve_addresses(size: int) -> np.ndarray:

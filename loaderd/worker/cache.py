@@ -18,11 +18,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from loaderd.formats.ranges import bytes_of
 from loaderd.formats.source import Layout, Region
 from loaderd.index.decoded import MARK_BYTES, marks_bytes, unit_counts, unit_shape
 from loaderd.protocol.machine import available_memory
-from loaderd.protocol.memory import map_file
+from loaderd.protocol.memory import allocate_pages, map_file
 from loaderd.worker.locks import locked, try_lock, unlock
 
 SPARE_BYTES = 512 * 2**20  # the cache stops growing when no more than this is available
@@ -133,16 +132,8 @@ class CachedValue:
         if (decoded := decode(region)) is None or (decoded.dtype, decoded.shape) != (target.dtype, target.shape):
             return
         with suppress(OSError):  # memory has run out
-            if target.flags.c_contiguous:  # a write neither faults nor clears each new page
-                at = self.offset + sum(p.start * stride for p, stride in zip(region, target.strides, strict=True))
-                _write(self._cache.fd, bytes_of(np.ascontiguousarray(decoded)), at)
-            else:
-                target[...] = decoded
+            if target.flags.c_contiguous:
+                allocate_pages(target)
+            target[...] = decoded  # `pwrite` would hold the whole file's lock, so workers would take turns
             # A system call, so that no processor sees the mark before the bytes.
-            _write(self._cache.fd, np.int64(self.mark).data.cast("B"), self._lock_of(unit))
-
-
-def _write(fd: int, data: memoryview, offset: int) -> None:
-    while len(data):
-        count = os.pwrite(fd, data, offset)
-        data, offset = data[count:], offset + count
+            os.pwrite(self._cache.fd, np.int64(self.mark).tobytes(), self._lock_of(unit))
