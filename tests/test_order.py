@@ -93,6 +93,13 @@ def test_block_order_mixes_at_least_256_blocks_everywhere(count, sample_bytes, c
         assert counts.max() < 3 * span / MIXED_BLOCKS
 
 
+@pytest.mark.parametrize(
+    ("block_kib", "mixed"), [(16, 1024), (256, 1024), (512, 512), (768, 320), (1024, 256), (9000, 256)]
+)
+def test_larger_blocks_are_mixed_in_smaller_numbers(block_kib, mixed):
+    assert block_order(BILLION, 1024, block_kib).lane_blocks * LANES == mixed
+
+
 def test_in_block_order_any_sample_may_come_first_or_last():
     order = block_order(3001)
     ends = np.array([samples_at(order, epoch, np.arange(-LANES, LANES)) for epoch in range(400)])

@@ -12,8 +12,8 @@ from loaderd.protocol.job import Order
 LANES = 64
 MIXED_BLOCKS = 256  # from here on, batches are about as varied as under an exact shuffle
 BLOCK_BYTES = 256 * 2**10  # large enough for a disk's full throughput
-SMALL_BLOCK_BYTES = 2**20  # up to this size a lane can afford to mix more blocks
-SMALL_LANE_BLOCKS = 16  # a rank sees only its own lanes, and should still mix many blocks
+MOST_LANE_BLOCKS = 16  # a rank sees only its own lanes, and should still mix many blocks
+LANE_BYTES = MOST_LANE_BLOCKS * BLOCK_BYTES  # what is being mixed must stay in memory, so of larger blocks it is fewer
 
 
 class Purpose(IntEnum):
@@ -40,7 +40,8 @@ def choose_blocks(count: int, bytes_per_sample: int, chunk_length: int) -> tuple
     """The block length and the blocks a lane mixes, for samples that are decoded `chunk_length` at a time."""
     chunk_bytes = max(1, bytes_per_sample) * chunk_length
     length = max(1, min(chunk_length * max(1, BLOCK_BYTES // chunk_bytes), count // MIXED_BLOCKS))
-    return length, SMALL_LANE_BLOCKS if length * bytes_per_sample <= SMALL_BLOCK_BYTES else MIXED_BLOCKS // LANES
+    affordable = LANE_BYTES // max(1, length * bytes_per_sample)
+    return length, min(max(affordable, MIXED_BLOCKS // LANES), MOST_LANE_BLOCKS)
 
 
 def _place_in_lanes(order: Order, epoch: int, positions: np.ndarray) -> np.ndarray:
