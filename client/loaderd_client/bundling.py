@@ -24,6 +24,8 @@ from loaderd_client.ring import Following, Ring, Slot, Step
 BUNDLE_S = 0.05  # of a worker's time; some twenty times the fixed cost of a request in block order
 BUNDLE_BYTES = 32 * 2**20
 BUNDLE_BATCHES = 64
+# Larger slots cost as much to allocate as hundreds of requests do, so a job has to earn them: requests, then bytes.
+EARLY_BUNDLE_BYTES = ((64, 2 * 2**20), (256, 8 * 2**20))
 
 
 def daemon_feed(job: Job, delivery: Delivery) -> Feed:
@@ -72,7 +74,7 @@ class BundlingFeed:
         self._bundles: Iterator[list[Step]] = iter(())  # those that were read ahead
         self._steps: deque[Step] = deque()  # what is left of the current one
         self._batch: Any = None
-        self._row = 0
+        self._row = self._requests = 0
 
     @property
     def summary(self) -> Summary | None:
@@ -113,10 +115,14 @@ class BundlingFeed:
         if len(bundle) > 1 and _lists_dicts(batch):  # within one batch their keys may agree, and then they are stacked
             return self._fetch_singly(step, following)
         self._steps, self._batch, self._row = deque(bundle), batch, 0
-        seconds = report.disk_s + report.decode_s
-        room = min(BUNDLE_S / max(seconds, 1e-9), self._inner.bundle_bytes / self._uncut.received_bytes)
-        self._samples = room * report.samples
+        self._resize_bundles(report)
         return report
+
+    def _resize_bundles(self, last: Report) -> None:
+        self._requests += 1
+        early = (size for requests, size in EARLY_BUNDLE_BYTES if self._requests < requests)
+        most_bytes, seconds = min([self._inner.bundle_bytes, *early]), last.disk_s + last.decode_s
+        self._samples = last.samples * min(BUNDLE_S / max(seconds, 1e-9), most_bytes / self._uncut.received_bytes)
 
     def _fetch_singly(self, step: Step, following: Following) -> Report:
         self._limit, self._bundles = 1, iter(())
