@@ -14,7 +14,6 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 import numpy as np
 
@@ -131,9 +130,11 @@ class CachedValue:
             return
         if (decoded := decode(region)) is None or (decoded.dtype, decoded.shape) != (target.dtype, target.shape):
             return
-        with suppress(OSError):  # memory has run out
+        try:
             if target.flags.c_contiguous:
                 allocate_pages(target)
             target[...] = decoded  # `pwrite` would hold the whole file's lock, so workers would take turns
             # A system call, so that no processor sees the mark before the bytes.
             os.pwrite(self._cache.fd, np.int64(self.mark).tobytes(), self._lock_of(unit))
+        except OSError:  # memory has run out
+            self._cache.is_full = True

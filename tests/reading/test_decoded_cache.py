@@ -1,5 +1,7 @@
 """What costs CPU to decode is decoded once, and never served for a file that has changed."""
 
+import ctypes
+import errno
 import os
 from collections import Counter
 
@@ -11,6 +13,7 @@ import soundfile
 import loaderd as ld
 from loaderd.formats.audio import AudioSource
 from loaderd.formats.hdf5 import Hdf5Source
+from loaderd.protocol import memory
 from loaderd.worker import cache
 from reading.watching import die_once, forked, spy
 from support import Served, numbers_in, wait_until
@@ -138,13 +141,27 @@ def test_a_transform_cannot_write_to_the_cache(tmp_path, monkeypatch):
     assert len(decoded.read()) == 24
 
 
-@pytest.mark.parametrize("writes", [4, 5], ids=["before its bytes", "before its mark"])
-def test_a_worker_may_die_while_it_fills_the_cache(tmp_path, monkeypatch, writes):
-    die_once(monkeypatch, tmp_path, cache, "_write", after=writes)
+@pytest.mark.parametrize(
+    "call", [(cache, "allocate_pages"), (os, "pwrite")], ids=["before its bytes", "before its mark"]
+)
+def test_a_worker_may_die_while_it_fills_the_cache(tmp_path, monkeypatch, call):
+    die_once(monkeypatch, tmp_path, *call, after=2)
     with forked(compressed(tmp_path), 64, True) as loader:
         for _ in range(2):
             assert sorted(numbers_in(loader)) == list(range(COUNT))
         assert loader.stats().worker_restarts == 1
+
+
+@pytest.mark.parametrize(("code", "passes"), [(errno.EINVAL, 1), (errno.ENOMEM, 2)], ids=["old kernel", "no memory"])
+def test_the_kernel_may_refuse_the_caches_pages(tmp_path, monkeypatch, decoded_rows, code, passes):
+    def refuse(*_):
+        ctypes.set_errno(code)
+        return -1
+
+    monkeypatch.setattr(memory._libc, "madvise", refuse)
+    with forked(compressed(tmp_path), 64, False, num_workers=1) as loader:
+        assert [numbers_in(loader) for _ in range(2)] == [list(range(COUNT))] * 2
+    assert decoded_rows()[COUNT - 1] == passes
 
 
 def test_a_layout_that_wastes_decoding_is_named_once(tmp_path):
