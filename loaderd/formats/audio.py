@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -145,10 +145,10 @@ class AudioSource(Source):
             self._file.close()  # a decoder that has failed once would fail on the intact parts too
             self._file = self._open_decoder()
             raise
-        samples = (_mix_down(samples) if self._mono else samples).astype(FLOAT32, copy=False)
+        samples = samples.astype(FLOAT32, copy=False)
         if is_16_bit:
             samples *= 2**-15
-        return samples
+        return _mix_down(samples) if self._mono else samples
 
 
 def _mix_down(samples: np.ndarray) -> np.ndarray:
@@ -156,8 +156,7 @@ def _mix_down(samples: np.ndarray) -> np.ndarray:
     channels = samples.shape[1]
     if channels == 1:
         return samples[:, 0]
-    add = partial(np.add, dtype=FLOAT32)
     # From eight channels on NumPy adds in pairs, and so rounds differently.
-    total: np.ndarray = reduce(add, samples.T) if channels < 8 else samples.sum(axis=1, dtype=FLOAT32)
+    total: np.ndarray = reduce(np.add, samples.T) if channels < 8 else samples.sum(axis=1)
     total /= channels
     return total

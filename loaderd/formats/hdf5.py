@@ -86,7 +86,8 @@ class Hdf5Source(Source):
         dataset, _, _, chunks = self._opened(key)
         if dataset.shape is None:
             return None
-        outer, inner = region[: dataset.ndim], region[dataset.ndim :]
+        axes = len(dataset.shape)  # h5py keeps the shape, but asks HDF5 for `ndim`
+        outer, inner = region[:axes], region[axes:]
         wanted = math.prod(len(range(part.start, part.stop, part.step)) for part in outer)
         self.check_decoded_size(wanted * dataset.dtype.itemsize, key)
         if chunks is not None:
@@ -100,7 +101,7 @@ class Hdf5Source(Source):
         dataset, is_local, filters, _ = self._opened(key)
         if not is_local or not dataset.chunks:
             return ()
-        return chunk_ranges(self.status, key, dataset, region[: dataset.ndim], is_filtered=bool(filters))
+        return chunk_ranges(self.status, key, dataset, region[: len(dataset.shape)], is_filtered=bool(filters))
 
     def close(self) -> None:
         self._datasets.clear()

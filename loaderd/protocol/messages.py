@@ -12,10 +12,8 @@
 "+fd" marks a message that carries a descriptor.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, ClassVar, dataclass_transform, get_origin, get_type_hints
+from typing import Any, ClassVar, dataclass_transform, get_origin
 
 import msgpack
 
@@ -32,18 +30,24 @@ class ProtocolError(Exception):
 
 @dataclass_transform(frozen_default=True)
 class Message:
-    _kinds: ClassVar[dict[str, tuple[type[Message], tuple[type, ...]]]] = {}
+    _kinds: ClassVar[dict[str, tuple[type["Message"], tuple[type, ...]]]] = {}
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True)(cls)
-        hints = (hint for name, hint in get_type_hints(cls).items() if name != "_kinds")
+        dataclass(repr=False, eq=False)(cls)  # each generated method delays the start of every process
+        hints: list[type] = list(cls.__annotations__.values())
         Message._kinds[cls.__name__] = cls, tuple(get_origin(hint) or hint for hint in hints)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}{vars(self)}"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
 
     def encode(self) -> bytes:
         return msgpack.packb([type(self).__name__, *vars(self).values()], unicode_errors="surrogatepass")
 
     @staticmethod
-    def decode(data: bytes) -> Message:
+    def decode(data: bytes) -> "Message":
         try:
             name, *values = msgpack.unpackb(data, unicode_errors="surrogatepass")
             kind, types = Message._kinds[name]

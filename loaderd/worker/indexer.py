@@ -9,8 +9,7 @@ import os
 import resource
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent import futures
 from contextlib import suppress
 
 from loaderd.formats.access import is_confined
@@ -41,7 +40,7 @@ def resolve(channel: Channel, declaration_fd: int, *, careful: bool) -> None:
         _refuse_trust(declaration)
         index = build_index(declaration, _Scans(channel, careful))
         index_fd = parcel_memfd(index)
-    except BrokenProcessPool:
+    except futures.BrokenExecutor:
         os._exit(1)  # a file crashed its library; the daemon tries again, carefully
     except Exception as error:
         channel.send(Refused(error_to_wire(error)))
@@ -112,5 +111,5 @@ def _in_parallel(requests: Sequence[ScanRequest], scanners: int) -> Iterator[tup
     scanners = min(len(requests), scanners)
     gc.freeze()  # or each scanner's collector would copy this process's pages
     context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(scanners, context, die_with_parent, (os.getpid(),)) as pool:
+    with futures.ProcessPoolExecutor(scanners, context, die_with_parent, (os.getpid(),)) as pool:
         yield from pool.map(scan_file, requests, chunksize=max(1, min(CHUNK_LIMIT, len(requests) // (4 * scanners))))

@@ -11,7 +11,6 @@ import os
 import time
 from collections import Counter
 from contextlib import suppress
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -96,7 +95,7 @@ def _stored_bytes(table: FileTable) -> int:
     for file in range(0, len(table.files), -(-len(table.files) // SIZES_SAMPLED) or 1):
         with suppress(OSError):
             sizes.append(-(-os.stat(table.files[file]).st_size // mmap.PAGESIZE) * mmap.PAGESIZE)
-    return int(fmean(sizes or [0]) * len(table.files))
+    return int(np.mean(sizes or [0]) * len(table.files))
 
 
 def _used_bytes(table: FileTable, samples: int) -> int:
