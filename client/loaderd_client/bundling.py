@@ -24,8 +24,8 @@ from loaderd_client.ring import Following, Ring, Slot, Step
 BUNDLE_S = 0.05  # of a worker's time; some twenty times the fixed cost of a request in block order
 BUNDLE_BYTES = 32 * 2**20
 BUNDLE_BATCHES = 64
-# Larger slots cost as much to allocate as hundreds of requests do, so a job has to earn them: requests, then bytes.
-EARLY_BUNDLE_BYTES = ((64, 2 * 2**20), (256, 8 * 2**20))
+# Larger slots cost as much to allocate as hundreds of requests do, so a short job does without them.
+EARLY_BUNDLE_BYTES = {64: 2 * 2**20, 256: 8 * 2**20}  # until the job has made so many requests
 
 
 def daemon_feed(job: Job, delivery: Delivery) -> Feed:
@@ -120,7 +120,7 @@ class BundlingFeed:
 
     def _resize_bundles(self, last: Report) -> None:
         self._requests += 1
-        early = (size for requests, size in EARLY_BUNDLE_BYTES if self._requests < requests)
+        early = (size for requests, size in EARLY_BUNDLE_BYTES.items() if self._requests < requests)
         most_bytes, seconds = min([self._inner.bundle_bytes, *early]), last.disk_s + last.decode_s
         self._samples = last.samples * min(BUNDLE_S / max(seconds, 1e-9), most_bytes / self._uncut.received_bytes)
 

@@ -12,6 +12,7 @@
 "+fd" marks a message that carries a descriptor.
 """
 
+# Annotations are evaluated here, since they are the types that `decode` checks.
 from dataclasses import dataclass
 from typing import Any, ClassVar, dataclass_transform, get_origin
 
@@ -33,7 +34,8 @@ class Message:
     _kinds: ClassVar[dict[str, tuple[type["Message"], tuple[type, ...]]]] = {}
 
     def __init_subclass__(cls) -> None:
-        dataclass(repr=False, eq=False)(cls)  # each generated method delays the start of every process
+        # Each generated method delays the start of every process, so only the type checker keeps messages frozen.
+        dataclass(repr=False, eq=False)(cls)
         hints: list[type] = list(cls.__annotations__.values())
         Message._kinds[cls.__name__] = cls, tuple(get_origin(hint) or hint for hint in hints)
 

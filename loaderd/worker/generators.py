@@ -83,7 +83,7 @@ class _Python(Generator):
 class _NumPy(Generator):
     @cached_property
     def _own(self) -> Any:
-        return np.random.normal.__self__  # type: ignore[attr-defined]
+        return np.random.get_state.__self__  # type: ignore[attr-defined]
 
     def seed(self, seed: int) -> None:
         seed = ~seed & 0xFFFFFFFF  # with torch's seed it would give torch's numbers

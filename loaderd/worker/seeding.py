@@ -103,7 +103,7 @@ class Seeder:
         is_sound = not self._notice_use() or self._trials_left > 0
         if TORCH not in self._all and "torch" in sys.modules:  # user code was the first to import it
             self._all.append(TORCH)
-            self._used.append(TORCH)
+            self._used = [*dict.fromkeys([*self._used, TORCH])]
             return False
         return is_sound
 

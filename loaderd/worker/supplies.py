@@ -6,7 +6,9 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -135,8 +137,7 @@ class Mapped(Supply):
             raise
 
     def reader(self, plan: Plan) -> Callable[[Any], Any]:
-        read: Callable[[Any], Any] = self._dataset.__getitem__
-        return read
+        return partial(getitem, self._dataset)
 
     def _fetch_each(self, plan: Plan) -> list[Any]:
         """The gatherer's own loop costs more than reading a tiny sample does."""

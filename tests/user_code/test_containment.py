@@ -60,7 +60,7 @@ def assert_a_leak_is_measured_and_contained():
     with loader, pytest.warns(RuntimeWarning, match=r"(1\.[01] MiB|10\d\d\.\d KiB) per sample") as warned:
         indices, leaked = zip(*loader, strict=True)
     assert values(indices) == [*range(200)] and max(values(leaked)) <= 20 + 2 * 4
-    assert len(warned) == 1 and loader.stats().worker_restarts >= 5
+    assert [warning.filename for warning in warned] == [__file__] and loader.stats().worker_restarts >= 5
 
 
 def test_a_leaking_worker_is_replaced_with_one_warning(small_pages):

@@ -410,3 +410,10 @@ def test_a_device_gets_every_tensor_but_the_sizes_of_a_packed_sequence(num_worke
         [(bundle, packed)] = loader
     assert bundle.tensor.is_meta and packed.data.is_meta and packed.sorted_indices.is_meta
     assert type(packed) is kind and packed.batch_sizes.tolist() == [2, 1] and bundle.array.sum() == 999
+
+
+@pytest.mark.parametrize("keywords", [{}, {"transform": int}, {"on_error": "skip"}], ids=str)
+def test_a_dataset_is_indexed_through_its_class_on_every_route(keywords):
+    dataset = Made(int, 8)
+    dataset.__getitem__ = lambda index: -index
+    assert values(ld.Loader(dataset, 4, num_workers=0, **keywords)) == values(DataLoader(dataset, 4))
