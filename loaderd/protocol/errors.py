@@ -34,10 +34,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def examples(items: Iterable[object], count: int) -> str:
+def examples(items: Iterable[object], count: int, most: int = EXAMPLES_SHOWN) -> str:
     """The first few of `count` items, for a message."""
-    shown = "; ".join(map(str, islice(items, EXAMPLES_SHOWN)))
-    return shown if count <= EXAMPLES_SHOWN else f"{shown}; and {count - EXAMPLES_SHOWN:,} more"
+    shown = "; ".join(map(str, islice(items, most)))
+    return shown if count <= most else f"{shown}; and {count - most:,} more"
 
 
 _PORTABLE: dict[str, type[Exception]] = {

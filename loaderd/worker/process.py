@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import socket
 import sys
 from collections import deque
 from contextlib import ExitStack, suppress
@@ -49,31 +50,31 @@ class Worker:
         self._jobs: dict[int, _Job | Exception] = {}  # an error, if its settings were unusable
         self._queue: deque[tuple[Task, tuple[_Job, Plan] | Exception]] = deque()
         self._growth: Growth | None = None
-        self._is_retiring = self._is_filling = self._is_stopping = False
+        self._is_retiring = self._is_stopping = False
 
     def run(self) -> None:
         with suppress(EOFError, ConnectionError):
             self._channel.send(Started(os.getpid()))
-            while not self._is_retiring:
-                try:
-                    message, fd = self._channel.receive(wait=not self._queue)
-                except BlockingIOError:
-                    self._is_filling = True
+            while not (self._is_retiring or self._is_stopping):
+                if received := self._receive():
+                    with closing_fd(received[1]):
+                        self._handle(*received)
+                else:
                     self._fill(*self._queue.popleft())
-                    self._is_filling = False
-                    if self._is_stopping:
-                        return
-                    continue
-                with closing_fd(fd):
-                    self._handle(message, fd)
             while True:  # leaving with tasks unread would reset the connection, and could lose the last reply
                 self._channel.receive()
 
     def stop(self) -> None:
         """For a signal handler. User code is not interrupted: it may hold a lock that the trainer shares."""
         self._is_stopping = True
-        if not self._is_filling:
-            raise SystemExit
+        self._channel.socket.shutdown(socket.SHUT_RD)  # an exception could land in a finalizer, and be lost
+
+    def _receive(self) -> tuple[Message, int | None] | None:
+        """None if there is no message, but a task to fill."""
+        try:
+            return self._channel.receive(wait=not self._queue)
+        except BlockingIOError:
+            return None
 
     def _handle(self, message: Message, fd: int | None) -> None:
         match message:

@@ -24,6 +24,8 @@ from loaderd.worker.seeding import Seeder, Stage, sample_seeds, seed_at
 from loaderd.worker.sinks import PrivateSink, Sink, Stacked
 from loaderd.worker.user_code import explain
 
+NAMED_SAMPLES = 128  # of a batch that failed as a whole, so that the user can make it again
+
 
 @dataclass
 class Plan:
@@ -157,7 +159,7 @@ class Mapped(Supply):
 
 
 def name_batch(indices: Sequence[Any]) -> str:
-    return f"the samples {examples(map(repr, indices), len(indices))}"
+    return f"the samples {examples(map(repr, indices), len(indices), NAMED_SAMPLES)}"
 
 
 def _batch_getter(dataset: Any) -> Callable[[list[Any]], Sequence[Any]] | None:

@@ -18,6 +18,8 @@ import torch
 from differential import Made, assert_same, values
 
 import loaderd as ld
+from loaderd.protocol.channel import Channel
+from loaderd.worker.process import Worker
 from support import numbered, wait_until
 
 PR_SET_THP_DISABLE, PR_GET_THP_DISABLE = 41, 42
@@ -212,6 +214,7 @@ def test_an_exception_returns_with_its_type_traceback_and_index(num_workers):
                 next(batches)
             assert str(caught.value) == str(error) and f"sample {index}" in told(caught.value)
             assert "raising_line" in (told(caught.value) if num_workers else caught.traceback[-1].name)
+            assert "During handling" not in told(caught.value)
         assert not loader.stats().worker_restarts
 
 
@@ -235,6 +238,11 @@ def test_an_exception_returns_with_its_type_traceback_and_index(num_workers):
 def test_errors_say_where_they_came_from(make, keywords, error, message):
     with ld.Loader(Made(make), 3, **{"num_workers": 0} | keywords) as loader, pytest.raises(error, match=message):
         list(loader)
+
+
+def test_a_batch_that_fails_as_a_whole_names_all_of_its_samples():
+    with pytest.raises(ZeroDivisionError, match=f"the samples {'; '.join(map(str, range(64)))}.$"):
+        list(ld.Loader(Made(int, 64), 64, num_workers=0, collate_fn=lambda _: 1 / 0))
 
 
 def test_cuda_in_a_forked_worker_names_the_way_out(monkeypatch):
@@ -266,6 +274,30 @@ def test_a_pass_that_is_left_early_lets_workers_finish_their_samples(tmp_path):
         next(iter(loader))
         wait_until(lambda: list(tmp_path.iterdir()))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_worker_may_be_asked_to_stop_inside_a_finalizer(tmp_path, monkeypatch):
+    class Slow:
+        def __del__(self):
+            (tmp_path / "finalizing").touch()
+            time.sleep(0.3)
+            (tmp_path / "finalized").touch()
+
+    def fill_and_finalize(*arguments, fill=Worker._fill):
+        fill(*arguments)
+        slow.append(Slow())
+
+    def receive(*arguments, receive=Channel.receive, **keywords):
+        slow.clear()
+        return receive(*arguments, **keywords)
+
+    slow = []
+    monkeypatch.setattr(Worker, "_fill", fill_and_finalize)
+    monkeypatch.setattr(Channel, "receive", receive)
+    with ld.Loader(Made(int, 1), num_workers=1, persistent_workers=True) as loader:
+        assert values(loader) == [0]
+        wait_until((tmp_path / "finalizing").exists)
+    assert (tmp_path / "finalized").exists()
 
 
 TRAINER = """
