@@ -214,7 +214,7 @@ class Loader:
         from loaderd.worker.user_code import UserCode
 
         if self.num_workers and worker_init_fn is None:
-            options.warn_of_stored_generators(self.dataset, transform)
+            options.warn_of_stored_generators(self.dataset, transform, self.collate_fn)
         shard = options.generator_keywords(self.dataset, ranks) if kind == "generator" else {}
         return UserCode(kind, self.dataset, *callables, self.num_workers, rank, shard, self.drop_last)
 

@@ -219,6 +219,6 @@ def _held_by(owner: Any, depth: int) -> Iterator[tuple[str, Any]]:
     owner = owner.__self__ if inspect.ismethod(owner) else owner
     for name, value in getattr(owner, "__dict__", {}).items():
         yield f"{type(owner).__name__}.{name}", value
-        if depth and name in ("dataset", "datasets", "transform", "transforms"):
+        if depth and (callable(value) or name in ("dataset", "datasets", "transforms")):
             for inner in value[:WRAPPED_SEARCHED] if isinstance(value, list | tuple) else [value]:
                 yield from _held_by(inner, depth - 1)

@@ -41,7 +41,10 @@ class Collator:
 
     def samples(self, samples: Sequence[Any]) -> Any:
         if self._pad is not None and not isinstance(samples[0], Mapping):
-            raise TypeError(f"pad needs samples that are dicts, to name their lengths; got {type(samples[0]).__name__}")
+            raise TypeError(
+                f"pad needs samples that are dicts, to name their lengths; got {type(samples[0]).__name__}. "
+                "Return a dict, or pad in a collate_fn."
+            )
         if isinstance(self._pad, dict) and (unknown := self._pad.keys() - samples[0].keys()):
             raise ValueError(f"pad names {sorted(unknown)}, but the samples have {list(samples[0])}")
         return self._returned(list(samples), self._pad, "")

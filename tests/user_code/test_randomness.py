@@ -153,6 +153,9 @@ def test_a_generator_object_is_warned_of():
         with pytest.warns(match=f"^{name} is a random generator object") as warned:
             ld.Loader(dataset, num_workers=1, transform=transform).close()
         assert warned[0].filename == __file__
+    for dataset, collate_fn in ((Made(lambda _: rng.random()), None), ([0], lambda _: rng.random())):
+        with pytest.warns(match="^rng is a random generator object"):
+            ld.Loader(dataset, num_workers=1, collate_fn=collate_fn).close()
     holder.rng = torch.default_generator
     with warnings.catch_warnings(action="error"):
         ld.Loader(holder, num_workers=1).close()
