@@ -234,8 +234,9 @@ def start_trainer(folder, keywords, forks=False):
         batches = iter(loader)
         next(batches)
         if (child := os.fork() if {forks} else -1) == 0:
-            os.setsid()
             os._exit(len(sys.stdin.read()))
+        if child > 0:
+            os.setpgid(child, child)  # not left to the child, which may not run before the group is killed
         print(child, flush=True)
         while True:
             for batch in loader:
