@@ -16,9 +16,9 @@ from loaderd.formats.access import open_file
 from loaderd.formats.ranges import read_exactly
 from loaderd.protocol.channel import closing_fd
 from loaderd.worker.aio import ReadQueue, Submission
-from loaderd.worker.files import SMALL_FILE_BYTES, Copy, Stamp, check_unchanged, descriptor_share, forget
+from loaderd.worker.files import SMALL_FILE_BYTES, Copy, Stamp, check_unchanged, descriptor_share
 from loaderd.worker.grouping import by_value
-from loaderd.worker.residency import STRIPE_BYTES, Visits
+from loaderd.worker.residency import Evictor
 
 THREADS_LIMIT = 64  # with 5 ms for each call, this many keep a worker's core busy
 Identify = Callable[[int], tuple[str, Stamp]]  # from a file's number
@@ -47,7 +47,7 @@ class Engines:
         self._kept: dict[tuple[str, Stamp, bool], int] = {}  # never evicted, so that threads can share them
         self._lock = threading.Lock()
 
-    def start_direct(self, identify: Identify, visits: Visits, reads: Reads, memory: np.ndarray) -> Wait:
+    def start_direct(self, identify: Identify, evictor: Evictor, reads: Reads, memory: np.ndarray) -> Wait:
         """Past the page cache. Offsets, places and sizes must be aligned."""
         submission, files = Submission(memory), list(by_value(reads.files))
         for first in range(0, len(files), self._threads):
@@ -57,9 +57,7 @@ class Engines:
                 fds = {file: stack.enter_context(self._opened(*identify(file), direct=True)) for file, _ in some}
                 each = np.repeat([*fds.values()], [own.stop - own.start for _, own in some])
                 self._queue.submit(submission, each, *part[1:])
-                # Pages that other programs have left there are never used, yet they crowd out the resident ones.
-                for file, offset in visits.first(part.files, part.offsets):
-                    forget(fds[file], offset, STRIPE_BYTES)
+                evictor.after_bypassing(fds, part.files, part.offsets)
 
         def wait() -> None:
             self._queue.wait(submission)
@@ -70,20 +68,22 @@ class Engines:
 
         return wait
 
-    def start_threaded(self, identify: Identify, reads: Reads, memory: np.ndarray, *, stays_cached: bool) -> Wait:
-        def read(path: str, stamp: Stamp, ranges: list[tuple[int, int, int]]) -> None:
+    def start_threaded(self, identify: Identify, evictor: Evictor | None, reads: Reads, memory: np.ndarray) -> Wait:
+        """Through the page cache. Without an evictor, everything stays there."""
+
+        def read(file: int, path: str, stamp: Stamp, ranges: list[tuple[int, int, int]]) -> None:
             with self._opened(path, stamp, direct=False) as fd:
                 for offset, place, size in ranges:
                     read_exactly(fd, memory.data[place : place + size], offset)
-                    if not stays_cached:
-                        forget(fd, offset, size)
+                    if evictor:
+                        evictor.after_reading(fd, file, offset, size)
                 if stamp:
                     check_unchanged(fd, path, stamp)
 
         ranges = list(zip(reads.offsets.tolist(), reads.places.tolist(), reads.needed.tolist(), strict=True))
         step = -(-len(ranges) // self._threads)
         tasks = [
-            self._pool.submit(read, *identify(file), ranges[first : min(first + step, own.stop)])
+            self._pool.submit(read, file, *identify(file), ranges[first : min(first + step, own.stop)])
             for file, own in by_value(reads.files)
             for first in range(own.start, own.stop, step)
         ]

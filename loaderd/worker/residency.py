@@ -10,6 +10,7 @@ import mmap
 import os
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy as np
 from loaderd.index.model import NONE, FileTable, Index, layout_from_text
 from loaderd.protocol.declaration import Windows
 from loaderd.protocol.machine import available_memory, resident_limit
+from loaderd.worker.files import forget
 
 USABLE_SHARE = 0.95  # of the available memory; the kernel starts evicting before it is full
 RESERVED_BYTES = 128 * 2**20  # for the pages of programs and libraries, which count as available too
@@ -61,18 +63,34 @@ class Residency:
         self._reviewed_at = time.monotonic()
 
 
-class Visits:
-    """Tells a first visit to a stripe from later ones. Stripes may share a mark, and then only one is told."""
+class Evictor:
+    """Takes a field's passing part out of the page cache.
 
-    def __init__(self) -> None:
-        self._marks = np.zeros(VISIT_MARKS, bool)
+    A stripe goes whole at its first visit. Pages that other programs have left there crowd out the resident ones, and
+    the kernel may hold them in pieces that no smaller range drops. Stripes may share a mark, and then only one goes.
+    """
 
-    def first(self, files: np.ndarray, offsets: np.ndarray) -> set[tuple[int, int]]:
-        """The file and the offset of each stripe that these places are the first to visit."""
+    def __init__(self, passing_share: Callable[[], float]) -> None:
+        self._passing_share = passing_share
+        self._is_visited = np.zeros(VISIT_MARKS, bool)
+
+    def after_bypassing(self, fds: dict[int, int], files: np.ndarray, offsets: np.ndarray) -> None:
+        """For reads that went past the page cache. A block may have taken some of them into a resident stripe."""
         marks = _stripes(files, offsets) % VISIT_MARKS
-        is_first, self._marks[marks] = ~self._marks[marks], True
+        is_first = ~self._is_visited[marks] & is_passing(files, offsets, self._passing_share())
+        self._is_visited[marks[is_first]] = True
         starts = offsets[is_first] // STRIPE_BYTES * STRIPE_BYTES
-        return set(zip(files[is_first].tolist(), starts.tolist(), strict=True))
+        for file, start in set(zip(files[is_first].tolist(), starts.tolist(), strict=True)):
+            forget(fds[file], start, STRIPE_BYTES)
+
+    def after_reading(self, fd: int, file: int, offset: int, size: int) -> None:
+        """For a range that came through the page cache, because it could not pass it."""
+        if not (share := self._passing_share()) or not is_passing(file, offset, share):
+            return
+        forget(fd, offset, size)
+        if not self._is_visited[mark := _stripes(file, offset) % VISIT_MARKS]:
+            self._is_visited[mark] = True
+            forget(fd, offset // STRIPE_BYTES * STRIPE_BYTES, STRIPE_BYTES)
 
 
 def is_passing(files: Any, offsets: Any, share: float) -> Any:

@@ -13,9 +13,9 @@ import numpy as np
 from loaderd.index.model import FileTable, layout_from_text
 from loaderd.worker.engines import Identify
 from loaderd.worker.fetching import FAILURES, SAMPLE_BYTES_LIMIT, Arrival, Fetch, Fetcher
-from loaderd.worker.files import DESCRIPTOR_LIMIT, Copy, Stamp, forget
+from loaderd.worker.files import DESCRIPTOR_LIMIT, Copy, Stamp
 from loaderd.worker.latency import Latency
-from loaderd.worker.residency import Residency, Visits, is_passing
+from loaderd.worker.residency import Evictor, Residency, is_passing
 
 SECTOR_BYTES = (512, 4096)  # O_DIRECT reads whole sectors, and only a refusal tells their size
 COPIES_LIMIT, COPIES_BYTES = 512, 64 * 2**20  # for one batch
@@ -24,14 +24,12 @@ COPIES_LIMIT, COPIES_BYTES = 512, 64 * 2**20  # for one batch
 class Routes:
     def __init__(self, table: FileTable, residency: Residency | None, fetcher: Fetcher | None) -> None:
         """Without the last two, the reader does everything itself, through the page cache."""
-        self._table, self._residency, self._fetcher = table, residency, fetcher
+        self._table, self._fetcher = table, fetcher
         self._sectors = list(SECTOR_BYTES)  # none once the file system has refused them all
-        self._visits = Visits()
+        self.passing_share = partial(_passing_share, table, residency)
+        self.evictor = Evictor(self.passing_share)
         self.identify: Identify = lru_cache(DESCRIPTOR_LIMIT)(partial(_identify, table))
         self.latency, self.is_in_worker = Latency(), fetcher is not None
-
-    def passing_share(self) -> float:
-        return 1 - self._residency.share(self._table) if self._residency else 0.0
 
     def passing(self, files: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """A mask of those that should stay out of the page cache."""
@@ -87,11 +85,6 @@ class Routes:
             if not self._finish(fetch, accept):
                 yield np.isin(np.arange(len(missing)), fetch.chosen)
 
-    def after_reading(self, fd: int, file: int, offset: int, size: int) -> None:
-        """For a range that came through the page cache, because it could not pass it."""
-        if (share := self.passing_share()) and is_passing(file, offset, share):
-            forget(fd, offset, size)
-
     def _finish(self, fetch: Fetch, accept: Callable[[Arrival], bool]) -> bool:
         try:
             return all(map(accept, fetch.arrivals()))
@@ -103,7 +96,7 @@ class Routes:
     def _direct(self, mask: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int) -> list[Fetch]:
         if not (self._fetcher and self._sectors and mask.any()):
             return []
-        start = partial(self._fetcher.engines.start_direct, self.identify, self._visits)
+        start = partial(self._fetcher.engines.start_direct, self.identify, self.evictor)
         return [self._fetcher.fetch(start, np.flatnonzero(mask), files, offsets, size, self._sectors[0])]
 
     def _threaded(
@@ -111,8 +104,12 @@ class Routes:
     ) -> list[Fetch]:
         if not (self._fetcher and mask.any()):
             return []
-        start = partial(self._fetcher.engines.start_threaded, self.identify, stays_cached=stays_cached)
+        start = partial(self._fetcher.engines.start_threaded, self.identify, None if stays_cached else self.evictor)
         return [self._fetcher.fetch(start, np.flatnonzero(mask), files, offsets, size)]
+
+
+def _passing_share(table: FileTable, residency: Residency | None) -> float:
+    return 1 - residency.share(table) if residency else 0.0
 
 
 def _identify(table: FileTable, file: int) -> tuple[str, Stamp]:

@@ -169,13 +169,13 @@ class ValueReader:
             elif value is None and offset is not None:
                 value = _lazy(lambda region: Extent.of(layout, offset, region).read(source.fd), layout)
             finished = self._finish(Cut(value, self._steps, (), draw), may_lend=False)
-            self._routes.after_reading(source.fd, file, 0, source.status.st_size)
+            self._routes.evictor.after_reading(source.fd, file, 0, source.status.st_size)
             return finished
 
     def _read_extent(self, fd: int, file: int, layout: Layout, offset: int, region: Region) -> np.ndarray:
         array = (extent := Extent.of(layout, offset, region)).read(fd)
         if extent.is_contiguous:
-            self._routes.after_reading(fd, file, extent.offset, extent.span)
+            self._routes.evictor.after_reading(fd, file, extent.offset, extent.span)
         return array
 
     def _cut(self, value: Any, layout: int, sample: int, draw: int) -> Cut:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import loaderd as ld
 from declared.routes import fresh
-from loaderd.worker import aio, direct, fetching, waste, window
+from loaderd.worker import aio, direct, fetching, latency, waste, window
 from reading.watching import die_once, forked, spy
 from support import Served, numbered, numbers_in
 
@@ -110,6 +110,33 @@ def test_only_the_resident_part_stays_in_the_page_cache(tmp_path, monkeypatch, s
         for _ in range(2):
             assert sorted(numbers_in(loader)) == list(range(3072))
     assert 20 * MIB <= cached_bytes(paths) <= 44 * MIB
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_threads_clear_out_the_pages_that_another_program_left(tmp_path, monkeypatch, shuffle):
+    monkeypatch.setenv("LOADERD_RESIDENT", "32MiB")
+    monkeypatch.setattr(latency, "_is_slow", lambda _: True)
+    monkeypatch.setattr(latency, "THREADED_BATCHES", 10**6)
+    data, paths = numbered(tmp_path, 3072, 8192), [tmp_path / "x_0.npy", tmp_path / "x_1.npy"]
+    evict(paths)
+    for path in paths:
+        path.read_bytes()  # the kernel may cache it in pieces far larger than a row, and only drops whole ones
+    with forked(data, 64, shuffle) as loader:
+        for _ in range(2):
+            assert sorted(numbers_in(loader)) == list(range(3072))
+    assert 20 * MIB <= cached_bytes(paths) <= 44 * MIB
+
+
+def test_a_block_that_reaches_into_the_resident_part_does_not_evict_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOADERD_RESIDENT", "32MiB")
+    cleared = spy(monkeypatch, tmp_path, os, "posix_fadvise", lambda _, *range_and_advice: range_and_advice)
+    values = np.repeat(np.arange(10_000), 2500).reshape(-1, 2500).astype("float32")
+    np.save(tmp_path / "x.npy", values)
+    evict([tmp_path / "x.npy"])
+    with forked(ld.dataset(x=ld.npy("x.npy").rows(), root=tmp_path), 64, "blocks", output="x") as loader:
+        assert sorted(row[0] for batch in loader for row in batch.copy()) == list(range(10_000))
+    stripes = {line for line in cleared.read() if line.endswith(f", {4 * MIB}, {os.POSIX_FADV_DONTNEED})")}
+    assert 14 <= len(stripes) <= 17  # of 24, with room for 8
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])

@@ -149,7 +149,7 @@ class Ranges(DirectReader):
                 if preadv(fd, (out[place:end],), offset) != end - place:
                     read_exactly(fd, out[place:end], offset)
                 if forgets:
-                    self._routes.after_reading(fd, file, offset, end - place)
+                    self._routes.evictor.after_reading(fd, file, offset, end - place)
             check_unchanged(fd, path, stamp)
 
     def _checked(self, file: int) -> int:

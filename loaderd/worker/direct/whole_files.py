@@ -86,7 +86,7 @@ class WholeFiles(DirectReader):
                 try:
                     count = os.preadv(fd, (header, out[place : place + size]), 0)
                     if forgets:
-                        self._routes.after_reading(fd, file, 0, count)
+                        self._routes.evictor.after_reading(fd, file, 0, count)
                 finally:
                     os.close(fd)
                 if count != len(expected) + size or header != expected:
