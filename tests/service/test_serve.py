@@ -291,11 +291,14 @@ def test_status_shows_whether_a_job_waits(idle, tmp_path):
     def job():
         return json.loads(run("status", "--json", env={"LOADERD_ADDRESS": idle.address}).output)["jobs"][0]
 
+    def is_resting(status):
+        return any(status["history"]) and (status["ring_fill"], status["wait_fraction"]) == (1, 0)
+
     with ld.Loader(numbered(tmp_path, 4000, 2**10), 64, address=idle.address, **NUMPY) as loader:
         list(islice(batches := iter(loader), 2))
-        resting = wait_until(lambda: (now := job())["ring_fill"] == 1 and now["history"] and now)
-        assert (resting["bottleneck"], resting["wait_fraction"]) == ("consumer", 0)
-        assert resting["samples"] > 128 and max(resting["history"]) > 0
+        # These figures are sampled once a second, and a sample may fall before the first batch or amid the filling.
+        resting = wait_until(lambda: is_resting(now := job()) and now)
+        assert resting["bottleneck"] == "consumer" and resting["samples"] > 128
         assert f"pid {os.getpid()}" in resting["label"]
 
         def has_waited():
