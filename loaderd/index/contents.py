@@ -10,7 +10,7 @@ import numpy as np
 
 from loaderd.index.cache import ScanCache
 from loaderd.index.entries import TABLE_ROW, Entries
-from loaderd.index.model import NONE, Texts
+from loaderd.index.model import NONE, Texts, layout_from_text
 from loaderd.index.patterns import Pattern
 from loaderd.index.scan import HELD_FIELD_BYTES, Item, Scan, ScanRequest, scan_files
 from loaderd.index.sought import Context, Sought
@@ -53,7 +53,7 @@ def look_inside(found: Entries, sought: Sought, context: Context, *, may_be_empt
         found,
         stamps=np.array([scan.stamp for scan in scans], np.int64),
         keys=Texts.of(values.keys),
-        layouts=list(values.layouts),
+        layouts={text: layout_from_text(text) for text in values.layouts},
         held=np.frombuffer(values.held, np.uint8),
         codes=codes,
         file=np.asarray(values.file),

@@ -138,6 +138,8 @@ def measure(layout: Layout, steps: Steps) -> Measure:
         cut = Cut([_Unknown()] * layout.shape[0] if layout.shape else _Unknown(), steps, (), 0)
         return Measure(tuple(cut.counts), tuple(cut.lengths), cut.is_long_enough, Layout(None), None)
     dtype = layout.dtype
+    if not steps and layout.strides is None:  # the usual case, which ragged data meets once a file
+        return Measure((), (), True, Layout(dtype, layout.shape), (0, 0))
 
     def blank(region: Region) -> np.ndarray:
         return np.broadcast_to(np.zeros((), dtype), Extent.of(layout, 0, region).shape)

@@ -57,7 +57,8 @@ def unit_counts(layout: Layout) -> tuple[int, ...]:
 
 def marks_bytes(layout: Layout) -> int:
     """A value's place begins with a mark for each of its units."""
-    return _aligned(math.prod(unit_counts(layout)) * MARK_BYTES)
+    is_one_unit = not layout.chunks and layout.nbytes <= LARGEST_UNIT_BYTES
+    return _aligned(MARK_BYTES * (1 if is_one_unit else math.prod(unit_counts(layout))))
 
 
 def _sizes(table: FileTable) -> np.ndarray:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loaderd.formats.source import Layout
 from loaderd.index.model import NONE, Texts, key_from_text
 from loaderd.protocol.declaration import FileField
 from loaderd.protocol.errors import DataError
@@ -62,7 +63,7 @@ class Entries:
     files: Texts
     stamps: np.ndarray
     keys: Texts
-    layouts: list[str]
+    layouts: dict[str, Layout]  # by their texts; ragged data has one for each file, too many to parse again
     held: np.ndarray
     # For each entry, as in FileTable.
     codes: dict[str, np.ndarray]

@@ -46,7 +46,7 @@ def find_files(sought: Sought, context: Context) -> Entries:
         files=Texts.of(distinct).under(context.root),
         stamps=np.zeros((0, 2), np.int64),
         keys=Texts.of([""]),
-        layouts=[],
+        layouts={},
         held=np.zeros(0, np.uint8),
         codes=codes,
         file=files,

@@ -11,7 +11,7 @@ from loaderd.formats import source_type
 from loaderd.index.contents import look_inside
 from loaderd.index.entries import LIST_ROW, STARS, Entries
 from loaderd.index.finding import find_files
-from loaderd.index.model import NONE, key_from_text, layout_from_text
+from loaderd.index.model import NONE, key_from_text
 from loaderd.index.sought import Context, Sought, names_in
 from loaderd.protocol.declaration import FileField, Key, Pick, Rows
 
@@ -34,7 +34,7 @@ def _match(name: str, spec: FileField, context: Context) -> Entries:
         entries = look_inside(entries, sought, context, may_be_empty=False)
     entries = _with_stars_as_placeholders(entries, sought, context)
     while True:
-        containers = [layout for layout in map(layout_from_text, entries.layouts) if layout.dtype is None]
+        containers = [layout for layout in entries.layouts.values() if layout.dtype is None]
         first = next(iter(entries.spec.operations), None)
         if containers and isinstance(first, Pick) and isinstance(first.index, str | int):
             entries = _members(entries, str(first.index), context)
@@ -63,7 +63,7 @@ def _list_items(lists: Entries, name: str | None, context: Context) -> Entries:
     number_of = {place: number for number, place in enumerate(places)}
     owners = [number_of.get((file, key[:-1]), NONE) for file, key in _places(items)]
     # Only an empty list may have no items. An array among lists has rows, but no key reaches them.
-    is_empty = np.array([*(layout_from_text(text).shape[:1] == (0,) for text in lists.layouts), True])
+    is_empty = np.array([*(layout.shape[:1] == (0,) for layout in lists.layouts.values()), True])
     is_lost = ~is_empty[lists.layout] & ~np.isin([number_of[place] for place in places], owners)
     if is_lost.any() and NONE not in items.file:
         cause = "its rows do not fit the field's other values, which are lists"

@@ -9,7 +9,7 @@ import numpy as np
 
 from loaderd.index.cutting import CutError, Measure, measure, window_roles
 from loaderd.index.entries import TABLE_ROW, Entries
-from loaderd.index.model import NONE, Starts, layout_from_text
+from loaderd.index.model import NONE, Starts
 from loaderd.index.runs import expand
 from loaderd.index.sought import Context
 from loaderd.protocol.declaration import Pick, Rows
@@ -28,9 +28,9 @@ class Measured:
     def of(entries: Entries, starts: tuple[Starts | None, ...], context: Context) -> Measured:
         steps, measures = list(zip(entries.spec.operations, starts, strict=True)), []
         _check_rates(entries)
-        for number, layout in enumerate(entries.layouts):
+        for number, layout in enumerate(entries.layouts.values()):
             try:
-                measures.append(measure(layout_from_text(layout), steps))
+                measures.append(measure(layout, steps))
             except CutError as error:
                 raise entries.error(_first_with(entries, number), str(error), "Check the field's operations") from None
         measured = Measured(entries, starts, measures)
@@ -99,7 +99,7 @@ def _listed_rows(entries: Entries, counts: np.ndarray, name: str, context: Conte
 
 
 def _check_rates(entries: Entries) -> None:
-    rates = [layout_from_text(layout).rate for layout in entries.layouts]
+    rates = [layout.rate for layout in entries.layouts.values()]
     for number, rate in enumerate(rates):
         if rate != rates[0]:
             raise entries.error(

@@ -61,11 +61,11 @@ def index_part(part: Part, table: Table, executor: Executor, warn: Callable[[str
 def _file_table(field: Measured, repeat: np.ndarray) -> FileTable:
     entries = field.entries
     layouts = {text: number for number, text in enumerate(entries.layouts)}
-    runs = [
-        (layouts.setdefault(layout_to_text(m.sample), len(layouts)), *m.run) if m.run else (NONE, 0, 0)
-        for m in field.measures
-    ]
-    form, start, step = np.array([*runs, (NONE, 0, 0)], np.int64)[entries.layout].T
+    forms = np.full(len(field.measures) + 1, NONE)
+    for number in np.unique(entries.layout[(entries.offset != NONE) & (entries.layout != NONE)]).tolist():
+        if (measured := field.measures[number]).run:
+            forms[number] = layouts.setdefault(layout_to_text(measured.sample), len(layouts))
+    start, step = np.array([*(m.run or (0, 0) for m in field.measures), (0, 0)], np.int64)[entries.layout].T
     return FileTable(
         entries.spec,
         field.starts,
@@ -82,7 +82,7 @@ def _file_table(field: Measured, repeat: np.ndarray) -> FileTable:
         is_held=entries.is_held,
         first=narrowed(entries.first),
         repeat=narrowed(np.maximum(repeat, 1)),
-        form=narrowed(np.where(entries.offset == NONE, NONE, form)),
+        form=narrowed(np.where(entries.offset == NONE, NONE, forms[entries.layout])),
         start=narrowed(entries.offset + start),
         step=narrowed(step),
     )

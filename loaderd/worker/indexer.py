@@ -32,9 +32,11 @@ SCANNERS_LIMIT = 16
 WAITING_SCANNERS_LIMIT = 64  # where they mostly wait, as for a network file system
 SCANNER_BYTES = 8 * 2**20  # what a fork costs before it opens a file
 CHUNK_LIMIT = 256  # files for one call to a scanner
+OBJECTS_PER_COLLECTION = 10_000  # nearly all of them stay alive, so frequent collections find nothing
 
 
 def resolve(channel: Channel, declaration_fd: int, *, careful: bool) -> None:
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
     try:
         declaration = read_parcel(map_file(declaration_fd))
         _refuse_trust(declaration)
