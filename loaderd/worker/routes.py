@@ -26,6 +26,7 @@ class Routes:
         """Without the last two, the reader does everything itself, through the page cache."""
         self._table, self._fetcher = table, fetcher
         self._sectors = list(SECTOR_BYTES)  # none once the file system has refused them all
+        self._accepted: set[int] = set()  # those with which a read has worked
         self.passing_share = partial(_passing_share, table, residency)
         self.evictor = Evictor(self.passing_share)
         self.identify: Identify = lru_cache(DESCRIPTOR_LIMIT)(partial(_identify, table))
@@ -87,11 +88,19 @@ class Routes:
 
     def _finish(self, fetch: Fetch, accept: Callable[[Arrival], bool]) -> bool:
         try:
-            return all(map(accept, fetch.arrivals()))
+            is_whole = all(map(accept, fetch.arrivals()))
         except FAILURES as error:
-            if isinstance(error, OSError) and error.errno != errno.ENODATA and fetch.alignment in self._sectors:
+            if fetch.alignment in self._sectors and self._is_refusal(error, fetch.alignment):
                 self._sectors.remove(fetch.alignment)
             return False
+        self._accepted.add(fetch.alignment)
+        return is_whole
+
+    def _is_refusal(self, error: Exception, sector: int) -> bool:
+        """Sandboxes refuse with any code, but from the start. A later error is the disk's, and may pass."""
+        if not isinstance(error, OSError) or error.errno == errno.ENODATA:
+            return False
+        return error.errno == errno.EINVAL or sector not in self._accepted
 
     def _direct(self, mask: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int) -> list[Fetch]:
         if not (self._fetcher and self._sectors and mask.any()):

@@ -154,6 +154,21 @@ def test_it_works_where_direct_reads_are_refused(tmp_path, monkeypatch, nothing_
     assert 0 < len(refusals.read()) <= 16  # for each worker and sector size, those that were under way
 
 
+def test_passing_disk_errors_do_not_end_direct_reads(tmp_path, monkeypatch, nothing_fits):
+    def wait(queue, submission):
+        real(queue, submission)
+        if 5 <= len(waits.read()) < 25:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    real = aio.ReadQueue.wait
+    monkeypatch.setattr(aio.ReadQueue, "wait", wait)
+    monkeypatch.setattr(latency, "SLOW_CALL_S", 1000)  # or a busy disk could hand the reads to threads
+    waits = spy(monkeypatch, tmp_path, aio.ReadQueue, "wait")
+    with forked(numbered(tmp_path, 4000, 1024), 20, True, num_workers=1) as loader:
+        assert sorted(numbers_in(loader)) == list(range(4000))
+    assert len(waits.read()) >= 200
+
+
 def test_reads_that_nobody_waits_for_free_their_buffers(tmp_path):
     def start():
         submission = aio.Submission(np.frombuffer(mmap.mmap(-1, 4096), np.uint8))
