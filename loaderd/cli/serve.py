@@ -42,6 +42,12 @@ def _read_config(context: click.Context, _: click.Parameter, file: BinaryIO | No
     context.default_map = defaults
 
 
+def _seconds(text: str) -> float:
+    if not (seconds := float(text)) >= 0:  # click's own range lets NaN through
+        raise ValueError(f"{text} is not 0 or more seconds")
+    return seconds
+
+
 def _group_number(name: str) -> int:
     try:
         return int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
@@ -84,7 +90,8 @@ def _group_number(name: str) -> int:
 @click.option("--max-jobs", type=click.IntRange(1), default=DEFAULT_MAX_JOBS, help="Loaders at a time.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0),
+    type=_seconds,
+    metavar="SECONDS",
     default=DEFAULT_TIMEOUT_S,
     help="Seconds after which a worker that is still on one batch is replaced; 0 for never.",
 )

@@ -106,6 +106,8 @@ def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
         ("workers = ", "not TOML"),
         ("workers = 2.5", "--workers"),
         ("workers = 0", "--workers"),
+        ("timeout = -1", "0 or more seconds"),
+        ("timeout = nan", "0 or more seconds"),
         ("memory = 'lots'", "2GB"),
         ("cache = 8", "8 bytes, which can hardly be meant"),
         ("group = 'no such group'", "no group"),
