@@ -61,6 +61,10 @@ class Request(NamedTuple):
     fatal: tuple[int, ...] = ()  # positions that killed workers, and are skipped
 
     @property
+    def is_in_blocks(self) -> bool:
+        return self.order.block_length > 1 and self.indices is None
+
+    @property
     def positions(self) -> range:
         return range(self.start, self.stop, self.step)
 

@@ -23,7 +23,7 @@ from loaderd.worker.field import Field, open_fields
 from loaderd.worker.means import Means
 from loaderd.worker.sinks import Sink, Stacked
 from loaderd.worker.values import Copies, Pick
-from loaderd.worker.waste import waste_warning
+from loaderd.worker.waste import blocks_warning, shuffle_warning
 from loaderd.worker.window import open_windows
 
 
@@ -148,14 +148,17 @@ class DatasetReader:
         ]
         return places[0] if isinstance(named, Field) else f"sample {index}" + f" ({', '.join(places)})" * bool(places)
 
-    def waste_warnings(self, located: Located) -> list[tuple[str, str]]:
+    def waste_warnings(self, located: Located, request: Request) -> Iterator[tuple[str, str]]:
         """For the fields whose layout makes scattered samples like these cost many times their size."""
         share, count = located.shares[0], self._index.summary.count
-        return [
-            (f"waste {name}", text)
-            for name, own in self._file_fields(share.fields)
-            if (text := waste_warning(name, own, located.picks(share, own, slice(1))[1][0], count))
-        ]
+        for name, own in self._file_fields(share.fields):
+            pick = located.picks(share, own, slice(1))[1][0]
+            if request.is_in_blocks:
+                text = blocks_warning(name, own, pick, count, partial(self._has_window, name, request.step))
+            else:
+                text = shuffle_warning(name, own, pick, count)
+            if text:
+                yield f"waste {name}", text
 
     def used_library(self) -> bool:
         """Whether anything was decoded since the last call."""
@@ -167,6 +170,9 @@ class DatasetReader:
 
     def _file_fields(self, fields: dict[str, Field | Column]) -> Iterator[tuple[str, Field]]:
         return ((name, own) for name in self.names if isinstance(own := fields[name], Field))
+
+    def _has_window(self, name: str, step: int, passing_share: float) -> bool:
+        return name in self._windows and self._windows[name].places_needed(step, passing_share) > 0
 
     def _window_places(self, name: str, located: Located, step: int) -> int:
         window, fields = self._windows[name], [share.fields[name] for share in located.shares]

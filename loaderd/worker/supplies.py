@@ -75,12 +75,12 @@ class Declared(Supply):
         (meter := Meter()).resume()
         indices = self._checked(self._positions.indices(request))
         located = self._reader.locate(indices, request.order.seed, request.epoch)
-        if read_ahead and request.order.block_length > 1 and request.indices is None:
+        if read_ahead and request.is_in_blocks:
             self._reader.advise_blocks(located, self._positions.new_blocks(request, indices), request)
         elif read_ahead:
             self._reader.advise(located)
-            if request.order.shuffle and not self._has_judged_layout:
-                self._has_judged_layout, meter.warnings = True, self._reader.waste_warnings(located)
+        if read_ahead and request.order.shuffle and not self._has_judged_layout:
+            self._has_judged_layout, meter.warnings = True, list(self._reader.waste_warnings(located, request))
         meter.charge_reading(decoded=False)
         return Plan(request, indices.tolist(), located, meter)
 
