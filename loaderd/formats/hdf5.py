@@ -103,6 +103,9 @@ class Hdf5Source(Source):
             return ()
         return chunk_ranges(self.status, key, dataset, region[: len(dataset.shape)], is_filtered=bool(filters))
 
+    def is_packed(self, key: Key) -> bool:
+        return self._attribute is not None or bool(self._opened(key).filters)
+
     def close(self) -> None:
         self._datasets.clear()
         self._recent.clear()

@@ -17,10 +17,9 @@ import numpy as np
 from h5py import h5z
 
 from loaderd.formats.ranges import GAP_BYTES
-from loaderd.formats.source import Region, Source
+from loaderd.formats.source import RECENT_BYTES, Region, Source
 from loaderd.protocol.declaration import Key
 
-RECENT_BYTES = 8 * 2**20  # of a file's decoded chunks that are kept for their other rows
 RECENT_LIMIT = 128 * 2**20  # where one row lies in many chunks, as h5py cuts them by default, up to this much
 ENTRY_BYTES = 512  # what keeping a chunk takes besides its data
 

@@ -21,6 +21,7 @@ Region = tuple[slice, ...]
 
 # No single value is decoded, inflated or unpickled beyond this size: a few bytes of header can claim terabytes.
 DECODED_LIMIT = 8 * 2**30
+RECENT_BYTES = 8 * 2**20  # of a file's decoded chunks that are kept for their other rows
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,10 @@ class Source(ABC):
     def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
         """The offset and size of each stretch of the file that `read` would need, as far as they are known."""
         return ()
+
+    def is_packed(self, key: Key) -> bool:
+        """Whether `read` must decode a whole chunk, or else the whole value, to get any of it."""
+        return True
 
     def deciding_header(self) -> bytes:
         """The file's first bytes, if any file that begins with them holds the same layout right after them."""

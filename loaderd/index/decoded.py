@@ -57,7 +57,7 @@ def unit_counts(layout: Layout) -> tuple[int, ...]:
 
 def marks_bytes(layout: Layout) -> int:
     """A value's place begins with a mark for each of its units."""
-    is_one_unit = not layout.chunks and layout.nbytes <= LARGEST_UNIT_BYTES
+    is_one_unit = not layout.chunks and layout.nbytes <= LARGEST_UNIT_BYTES  # as `unit_shape` finds, but slowly
     return _aligned(MARK_BYTES * (1 if is_one_unit else math.prod(unit_counts(layout))))
 
 

@@ -62,9 +62,10 @@ def _file_table(field: Measured, repeat: np.ndarray) -> FileTable:
     entries = field.entries
     layouts = {text: number for number, text in enumerate(entries.layouts)}
     forms = np.full(len(field.measures) + 1, NONE)
-    for number in np.unique(entries.layout[(entries.offset != NONE) & (entries.layout != NONE)]).tolist():
-        if (measured := field.measures[number]).run:
-            forms[number] = layouts.setdefault(layout_to_text(measured.sample), len(layouts))
+    is_plain = (entries.offset != NONE) & (entries.layout != NONE)  # what must be decoded has no use for a form
+    for number in np.unique(entries.layout[is_plain]).tolist():
+        if field.measures[number].run:
+            forms[number] = layouts.setdefault(layout_to_text(field.measures[number].sample), len(layouts))
     start, step = np.array([*(m.run or (0, 0) for m in field.measures), (0, 0)], np.int64)[entries.layout].T
     return FileTable(
         entries.spec,

@@ -90,6 +90,12 @@ class Decoder:
                 for offset, size in source.stored_ranges(self.key(group), region):
                     ask_ahead(source.fd, offset, size)
 
+    def is_packed(self, group: int) -> bool:
+        path, stamp = self._identify(self._table.file.item(group))
+        with suppress(DataError), reading(self._table.spec.format, path):  # reading will report it
+            return self._files.source(self._table.spec, path, stamp).is_packed(self.key(group))
+        return False
+
     def key(self, group: int) -> Key:
         return key_from_text(self._table.keys[self._table.key.item(group)])
 

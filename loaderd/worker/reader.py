@@ -23,7 +23,7 @@ from loaderd.worker.field import Field, open_fields
 from loaderd.worker.means import Means
 from loaderd.worker.sinks import Sink, Stacked
 from loaderd.worker.values import Copies, Pick
-from loaderd.worker.waste import blocks_warning, shuffle_warning
+from loaderd.worker.waste import waste_warning
 from loaderd.worker.window import open_windows
 
 
@@ -110,7 +110,9 @@ class DatasetReader:
         """`advise` in block order."""
         located.samples_left = request.order.size - request.start
         for name in self._windows.keys() & {*self.names}:
-            if places := self._window_places(name, located, request.step):
+            fields = (share.fields[name] for share in located.shares)
+            passing = max(own.direct.passing_share() if isinstance(own, Field) else 0 for own in fields)
+            if places := self._window_places(name, located, request.step, passing):
                 located.window_places[name] = places
         pieces = self._index.part_runs.take(self._index.selection.take(new_blocks)) if new_blocks.count else new_blocks
         parts, starts = self._index.part_runs.locate(pieces.starts)
@@ -152,12 +154,8 @@ class DatasetReader:
         """For the fields whose layout makes scattered samples like these cost many times their size."""
         share, count = located.shares[0], self._index.summary.count
         for name, own in self._file_fields(share.fields):
-            pick = located.picks(share, own, slice(1))[1][0]
-            if request.is_in_blocks:
-                text = blocks_warning(name, own, pick, count, partial(self._has_window, name, request.step))
-            else:
-                text = shuffle_warning(name, own, pick, count)
-            if text:
+            sharers = partial(self._window_sharers, name, located, request.step) if request.is_in_blocks else None
+            if text := waste_warning(name, own, located.picks(share, own, slice(1))[1][0], count, sharers):
                 yield f"waste {name}", text
 
     def used_library(self) -> bool:
@@ -171,14 +169,15 @@ class DatasetReader:
     def _file_fields(self, fields: dict[str, Field | Column]) -> Iterator[tuple[str, Field]]:
         return ((name, own) for name in self.names if isinstance(own := fields[name], Field))
 
-    def _has_window(self, name: str, step: int, passing_share: float) -> bool:
-        return name in self._windows and self._windows[name].places_needed(step, passing_share) > 0
+    def _window_places(self, name: str, located: Located, step: int, passing_share: float) -> int:
+        """0 if these samples cannot go through a window."""
+        if not passing_share or (window := self._windows.get(name)) is None:
+            return 0
+        is_usable = all(_stored(share, name) == window.layout for share in located.shares)
+        return window.places_needed(step, passing_share) if is_usable else 0
 
-    def _window_places(self, name: str, located: Located, step: int) -> int:
-        window, fields = self._windows[name], [share.fields[name] for share in located.shares]
-        passing = max(own.direct.passing_share() if isinstance(own, Field) else 0 for own in fields)
-        is_usable = passing and all(_stored(share, name) == window.layout for share in located.shares)
-        return window.places_needed(step, passing) if is_usable else 0
+    def _window_sharers(self, name: str, located: Located, step: int, passing_share: float) -> int:
+        return self._index.summary.block_length if self._window_places(name, located, step, passing_share) else 1
 
     def _read_stacked(self, name: str, form: _Form, located: Located, sink: Sink) -> Stacked | None:
         stored_dtype, dtype, shape = form

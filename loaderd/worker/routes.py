@@ -26,7 +26,7 @@ class Routes:
         """Without the last two, the reader does everything itself, through the page cache."""
         self._table, self._fetcher = table, fetcher
         self._sectors = list(SECTOR_BYTES)  # none once the file system has refused them all
-        self._accepted: set[int] = set()  # those with which a read has worked
+        self._accepted: set[int] = set()  # the alignments with which a read has worked
         self.passing_share = partial(_passing_share, table, residency)
         self.evictor = Evictor(self.passing_share)
         self.identify: Identify = lru_cache(DESCRIPTOR_LIMIT)(partial(_identify, table))

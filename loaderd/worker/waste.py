@@ -7,16 +7,20 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from loaderd.formats.ranges import Extent
-from loaderd.formats.source import Layout, Region
-from loaderd.index.model import NONE, layout_from_text
+from loaderd.formats.source import RECENT_BYTES, Layout, Region
+from loaderd.index.model import NONE, FileTable, layout_from_text
 from loaderd.protocol.declaration import Rows
 from loaderd.protocol.machine import format_bytes
 from loaderd.worker.field import Field
+from loaderd.worker.files import RETAINED_BYTES, SOURCE_LIMIT
 from loaderd.worker.routes import SECTOR_BYTES
 from loaderd.worker.values import Pick
 
 FACTOR_MATTERS = 4
 EPOCH_BYTES_MATTER = 256 * 2**20
+
+# How many samples one decoding serves, if this share of them is in no cache.
+Sharers = Callable[[float], int]
 
 
 class _Cost(NamedTuple):
@@ -28,54 +32,59 @@ class _Cost(NamedTuple):
     is_decoded: bool
 
 
-def shuffle_warning(name: str, field: Field, pick: Pick, count: int) -> str | None:
-    """Judged by one of the dataset's `count` samples."""
-    if (cost := _wasteful_cost(field, pick, count)) is None:
+def waste_warning(name: str, field: Field, pick: Pick, count: int, sharers: Sharers | None) -> str | None:
+    """Judged by one of the dataset's `count` samples. `sharers` is given in block order."""
+    cost = _cost(field, pick)
+    if cost is None or (sharers and not cost.is_decoded):  # the page cache can stand in for a window
         return None
-    fix = (
-        "give cache= (and a shared daemon's --cache) room for all of it, or store a sample in each chunk"
-        if cost.is_decoded
-        else "or store each sample's bytes together"
-    )
-    return (
-        f"an exact shuffle of the field '{name}' {_describe(cost, field, pick)}. "
-        f"Pass shuffle='blocks', {fix}. Block order and the cache need num_workers above 0."
-    )
-
-
-def blocks_warning(name: str, field: Field, pick: Pick, count: int, has_window: Callable[[float], bool]) -> str | None:
-    """`has_window` says whether there is room for that share of the blocks. Plain bytes have the page cache."""
-    if (cost := _wasteful_cost(field, pick, count)) is None or not cost.is_decoded or has_window(cost.share):
+    spent = cost.share * cost.spent / (sharers(cost.share) if sharers else 1)
+    if spent < FACTOR_MATTERS * cost.used or spent * count < EPOCH_BYTES_MATTER:
         return None
+    if cost.is_decoded and _is_decoded_once(field, pick[0]):
+        return None
+    order, verb = "block order" if sharers else "an exact shuffle", "decodes" if cost.is_decoded else "reads"
     return (
-        f"nothing holds the blocks that are being mixed, so the field '{name}' {_describe(cost, field, pick)}. "
-        "Use num_workers above 0, and free memory for the block window (on a shared daemon, raise its --memory)."
+        f"{order} of the field '{name}' {verb} {spent / cost.used:,.0f} times the bytes that it uses: a sample of "
+        f"{format_bytes(cost.used)} in {field.single.path(pick[0])} costs {format_bytes(cost.spent)}. "
+        f"{_remedy(cost, in_blocks=sharers is not None)}. Block order and the cache need num_workers above 0."
     )
 
 
-def _wasteful_cost(field: Field, pick: Pick, count: int) -> _Cost | None:
+def _remedy(cost: _Cost, *, in_blocks: bool) -> str:
+    if not cost.is_decoded:
+        return "Pass shuffle='blocks', or store each sample's bytes together"
+    room = "cache= (and a shared daemon's --cache) room for all of it, or store a sample in each chunk"
+    if in_blocks:
+        return f"Give {room}. Whole rows can do with memory for the block window instead (a shared daemon's --memory)"
+    return f"Pass shuffle='blocks', give {room}"
+
+
+def _cost(field: Field, pick: Pick) -> _Cost | None:
     table, group = field.table, pick[0]
     used = layout_from_text(table.example).nbytes
     if table.layout[group] == NONE or table.is_held[group] or not used:
         return None
-    layout, regions = layout_from_text(table.layouts[table.layout.item(group)]), field.single.regions(pick)
-    if is_decoded := table.offset.item(group) == NONE:
-        has_rows = any(isinstance(step, Rows) for step in table.spec.operations)
-        spent = sum(_chunk_bytes(layout, region) for region in regions) if layout.chunks or has_rows else 0
-        share = 1 - field.decoder.kept_share()
-    else:
+    layout, regions = _layout(table, group), field.single.regions(pick)
+    if table.offset[group] != NONE:
         pieces = (piece for region in regions for _, piece in Extent.of(layout, 0, region).pieces())
-        spent, share = sum(piece.span + SECTOR_BYTES[0] for piece in pieces), field.routes.passing_share()
-    matters = share * spent >= FACTOR_MATTERS * used and share * spent * count >= EPOCH_BYTES_MATTER
-    return _Cost(used, spent, share, is_decoded) if matters else None
+        return _Cost(used, sum(piece.span + SECTOR_BYTES[0] for piece in pieces), field.routes.passing_share(), False)
+    has_rows = any(isinstance(step, Rows) for step in table.spec.operations)
+    spent = sum(_chunk_bytes(layout, region) for region in regions) if layout.chunks or has_rows else 0
+    return _Cost(used, spent, 1 - field.decoder.kept_share(), True)
 
 
-def _describe(cost: _Cost, field: Field, pick: Pick) -> str:
-    verb, factor = "decodes" if cost.is_decoded else "reads", cost.share * cost.spent / cost.used
-    return (
-        f"{verb} {factor:,.0f} times the bytes that it uses: "
-        f"a sample of {format_bytes(cost.used)} in {field.single.path(pick[0])} costs {format_bytes(cost.spent)}"
-    )
+def _is_decoded_once(field: Field, group: int) -> bool:
+    """Open files keep some of what they have decoded, and a row can be read alone from a chunk without filters."""
+    table, layout = field.table, _layout(field.table, group)
+    kept = RECENT_BYTES if layout.chunks else RETAINED_BYTES
+    if len(table.files) <= SOURCE_LIMIT and len(table.file) * layout.nbytes <= kept:
+        return True
+    has_whole_rows = layout.chunks is not None and layout.chunks[1:] == layout.shape[1:]
+    return has_whole_rows and not field.decoder.is_packed(group)
+
+
+def _layout(table: FileTable, group: int) -> Layout:
+    return layout_from_text(table.layouts[table.layout.item(group)])
 
 
 def _chunk_bytes(layout: Layout, region: Region) -> int:

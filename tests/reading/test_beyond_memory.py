@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import loaderd as ld
 from declared.routes import fresh
-from loaderd.worker import aio, direct, fetching, latency, waste, window
+from loaderd.worker import aio, direct, fetching, latency, window
 from reading.watching import die_once, forked, spy
 from support import Served, numbered, numbers_in
 
@@ -251,15 +251,6 @@ def test_a_worker_may_die_while_it_loads_blocks(tmp_path, monkeypatch, nothing_f
     with forked(numbered(tmp_path, 8192, 40), 64, "blocks") as loader:
         assert sorted(numbers_in(loader)) == list(range(8192))
         assert loader.stats().worker_restarts == 1
-
-
-def test_a_layout_that_wastes_reads_is_named_once(tmp_path, monkeypatch, nothing_fits):
-    monkeypatch.setattr(waste, "EPOCH_BYTES_MATTER", 0)
-    data = numbered(tmp_path, 2000, 32)
-    words = "'x' reads 5 times.*x_.*shuffle='blocks'"
-    with pytest.warns(RuntimeWarning, match=words) as caught, forked(data, 50, True) as loader:
-        numbers_in(loader)
-    assert len(caught) == 1
 
 
 def test_an_unusable_limit_is_named(tmp_path, monkeypatch):

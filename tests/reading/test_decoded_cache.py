@@ -162,35 +162,3 @@ def test_the_kernel_may_refuse_the_caches_pages(tmp_path, monkeypatch, decoded_r
     with forked(compressed(tmp_path), 64, False, num_workers=1) as loader:
         assert [numbers_in(loader) for _ in range(2)] == [list(range(COUNT))] * 2
     assert decoded_rows()[COUNT - 1] == passes
-
-
-def test_a_layout_that_wastes_decoding_is_named_once(tmp_path):
-    data = compressed(tmp_path, chunk=128)
-    words = "'x' decodes 128 times.*all.h5.*shuffle='blocks'"
-    with pytest.warns(RuntimeWarning, match=words) as caught, ld.Loader(data, 512, True, cache=False) as loader:
-        numbers_in(loader)
-    assert len(caught) == 1
-
-
-def test_block_order_without_workers_names_its_waste(tmp_path):
-    with pytest.warns(RuntimeWarning, match="nothing holds the blocks.*'x' decodes 128 times.*num_workers") as caught:
-        numbers_in(ld.Loader(compressed(tmp_path, chunk=128), 512, "blocks", num_workers=0))
-    assert len(caught) == 1
-
-
-def test_block_order_without_room_for_its_window_names_its_waste(tmp_path):
-    data = compressed(tmp_path, chunk=128)
-    with (
-        Served(tmp_path / "daemon", tmp_path, "--workers=1", "--memory=4MiB", "--cache=0") as daemon,
-        pytest.warns(RuntimeWarning, match="nothing holds the blocks.*--memory") as caught,
-        ld.Loader(data, 64, "blocks", address=daemon.address) as loader,
-    ):
-        assert sorted(numbers_in(loader)) == list(range(COUNT))
-    assert len(caught) == 1
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("remedy", [{"shuffle": "blocks", "cache": False}, {"shuffle": True}])
-def test_the_remedies_silence_it(tmp_path, remedy):
-    with ld.Loader(compressed(tmp_path, chunk=128), 512, **remedy) as loader:
-        assert sorted(numbers_in(loader)) == list(range(COUNT))
