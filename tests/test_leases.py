@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -174,3 +175,16 @@ def test_signals_during_close_leave_no_descriptor_behind(tmp_path, address):
     numbered(tmp_path, 8)
     counts = subprocess.check_output([sys.executable, "-c", CLOSE_UNDER_SIGNALS, tmp_path, address]).split()
     assert counts == counts[:1] * 20
+
+
+def test_dropping_a_batch_runs_no_code_that_could_swallow_ctrl_c(wide, address):
+    with ld.Loader(wide, 4, framework="numpy", output="x", address=address) as loader:
+        batch, called = next(iter(loader)), []
+        assert is_shared(batch)
+        lease = weakref.ref(batch.base.base if isinstance(batch.base, np.ndarray) else batch.base)
+        gc.disable()
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
+        del batch
+        sys.setprofile(None)
+        gc.enable()
+        assert lease() is None and not called

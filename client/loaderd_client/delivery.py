@@ -9,7 +9,6 @@ import numpy as np
 
 from loaderd.protocol.dtypes import TENSOR_ONLY
 from loaderd.protocol.job import Report
-from loaderd.protocol.memory import address_of
 from loaderd.protocol.parcel import array_at, parcel_size, read_parcel
 from loaderd_client.ring import Ring, Slot
 
@@ -27,22 +26,6 @@ class Delivery(Protocol):
         """Finishes such a batch."""
 
 
-class Lease:
-    """The NumPy base of every view into a lent slot. A finalizer on a view itself would fire while its slices live."""
-
-    def __init__(self, memory: np.ndarray, give_back: Callable[[], None]) -> None:
-        self._memory, self._give_back = memory, give_back
-        self.__array_interface__ = {
-            "data": (address_of(memory), False),
-            "shape": memory.shape,
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-    def __del__(self) -> None:
-        self._give_back()
-
-
 class NumpyDelivery:
     def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
         assert slot.memory is not None
@@ -51,8 +34,8 @@ class NumpyDelivery:
         def make(offset: int, dtype: str, shape: list[int], stays_numpy: bool) -> Any:
             stored = dtype if stays_numpy else self.stored_as(dtype)
             array = array_at(memory, offset, stored, shape)
-            if array.nbytes > COPY_BYTES and not lent and (give_back := ring.lend(slot, parcel_size(memory))):
-                lent.append(np.asarray(Lease(memory, give_back)))
+            if array.nbytes > COPY_BYTES and not lent and (lease := ring.lend(slot, parcel_size(memory))):
+                lent.append(np.asarray(lease))
             array = array_at(lent[0], offset, stored, shape) if array.nbytes > COPY_BYTES and lent else array.copy()
             return array if stays_numpy else self.convert(array, dtype)
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from loaderd.protocol.channel import closing_fd
 from loaderd.protocol.job import Request
-from loaderd.protocol.memory import map_file
+from loaderd.protocol.memory import address_of, map_file
 from loaderd.protocol.messages import SLOT_LIMIT, Buffer, Cancel, Cancelled, Failed, Fill, Filled, Message
 from loaderd_client.connection import Connection
 
@@ -65,6 +65,19 @@ class Slot:
         self.memory = self.fence = self.unpin = None
 
 
+class Lease:
+    """The NumPy base of every view into a lent slot. It has no finalizer, in which Python would drop a Ctrl-C."""
+
+    def __init__(self, memory: np.ndarray) -> None:
+        self._memory = memory
+        self.__array_interface__ = {
+            "data": (address_of(memory), False),
+            "shape": memory.shape,
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
 class Ring:
     _all: ClassVar[weakref.WeakSet[Ring]] = weakref.WeakSet()
 
@@ -76,8 +89,7 @@ class Ring:
         self._requested: deque[Slot] = deque()
         self._abandoned: set[Slot] = set()
         self._cooling: deque[Slot] = deque()
-        self._leased: set[Slot] = set()
-        self._returned: deque[Slot] = deque()  # the only part that other threads touch
+        self._leased: dict[Slot, weakref.ref[Lease]] = {}
         self._upcoming: Iterator[Step] = iter(())
         self._fit_to(batch_bytes)
         Ring._all.add(self)
@@ -111,14 +123,14 @@ class Ring:
         slot.upload = None
         (self._free if slot.fence is None else self._cooling).append(slot)
 
-    def lend(self, slot: Slot, used_bytes: int) -> Callable[[], None] | None:
-        """The function that gives the slot back, from any thread; or None if too many are lent already."""
+    def lend(self, slot: Slot, used_bytes: int) -> Lease | None:
+        """The slot is free again once the lease has died, in any thread. None if too many are lent already."""
+        assert slot.memory is not None
         if len(self._leased) >= self._lease_limit:
             return None
         self._note_use(slot, used_bytes)
-        self._leased.add(slot)
-        returned = self._returned
-        return lambda: returned.append(slot)
+        self._leased[slot] = weakref.ref(lease := Lease(slot.memory))
+        return lease
 
     def abandon(self) -> None:
         """Forget what was read ahead."""
@@ -147,8 +159,8 @@ class Ring:
             self._fit_to(used_bytes)
 
     def _request_more(self) -> None:
-        while self._returned:
-            self._leased.remove(slot := self._returned.popleft())
+        for slot in [slot for slot, lease in self._leased.items() if lease() is None]:
+            del self._leased[slot]
             self._free.append(slot)
         while self._cooling and (fence := self._cooling[0].fence) is not None:
             if len(self._cooling) > COOLING_LIMIT:
@@ -198,8 +210,8 @@ class Ring:
 def _spoil_leased_slots() -> None:
     """A forked child shares the views that existed, and would see them change once the parent has let go."""
     for ring in list(Ring._all):
-        for slot in ring._leased - set(ring._returned.copy()):
-            slot.is_spoilt = True
+        for slot, lease in ring._leased.copy().items():
+            slot.is_spoilt |= lease() is not None
 
 
 os.register_at_fork(before=_spoil_leased_slots)
