@@ -107,6 +107,8 @@ def test_all_that_a_manifest_names_is_on_the_disk_before_it(tmp_path, out, small
             published.append(False)
         replace(source, target)
 
+    monkeypatch.setattr("loaderd_client.exporting.folder.LEAST_REDO_S", 1000)  # so that only full shards are published
+    monkeypatch.setattr("loaderd_client.exporting.folder.MOST_REDO_S", 1000)
     monkeypatch.setattr(os, "fsync", watched_fsync)
     monkeypatch.setattr(os, "replace", watched_replace)
     ld.export(local(numbered(tmp_path, 10)), out, lambda batch: batch | {"x_length": batch["y"] % 3})

@@ -1,6 +1,7 @@
 """See and disturb what workers do. A Loader with a transform forks them from the test, patches included."""
 
 import os
+from contextlib import suppress
 
 import loaderd as ld
 
@@ -43,9 +44,10 @@ def die_once(monkeypatch, folder, owner, name, after):
 
     def dying(*arguments, **keywords):
         calls.append(None)
-        if len(calls) > after and not (folder / "died").exists():
-            (folder / "died").touch()
-            os.kill(os.getpid(), 9)
+        if len(calls) > after:
+            with suppress(FileExistsError):
+                (folder / "died").touch(exist_ok=False)
+                os.kill(os.getpid(), 9)
         return real(*arguments, **keywords)
 
     monkeypatch.setattr(owner, name, dying)

@@ -56,6 +56,12 @@ def strike(processes, number):
         process.send_signal(number)
 
 
+def settled_children(server, workers):
+    """An indexer outlives its answer by a moment, in which the daemon also continues stopped processes."""
+    wait_until(lambda: len(server.children()) == workers)
+    return server.children()
+
+
 def fork_server_of(parent):
     [server] = [child for child in parent.children() if "loaderd.daemon.private:main" not in child.cmdline()]
     return server
@@ -63,8 +69,8 @@ def fork_server_of(parent):
 
 @each_signal
 def test_workers_are_replaced(data, served, number):
-    workers = [psutil.Process(worker["pid"]) for worker in served.status()["workers"]]
     with ld.Loader(data, 8, address=served.address, **NUMPY) as loader:
+        workers = settled_children(fork_server_of(psutil.Process(served.process.pid)), 2)
         assert stream_around(loader, lambda: strike(workers, number)) == expected(data)
         assert loader.stats().worker_restarts >= 1
     wait_until(lambda: len(served.status()["workers"]) == 2)
@@ -79,7 +85,7 @@ def test_the_fork_server_and_its_workers(data, number, transform):
         def fault():
             own = set(psutil.Process().children()) - before - {private_daemon()}
             [server] = own if transform else private_daemon().children()
-            strike([*server.children(), server], number)
+            strike([*settled_children(server, 2), server], number)
 
         assert stream_around(loader, fault) == expected(data)
 
@@ -254,8 +260,10 @@ def test_nothing_outlives_the_trainer_even_while_a_child_of_it_lives(tmp_path, n
     """Its memory and sockets have no names, so they go with these processes."""
     numbered(tmp_path, 100, WIDE)
     with start_trainer(tmp_path, keywords, forks=True) as trainer:
-        helpers = [p for p in psutil.Process(trainer.pid).children(recursive=True) if p.pid != trainer.child]
-        [daemon] = [p for p in helpers if "loaderd.daemon.private:main" in p.cmdline()]
+        parent = psutil.Process(trainer.pid)
+        [daemon] = [p for p in parent.children() if "loaderd.daemon.private:main" in p.cmdline()]
+        settled_children(fork_server_of(daemon), 0 if "transform" in keywords else 2)
+        helpers = [p for p in parent.children(recursive=True) if p.pid != trainer.child]
         [name] = {socket.laddr for socket in daemon.net_connections("unix") if socket.laddr}
         assert name.startswith("@")
         assert not [path for p in helpers if is_alive(p) for path in open_files(p.pid) if path.startswith("/dev/shm")]

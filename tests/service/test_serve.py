@@ -8,7 +8,8 @@ import socket
 import stat
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
 from itertools import islice
 from pathlib import Path
@@ -186,9 +187,9 @@ def test_a_job_that_outgrows_the_budget_is_stopped_alone(idle, tmp_path):
 
 def test_jobs_share_an_index_until_the_data_changes(idle, tmp_path):
     def indexes():
-        pid = idle.process.pid
-        memfds = [fd for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.exists() and "memfd:" in str(fd.readlink())]
-        return len({fd.stat().st_ino for fd in memfds})
+        with suppress(FileNotFoundError):  # the daemon has just closed one
+            fds = Path(f"/proc/{idle.process.pid}/fd").iterdir()
+            return len({fd.stat().st_ino for fd in fds if "memfd:" in str(fd.readlink())})
 
     data = numbered(tmp_path, 50)
     with ExitStack() as stack:
@@ -217,8 +218,11 @@ def test_jobs_and_connections_are_limited(idle, tmp_path):
 
 
 def test_a_worker_that_hangs_is_replaced_after_the_timeout(tmp_path):
-    """The daemon is told here that every process runs, so a stopped worker looks like one stuck on a dead disk."""
-    program = with_patch("import loaderd.daemon.crew as crew; crew._state_of = lambda pid: 'D'")
+    """The daemon can here neither see nor continue a stopped worker, which is thus like one stuck on a dead disk."""
+    program = with_patch("""
+        from loaderd.daemon import crew, pool
+        crew._state_of, pool.Pool.wake = lambda pid: "D", lambda self: None
+    """)
     with Served(tmp_path, tmp_path, "--workers=1", "--timeout=1", program=program) as daemon:
         with ld.Loader(data := numbered(tmp_path, 20), 4, address=daemon.address, **NUMPY) as loader:
             os.kill(daemon.status()["workers"][0]["pid"], signal.SIGSTOP)
@@ -352,12 +356,14 @@ def test_systemd_hears_of_readiness_life_and_the_end(tmp_path, is_abstract):
         manager.bind("" if is_abstract else str(tmp_path / "n"))
         name = f"@{manager.getsockname()[1:].decode()}" if is_abstract else manager.getsockname()
         manager.settimeout(30)
-        with Served(tmp_path, tmp_path, env={"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "300000"}) as daemon:
-            assert [manager.recv(64) for _ in range(4)] == [b"READY=1", *[b"WATCHDOG=1"] * 3]
-            assert "NOTIFY_SOCKET" not in psutil.Process(daemon.status()["workers"][0]["pid"]).environ()
-        while (last := manager.recv(64)) == b"WATCHDOG=1":
-            pass
-        assert last == b"STOPPING=1"
+        heard = []
+        with ThreadPoolExecutor(1) as thread:  # the socket queues only ten messages
+            listening = thread.submit(heard.extend, iter(lambda: manager.recv(64), b"STOPPING=1"))
+            with Served(tmp_path, tmp_path, env={"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "300000"}) as daemon:
+                wait_until(lambda: len(heard) >= 4)
+                assert "NOTIFY_SOCKET" not in psutil.Process(daemon.status()["workers"][0]["pid"]).environ()
+            listening.result()
+        assert heard == [b"READY=1", *[b"WATCHDOG=1"] * (len(heard) - 1)]
 
 
 def test_a_client_of_a_shared_daemon_loads_no_reader(served, tmp_path):

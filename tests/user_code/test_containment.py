@@ -265,15 +265,18 @@ def test_library_threads_are_capped_in_workers_only():
 
 def test_a_pass_that_is_left_early_lets_workers_finish_their_samples(tmp_path):
     def slow(index):
-        (tmp_path / f"began {index}").touch()
-        time.sleep(0.1 * (index > 0))
-        (tmp_path / f"began {index}").unlink()
+        if index:
+            (tmp_path / f"began {index}").touch()
+            wait_until((tmp_path / "leaving").exists)
+            time.sleep(0.1)
+            (tmp_path / f"began {index}").unlink()
         return index
 
     with ld.Loader(Made(slow, 100), num_workers=1) as loader:
         next(iter(loader))
-        wait_until(lambda: list(tmp_path.iterdir()))
-    assert not list(tmp_path.iterdir())
+        wait_until((tmp_path / "began 1").exists)
+        (tmp_path / "leaving").touch()
+    assert not list(tmp_path.glob("began *"))
 
 
 def test_a_worker_may_be_asked_to_stop_inside_a_finalizer(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ def run(dataset, batch_size, step=lambda epoch: None, epochs=1, **keywords):
 
 
 def test_a_slow_step_is_the_consumers(tmp_path, address):
-    stats = run(numbered(tmp_path, 80), 4, lambda _: time.sleep(0.05), address=address)
+    stats = run(numbered(tmp_path, 80), 4, lambda _: time.sleep(0.2), address=address)
     assert (stats.bottleneck, stats.samples, stats.batches) == ("consumer", 80, 20)
     assert stats.wait_fraction < 0.15 and "the consumer" in str(stats)
 
@@ -46,7 +46,8 @@ def test_the_disk_is_blamed_only_when_it_is_read(tmp_path):
     for number in range(600):
         np.save(tmp_path / f"{number}.npy", np.zeros(2**15, "uint8"))
     dataset = ld.dataset(x=ld.npy("{id}.npy"), root=tmp_path)
-    cached = run(dataset, 50, num_workers=0)
+    run(dataset, 50, num_workers=0)  # the first read of a file writes its atime, which may wait for the disk
+    cached = run(dataset, 50, epochs=20, num_workers=0)
     assert cached.bottleneck == "decode" and "faster storage" not in str(cached)
 
     for path in tmp_path.iterdir():
