@@ -62,10 +62,11 @@ def timed_turn(contestant, setting, workload, seconds):
 
 
 def epochs_turn(contestant, setting, workload, seconds):
-    """For a loader with caches: the first epoch with the loader's start, then whole epochs for a span of time."""
-    signal.alarm(int(seconds) + PATIENCE_S)
+    """For a loader with caches: the first epoch with the loader's start, then as `timed_turn` but in whole epochs."""
+    signal.alarm(int(2 * seconds) + PATIENCE_S)
     with closing(contestant.batches(workload, **setting)) as batches:
         first = take(batches, workload, 0, len(workload))
+        take(batches, workload, seconds * WARM_UP_SHARE, len(workload))
         return {
             contestant.name + FIRST_EPOCH: first,
             contestant.name: take(batches, workload, seconds, len(workload)),
