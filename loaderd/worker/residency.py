@@ -98,6 +98,17 @@ def is_passing(files: Any, offsets: Any, share: float) -> Any:
     return _stripes(files, offsets) * _GOLDEN % 1 < share
 
 
+def resident_part(
+    files: np.ndarray, firsts: np.ndarray, lasts: np.ndarray, share: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first and last offsets of these runs, without a passing stripe at either end. They cross if none is left."""
+    after_first, before_last = (firsts // STRIPE_BYTES + 1) * STRIPE_BYTES, lasts // STRIPE_BYTES * STRIPE_BYTES - 1
+    return (
+        np.where(is_passing(files, firsts, share), after_first, firsts),
+        np.where(is_passing(files, lasts, share), before_last, lasts),
+    )
+
+
 def _stripes(files: Any, offsets: Any) -> Any:
     return 1 + offsets // STRIPE_BYTES + np.multiply(files, _FILE_STRIDE, dtype=np.int64)
 

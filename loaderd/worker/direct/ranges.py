@@ -18,6 +18,7 @@ from loaderd.worker.fetching import FAILURES, Arrival, Fetch
 from loaderd.worker.files import OpenFiles, ask_ahead, check_unchanged
 from loaderd.worker.grouping import by_value, run_begins
 from loaderd.worker.mapped import MAPPED_FILES_LIMIT, ROW_BYTES_LIMIT, MappedFiles, copy_runs
+from loaderd.worker.residency import resident_part
 from loaderd.worker.routes import Routes
 from loaderd.worker.warmth import Warmth
 
@@ -47,13 +48,16 @@ class Ranges(DirectReader):
         return Advice(fetches, ~is_located & ~is_held)
 
     def advise_runs(self, firsts: Wanted, lasts: np.ndarray, *, skips_passing: bool) -> None:
-        table, groups = self._table, firsts.groups
-        asked = (table.form[groups] != NONE) & ~table.is_held[groups]
+        table = self._table
+        if not (asked := (table.form[firsts.groups] != NONE) & ~table.is_held[firsts.groups]).any():
+            return
+        firsts, lasts = firsts.part(asked), lasts[asked]
+        files, sizes = table.file[firsts.groups], self._sizes(firsts.groups)
+        starts, last_starts = self._offsets(firsts), self._offsets(Wanted(firsts.groups, lasts))
         if skips_passing:
-            asked &= ~(self.passing(firsts) & self.passing(Wanted(groups, lasts)))
-        if asked.any():
-            ends = self._offsets(Wanted(groups, lasts).part(asked)) + self._sizes(groups[asked])
-            self._ask_for(table.file[groups[asked]], self._offsets(firsts.part(asked)), ends)
+            starts, last_starts = resident_part(files, starts, last_starts, self.passing_share())
+        if (asked := starts <= last_starts).any():
+            self._ask_for(files[asked], starts[asked], (last_starts + sizes)[asked])
 
     def form(self, groups: np.ndarray) -> Layout | None:
         forms = self._table.form[groups]
