@@ -127,16 +127,20 @@ def test_threads_clear_out_the_pages_that_another_program_left(tmp_path, monkeyp
     assert 20 * MIB <= cached_bytes(paths) <= 44 * MIB
 
 
-def test_a_block_that_reaches_into_the_resident_part_does_not_evict_it(tmp_path, monkeypatch):
+def test_a_block_that_crosses_a_stripe_neither_evicts_nor_caches_its_other_part(tmp_path, monkeypatch):
     monkeypatch.setenv("LOADERD_RESIDENT", "32MiB")
-    cleared = spy(monkeypatch, tmp_path, os, "posix_fadvise", lambda _, *range_and_advice: range_and_advice)
+    advice = spy(monkeypatch, tmp_path, os, "posix_fadvise", lambda _, *numbers: " ".join(map(str, numbers)))
     values = np.repeat(np.arange(10_000), 2500).reshape(-1, 2500).astype("float32")
     np.save(tmp_path / "x.npy", values)
     evict([tmp_path / "x.npy"])
     with forked(ld.dataset(x=ld.npy("x.npy").rows(), root=tmp_path), 64, "blocks", output="x") as loader:
         assert sorted(row[0] for batch in loader for row in batch.copy()) == list(range(10_000))
-    stripes = {line for line in cleared.read() if line.endswith(f", {4 * MIB}, {os.POSIX_FADV_DONTNEED})")}
-    assert 14 <= len(stripes) <= 17  # of 24, with room for 8
+    calls, stripe = [tuple(map(int, line.split())) for line in advice.read()], 4 * MIB
+    cleared = {start // stripe for start, size, kind in calls if (size, kind) == (stripe, os.POSIX_FADV_DONTNEED)}
+    assert 14 <= len(cleared) <= 17  # of 24, with room for 8
+    asked = [(start, start + size) for start, size, kind in calls if kind == os.POSIX_FADV_WILLNEED]
+    spilt = [end % stripe for _, end in asked if end // stripe in cleared]
+    assert spilt and max(spilt) <= values[0].nbytes  # a row belongs to the stripe that it starts in
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
