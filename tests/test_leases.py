@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import threading
-import weakref
 
 import numpy as np
 import pytest
@@ -180,11 +179,9 @@ def test_signals_during_close_leave_no_descriptor_behind(tmp_path, address):
 def test_dropping_a_batch_runs_no_code_that_could_swallow_ctrl_c(wide, address):
     with ld.Loader(wide, 4, framework="numpy", output="x", address=address) as loader:
         batch, called = next(iter(loader)), []
-        assert is_shared(batch)
-        lease = weakref.ref(batch.base.base if isinstance(batch.base, np.ndarray) else batch.base)
-        gc.disable()
-        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
-        del batch
-        sys.setprofile(None)
-        gc.enable()
-        assert lease() is None and not called
+    gc.collect()  # the batch now holds the last references to its lease and its mapping
+    before = set(shared_mappings())
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
+    del batch
+    sys.setprofile(None)
+    assert not called and len(before - set(shared_mappings())) == 1

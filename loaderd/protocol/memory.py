@@ -7,6 +7,8 @@ import errno
 import fcntl
 import mmap
 import os
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -27,19 +29,17 @@ _PROT_NONE, _MAP_FIXED, _MADV_POPULATE_WRITE = 0, 0x10, 23  # Python's mmap modu
 class _Mapping:
     """The NumPy base of every view of a mapped file. It unmaps when the last view is gone."""
 
-    _unmap = staticmethod(_libc.munmap)  # module globals may be gone when __del__ runs at exit
+    # No Python code may run in the finalizer: a Ctrl-C that is raised there is dropped.
+    __del__ = property(attrgetter("_unmap"))
 
     def __init__(self, address: int, size: int, writable: bool) -> None:
-        self._address, self._size = address, size
+        self._unmap = partial(_libc.munmap, address, size)
         self.__array_interface__: dict[str, Any] = {
             "data": (address, not writable),
             "shape": (size,),
             "typestr": "|u1",
             "version": 3,
         }
-
-    def __del__(self) -> None:
-        self._unmap(self._address, self._size)
 
 
 def map_file(fd: int, *, writable: bool = False, is_sparse: bool = False) -> np.ndarray:

@@ -235,6 +235,7 @@ def start_trainer(folder, keywords, forks=False):
     script = f"""
         import os, signal, sys, loaderd as ld
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.excepthook = lambda kind, *_: print(kind.__name__, file=sys.stderr)  # so any traceback is a helper's
         data = ld.dataset(x=ld.npy("x_{{n}}.npy").rows(), root={str(folder)!r})
         loader = ld.Loader(data, 8, framework="numpy", {keywords})
         batches = iter(loader)
@@ -270,12 +271,16 @@ def test_nothing_outlives_the_trainer_even_while_a_child_of_it_lives(tmp_path, n
         if number == signal.SIGKILL:
             daemon.suspend()  # even so
         os.killpg(trainer.pid, number)
-        assert trainer.wait() == -number
+        try:
+            assert trainer.wait(30) == -number
+        finally:
+            trainer.kill()
         wait_until(lambda: not any(map(is_alive, helpers)))
         assert name not in [socket.laddr for socket in psutil.net_connections("unix")]
         assert is_alive(psutil.Process(trainer.child))
         trainer.stdin.close()
-        assert trainer.stderr.read().count(b"Traceback") == (number == signal.SIGINT)
+        errors = trainer.stderr.read()
+        assert b"Traceback" not in errors and errors.count(b"KeyboardInterrupt") == (number == signal.SIGINT)
     wait_until(lambda: os.waitpid(trainer.child, 0))
 
 
