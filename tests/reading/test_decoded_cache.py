@@ -15,21 +15,11 @@ from loaderd.formats.audio import AudioSource
 from loaderd.formats.hdf5 import Hdf5Source
 from loaderd.protocol import memory
 from loaderd.worker import cache
+from reading.chunked import COUNT, WIDTH, compressed
 from reading.watching import die_once, forked, spy
 from support import Served, numbers_in, wait_until
 
-COUNT, CHUNK, WIDTH = 2048, 64, 512
 DECODED_BYTES = COUNT * WIDTH * 4
-
-
-def compressed(folder, first=0, count=COUNT, chunk=CHUNK, **filters):
-    """As `numbered`, in chunks. The file's size does not depend on `first` unless it is compressed."""
-    numbers = np.arange(first, first + count)
-    with h5py.File(folder / "all.h5", "w") as file:
-        x = np.repeat(numbers, WIDTH).reshape(-1, WIDTH).astype("f4")
-        file.create_dataset("x", data=x, chunks=(chunk, WIDTH), **filters or {"compression": "gzip"})
-        file["y"] = numbers
-    return ld.dataset(x=ld.h5("all.h5", "x").rows(), y=ld.h5("all.h5", "y").rows(), root=folder)
 
 
 @pytest.fixture
