@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 from collections.abc import Callable
 
 from loaderd.daemon.pool import Pool, Worker
 from loaderd.daemon.scheduler import DEATHS_FOR_BLAME, DEATHS_LIMIT
+from loaderd.protocol import memfd
 from loaderd.protocol.errors import DaemonError, DataError, error_to_wire
 from loaderd.protocol.machine import format_bytes
 from loaderd.protocol.messages import Message, ProtocolError, Reading, Refused, Resolve, Resolved
@@ -17,11 +17,10 @@ DECLARATION_LIMIT = 2**30  # bytes; only a table or a subset makes one large
 
 def check_declaration(fd: int | None) -> None:
     """Mapping anything but memory that cannot shrink could hang or crash the indexer."""
-    try:
-        if fd is None or not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
-            raise ProtocolError("a job without a sealed declaration")
-    except OSError:
-        raise ProtocolError("a declaration in something other than a memfd") from None
+    if fd is not None and not memfd.is_memory(fd):
+        raise ProtocolError("a declaration in something other than a memfd")
+    if fd is None or memfd.can_shrink(fd):
+        raise ProtocolError("a job without a sealed declaration")
     if (size := os.fstat(fd).st_size) > DECLARATION_LIMIT:
         raise DaemonError(
             f"the declaration takes {format_bytes(size)}, over the limit of {format_bytes(DECLARATION_LIMIT)}. "

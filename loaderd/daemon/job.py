@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from loaderd.daemon.activity import Activity
 from loaderd.daemon.peer import Peer
 from loaderd.daemon.pool import Pool
+from loaderd.protocol import memfd
 from loaderd.protocol.errors import printable
 from loaderd.protocol.messages import Open
 
@@ -41,7 +42,7 @@ class SharedFile(NamedTuple):
     def sparse(digest: bytes, length: int, size: int) -> SharedFile | None:
         if size <= 0:
             return None
-        fd = os.memfd_create("loaderd-cache", os.MFD_CLOEXEC)
+        fd = memfd.create("loaderd-cache")
         try:
             os.ftruncate(fd, length)
         except OSError:  # a limit on the size of files applies to these too

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import fcntl
 import os
 import socket
 import weakref
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
+from loaderd.protocol import memfd
 from loaderd.protocol.messages import MESSAGE_LIMIT, Message, ProtocolError
 
 PACKET_BYTES = 32 * 2**10  # well inside any socket buffer
@@ -52,7 +52,7 @@ class Channel:
             return
         if len(data) > MESSAGE_LIMIT:
             raise ValueError(f"a message of {len(data):,} bytes is over the limit of {MESSAGE_LIMIT:,}")
-        with open(os.memfd_create("loaderd-message"), "wb", buffering=0) as spill:
+        with open(memfd.create("loaderd-message"), "wb", buffering=0) as spill:
             spill.write(data)
             self._send_packet(_SPILLED, [*fds, spill.fileno()])
 
@@ -103,13 +103,11 @@ def path_through(folder_fd: int, name: str) -> str:
 
 
 def _read_spilled(fd: int) -> bytes:
-    try:
-        fcntl.fcntl(fd, fcntl.F_GET_SEALS)  # only memory has seals, and reading anything else could block
-        if (size := os.fstat(fd).st_size) <= MESSAGE_LIMIT:
-            return os.pread(fd, size, 0)
-    except OSError:
-        raise ProtocolError("a message in something other than a memfd") from None
-    raise ProtocolError(f"a message of {size:,} bytes")
+    if not memfd.is_memory(fd):
+        raise ProtocolError("a message in something other than a memfd")
+    if (size := os.fstat(fd).st_size) > MESSAGE_LIMIT:
+        raise ProtocolError(f"a message of {size:,} bytes")
+    return os.pread(fd, size, 0)
 
 
 def _close_all() -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
 from functools import partial
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from loaderd.protocol import memfd
 from loaderd.protocol.errors import DaemonError
 from loaderd.protocol.machine import available_memory, format_bytes
 
@@ -85,10 +85,10 @@ def create_memfd(size: int) -> int:
             f"{format_bytes(size)} of shared memory are needed, but only {format_bytes(available)} are available. "
             "Use a smaller batch_size, or raise the memory limit."
         )
-    fd = os.memfd_create("loaderd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = memfd.create("loaderd")
     try:
         os.posix_fallocate(fd, 0, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        memfd.seal_size(fd)
     except BaseException:
         os.close(fd)
         raise

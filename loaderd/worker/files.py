@@ -12,6 +12,7 @@ from loaderd.formats import open_source, source_type
 from loaderd.formats.access import Opened, open_file
 from loaderd.formats.source import Source
 from loaderd.index.scan import stamp_of
+from loaderd.protocol import memfd
 from loaderd.protocol.channel import closing_fd
 from loaderd.protocol.declaration import FileField
 from loaderd.protocol.errors import DataError
@@ -36,7 +37,7 @@ class Copy(NamedTuple):
         """The content as a file with the original's stamp, which the caller closes."""
         if self.content is None:
             return None
-        with open(fd := os.memfd_create("loaderd-copy"), "wb", closefd=False) as file:
+        with open(fd := memfd.create("loaderd-copy"), "wb", closefd=False) as file:
             file.write(self.content)
         os.utime(fd, ns=(self.status.st_atime_ns, self.status.st_mtime_ns))
         return fd, self.status

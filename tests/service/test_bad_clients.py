@@ -1,6 +1,5 @@
 """Whatever one client sends, the shared daemon lives, reads only under its roots, and other jobs do not notice."""
 
-import fcntl
 import os
 import pickle
 import socket
@@ -18,6 +17,7 @@ from service_tools import NUMPY, bare_channel, expected, open_files, open_job, o
 
 import loaderd as ld
 from loaderd.daemon.indexing import DECLARATION_LIMIT
+from loaderd.protocol import memfd
 from loaderd.protocol import messages as m
 from loaderd.protocol.channel import PACKET_BYTES, closing_fd
 from loaderd.protocol.declaration import Concat, Part, Split, Subset
@@ -150,7 +150,7 @@ def odd_descriptor(kind, folder, stack):
     elif kind == "folder":
         fd = os.open(folder, os.O_RDONLY)
     else:
-        fd = os.open(folder / "file", os.O_RDWR | os.O_CREAT) if kind == "file" else os.memfd_create("unsealed")
+        fd = os.open(folder / "file", os.O_RDWR | os.O_CREAT) if kind == "file" else memfd.create("unsealed")
         os.ftruncate(fd, 2**40 if kind == "huge" else 100)
     return stack.enter_context(closing_fd(fd)) or fd
 
@@ -169,9 +169,9 @@ def test_odd_descriptors(served, tmp_path, kind):
 
 def test_a_declaration_over_the_limit_is_refused_unread(served):
     with closing(Connection(served.address)) as connection:
-        with closing_fd(fd := os.memfd_create("sparse", os.MFD_ALLOW_SEALING)):
+        with closing_fd(fd := memfd.create("sparse")):
             os.ftruncate(fd, DECLARATION_LIMIT + 1)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            memfd.seal_size(fd)
             connection.tell(opening(), fd)
         with pytest.raises(ld.DaemonError, match="over the limit of 1.0 GiB"):
             connection.hear()
