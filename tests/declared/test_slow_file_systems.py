@@ -2,13 +2,13 @@
 
 import os
 import threading
-import time
 
 import h5py
 import numpy as np
 import pytest
 
 import loaderd as ld
+from clocks import Clock, Gate
 from declared.routes import refused, save
 from loaderd.index import overlap
 from loaderd.worker import indexer
@@ -17,16 +17,24 @@ NAMES = [(str(a), str(b)) for a in range(6) for b in range(8)]
 
 
 @pytest.fixture
-def callers(tmp_path, monkeypatch):
-    """Delays listings and stats of the test's files, and notes the threads that make each kind of call."""
+def clock(monkeypatch):
+    return Clock().install(monkeypatch, overlap)
+
+
+@pytest.fixture
+def callers(tmp_path, monkeypatch, clock):
+    """Makes listings and stats of the test's files seem slow, and notes the threads that make each kind of call."""
     save(tmp_path, {f"{a}/{b}/x.npy": [int(a + b)] for a, b in NAMES})
     threads = {}
 
     def delayed(name, call):
+        gate = Gate(2)
+
         def wrapper(path=".", **keywords):
             if str(path).startswith(f"{tmp_path}/"):
                 threads.setdefault(name, set()).add(threading.get_ident())
-                time.sleep(0.002)
+                clock.sleep(0.002)
+                gate.pass_through()
             return call(path, **keywords)
 
         return wrapper
@@ -58,10 +66,14 @@ def test_calls_that_do_not_wait_start_no_thread(monkeypatch):
     assert set(overlap.Overlap().map(lambda _: threading.get_ident(), range(100))) == {threading.get_ident()}
 
 
-def test_an_error_in_a_thread_reaches_the_caller():
+def test_an_error_in_a_thread_reaches_the_caller(clock):
+    def fail_in_a_thread(_):
+        clock.sleep(0.001)
+        return 1 / (threading.current_thread() is threading.main_thread())
+
     threads = threading.active_count()
     with pytest.raises(ZeroDivisionError):
-        overlap.Overlap().map(lambda number: time.sleep(0.001) or 1 / (number - 50), range(100))
+        overlap.Overlap().map(fail_in_a_thread, range(100))
     assert threading.active_count() == threads
 
 
