@@ -100,6 +100,18 @@ def test_bad_files(tmp_path, name):
         locate("npz", written(tmp_path, data), "x")
 
 
+@pytest.mark.parametrize("is_zip64", [False, True])
+@pytest.mark.parametrize("later", [ROWS + 1, ROWS[:1], np.tile(ROWS, 2)], ids=["as long", "shorter", "longer"])
+def test_archives_one_after_another(tmp_path, monkeypatch, is_zip64, later):
+    if is_zip64:
+        monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 0)  # torch.save writes such archives, however small
+    first = saved(np.savez, x=ROWS)
+    assert (b"PK\x06\x07" in first) == is_zip64
+    assert_same(load("npz", written(tmp_path, first), "x"), ROWS)
+    with pytest.raises(DataError, match="several archives"):
+        locate("npz", written(tmp_path, first + saved(np.savez, x=later)), "x")
+
+
 def test_a_wrong_checksum_is_an_error(tmp_path):
     data = bytearray(saved(np.savez_compressed, x=ROWS))
     data[data.rindex(b"PK\x01\x02") + 16] ^= 1
