@@ -48,7 +48,14 @@ def _chunks(file: Blob, module: str) -> Iterator[bytes]:
     if module == "zlib":
         yield from _zlib_chunks(file.stream())
         return
-    with import_module(module).open(file.stream()) as stream:  # Python may have been built without bz2 or lzma
+    try:
+        library = import_module(module)
+    except ImportError:
+        raise file.source.error(
+            f"it is compressed, and this Python was built without {module}",
+            "Use a Python that has that module, or save the file uncompressed or with gzip",
+        ) from None
+    with library.open(file.stream()) as stream:
         while chunk := stream.read(CHUNK_BYTES):
             yield chunk
 
