@@ -29,6 +29,7 @@ from loaderd.protocol.messages import (
     Refused,
     Welcome,
 )
+from loaderd.protocol.open_flags import O_PATH
 
 # $LOADERD_WAIT replaces the first three.
 ATTACH_WAIT_S = 10.0  # for a shared daemon to appear
@@ -168,7 +169,7 @@ class Connection:
     def _connect(self, address: str, attempt: ExitStack) -> int:
         """Returns the open folder."""
         try:
-            folder = os.open(address, os.O_PATH | os.O_DIRECTORY)
+            folder = os.open(address, O_PATH | os.O_DIRECTORY)
             attempt.callback(os.close, folder)
             self._channel = Channel(attempt.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)))
             self._channel.socket.setblocking(False)  # or a stopped daemon's full backlog would block it

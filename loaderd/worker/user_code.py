@@ -13,6 +13,8 @@ from typing import Any, Literal
 
 from threadpoolctl import threadpool_limits
 
+from loaderd.protocol.open_flags import O_TMPFILE
+
 
 @dataclass
 class UserCode:
@@ -87,7 +89,7 @@ def reopen(offsets: dict[int, int]) -> None:
     """Forked processes share their files' offsets, so one's seek would corrupt another's read."""
     for fd, offset in offsets.items():
         with suppress(OSError):
-            own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | os.O_TMPFILE))
+            own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | O_TMPFILE))
             os.lseek(own, offset, os.SEEK_SET)
             os.dup2(own, fd, inheritable=False)
             os.close(own)

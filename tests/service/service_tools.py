@@ -12,6 +12,7 @@ import loaderd as ld
 from loaderd.protocol.channel import Channel, closing_fd, path_through
 from loaderd.protocol.job import Settings
 from loaderd.protocol.messages import ATTACH_SOCKET, Open, Opened, Progress
+from loaderd.protocol.open_flags import O_PATH
 from loaderd.protocol.parcel import parcel_bytes, parcel_memfd
 from loaderd_client.connection import Connection
 from support import numbers_in
@@ -52,7 +53,7 @@ def open_files(pid):
 @contextmanager
 def bare_channel(address):
     """Connected to a daemon, with nothing said yet."""
-    with closing_fd(folder := os.open(address, os.O_PATH)), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as own:
+    with closing_fd(folder := os.open(address, O_PATH)), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as own:
         own.connect(path_through(folder, ATTACH_SOCKET))
         own.settimeout(30)
         yield Channel(own)
