@@ -1,14 +1,28 @@
 # Each target creates the virtual environment that it needs.
 PYTHON ?= python3
-PIP = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+CONSTRAINTS = constraints.txt
+PIP = -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
+PYTEST = pytest --numprocesses auto --maxprocesses 8
+# h5py has no wheel for 3.15 yet.
+NEWEST_PYTHON = 3.14.8
+OLDEST_PYTHON = 3.11.0
 
-.PHONY: demo test test-integrations lint benchmark
+.PHONY: demo test test-versions test-newest test-oldest test-integrations lint benchmark
 
 demo: .venv-demo/ready
 	.venv-demo/bin/loaderd demo
 
 test: .venv/ready
-	.venv/bin/pytest --numprocesses auto --maxprocesses 8
+	.venv/bin/$(PYTEST)
+
+# The tests that need no framework, on conda-forge's Pythons, which are built without some of Linux's calls.
+test-versions: test-newest test-oldest
+
+test-newest: .venv-newest/ready
+	.venv-newest/bin/$(PYTEST) --without-frameworks
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/$(PYTEST) --without-frameworks
 
 test-integrations: .venv-integrations/ready
 	KERAS_BACKEND=tensorflow .venv-integrations/bin/pytest tests/test_keras.py
@@ -32,6 +46,26 @@ benchmark: .venv-benchmark/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[dev]'
+	touch $@
+
+# Makes the target's environment anew, from conda-forge's Python of the given version.
+define conda_venv
+@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches Python $(1) for these tests." >&2; exit 1; }
+rm -rf $(@D)
+micromamba create --quiet --yes --prefix $(abspath $(@D))/conda --override-channels --channel conda-forge python=$(1)
+$(@D)/conda/bin/python -m venv $(@D)
+endef
+
+.venv-newest/ready: pyproject.toml constraints.txt Makefile
+	$(call conda_venv,$(NEWEST_PYTHON))
+	$(@D)/bin/python $(PIP) --editable '.[test]'
+	touch $@
+
+.venv-oldest/ready: CONSTRAINTS = $(@D)/constraints.txt
+.venv-oldest/ready: pyproject.toml constraints.txt Makefile .ci/oldest.py
+	$(call conda_venv,$(OLDEST_PYTHON))
+	$(@D)/bin/python .ci/oldest.py > $(CONSTRAINTS)
+	$(@D)/bin/python $(PIP) --editable '.[test]'
 	touch $@
 
 .venv-integrations/ready: pyproject.toml constraints.txt

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import time
 from contextlib import suppress
 
@@ -10,14 +11,19 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+import frameworks
 from support import Served
 
 PR_SET_CHILD_SUBREAPER = 36
 LEAK_GRACE_S = 3
+# A shell inside a cluster job has a launcher's variables, which would make each test one rank of that job.
+INHERITED = re.compile(
+    r"LOADERD_ADDRESS|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|(SLURM|OMPI|PMIX?|TORCHELASTIC)_.*"
+)
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
-for name in ("LOADERD_ADDRESS", "RANK", "WORLD_SIZE"):
-    os.environ.pop(name, None)
+for name in list(filter(INHERITED.fullmatch, os.environ)):
+    del os.environ[name]
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -26,7 +32,18 @@ settings.load_profile("seeded")
 ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--without-frameworks", action="store_true", help="skip the tests that need torch or Keras")
+
+
+def pytest_configure(config):
+    if config.getoption("--without-frameworks"):
+        frameworks.leave_out()
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch") and frameworks.are_left_out():
+        pytest.skip("needs torch")
     if item.get_closest_marker("gpu"):
         import torch
 

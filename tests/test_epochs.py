@@ -1,8 +1,8 @@
 """A loader's passes: every sample once, in an order that only the seed and the epoch decide."""
 
-import numpy as np
+import pkgutil
+
 import pytest
-import torch
 
 import loaderd as ld
 from support import numbered, numbers_in
@@ -45,6 +45,8 @@ def test_two_passes_at_once_are_both_whole(tmp_path, address):
 
 
 def test_the_default_seed_comes_from_torch(tmp_path):
+    import torch
+
     data = numbered(tmp_path, 50)
 
     def order(**keywords):
@@ -58,8 +60,9 @@ def test_the_default_seed_comes_from_torch(tmp_path):
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
-@pytest.mark.parametrize(("framework", "kind"), [("torch", torch.Tensor), ("numpy", np.ndarray)])
+@pytest.mark.parametrize(("framework", "kind"), [("torch", "torch.Tensor"), ("numpy", "numpy.ndarray")])
 def test_output_arranges_fields(tmp_path, num_workers, framework, kind):
+    kind = pkgutil.resolve_name(kind)
     output = ({"in": "x"}, ("y",))
     with ld.Loader(numbered(tmp_path, 4), 4, output=output, framework=framework, num_workers=num_workers) as loader:
         [(inputs, (y,))] = loader

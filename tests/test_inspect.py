@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import soundfile
-import torch
 from click.testing import CliRunner
 from PIL import Image
 
@@ -64,6 +63,8 @@ def save(path, content):
             with h5py.File(path, "w") as file:
                 file.update(content)
         case ".pt":
+            import torch
+
             torch.save({key: torch.as_tensor(value) for key, value in content.items()}, path)
         case ".safetensors":
             safetensors.numpy.save_file(content, path)

@@ -8,7 +8,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import loaderd as ld
 from support import numbered, numbers_in
@@ -40,13 +39,19 @@ def test_every_batch_can_be_kept(wide, address, framework):
     assert is_shared(epochs[0][0]["x"]) and not is_shared(epochs[-1][-1]["x"])
 
 
+def through_dlpack(tensor):
+    import torch
+
+    return torch.from_dlpack(tensor)
+
+
 @pytest.mark.parametrize(
     "keep",
     [
         lambda x: x[1, 5:9],
-        lambda x: x.numpy()[1:].T[7],
-        lambda x: torch.from_dlpack(x).detach()[1],
-        lambda x: x.numpy().data,
+        pytest.param(lambda x: x.numpy()[1:].T[7], marks=pytest.mark.torch),
+        lambda x: through_dlpack(x).detach()[1],
+        pytest.param(lambda x: x.numpy().data, marks=pytest.mark.torch),
     ],
     ids=["slice", "numpy view", "dlpack", "memoryview"],
 )
@@ -64,7 +69,7 @@ def test_any_view_keeps_its_values(wide, address, keep):
 def test_kept_labels_hold_no_slot(wide, address):
     with ld.Loader(wide, 4, address=address) as loader:
         labels = [(batch["y"], is_shared(batch["x"])) for _ in range(3) for batch in loader]
-    assert torch.cat([y for y, _ in labels]).tolist() == list(range(COUNT)) * 3
+    assert np.concatenate([y for y, _ in labels]).tolist() == list(range(COUNT)) * 3
     assert all(was_a_view for _, was_a_view in labels)
 
 
@@ -74,7 +79,7 @@ def test_writing_to_a_batch_changes_no_other(wide, address):
         for _ in range(2):
             for batch in loader:
                 seen += numbers_in([batch])
-                batch["x"].fill_(-1), batch["y"].fill_(-1)
+                batch["x"][:] = batch["y"][:] = -1
     assert seen == list(range(COUNT)) * 2
 
 

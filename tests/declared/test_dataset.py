@@ -10,11 +10,11 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 import soundfile
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import frameworks
 import loaderd as ld
 from declared.routes import arrays, check, fresh, save
 from formats.located import seeded
@@ -77,12 +77,16 @@ def test_one_array_in_every_other_format(tmp_path, address, array, protocol, axi
     np.savez(folder / "stored", c=array, f=fortran)
     np.savez_compressed(folder / "deflated", c=array, f=fortran)
     (folder / "pickle").write_bytes(pickle.dumps({"c": array, "f": fortran}, protocol))
-    torch.save({"c": torch.from_numpy(array), "f": torch.from_numpy(fortran)}, folder / "pt")
     safetensors.numpy.save_file({"c": array}, folder / "safetensors")
     (folder / "raw").write_bytes(b"head" + array.tobytes())
     sources = [ld.safetensors("safetensors", "c"), ld.raw("raw", array.dtype, array.shape[1:], header_bytes=4)]
     for key in "cf":
-        sources += [ld.npz("stored.npz", key), ld.npz("deflated.npz", key), ld.pickle("pickle", key), ld.pt("pt", key)]
+        sources += [ld.npz("stored.npz", key), ld.npz("deflated.npz", key), ld.pickle("pickle", key)]
+    if not frameworks.are_left_out():
+        import torch
+
+        torch.save({"c": torch.from_numpy(array), "f": torch.from_numpy(fortran)}, folder / "pt")
+        sources += [ld.pt("pt", key) for key in "cf"]
     fields = {f"whole{at}": source for at, source in enumerate(sources)}
     fields |= {f"rows{at}": source.rows(axis) for at, source in enumerate(sources)}
     rows = list(np.moveaxis(array, axis, 0))
@@ -103,6 +107,8 @@ def test_images_and_mixed_rates(tmp_path, address):
 
 
 def test_indexing(tmp_path):
+    import torch
+
     dataset = numbered(tmp_path, 5)
     assert [dataset[at]["y"] for at in (-1, np.int8(2), torch.tensor(3))] == [4, 2, 3]
     dataset[0]["x"][:] = 9  # a sample is the caller's own

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import h5py
 import numpy as np
 import pytest
-import torch
 
 import loaderd as ld
 
@@ -36,6 +35,8 @@ def _pickled(folder, value, **keywords):
 
 
 def _tensors(folder):
+    import torch
+
     torch.save([torch.ones(3), torch.ones(4)], folder / "a.pt")
     return ld.dataset(x=ld.pt("a.pt").rows(), root=folder)
 

@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 import loaderd as ld
 from declared.routes import refused, save
@@ -43,6 +42,8 @@ def test_padding(tmp_path, where):
 
 
 def test_strings_and_objects_arrive_as_lists(tmp_path, where):
+    import torch
+
     records = [{"ids": np.arange(n), "text": "é" * n, "tags": ["a"] * n, "note": None, "n": n} for n in (2, 1)]
     (tmp_path / "x").write_bytes(pickle.dumps(records))
     [batch] = batches(ld.dataset(x=ld.pickle("x").rows(), root=tmp_path), 2, pad=0, output="x", **where)

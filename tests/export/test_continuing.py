@@ -4,7 +4,6 @@ import os
 import time
 
 import pytest
-import torch
 from export_tools import failing_at, interrupted, local, manifest, ragged, rows, unchanged, written
 
 import loaderd as ld
@@ -31,14 +30,27 @@ def generate():
     yield from rows(18)
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        worker = torch.utils.data.get_worker_info()
-        return iter(rows(18)[worker.id :: worker.num_workers])
+def stream():
+    from torch.utils.data import IterableDataset, get_worker_info
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            worker = get_worker_info()
+            return iter(rows(18)[worker.id :: worker.num_workers])
+
+    return Stream()
 
 
 def seeded_sampler():
+    import torch
+
     return torch.utils.data.RandomSampler(range(18), generator=torch.Generator().manual_seed(2))
+
+
+def seeded_batch_sampler():
+    from torch.utils.data import BatchSampler
+
+    return BatchSampler(seeded_sampler(), 4, False)
 
 
 @pytest.mark.parametrize(
@@ -46,9 +58,9 @@ def seeded_sampler():
     [
         lambda: ld.Loader(rows(18), 4, True, seed=3, num_workers=2),
         lambda: ld.Loader(generate, 4),
-        lambda: ld.Loader(Stream(), 4, num_workers=2),
+        lambda: ld.Loader(stream(), 4, num_workers=2),
         lambda: local(rows(18), sampler=seeded_sampler()),
-        lambda: local(rows(18), 1, batch_sampler=torch.utils.data.BatchSampler(seeded_sampler(), 4, False)),
+        lambda: local(rows(18), 1, batch_sampler=seeded_batch_sampler()),
     ],
     ids=["map", "generator", "iterable", "sampler", "batch_sampler"],
 )
@@ -63,6 +75,8 @@ def test_user_code_continues(out, make):
 
 
 def test_a_sampler_continues_in_the_epoch_that_it_was_given(out):
+    import torch
+
     first, second = (torch.utils.data.DistributedSampler(range(18), 1, 0) for _ in range(2))
     first.set_epoch(5)
     expected = list(first)

@@ -11,7 +11,6 @@ import tracemalloc
 import numpy as np
 import psutil
 import pytest
-import torch
 
 import loaderd as ld
 from loaderd_client import bundling
@@ -79,10 +78,12 @@ def test_text_does_not_inflate_the_slots(tmp_path, address, monkeypatch):
         assert max(size for _, size in slot_sizes().items() - earlier.items()) < 2 * 2**20
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_kept_batches_do_not_keep_their_bundles(tmp_path, address, monkeypatch, dtype):
+    import torch
+
     monkeypatch.setattr(bundling, "BUNDLE_BYTES", 2**21)
-    torch.save(torch.arange(256, dtype=dtype)[:, None].repeat(1, 2**16), tmp_path / "x.pt")
+    torch.save(torch.arange(256, dtype=getattr(torch, dtype))[:, None].repeat(1, 2**16), tmp_path / "x.pt")
     with ld.Loader(ld.dataset(x=ld.pt("x.pt").rows(), root=tmp_path), 1, output="x", address=address) as loader:
         tracemalloc.start()
         kept = [x for _ in range(2) for x in itertools.islice(loader, 0, None, 16)]
@@ -102,7 +103,7 @@ def test_bundling_resumes_in_the_pass_after_an_error(tmp_path, address, monkeypa
             list(loader)
         np.save(tmp_path / "301.npy", np.full(3, 301))
         earlier = len(requests.read())
-        assert torch.cat(list(loader))[:, 0].tolist() == list(range(400))
+        assert np.concatenate(list(loader))[:, 0].tolist() == list(range(400))
     assert len(requests.read()) - earlier < len(range(0, 400, 2))
 
 
@@ -133,6 +134,8 @@ def test_dicts_are_stacked_whatever_keys_the_next_batch_has(tmp_path, address):
 
 
 def test_a_torch_client_needs_no_extra_for_bfloat16(tmp_path, address):
+    import torch
+
     torch.save(torch.arange(200).bfloat16()[:, None].repeat(1, 40), tmp_path / "x.pt")
     script = (
         "import sys; sys.modules['ml_dtypes'] = None; import loaderd as ld, torch\n"

@@ -1,16 +1,15 @@
 """Compare ld.Loader with torch's DataLoader."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, Dataset
 
 import loaderd as ld
 
 
-class Made(Dataset):
+class Made:
     """Sample i is `make(i)`."""
 
     def __init__(self, make, count=10):
@@ -26,7 +25,7 @@ class Made(Dataset):
 def assert_same(ours, theirs, where="batches"):
     """In type, structure, dtype and value."""
     assert type(ours) is type(theirs), where
-    if isinstance(theirs, torch.Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(theirs, torch.Tensor):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{where}: {text}")
     elif isinstance(theirs, np.ndarray):
         np.testing.assert_array_equal(ours, theirs, err_msg=where, strict=True)
@@ -45,6 +44,8 @@ def assert_same(ours, theirs, where="batches"):
 
 
 def assert_as_dataloader(dataset, *, epochs=1, **keywords):
+    from torch.utils.data import DataLoader
+
     theirs = DataLoader(dataset, **keywords)
     with ld.Loader(dataset, **keywords) as ours:
         for _ in range(epochs):

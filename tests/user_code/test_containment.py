@@ -14,7 +14,6 @@ import numpy as np
 import psutil
 import pytest
 import threadpoolctl
-import torch
 from differential import Made, assert_same, values
 
 import loaderd as ld
@@ -35,6 +34,12 @@ def once(marker, fault):
     if not marker.exists():
         marker.touch()
         fault()
+
+
+def tensor(size):
+    import torch
+
+    return torch.ones(size)
 
 
 def told(error):
@@ -225,10 +230,16 @@ def test_an_exception_returns_with_its_type_traceback_and_index(num_workers):
         (int, {"collate_fn": lambda _: 1 / 0}, ZeroDivisionError, "collate_fn for the samples 0; 1; 2"),
         (int, {"worker_init_fn": lambda _: 1 / 0, "num_workers": 1}, ZeroDivisionError, "worker_init_fn in worker 0"),
         (lambda _: threading.Lock(), {"num_workers": 1}, TypeError, "pickling a batch"),
-        (lambda i: torch.ones(1 + (i == 2)), {"num_workers": 1}, ld.DataError, r"sample 2.*\(2,\).*sample 0.*pad="),
+        pytest.param(
+            lambda i: tensor(1 + (i == 2)),
+            {"num_workers": 1},
+            ld.DataError,
+            r"sample 2.*\(2,\).*sample 0.*pad=",
+            marks=pytest.mark.torch,
+        ),
         (lambda i: {"x": np.ones(1 + (i == 0))}, {}, ld.DataError, r"sample 0, field 'x'.*\(2,\).*sample 1"),
         (lambda i: None if i == 1 else 0.5, {}, ld.DataError, "sample 1.*type"),
-        (lambda i: None if i == 1 else torch.ones(1), {}, ld.DataError, "sample 1.*type"),
+        (lambda i: None if i == 1 else tensor(1), {}, ld.DataError, "sample 1.*type"),
         (lambda i: {"b" if i == 2 else "a": 0}, {}, ld.DataError, "sample 2.*keys"),
         (lambda i: [0] * (i // 2), {}, ld.DataError, "sample 2.*length"),
         (int, {"pad": 0}, TypeError, "dicts"),
@@ -246,6 +257,8 @@ def test_a_batch_that_fails_as_a_whole_names_all_of_its_samples():
 
 
 def test_cuda_in_a_forked_worker_names_the_way_out(monkeypatch):
+    import torch
+
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)  # as after a trainer has used its GPU
     with ld.Loader(Made(lambda _: torch.cuda.init()), num_workers=1) as loader, pytest.raises(RuntimeError) as caught:
         list(loader)
@@ -253,6 +266,8 @@ def test_cuda_in_a_forked_worker_names_the_way_out(monkeypatch):
 
 
 def test_library_threads_are_capped_in_workers_only():
+    import torch
+
     def threads(_=None):
         torch.ones(300, 300) @ torch.ones(300, 300), np.ones((300, 300)) @ np.ones((300, 300))
         return [torch.get_num_threads(), *(pool["num_threads"] for pool in threadpoolctl.threadpool_info())]

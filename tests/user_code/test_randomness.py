@@ -8,16 +8,32 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 from differential import Made, values
-from torch.utils.data import Subset
 
+import frameworks
 import loaderd as ld
 from support import numbered
 
+# For each library: how to seed it, and two ways to draw from it, of which the second is uniform.
+LIBRARIES = [
+    (random.seed, random.gauss, random.random),
+    (np.random.seed, np.random.normal, lambda: np.random.randint(2**24) / 2**24),
+]
+if not frameworks.are_left_out():
+    import torch
+
+    LIBRARIES += [
+        (torch.manual_seed, lambda: torch.rand((), dtype=torch.float64).item(), lambda: torch.rand(()).item())
+    ]
+
 
 def draw(_=None):
-    return np.array([random.gauss(), np.random.normal(), torch.rand((), dtype=torch.float64).item()])
+    return np.array([source() for _, source, _ in LIBRARIES])
+
+
+def seed_all():
+    for seed, _, _ in LIBRARIES:
+        seed(1)
 
 
 def epochs(dataset, batch_size=8, count=2, **keywords):
@@ -25,15 +41,15 @@ def epochs(dataset, batch_size=8, count=2, **keywords):
         return np.array([values(loader) for _ in range(count)])
 
 
-@pytest.mark.parametrize("kind", ["map", "subset", "declared"])
+@pytest.mark.parametrize("kind", ["map", pytest.param("subset", marks=pytest.mark.torch), "declared"])
 def test_draws_depend_on_neither_workers_nor_batch_size(tmp_path, kind):
     dataset, keywords = {
-        "map": (Made(draw, 90), {}),
-        "subset": (Subset(Made(draw, 99), range(90)), {"sampler": range(90)}),
-        "declared": (numbered(tmp_path, 90), {"transform": draw}),
-    }[kind]
+        "map": lambda: (Made(draw, 90), {}),
+        "subset": lambda: (torch.utils.data.Subset(Made(draw, 99), range(90)), {"sampler": range(90)}),
+        "declared": lambda: (numbered(tmp_path, 90), {"transform": draw}),
+    }[kind]()
     expected = epochs(dataset, 7, **keywords)
-    assert len(np.unique(expected)) == 2 * 90 * 3
+    assert len(np.unique(expected)) == 2 * 90 * len(LIBRARIES)
     assert (epochs(dataset, 4, num_workers=3, **keywords) == expected).all()
     assert not np.isin(epochs(dataset, 7, seed=4, **keywords), expected).any()
 
@@ -48,7 +64,7 @@ def test_ranks_share_out_the_draws_of_one_process():
 
 
 @pytest.mark.parametrize("first", [15, 16, 200])
-@pytest.mark.parametrize("library", range(3))
+@pytest.mark.parametrize("library", [0, 1, pytest.param(2, marks=pytest.mark.torch)])
 def test_a_generator_that_is_first_used_late_was_seeded_all_the_same(library, first):
     source = (random.gauss, np.random.normal, lambda: torch.rand(()).item())[library]
     expected = epochs(Made(lambda _: source(), 250))
@@ -68,23 +84,23 @@ def test_an_error_that_came_of_an_unseeded_draw_is_not_raised():
 
 def test_collate_fn_is_seeded_too():
     runs = [epochs(Made(int, 60), 4, collate_fn=draw, num_workers=workers) for workers in (0, 2)]
-    assert (runs[0] == runs[1]).all() and len(np.unique(runs[0])) == 2 * 15 * 3
+    assert (runs[0] == runs[1]).all() and len(np.unique(runs[0])) == 2 * 15 * len(LIBRARIES)
 
 
 def test_the_libraries_draw_independent_uniform_numbers():
     def uniform(_):
-        return np.array([random.random(), np.random.randint(2**24) / 2**24, torch.rand(()).item()])
+        return np.array([source() for _, _, source in LIBRARIES])
 
     [draws] = epochs(Made(uniform, 4000), 500, count=1)
     with_the_next = np.hstack([draws[:-1], draws[1:]])
-    assert np.abs(np.corrcoef(with_the_next.T) - np.eye(6)).max() < 0.06
+    assert np.abs(np.corrcoef(with_the_next.T) - np.eye(2 * len(LIBRARIES))).max() < 0.06
     assert np.abs(np.sort(draws, axis=0) - np.linspace(0, 1, 4000)[:, None]).max() < 0.035
 
 
 @pytest.mark.parametrize("first", [0, 40, 99])
 def test_the_callers_own_generators_are_left_alone(first):
     def train(batches):
-        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        seed_all()
         return pickle.dumps([draw() for _ in batches])
 
     dataset = Made(lambda index: draw()[0] if index >= first else 0.0, 60)
@@ -93,12 +109,17 @@ def test_the_callers_own_generators_are_left_alone(first):
 
 @pytest.mark.parametrize(
     "normal",
-    [random.gauss, np.random.normal, lambda: torch.randn(()).item(), lambda: torch.randn((), dtype=float).item()],
+    [
+        random.gauss,
+        np.random.normal,
+        pytest.param(lambda: torch.randn(()).item(), marks=pytest.mark.torch),
+        pytest.param(lambda: torch.randn((), dtype=float).item(), marks=pytest.mark.torch),
+    ],
     ids=["random", "numpy", "torch", "torch-double"],
 )
 def test_taking_the_callers_spare_normal_number_is_noticed(normal):
     def leave_a_spare():
-        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        seed_all()
         normal()  # they are made in pairs
 
     expected = epochs(Made(lambda _: normal(), 40), count=1)[0, 30]
@@ -132,6 +153,7 @@ def test_another_kind_of_bit_generator_is_seeded_too():
         np.random.set_bit_generator(usual)
 
 
+@pytest.mark.torch
 def test_torch_is_seeded_when_user_code_is_the_first_to_import_it():
     script = """if True:
         import loaderd as ld
@@ -145,11 +167,15 @@ def test_torch_is_seeded_when_user_code_is_the_first_to_import_it():
     assert first == second
 
 
+@pytest.mark.torch
 def test_a_generator_object_is_warned_of():
     rng = np.random.default_rng()
     holder = Made(int)
     holder.rng = torch.Generator()
-    for dataset, transform, name in ((Subset(holder, [0]), None, "Made.rng"), ([0], lambda _: rng.random(), "rng")):
+    for dataset, transform, name in (
+        (torch.utils.data.Subset(holder, [0]), None, "Made.rng"),
+        ([0], lambda _: rng.random(), "rng"),
+    ):
         with pytest.warns(match=f"^{name} is a random generator object") as warned:
             ld.Loader(dataset, num_workers=1, transform=transform).close()
         assert warned[0].filename == __file__
