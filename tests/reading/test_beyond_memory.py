@@ -1,9 +1,10 @@
 """Data that does not fit in memory passes the page cache, and arrives as right as any other."""
 
-import ctypes
 import errno
+import fcntl
 import mmap
 import os
+import tempfile
 import weakref
 
 import h5py
@@ -13,17 +14,39 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import loaderd as ld
+from clocks import Clock
 from declared.routes import fresh
-from loaderd.worker import aio, direct, fetching, latency, window
-from reading.watching import die_once, forked, spy
+from loaderd.worker import aio, direct, fetching, latency, residency, warmth, window
+from reading.page_cache import PageCache
+from reading.watching import die_once, forked, forked_in_place, spy
 from support import Served, numbered, numbers_in
 
 MIB = 2**20
+STRIPE = 4 * MIB
+ROW = 32 * 2**10
+
+
+@pytest.fixture(autouse=True)
+def quick_disk(tmp_path, monkeypatch):
+    """Forked workers find a disk that takes direct reads and never makes them wait, whatever the real one does."""
+    Clock().install(monkeypatch, latency, warmth)
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        except OSError:  # as on a tmpfs before Linux 6.6
+            monkeypatch.setattr(os, "O_DIRECT", os.O_APPEND)  # a flag that reads ignore
 
 
 @pytest.fixture
 def nothing_fits(monkeypatch):
     monkeypatch.setenv("LOADERD_RESIDENT", "0")
+
+
+@pytest.fixture
+def a_third_fits(monkeypatch):
+    """Of 96 MiB, however little memory the machine has left."""
+    monkeypatch.setenv("LOADERD_RESIDENT", "32MiB")
+    monkeypatch.setattr(residency, "available_memory", lambda: 1024 * MIB)
 
 
 @pytest.fixture(scope="module")
@@ -80,66 +103,48 @@ def test_batches_equal_the_stored_rows(
                 np.testing.assert_array_equal(batch, expected if shuffle == "blocks" else values[expected])
 
 
-def cached_bytes(paths):
-    pages = 0
-    for mapped in (np.memmap(path, mode="r") for path in paths):
-        flags = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
-        assert ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), flags.ctypes) == 0
-        pages += int((flags & 1).sum())
-    return pages * mmap.PAGESIZE
-
-
-def evict(paths):
-    for path in paths:
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if cached_bytes(paths):
-        pytest.skip("this file system keeps its files in memory")
+def assert_only_the_resident_part_is_cached(cache, scraps):
+    """Of 96 MiB, with room for 32. A stripe is cached or not, but for `scraps` bytes that it shares with others."""
+    stripes = cache.cached_bytes(STRIPE)
+    assert 20 * MIB <= sum(stripes) <= 44 * MIB
+    assert [size for size in stripes if scraps < size < STRIPE - scraps] == []
 
 
 @pytest.mark.parametrize("was_cached", [False, True])
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_only_the_resident_part_stays_in_the_page_cache(tmp_path, monkeypatch, shuffle, was_cached):
-    monkeypatch.setenv("LOADERD_RESIDENT", "32MiB")
-    data, paths = numbered(tmp_path, 3072, 8192), [tmp_path / "x_0.npy", tmp_path / "x_1.npy"]
-    evict(paths)
-    for path in paths if was_cached else ():
-        path.read_bytes()
-    with ld.Loader(data, 64, shuffle) as loader:
+def test_only_the_resident_part_stays_in_the_page_cache(tmp_path, monkeypatch, a_third_fits, shuffle, was_cached):
+    data, cache = numbered(tmp_path, 3072, ROW // 4), PageCache(monkeypatch, tmp_path.glob("x_*.npy"))
+    if was_cached:
+        cache.fill()
+    with forked_in_place(data, 64, shuffle) as loader:
         for _ in range(2):
             assert sorted(numbers_in(loader)) == list(range(3072))
-    assert 20 * MIB <= cached_bytes(paths) <= 44 * MIB
+    assert_only_the_resident_part_is_cached(cache, scraps=ROW)  # a row belongs to the stripe that it starts in
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_threads_clear_out_the_pages_that_another_program_left(tmp_path, monkeypatch, shuffle):
-    monkeypatch.setenv("LOADERD_RESIDENT", "32MiB")
+def test_threads_clear_out_the_pages_that_another_program_left(tmp_path, monkeypatch, a_third_fits, shuffle):
     monkeypatch.setattr(latency, "_is_slow", lambda _: True)
     monkeypatch.setattr(latency, "THREADED_BATCHES", 10**6)
-    data, paths = numbered(tmp_path, 3072, 8192), [tmp_path / "x_0.npy", tmp_path / "x_1.npy"]
-    evict(paths)
-    for path in paths:
-        path.read_bytes()  # the kernel may cache it in pieces far larger than a row, and only drops whole ones
+    data, cache = numbered(tmp_path, 3072, ROW // 4), PageCache(monkeypatch, tmp_path.glob("x_*.npy"))
+    cache.fill()
     with forked(data, 64, shuffle) as loader:
         for _ in range(2):
             assert sorted(numbers_in(loader)) == list(range(3072))
-    assert 20 * MIB <= cached_bytes(paths) <= 44 * MIB
+    assert_only_the_resident_part_is_cached(cache, scraps=STRIPE // ROW * mmap.PAGESIZE)  # rows share pages
 
 
-def test_a_block_that_crosses_a_stripe_neither_evicts_nor_caches_its_other_part(tmp_path, monkeypatch):
-    monkeypatch.setenv("LOADERD_RESIDENT", "32MiB")
+def test_a_block_that_crosses_a_stripe_neither_evicts_nor_caches_its_other_part(tmp_path, monkeypatch, a_third_fits):
     advice = spy(monkeypatch, tmp_path, os, "posix_fadvise", lambda _, *numbers: " ".join(map(str, numbers)))
     values = np.repeat(np.arange(10_000), 2500).reshape(-1, 2500).astype("float32")
     np.save(tmp_path / "x.npy", values)
-    evict([tmp_path / "x.npy"])
     with forked(ld.dataset(x=ld.npy("x.npy").rows(), root=tmp_path), 64, "blocks", output="x") as loader:
         assert sorted(row[0] for batch in loader for row in batch.copy()) == list(range(10_000))
-    calls, stripe = [tuple(map(int, line.split())) for line in advice.read()], 4 * MIB
-    cleared = {start // stripe for start, size, kind in calls if (size, kind) == (stripe, os.POSIX_FADV_DONTNEED)}
+    calls = [tuple(map(int, line.split())) for line in advice.read()]
+    cleared = {start // STRIPE for start, size, kind in calls if (size, kind) == (STRIPE, os.POSIX_FADV_DONTNEED)}
     assert 14 <= len(cleared) <= 17  # of 24, with room for 8
     asked = [(start, start + size) for start, size, kind in calls if kind == os.POSIX_FADV_WILLNEED]
-    spilt = [end % stripe for _, end in asked if end // stripe in cleared]
+    spilt = [end % STRIPE for _, end in asked if end // STRIPE in cleared]
     assert spilt and max(spilt) <= values[0].nbytes  # a row belongs to the stripe that it starts in
 
 
@@ -166,7 +171,6 @@ def test_passing_disk_errors_do_not_end_direct_reads(tmp_path, monkeypatch, noth
 
     real = aio.ReadQueue.wait
     monkeypatch.setattr(aio.ReadQueue, "wait", wait)
-    monkeypatch.setattr(latency, "SLOW_CALL_S", 1000)  # or a busy disk could hand the reads to threads
     waits = spy(monkeypatch, tmp_path, aio.ReadQueue, "wait")
     with forked(numbered(tmp_path, 4000, 1024), 20, True, num_workers=1) as loader:
         assert sorted(numbers_in(loader)) == list(range(4000))
@@ -213,7 +217,7 @@ def test_a_batch_may_be_larger_than_the_buffers(tmp_path, monkeypatch, nothing_f
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 @pytest.mark.parametrize("damage", ["truncate", "rewrite"])
 def test_a_file_that_changes_is_an_error(tmp_path, tight_address, shuffle, damage):
-    with ld.Loader(numbered(tmp_path, 6000, 300), 100, shuffle, address=tight_address) as loader:
+    with ld.Loader(numbered(tmp_path, 6000, 300), 100, shuffle, framework="numpy", address=tight_address) as loader:
         assert len(numbers_in(loader)) == 6000
         if damage == "truncate":
             os.truncate(tmp_path / "x_1.npy", 5000)
@@ -230,7 +234,7 @@ def test_odd_and_broken_files_among_direct_reads(tmp_path, tight_address):
     np.save(tmp_path / "50.npy", np.asfortranarray(values[50]))
     np.save(tmp_path / "90.npy", values[90].astype(">f4"))
     os.truncate(tmp_path / "150.npy", 3700)
-    with ld.Loader(data, 16, output="x", on_error="skip", address=tight_address) as loader:
+    with ld.Loader(data, 16, output="x", on_error="skip", framework="numpy", address=tight_address) as loader:
         np.testing.assert_array_equal(np.concatenate(list(loader)), np.delete(values, 150, 0))
 
 
@@ -259,5 +263,6 @@ def test_a_worker_may_die_while_it_loads_blocks(tmp_path, monkeypatch, nothing_f
 
 def test_an_unusable_limit_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("LOADERD_RESIDENT", "lots")
-    with pytest.raises(ValueError, match="LOADERD_RESIDENT.*lots"), ld.Loader(numbered(tmp_path, 8)) as loader:
+    data = numbered(tmp_path, 8)
+    with pytest.raises(ValueError, match="LOADERD_RESIDENT.*lots"), ld.Loader(data, framework="numpy") as loader:
         list(loader)

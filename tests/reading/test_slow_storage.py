@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 
 import h5py
 import numpy as np
@@ -10,16 +9,23 @@ import pytest
 import soundfile
 
 import loaderd as ld
-from loaderd.worker import engines, fetching, routes
+from clocks import Clock, Gate
+from loaderd.worker import engines, fetching, latency, routes
 from reading.watching import Notes, forked, spy
 
 COUNT = 96
 
 
 @pytest.fixture
-def callers(tmp_path, monkeypatch):
-    """Delays each open and read of the test's data in workers, and notes which thread made it."""
-    notes, test = Notes(tmp_path / "callers"), os.getpid()
+def gate():
+    """Each forked worker has its own."""
+    return Gate(4)
+
+
+@pytest.fixture
+def callers(tmp_path, monkeypatch, gate):
+    """Makes each open and read of the test's data seem slow to workers, and notes which thread made it."""
+    notes, test, clock = Notes(tmp_path / "callers"), os.getpid(), Clock().install(monkeypatch, latency)
     (tmp_path / "data").mkdir()
 
     def delayed(call):
@@ -27,7 +33,8 @@ def callers(tmp_path, monkeypatch):
             path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else str(target)
             if path.startswith(f"{tmp_path}/data/") and os.getpid() != test:
                 notes.add(threading.current_thread().name)
-                time.sleep(0.003)
+                clock.sleep(0.003)
+                gate.pass_through()
             return call(target, *arguments, **keywords)
 
         return wrapper
@@ -70,10 +77,11 @@ def test_calls_overlap(tmp_path, callers, layout):
 
 
 @pytest.mark.parametrize("layout", ["npy", "ragged", "rows"])
-def test_the_worker_reads_for_itself_when_threads_run_out(tmp_path, monkeypatch, callers, layout):
+def test_the_worker_reads_for_itself_when_threads_run_out(tmp_path, monkeypatch, callers, gate, layout):
     def start_two(thread):
         if threading.active_count() > 2 and os.getpid() != test:
             refusals.add("refused")
+            gate.open()
             raise RuntimeError("can't start new thread")
         start(thread)
 

@@ -11,6 +11,12 @@ def forked(data, batch_size, shuffle, **keywords):
     return ld.Loader(data, batch_size, shuffle, transform=lambda sample: sample, **keywords)
 
 
+def forked_in_place(data, batch_size, shuffle, **keywords):
+    """Forked workers that read straight into the batch and outlive a pass, as a daemon's own do."""
+    keywords = {"framework": "numpy", "num_workers": 2, "seed": 3, "persistent_workers": True} | keywords
+    return ld.Loader(data, batch_size, shuffle, worker_init_fn=lambda _: None, **keywords)
+
+
 class Notes:
     """Lines that any process may add."""
 
