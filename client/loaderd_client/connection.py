@@ -9,11 +9,13 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import zmq
 
 from loaderd.protocol.channel import Channel, path_through
+from loaderd.protocol.environment import variable
 from loaderd.protocol.errors import DaemonError, error_from_wire
 from loaderd.protocol.launch import await_exit, launch
 from loaderd.protocol.messages import (
@@ -30,6 +32,9 @@ from loaderd.protocol.messages import (
     Welcome,
 )
 from loaderd.protocol.open_flags import O_PATH
+from loaderd.protocol.shortage import wait_out
+from loaderd.protocol.zeromq import new_context
+from loaderd_client.node_share import Allowance
 
 # $LOADERD_WAIT replaces the first three.
 ATTACH_WAIT_S = 10.0  # for a shared daemon to appear
@@ -49,7 +54,7 @@ class ConnectionLost(Exception):
 
 def patience(default_s: float) -> float:
     try:
-        return max(0.0, float(os.environ.get("LOADERD_WAIT") or default_s))
+        return max(0.0, float(variable("LOADERD_WAIT") or default_s))
     except ValueError:
         raise ValueError(f"LOADERD_WAIT must be a number of seconds, not {os.environ['LOADERD_WAIT']!r}") from None
 
@@ -57,20 +62,23 @@ def patience(default_s: float) -> float:
 class Connection:
     """Belongs to the process that made it. No wait in it outlasts the daemon."""
 
-    def __init__(self, address: str | None, workers: int = 0, wait_s: float = 0, advice: str = _ADVICE) -> None:
-        """Wait so long for a daemon at `address`, and give `advice` if none answers.
+    def __init__(self, daemon: str | Allowance, wait_s: float = 0, advice: str = _ADVICE) -> None:
+        """Wait so long for the daemon at an address, and give `advice` if none answers.
 
-        Without an address, start a private one with so many workers.
+        Given an allowance instead, start a private daemon with it.
         """
         self.pid = os.getpid()
         self._private: subprocess.Popen[bytes] | None = None
         self._control: zmq.Socket[bytes] | None = None
         with ExitStack() as self._resources:
-            endpoint, token = self._start(workers) if address is None else self._attach(address, wait_s, advice)
-            self._resources.callback(_terminate, context := zmq.Context())
-            self._control = control = self._resources.enter_context(context.socket(zmq.DEALER))
-            control.linger, control.identity, control.sndhwm = 0, token, 4 * SLOT_LIMIT
+            self._resources.callback(_terminate, context := new_context())  # before a daemon can take the last threads
+            control = self._resources.enter_context(context.socket(zmq.DEALER))
+            control.linger, control.sndhwm = 0, 4 * SLOT_LIMIT
+            endpoint, control.identity = (
+                self._attach(daemon, wait_s, advice) if isinstance(daemon, str) else self._start(daemon)
+            )
             control.connect(endpoint)
+            self._control = control
             self._both_sockets = _poller(self._channel.socket.fileno(), control)
             self._resources = self._resources.pop_all()
 
@@ -144,9 +152,10 @@ class Connection:
             raise error_from_wire(message.error)
         return None if isinstance(message, Pong) else (message, fd)
 
-    def _start(self, workers: int) -> tuple[str, bytes]:
+    def _start(self, allowance: Allowance) -> tuple[str, bytes]:
         endpoint = f"ipc://@loaderd-{secrets.token_hex(12)}"  # an abstract socket leaves no file behind
-        self._private, self._channel = launch("loaderd.daemon.private:main", endpoint=endpoint, workers=workers)
+        start = partial(launch, "loaderd.daemon.private:main", endpoint=endpoint, **allowance._asdict())
+        self._private, self._channel = wait_out(start)
         self._resources.callback(await_exit, self._private)
         self._resources.callback(self._channel.close)
         self._silence_limit_s = PRIVATE_SILENCE_LIMIT_S

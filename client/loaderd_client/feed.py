@@ -15,8 +15,10 @@ from loaderd.protocol.channel import closing_fd
 from loaderd.protocol.declaration import Declaration
 from loaderd.protocol.errors import DaemonError, DataError, error_from_wire
 from loaderd.protocol.job import Report, Settings, Summary
-from loaderd.protocol.messages import Adopt, Adopted, Dismiss, Failed, Filled, Open, Opened, Progress
+from loaderd.protocol.messages import Adopt, Adopted, AskStatus, Dismiss, Failed, Filled, Open, Opened, Progress, Status
 from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
+from loaderd.protocol.shortage import naming_shortages, shortage_behind, wait_out
+from loaderd_client import node_share
 from loaderd_client.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, patience
 from loaderd_client.delivery import Delivery
 from loaderd_client.pacing import Pacer
@@ -42,6 +44,7 @@ class Job:
     settings: Settings
     batch_size: int
     workers: int
+    world_size: int
     prefetch: int
     timeout_s: float
     address: str | None
@@ -114,6 +117,7 @@ class DaemonFeed:
     def close(self) -> None:
         """The next `get` connects again."""
         link, self._link = self._link, None
+        node_share.release(self)
         if link and link[0].pid == os.getpid():
             link[1].close()
             link[0].close()
@@ -126,7 +130,8 @@ class DaemonFeed:
         where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
         for _ in range(LOSSES_LIMIT):
             try:
-                return action()
+                with naming_shortages("the Loader cannot go on"):
+                    return action()
             except ConnectionLost:
                 self.close()
                 logger.warning("%s was lost; connecting again", where)
@@ -158,7 +163,7 @@ class DaemonFeed:
         except ConnectionLost:
             raise
         except Exception as error:
-            raise Setback(error) from None
+            raise Setback(shortage_behind(error, "the Loader cannot go on") or error) from None
         return link
 
     def _take(self, ring: Ring, step: Step, following: Following) -> Slot:
@@ -174,20 +179,23 @@ class DaemonFeed:
         self.close()
         job, self._earlier_restarts = self._job, self.worker_restarts
         wait_s = patience(RETURN_WAIT_S if self.summary else ATTACH_WAIT_S)
-        connection = Connection(job.address, 0 if job.code else job.workers, wait_s)
+        allowance = node_share.allowance(0 if job.code else job.workers, job.world_size)
+        connection = Connection(job.address or allowance, wait_s)
         try:
             opened = self._open(connection)
             summary = from_parcel_bytes(opened.summary) if opened.summary else None
             self._check_same_dataset(summary)
+            if not job.address:
+                node_share.reserve(self, _reserved_bytes(connection))
         except BaseException:
             connection.close()
             raise
         self.summary, self.bundle_bytes = summary, opened.bundle_bytes
         depth = job.prefetch * (opened.workers or job.workers)
-        self._link = (
-            connection,
-            Ring(connection, depth, opened.ring_bytes, job.batch_size * summary.sample_bytes if summary else 0),
-        )
+        # Only the first batch of user code tells its size. Ranks that share a node read ahead once they know it.
+        unknown_bytes = opened.ring_bytes if allowance.local_ranks > 1 else 0
+        batch_bytes = job.batch_size * summary.sample_bytes if summary else unknown_bytes
+        self._link = connection, Ring(connection, depth, opened.ring_bytes, batch_bytes)
         return self._link
 
     def _open(self, connection: Connection) -> Opened:
@@ -216,7 +224,7 @@ class DaemonFeed:
     def _fork(self, connection: Connection, ring: Ring, code: UserCode) -> None:
         from loaderd_client.forking import ForkServer
 
-        self._fork_server = ForkServer(code, self._job.start_method)
+        self._fork_server = wait_out(lambda: ForkServer(code, self._job.start_method))
         with closing(self._fork_server.channel) as channel:
             connection.tell(Adopt(self._fork_server.pid, code.workers, not code.is_stream), channel.socket.fileno())
         while not isinstance((heard := connection.hear())[0], Adopted):
@@ -235,3 +243,10 @@ class DaemonFeed:
     def _may_skip(self, failure: Failed, step: Step) -> bool:
         is_new = failure.fatal_position >= 0 and failure.fatal_position not in step.request.fatal
         return is_new and self._job.settings.skip_errors and step.worker < 0
+
+
+def _reserved_bytes(connection: Connection) -> int:
+    """Ask a private daemon how much memory its one job may come to take."""
+    connection.tell(AskStatus())
+    memory = connection.expect(Status).report["memory"]
+    return int(memory["used_bytes"] + memory["cache_reserved_bytes"])

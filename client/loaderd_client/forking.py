@@ -7,6 +7,7 @@ import warnings
 
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.launch import EXIT_WAIT_S
+from loaderd.protocol.shortage import starting_process
 from loaderd.worker.fork_server import serve_user_code
 from loaderd.worker.user_code import UserCode, readable_files
 
@@ -20,7 +21,7 @@ class ForkServer:
         context = multiprocessing.get_context(start_method)
         self._process = context.Process(target=serve_user_code, args=(theirs, code, offsets), daemon=True)  # type: ignore[attr-defined]
         try:
-            with theirs, warnings.catch_warnings():
+            with theirs, starting_process("the workers' fork server"), warnings.catch_warnings():
                 # Python warns of any thread, and ZeroMQ's hold no lock that the child needs.
                 warnings.filterwarnings("ignore", ".*is multi-threaded, use of fork", DeprecationWarning)
                 self._process.start()

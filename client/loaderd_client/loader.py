@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from loaderd.protocol.job import BATCH_LIMIT, Settings
+from loaderd.protocol.ranks import local_ranks, torch_ranks
 from loaderd_client import options
 from loaderd_client.checks import one_of, whole
 from loaderd_client.course import Course
@@ -79,19 +80,24 @@ class Loader:
         )
         options.check_batching(dataset, is_batched, output, pad, transform, collate_fn)
 
+        shards_itself = sampler is not None or batch_sampler is not None or kind == "iterable"
+        ranks = options.choose_ranks(distributed, rank, world_size)
+        self._assumes_one_rank = ranks is None and distributed is None and not shards_itself
+        if self._assumes_one_rank:
+            options.refuse_several_ranks()
+            options.warn_of_several_tasks()
+        place = ranks or (torch_ranks() if shards_itself else None) or (0, 1)
+        ranks_here = local_ranks(place[1])
+
         # Training frameworks read these, as they would a DataLoader's.
         self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
         self.batch_size, self.drop_last = batch_size if batch_sampler is None else None, bool(drop_last)
-        self.num_workers = workers = options.choose_workers(num_workers, kind)
+        self.num_workers = workers = options.choose_workers(num_workers, kind, ranks_here)
         self.pin_memory, self.generator, self.timeout = pin_memory, generator, _checked_timeout(timeout)
         self.prefetch_factor, self.persistent_workers = _choose_prefetch(prefetch_factor, kind), persistent_workers
         self.multiprocessing_context, self.worker_init_fn = multiprocessing_context, worker_init_fn
         self._sampler = sampler
 
-        shards_itself = sampler is not None or batch_sampler is not None or kind == "iterable"
-        ranks = options.choose_ranks(distributed, rank, world_size, shards_itself=shards_itself)
-        self._assumes_one_rank = ranks is None and distributed is None and not shards_itself
-        place = ranks or (options.ranks_of_run() if shards_itself else None) or (0, 1)
         self._share = share = Share(_checked_batch_size(batch_size), self.drop_last, *place, bool(equal_steps))
         plan = self._choose_plan(kind, share)
         if ranks and share.world_size > 1 and isinstance(plan, Sampling) and not plan.shards():
@@ -107,13 +113,14 @@ class Loader:
         skip_errors = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         # An iterable has no length to keep, so only other ranks need its steps.
         substitutes = skip_errors and share.equal_steps and (share.world_size > 1 or not isinstance(plan, Streaming))
-        max_growth = options.choose_growth(max_worker_growth, workers)
+        max_growth = options.choose_growth(max_worker_growth, workers, ranks_here)
         job = Job(
             declaration=dataset._declaration if kind == "declared" else None,
             code=code,
             settings=Settings(output, pad, is_batched, skip_errors, max_growth, substitutes),
             batch_size=share.batch_size,
             workers=workers,
+            world_size=share.world_size,
             prefetch=self.prefetch_factor,
             timeout_s=self.timeout,
             address=options.choose_address(address, has_code=code is not None, workers=workers),
@@ -138,7 +145,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         if self._assumes_one_rank:  # Lightning, for one, starts its ranks after the script has built its loaders
-            options.choose_ranks(None, None, None, shards_itself=False)
+            options.refuse_several_ranks()
         self._course.open_feed()
         return Pass(self._course)
 

@@ -13,9 +13,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from loaderd.protocol.environment import variable
 from loaderd.protocol.extras import require
 from loaderd.protocol.job import output_names
-from loaderd.protocol.machine import WORKERS_LIMIT, available_memory, default_workers, local_ranks
+from loaderd.protocol.machine import WORKERS_LIMIT, available_memory, default_workers
+from loaderd.protocol.ranks import Ranks, task_ranks, torch_ranks
 from loaderd_client.checks import one_of, size, whole
 from loaderd_client.dataset import Dataset
 from loaderd_client.delivery import Delivery, NumpyDelivery, TorchDelivery
@@ -24,6 +26,9 @@ from loaderd_client.fields import Field
 Kind = Literal["declared", "map", "iterable", "generator"]
 LEAST_GROWTH_BYTES = 256 * 2**20
 WRAPPERS_SEARCHED, WRAPPED_SEARCHED = 3, 32  # for generator objects: how deep, and how many members of a list
+_SAY_HOW_TO_DIVIDE = (
+    "Pass distributed=True to divide the samples among them, or distributed=False if that is what you want."
+)
 
 
 def kind_of(dataset: Any) -> Kind:
@@ -47,19 +52,7 @@ def kind_of(dataset: Any) -> Kind:
     )
 
 
-def ranks_of_run() -> tuple[int, int] | None:
-    """This process's rank and the world size, if it is part of a distributed run."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return None
-
-
-def choose_ranks(
-    distributed: bool | None, rank: int | None, world_size: int | None, *, shards_itself: bool
-) -> tuple[int, int] | None:
+def choose_ranks(distributed: bool | None, rank: int | None, world_size: int | None) -> Ranks | None:
     """None if this loader is not to be divided among ranks."""
     if (rank is None) != (world_size is None) or (rank is not None and distributed is False):
         raise ValueError("pass rank and world_size together, and not with distributed=False")
@@ -67,15 +60,26 @@ def choose_ranks(
         if whole("rank", rank, least=0) >= whole("world_size", world_size, least=1):
             raise ValueError(f"rank {rank} does not exist in a world of {world_size}")
         return int(rank), int(world_size)
-    run = ranks_of_run()
-    if distributed and run is None:
-        raise ValueError("distributed=True needs torch.distributed, or RANK and WORLD_SIZE as torchrun sets them")
-    if distributed is None and not shards_itself and run and run[1] > 1:
+    if not distributed:
+        return None
+    if (run := torch_ranks() or task_ranks()) is None:
         raise ValueError(
-            f"this is a run of {run[1]} ranks, and each would get every sample. "
-            "Pass distributed=True to divide the samples among them, or distributed=False if that is what you want."
+            "distributed=True needs torch.distributed, or RANK and WORLD_SIZE as torchrun sets them, or a process "
+            "that srun or Open MPI's mpirun has started. Otherwise pass rank= and world_size=."
         )
-    return run if distributed else None
+    return run
+
+
+def refuse_several_ranks() -> None:
+    """For a loader that was not told whether to divide its samples."""
+    if (run := torch_ranks()) and run[1] > 1:
+        raise ValueError(f"this is a run of {run[1]} ranks, and each would get every sample. {_SAY_HOW_TO_DIVIDE}")
+
+
+def warn_of_several_tasks() -> None:
+    """The same under srun and Open MPI, whose tasks may well be runs of their own."""
+    if not torch_ranks() and (run := task_ranks()) and run[1] > 1:
+        warnings.warn(f"this is one of {run[1]} tasks, and each gets every sample. {_SAY_HOW_TO_DIVIDE}", stacklevel=3)
 
 
 def choose_seed(seed: int | None, generator: Any, *, is_distributed: bool) -> int:
@@ -110,17 +114,17 @@ def choose_delivery(framework: str, device: Any, pin_memory: bool) -> Delivery:
     return TorchDelivery(torch)
 
 
-def choose_workers(num_workers: int | None, kind: Kind) -> int:
+def choose_workers(num_workers: int | None, kind: Kind, local_ranks: int) -> int:
     if num_workers is None:
-        return 1 if kind in ("iterable", "generator") else default_workers()
+        return 1 if kind in ("iterable", "generator") else default_workers(local_ranks)
     if (workers := whole("num_workers", num_workers, least=0)) > WORKERS_LIMIT:
         raise ValueError(f"num_workers={workers} is over the limit of {WORKERS_LIMIT}")
     return min(workers, 1) if kind == "generator" else workers
 
 
-def choose_growth(limit: int | str | None, workers: int) -> int:
+def choose_growth(limit: int | str | None, workers: int, local_ranks: int) -> int:
     if limit is None:
-        return max(LEAST_GROWTH_BYTES, available_memory() // (2 * max(1, workers) * local_ranks()))
+        return max(LEAST_GROWTH_BYTES, available_memory() // (2 * max(1, workers) * local_ranks))
     return whole("max_worker_growth", size("max_worker_growth", limit), least=1)
 
 
@@ -131,7 +135,7 @@ def choose_cache(cache: bool | int | str) -> int | None:
 
 
 def choose_address(address: str | os.PathLike[str] | None, *, has_code: bool, workers: int) -> str | None:
-    chosen = os.environ.get("LOADERD_ADDRESS") if address is None else os.fspath(address)
+    chosen = variable("LOADERD_ADDRESS") if address is None else os.fspath(address)
     if not chosen or not workers:
         return None
     if not has_code:

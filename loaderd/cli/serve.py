@@ -134,4 +134,4 @@ def serve(
         )
     doors = shared.Doors(address, group, (metrics_host, metrics_port) if metrics_port else None)
     cache = available // CACHE_SHARE if cache is None else cache
-    sys.exit(shared.serve(doors, Config(workers or default_workers(), memory, root, max_jobs, timeout, cache)))
+    sys.exit(shared.serve(doors, Config(workers or default_workers(1), memory, root, max_jobs, timeout, cache)))

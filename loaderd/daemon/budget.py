@@ -8,6 +8,7 @@ from loaderd.daemon.config import Config
 from loaderd.daemon.job import Job, SharedFile
 from loaderd.protocol.errors import DaemonError
 from loaderd.protocol.machine import available_memory, format_bytes
+from loaderd.protocol.messages import Resolved
 
 SMALLEST_RING_SLOTS = 2  # one is filled while the other is copied out
 HELD_SLOTS = 5  # beyond those read ahead: the client's current batch, and those that it has lent out
@@ -17,6 +18,7 @@ WINDOW_SHARE = 2
 CACHE_SLACK_BYTES = 32 * 2**20  # workers look for room for a whole unit, some of whose pages may be there already
 # Workers make a slot somewhat larger than its batch.
 SLOT_FACTOR, SLOT_EXTRA_BYTES = 1.125, 24 * 2**10
+SAMPLE_EXTRA_BYTES = 256  # for labels and paths, which a sample's size leaves out
 
 
 class Budget:
@@ -36,44 +38,76 @@ class Budget:
         rings = sum(max(job.reserved_bytes, job.ring_bytes) for job in self._jobs.values())
         return self.index_bytes + rings + sum(job.window.size for job in self._jobs.values() if job.window)
 
-    def admit(self, job: Job, batch_bytes: int) -> tuple[int, int]:
-        """Reserve the job's ring; its index is already counted. Returns the bytes that it and a bundle may hold."""
-        room, slot_bytes = self._room(), _slot_bytes(batch_bytes)
-        if (needed := SMALLEST_RING_SLOTS * slot_bytes) > room:
-            index_bytes = job.index.size if job.index else 0
-            what = f"batches of {format_bytes(batch_bytes)} and an index of {format_bytes(index_bytes)} need"
-            raise self._refusal(what, needed + index_bytes, room + index_bytes)
-        affordable = max(SMALLEST_RING_SLOTS, room // RING_SHARE // slot_bytes)
-        wanted = job.request.prefetch * self._config.workers + HELD_SLOTS
-        bundle_bytes = max(batch_bytes, min(job.request.bundle_bytes, room // BUNDLE_SHARE // wanted))
-        job.reserved_bytes = min(affordable, wanted) * _slot_bytes(bundle_bytes)
-        # A ring that has all the slots it wants may use the rest of its share for batches larger than the first.
-        return affordable * batch_bytes if affordable <= wanted else int(room / RING_SHARE / SLOT_FACTOR), bundle_bytes
+    @property
+    def cache_reserved_bytes(self) -> int:
+        return sum(self._cache_reserved_bytes(file.digest) for file in self.caches)
 
-    def grant_window(self, job: Job, wanted_bytes: int) -> None:
-        size = min(wanted_bytes, self._room() // WINDOW_SHARE) if job.request.in_blocks else 0
-        job.window = SharedFile.sparse(b"", size, size)
-
-    def grant_cache(self, job: Job, digest: bytes, decoded_bytes: int) -> None:
-        """That of another job which decodes the same, or else a new one out of what is left."""
-        if not (asked := job.request.cache_bytes) or not decoded_bytes:
-            return
-        if known := next((file for file in self.caches if file.digest == digest), None):
-            job.cache = known.duplicate()
-            return
-        limit = self._config.cache_bytes - sum(file.size for file in self.caches)
-        if asked > 0:  # whoever has started a private daemon also sets its limit
-            limit = min(limit, asked) if self._config.is_shared else asked
-        job.cache = SharedFile.sparse(digest, decoded_bytes, min(limit, decoded_bytes + CACHE_SLACK_BYTES))
-
-    def _room(self) -> int:
-        promised = sum(max(0, job.reserved_bytes - job.ring_bytes) for job in self._jobs.values())
-        return min(self._config.memory_bytes - self.used_bytes, available_memory() - promised)
+    def admit(self, job: Job, indexed: Resolved | None) -> tuple[int, int]:
+        """Reserve the job's memory, its index aside. Returns the bytes that its ring and a bundle may hold."""
+        if indexed is None:
+            return self._grant_ring(job, 0, 0)
+        granted = self._grant_ring(job, indexed.sample_bytes, indexed.samples)
+        self._grant_window(job, indexed.window_bytes)
+        self._grant_cache(job, indexed)
+        return granted
 
     def check_growth(self, job: Job) -> None:
         """Only a job that has outgrown its reservation can be at fault."""
         if job.ring_bytes > job.reserved_bytes and (excess := self.used_bytes - self._config.memory_bytes) > 0:
             raise self._refusal("this job's ring has grown to", job.ring_bytes, job.ring_bytes - excess)
+
+    def _grant_ring(self, job: Job, sample_bytes: int, samples: int) -> tuple[int, int]:
+        batch_bytes = sample_bytes * min(job.request.batch_size, samples)
+        room, slot_bytes = self._room(), _slot_bytes(batch_bytes)
+        if (needed := SMALLEST_RING_SLOTS * slot_bytes) > room:
+            index_bytes = job.index.size if job.index else 0
+            what = f"batches of {format_bytes(batch_bytes)} and an index of {format_bytes(index_bytes)} need"
+            raise self._refusal(what, needed + index_bytes, room + index_bytes)
+        share = self._share()
+        affordable = max(SMALLEST_RING_SLOTS, share // RING_SHARE // slot_bytes)
+        wanted = job.request.prefetch * self._config.workers + HELD_SLOTS
+        epoch_bytes = samples * (sample_bytes + SAMPLE_EXTRA_BYTES)  # no bundle spans two
+        bundle_bytes = max(batch_bytes, min(job.request.bundle_bytes, share // BUNDLE_SHARE // wanted, epoch_bytes))
+        job.reserved_bytes = min(affordable, wanted) * _slot_bytes(bundle_bytes)
+        # A ring that has all the slots it wants may use the rest of its share for batches larger than the first.
+        return affordable * batch_bytes if affordable <= wanted else int(share / RING_SHARE / SLOT_FACTOR), bundle_bytes
+
+    def _grant_window(self, job: Job, wanted_bytes: int) -> None:
+        size = min(wanted_bytes, self._share() // WINDOW_SHARE) if job.request.in_blocks else 0
+        job.window = SharedFile.sparse(b"", size, size)
+
+    def _grant_cache(self, job: Job, indexed: Resolved) -> None:
+        """That of another job which decodes the same, or else a new one out of what is left."""
+        if not (asked := job.request.cache_bytes) or not indexed.decoded_bytes:
+            return
+        digest, length = indexed.decoded_digest, indexed.decoded_bytes
+        limit = self._config.cache_bytes - self.cache_reserved_bytes
+        if known := next((file for file in self.caches if file.digest == digest), None):
+            limit = min(known.size, limit + self._cache_reserved_bytes(digest))
+            job.cache = known.duplicate()._replace(size=limit)
+        else:
+            if asked > 0:  # whoever has started a private daemon also sets its limit
+                limit = min(limit, asked) if self._config.is_shared else asked
+            job.cache = SharedFile.sparse(digest, length, min(limit, length + CACHE_SLACK_BYTES))
+        job.cache_claim_bytes = indexed.reachable_bytes
+
+    def _cache_reserved_bytes(self, digest: bytes) -> int:
+        """What a cache holds, or else what its jobs can come to put in it."""
+        uses = [(job.cache, job.cache_claim_bytes) for job in self._jobs.values()]
+        files, claims = zip(*((file, claim) for file, claim in uses if file and file.digest == digest), strict=True)
+        limit = max(file.size for file in files)
+        return int(max(files[0].filled_bytes, min(sum(claims), limit, files[0].length)))
+
+    def _room(self) -> int:
+        """What is left of the budget and of the machine. A job that needs more is refused."""
+        promised = sum(max(0, job.reserved_bytes - job.ring_bytes) for job in self._jobs.values())
+        return min(self._config.memory_bytes - self.used_bytes, available_memory() - promised)
+
+    def _share(self) -> int:
+        """The part of that room on which a job may spend more than it must."""
+        if self._config.share_bytes is None:
+            return self._room()
+        return max(0, min(self._room(), self._config.share_bytes - self.used_bytes))
 
     def _refusal(self, what: str, needed: int, room: int) -> DaemonError:
         remedy = "give the daemon more --memory" if self._config.is_shared else "free some memory"

@@ -18,6 +18,7 @@ class Config:
     max_jobs: int = DEFAULT_MAX_JOBS
     timeout_s: float = 0  # for one batch of any job; 0 for none
     cache_bytes: int = 0  # for the decoded data of all jobs
+    share_bytes: int | None = None  # the part of `memory_bytes` that other ranks and loaders leave a private daemon
 
     @property
     def is_shared(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import zmq
 
 from loaderd.protocol.messages import MESSAGE_LIMIT, SLOT_LIMIT, Message
+from loaderd.protocol.zeromq import new_context
 
 BURST = 64  # messages handled before the loop's other work gets a turn
 
@@ -16,7 +17,7 @@ class Control:
     def __init__(self, endpoint: str, on_message: Callable[[bytes, bytes], None]) -> None:
         """`on_message` gets the sender's token and the message's bytes."""
         self._on_message, self._loop = on_message, asyncio.get_running_loop()
-        self._context = zmq.Context()
+        self._context = new_context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.linger = 0
         self._socket.router_mandatory = True

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from loaderd.daemon.job import Job
-from loaderd.daemon.pool import Pool, Worker
+from loaderd.daemon.pool import OUT_OF_MEMORY, START_ATTEMPTS, Pool, Worker
 from loaderd.daemon.scheduler import Action, Culprit, Dispatch, Outcome, Release, Return, Scheduler, Work
-from loaderd.protocol.errors import DaemonError, DataError, LoaderError, error_to_wire
+from loaderd.protocol.errors import DaemonError, DataError, LoaderError, ShortageError, error_to_wire, printable
 from loaderd.protocol.machine import resident_bytes
 from loaderd.protocol.messages import (
     Buffer,
@@ -29,6 +30,7 @@ from loaderd.protocol.messages import (
     Share,
     Task,
 )
+from loaderd.protocol.shortage import NO_MEMORY
 
 COMMON_POOL = -1  # the scheduler's name for the clean workers, whichever fork server they come from
 OVERDUE_S = 0.3  # a worker that has held a task for so long is looked at
@@ -50,10 +52,16 @@ class _Member:
 
 class Crew:
     def __init__(
-        self, jobs: Mapping[int, Job], reply: Callable[[Job, Message], None], on_grown: Callable[[Job], None]
+        self,
+        jobs: Mapping[int, Job],
+        reply: Callable[[Job, Message], None],
+        on_grown: Callable[[Job], None],
+        refuse: Callable[[Job, DaemonError], None],
     ) -> None:
         self.scheduler = Scheduler()
-        self._jobs, self._reply, self._on_grown = jobs, reply, on_grown
+        self._jobs, self._reply, self._on_grown, self._refuse = jobs, reply, on_grown, refuse
+        self._vacancies: list[Worker] = []  # those that the machine could not start
+        self._refusals: Counter[tuple[int, int]] = Counter()  # in a row, by pool and number
         self._members: dict[int, _Member] = {}
         self.samples = self.restarts = 0  # since the daemon began
 
@@ -61,9 +69,19 @@ class Crew:
     def size(self) -> int:
         return len(self._members)
 
+    @property
+    def vacancies(self) -> int:
+        return len(self._vacancies)
+
     def staff(self, pool: Pool, count: int) -> None:
         for number in range(count):
             pool.spawn(number, self)
+
+    def fill_vacancies(self) -> None:
+        vacancies, self._vacancies = self._vacancies, []
+        for worker in vacancies:
+            if worker.pool.is_alive:
+                worker.pool.spawn(worker.number, self)
 
     def act(self, actions: Iterable[Action], answer: Message | None = None, how: str = "") -> None:
         """`answer` is the worker's reply, or `how` the way it died, if one of those caused the actions."""
@@ -104,6 +122,7 @@ class Crew:
 
     def on_started(self, worker: Worker) -> None:
         self._members[worker.identity] = _Member(worker)
+        del self._refusals[worker.pool.identity, worker.number]
         pool = worker.pool.identity if worker.pool.holds_user_code else COMMON_POOL
         self.act(self.scheduler.add_worker(worker.identity, pool, worker.number))
 
@@ -134,6 +153,9 @@ class Crew:
             self._on_grown(job)
 
     def on_dead(self, worker: Worker, how: str) -> None:
+        if worker.refusal:
+            self._do_without(worker, worker.refusal)
+            return
         member = self._members.pop(worker.identity, None)
         worker.pool.boot_failures += member is None
         if member and not member.is_retiring:
@@ -141,13 +163,25 @@ class Crew:
                 logger.warning("worker %s %s, and is replaced", worker.pid, how)
             self.restarts += 1
             for job in self._jobs.values():
-                job.restarts += job.own_pool is worker.pool if worker.pool.holds_user_code else not job.own_pool
+                job.restarts += _serves(worker.pool, job)
             self.act(self.scheduler.worker_died(worker.identity, member.culprit), how=how)
         if worker.pool.boot_failures > BOOT_FAILURES_LIMIT and worker.pool.is_alive:
             logger.error("workers keep dying before they have started")
             worker.pool.close()
         elif worker.pool.is_alive:
             worker.pool.spawn(worker.number, self)
+
+    def _do_without(self, worker: Worker, refusal: ShortageError) -> None:
+        """Go on with the other workers until this one can start. Jobs that cannot are told why, if it takes long."""
+        self._vacancies.append(worker)
+        self._refusals[place := (worker.pool.identity, worker.number)] += 1
+        if self._refusals[place] == 1:
+            logger.warning("%s", refusal)
+        if self._refusals[place] >= START_ATTEMPTS:
+            has_others = any(member.worker.pool is worker.pool for member in self._members.values())
+            for job in self._jobs.values():
+                if _serves(worker.pool, job) and (job.needs_every_worker or not has_others):
+                    self._refuse(job, refusal)
 
     def _dispatch(self, dispatch: Dispatch) -> None:
         member, work = self._members[dispatch.worker], dispatch.work
@@ -160,6 +194,10 @@ class Crew:
             member.since = time.monotonic()
         slot = job.slots[work.slot]
         member.worker.peer.send(Task(job.number, work.slot, slot.serial, work.request, work.is_careful), slot.fd)
+
+
+def _serves(pool: Pool, job: Job) -> bool:
+    return job.own_pool is pool if pool.holds_user_code else not job.own_pool
 
 
 def _state_of(pid: int | None) -> str:
@@ -176,6 +214,11 @@ def _reply_for(job: Job, returned: Return, answer: Message | None, how: str) -> 
         return Cancelled(work.slot)
     if returned.outcome is Outcome.FATAL:
         culprit = work.deaths[-1] if work.deaths else None
+        if how == OUT_OF_MEMORY:  # no fault of the sample's, so there is no position to skip
+            shortage = ShortageError(
+                printable(f"a worker was killed{f' on {culprit.what}' if culprit else ''}: {NO_MEMORY}")
+            )
+            return Failed(work.slot, error_to_wire(shortage), -1)
         return Failed(work.slot, error_to_wire(_fatal_error(work, how)), culprit.position if culprit else -1)
     if isinstance(answer, Refused):
         return Failed(work.slot, answer.error, -1)

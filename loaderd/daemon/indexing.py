@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from loaderd.daemon.pool import Pool, Worker
+from loaderd.daemon.pool import OUT_OF_MEMORY, START_ATTEMPTS, Pool, Worker
 from loaderd.daemon.scheduler import DEATHS_FOR_BLAME, DEATHS_LIMIT
 from loaderd.protocol import memfd
-from loaderd.protocol.errors import DaemonError, DataError, error_to_wire
+from loaderd.protocol.errors import DaemonError, DataError, ShortageError, error_to_wire, printable
 from loaderd.protocol.machine import format_bytes
 from loaderd.protocol.messages import Message, ProtocolError, Reading, Refused, Resolve, Resolved
+from loaderd.protocol.shortage import NO_MEMORY
 
 DECLARATION_LIMIT = 2**30  # bytes; only a table or a subset makes one large
 
@@ -38,12 +39,16 @@ class Indexing:
         self._pool, self._report = pool, report
         self._reading = ""
         self._deaths: list[str] = []  # the file that was being read at each
+        self._refusals = 0  # of the machine to start a worker
         self._worker = pool().spawn(0, self)
 
     def check(self) -> None:
         """Indexing has no deadline, so an indexer or scanner that a signal has stopped is simply continued."""
-        if self._declaration_fd is not None:
-            self._worker.pool.wake()
+        if self._declaration_fd is None:
+            return
+        self._worker.pool.wake()
+        if self._worker.refusal:
+            self._worker = self._pool().spawn(0, self)
 
     def stop(self) -> None:
         if self._declaration_fd is not None:
@@ -65,15 +70,25 @@ class Indexing:
     def on_dead(self, worker: Worker, how: str) -> None:
         if self._declaration_fd is None:
             return
+        if worker.refusal:  # `check` tries again
+            self._refusals += 1
+            if self._refusals >= START_ATTEMPTS:
+                self._fail(worker.refusal)
+            return
         self._deaths.append(self._reading)
         self._reading = ""
-        error: Exception
-        if len(self._deaths) >= DEATHS_FOR_BLAME and self._deaths[-1] and self._deaths[-1] == self._deaths[-2]:
-            error = DataError(self._deaths[-1], f"every worker that opened it {how}", "Write it again, or leave it out")
+        path = self._deaths[-1]
+        if len(self._deaths) >= DEATHS_FOR_BLAME and how == OUT_OF_MEMORY:
+            self._fail(
+                ShortageError(printable(f"the worker that indexed {path or 'the dataset'} was killed: {NO_MEMORY}"))
+            )
+        elif len(self._deaths) >= DEATHS_FOR_BLAME and path and path == self._deaths[-2]:
+            self._fail(DataError(path, f"every worker that opened it {how}", "Write it again, or leave it out"))
         elif len(self._deaths) >= DEATHS_LIMIT:
-            error = DaemonError(f"{DEATHS_LIMIT} workers in a row failed to index the dataset; the last {how}")
+            self._fail(DaemonError(f"{DEATHS_LIMIT} workers in a row failed to index the dataset; the last {how}"))
         else:
             self._worker = self._pool().spawn(0, self)
-            return
+
+    def _fail(self, error: Exception) -> None:
         self.stop()
         self._report(Refused(error_to_wire(error)), None)

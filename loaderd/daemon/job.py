@@ -54,6 +54,10 @@ class SharedFile(NamedTuple):
         return self._replace(fd=os.dup(self.fd))
 
     @property
+    def length(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    @property
     def filled_bytes(self) -> int:
         return os.fstat(self.fd).st_blocks * 512
 
@@ -71,7 +75,9 @@ class Job:
     window: SharedFile | None = None  # of the blocks that are being mixed
     own_pool: Pool | None = None  # the fork server that holds its user's code
     slots: dict[int, Slot] = field(default_factory=dict)
-    reserved_bytes: int = 0
+    needs_every_worker: bool = False  # each makes its own part of an iterable
+    reserved_bytes: int = 0  # for its ring
+    cache_claim_bytes: int = 0  # what its samples can add to its cache
     restarts: int = 0
     began: float = field(default_factory=time.monotonic)
     activity: Activity = field(default_factory=Activity)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from loaderd.protocol.channel import Channel, closing_fd
+from loaderd.protocol.errors import ShortageError
 from loaderd.protocol.messages import Message, ProtocolError
 
 BACKLOG_LIMIT = 4096  # messages; a peer that leaves more unread is dropped
@@ -68,7 +69,7 @@ class Peer:
         except EOFError:
             self.close()
             return
-        except (ProtocolError, OSError) as error:
+        except (ProtocolError, ShortageError, OSError) as error:
             self.drop(error)
             return
         # After a reset uvloop calls a reader just once, so the EOF behind this message would never be seen.

@@ -5,13 +5,19 @@ from __future__ import annotations
 import itertools
 import os
 import signal
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
 from loaderd.daemon.peer import Peer
 from loaderd.protocol.channel import Channel
-from loaderd.protocol.messages import Message, Reap, Reaped, Spawn, Started
+from loaderd.protocol.errors import ShortageError
+from loaderd.protocol.machine import oom_kills
+from loaderd.protocol.messages import Message, Reap, Reaped, Refused, Spawn, Started
+
+OUT_OF_MEMORY = "was killed for lack of memory"
+START_ATTEMPTS = 4  # a second apart, before a worker that the machine cannot start is reported
 
 _identities = itertools.count()
 
@@ -29,6 +35,7 @@ class Worker:
     def __init__(self, pool: Pool, number: int, listener: Listener, channel: Channel) -> None:
         self.identity, self.pool, self.number = next(_identities), pool, number
         self.pid: int | None = None
+        self.refusal: ShortageError | None = None  # why the machine could not start it
         self._listener = listener
         self._is_ending = False
         self._how = ""  # why the daemon ended it, if it did
@@ -50,9 +57,12 @@ class Worker:
             self._is_reaped = True
             self.peer.close()
             self.pool.workers.pop(self.identity)
-            self._listener.on_dead(self, self._how or _describe_exit(exit_code))
+            self._listener.on_dead(self, self._how or self.pool.describe_exit(exit_code))
 
     def _on_message(self, message: Message, fd: int | None) -> None:
+        if isinstance(message, Refused) and self.pid is None:
+            self.refusal = ShortageError(*message.error[1:])
+            return
         if not isinstance(message, Started):
             if not self._is_ending:
                 self._listener.on_message(self, message, fd)
@@ -77,6 +87,7 @@ class Pool:
         self.has_worked = False
         self.boot_failures = 0  # workers in a row that died before they had started
         self._pid, self._on_lost = pid, on_lost
+        self._oom_kills = deque([oom_kills()], maxlen=2)  # at the last checks, so the first is a moment old
         self._server = Peer(channel, self._on_message, self._on_eof)
 
     @property
@@ -96,8 +107,20 @@ class Pool:
 
     def check(self) -> None:
         """Starting or ending a worker takes a moment, unless a signal has stopped somebody."""
+        self._oom_kills.append(oom_kills())
         if any(worker.awaits_fork_server for worker in self.workers.values()):
             self.wake()
+
+    def describe_exit(self, code: int | None) -> str:
+        """Complete "the worker ...". The kernel does not say whom it has killed for memory, only how many."""
+        if code is None:
+            return "died"
+        if code >= 0:
+            return f"exited with status {code}"
+        if code == -signal.SIGKILL and oom_kills() > self._oom_kills[0]:
+            return OUT_OF_MEMORY
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return f"was killed by {name}" + " (perhaps for lack of memory)" * (-code == signal.SIGKILL)
 
     def wake(self) -> None:
         """Continue the fork server, and the process group that it leads once it has started."""
@@ -122,12 +145,3 @@ class Pool:
             # One that has not started holds no slot, and if a signal has stopped it, its EOF never comes.
             if worker.peer.is_closed or worker.pid is None:
                 worker.reaped(None)
-
-
-def _describe_exit(code: int | None) -> str:
-    if code is None:
-        return "died"
-    if code >= 0:
-        return f"exited with status {code}"
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"was killed by {name}" + " (perhaps for lack of memory)" * (-code == signal.SIGKILL)

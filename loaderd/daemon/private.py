@@ -5,35 +5,51 @@ from __future__ import annotations
 import logging
 import os
 import resource
+from contextlib import closing, suppress
 
 from loaderd.daemon.config import CACHE_SHARE, Config
 from loaderd.protocol.channel import Channel
+from loaderd.protocol.errors import ShortageError, error_to_wire
 from loaderd.protocol.launch import launch_fork_server
-from loaderd.protocol.machine import available_memory, local_ranks
+from loaderd.protocol.machine import available_memory
+from loaderd.protocol.messages import Refused
+from loaderd.protocol.ranks import set_local_ranks
+from loaderd.protocol.shortage import naming_shortages
 
 
-def main(fd: int, endpoint: str, workers: int) -> None:
+def main(fd: int, endpoint: str, workers: int, local_ranks: int, share_bytes: int) -> None:
     allow_many_files()
-    fork_server = launch_fork_server(()) if workers else None  # first, so that the two load their libraries together
+    set_local_ranks(local_ranks)
+    logging.basicConfig(format="loaderd: %(message)s", level=logging.WARNING)
+    channel = Channel.inherit(fd)
+    try:
+        with naming_shortages("the private daemon cannot start"):
+            config = Config(
+                workers, available_memory(), cache_bytes=share_bytes // CACHE_SHARE, share_bytes=share_bytes
+            )
+            os._exit(_serve(channel, endpoint, config))
+    except ShortageError as shortage:
+        with suppress(OSError):
+            channel.send(Refused(error_to_wire(shortage)))
+        os._exit(1)
+
+
+def _serve(channel: Channel, endpoint: str, config: Config) -> int:
+    fork_server = launch_fork_server(()) if config.workers else None  # first, so that both load libraries together
     import uvloop
 
     from loaderd.daemon.server import Daemon
 
     async def run() -> int:
-        memory = available_memory()
-        config = Config(workers, memory, cache_bytes=memory // (CACHE_SHARE * local_ranks()))
-        daemon = Daemon(config, endpoint, fork_server)
-        daemon.attach(Channel.inherit(fd))
-        try:
+        with closing(Daemon(config, endpoint, fork_server)) as daemon:
+            daemon.attach(channel)
             return await daemon.finished
-        finally:
-            daemon.close()
 
-    logging.basicConfig(format="loaderd: %(message)s", level=logging.WARNING)
-    os._exit(uvloop.run(run()))
+    return uvloop.run(run())
 
 
 def allow_many_files() -> None:
     """Each slot, worker and open data file takes a descriptor."""
     _, allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))
+    with suppress(ValueError, OSError):  # a sandbox may refuse, and the soft limit then stands
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))

@@ -26,10 +26,13 @@ from loaderd.protocol.channel import Channel
 from loaderd.protocol.errors import DaemonError, error_to_wire
 from loaderd.protocol.launch import Launched
 from loaderd.protocol.machine import resident_bytes
+from loaderd.protocol.shortage import naming_shortages, require_descriptors
 
 TICK_S = 0.1  # how often deadlines are checked
 TICKS_PER_SECOND = 10
 SPARE_CONNECTIONS = 64  # beyond one for each job: for `status`, and for jobs that are about to be refused
+SPARE_DESCRIPTORS = 8  # always stay free: ZeroMQ aborts if it cannot accept a connection
+JOB_DESCRIPTORS = 12  # to index a job and start its ring, so that a newcomer is refused before a running job is
 JOBLESS_LIMIT_S = 30.0  # a shared daemon drops a connection that has opened no job for so long
 
 logger = logging.getLogger("loaderd")
@@ -53,11 +56,12 @@ class Daemon:
         self._jobs: dict[int, Job] = {}
         self._job_numbers, self._began = itertools.count(1), time.monotonic()
         self._budget = Budget(config, self._jobs)
-        self._crew = Crew(self._jobs, self._reply, self._on_grown)
+        self._crew = Crew(self._jobs, self._reply, self._on_grown, lambda job, error: self._refuse(job.peer, error))
         self._nursery = Nursery(config, self._crew, self._give_up)
+        self._control = Control(endpoint, self._on_control)  # before workers can take the last threads
         if config.workers:
+            _require_descriptors(config.workers)
             self._nursery.pool(fork_server)
-        self._control = Control(endpoint, self._on_control)
         self._loop.set_exception_handler(self._start_over)
         self._timer = self._loop.call_later(TICK_S, self._tick, 1)
 
@@ -67,13 +71,17 @@ class Daemon:
 
     @property
     def is_staffed(self) -> bool:
-        return self._crew.size >= self._config.workers
+        return self._crew.size >= max(1, self._config.workers - self._crew.vacancies)
 
     def attach(self, channel: Channel) -> None:
         client = Client(self, channel)
         self._clients[client.token] = client
-        if len(self._clients) > (limit := self._config.max_jobs + SPARE_CONNECTIONS):
-            self._refuse(client.peer, DaemonError(f"the daemon already has its limit of {limit} connections"))
+        try:
+            if len(self._clients) > (limit := self._config.max_jobs + SPARE_CONNECTIONS):
+                raise DaemonError(f"the daemon already has its limit of {limit} connections")
+            _require_descriptors(0)
+        except DaemonError as refusal:
+            self._refuse(client.peer, refusal)
 
     def stop(self, status: int = 0) -> None:
         if not self.finished.done():
@@ -100,6 +108,7 @@ class Daemon:
                 "used_bytes": self._budget.used_bytes,
                 "index_bytes": self._budget.index_bytes,
                 "cache_budget_bytes": self._config.cache_bytes,
+                "cache_reserved_bytes": self._budget.cache_reserved_bytes,
                 "cache_bytes": sum(file.filled_bytes for file in self._budget.caches),
                 "daemon_bytes": resident_bytes(os.getpid()),
             },
@@ -146,6 +155,7 @@ class Daemon:
                 f"the daemon already runs its limit of {self._config.max_jobs} jobs. "
                 "Close loaders that are no longer used, or raise its --max-jobs."
             )
+        _require_descriptors(JOB_DESCRIPTORS)
         timeout_s = self._config.timeout_for(request.timeout_s)
         job = client.job = Job(next(self._job_numbers), client.token, client.peer, request, timeout_s)
         self._jobs[job.number] = job
@@ -170,13 +180,10 @@ class Daemon:
 
     def _admit(self, job: Job, indexed: m.Resolved | None) -> None:
         try:
-            granted = self._budget.admit(job, indexed.sample_bytes * job.request.batch_size if indexed else 0)
+            granted = self._budget.admit(job, indexed)
         except DaemonError as refusal:
             self._refuse(job.peer, refusal)
             return
-        if indexed:
-            self._budget.grant_window(job, indexed.window_bytes)
-            self._budget.grant_cache(job, indexed.decoded_digest, indexed.decoded_bytes)
         job.is_open = True
         self._crew.act(self._scheduler.assign_pool(job.number, COMMON_POOL if self._config.workers else None))
         job.peer.send(m.Opened(indexed.summary if indexed else b"", self._config.workers, *granted))
@@ -184,17 +191,20 @@ class Daemon:
     def _on_grown(self, job: Job) -> None:
         try:
             self._budget.check_growth(job)
+            _require_descriptors(0)
         except DaemonError as refusal:
             self._refuse(job.peer, refusal)
 
     def _adopt(self, job: Job, adoption: m.Adopt, fd: int) -> None:
         self._dismiss(job)
+        _require_descriptors(adoption.workers)
 
         def on_lost(pool: Pool) -> None:
             if job.own_pool is pool:
                 job.peer.close()  # the client starts over, with a new fork
 
         job.own_pool = Pool(Channel.inherit(os.dup(fd)), adoption.pid, on_lost, holds_user_code=True)
+        job.needs_every_worker = not adoption.redoable
         self._crew.staff(job.own_pool, adoption.workers)
         self._crew.act(self._scheduler.assign_pool(job.number, job.own_pool.identity, is_redoable=adoption.redoable))
         job.peer.send(m.Adopted())
@@ -268,6 +278,7 @@ class Daemon:
         if number % TICKS_PER_SECOND:
             return
         self._nursery.check()
+        self._crew.fill_vacancies()
         for client in list(self._clients.values()):
             if client.indexing:
                 client.indexing.check()
@@ -277,3 +288,8 @@ class Daemon:
                     job.own_pool.check()
             elif self._config.is_shared and time.monotonic() - client.since > JOBLESS_LIMIT_S:
                 client.peer.close()
+
+
+def _require_descriptors(count: int) -> None:
+    with naming_shortages("the daemon has no room for this job"):
+        require_descriptors(count + SPARE_DESCRIPTORS)

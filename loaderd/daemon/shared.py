@@ -21,6 +21,8 @@ from loaderd.daemon.systemd import Notifier
 from loaderd.protocol.channel import Channel, path_through
 from loaderd.protocol.errors import DaemonError, error_to_wire
 from loaderd.protocol.messages import ATTACH_SOCKET, CONTROL_SOCKET, Refused
+from loaderd.protocol.ranks import set_local_ranks
+from loaderd.protocol.shortage import NO_LOCKS, naming_shortages
 
 STAFFING_POLL_S = 0.005
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
@@ -40,8 +42,11 @@ class Doors:
 def serve(doors: Doors, config: Config) -> int:
     """Run until SIGTERM, SIGINT or SIGHUP. Returns the exit status."""
     allow_many_files()
+    set_local_ranks(1)  # it works for all of them
     with ExitStack() as stack:
-        return uvloop.run(_run(_claim(doors, stack), doors, config))
+        folder = _claim(doors, stack)
+        with naming_shortages("the daemon cannot start"):
+            return uvloop.run(_run(folder, doors, config))
 
 
 def _claim(doors: Doors, stack: ExitStack) -> int:
@@ -59,6 +64,9 @@ def _claim(doors: Doors, stack: ExitStack) -> int:
     except BlockingIOError:
         raise DaemonError(f"another daemon already serves {doors.address}") from None
     except OSError as error:
+        if error.errno in NO_LOCKS:
+            remedy = "Choose a folder on a local file system, such as under /run or /tmp."
+            raise DaemonError(f"{doors.address} cannot be locked: {error.strerror}. {remedy}") from None
         raise _unfit(doors, error.strerror) from None
     if not os.access(".", os.W_OK, dir_fd=folder):
         raise _unfit(doors, "it is not writable")

@@ -12,7 +12,8 @@ from loaderd.formats.access import Opened, is_confined
 from loaderd.formats.diagnosis import diagnose
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
-from loaderd.protocol.errors import DaemonError, LoaderError
+from loaderd.protocol.errors import DaemonError, LoaderError, ShortageError
+from loaderd.protocol.shortage import shortage_behind
 
 _SOURCES = {
     "npy": "npy:NpySource",
@@ -38,12 +39,14 @@ def source_type(format: str) -> type[Source]:
 
 @contextmanager
 def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
-    """Whatever a parser or a library raises inside leaves as a DataError that names the file."""
+    """Whatever a parser or a library raises inside leaves as a DataError that names the file, or as a shortage."""
     try:
         yield
-    except LoaderError:
-        raise
     except Exception as error:
+        if (shortage := shortage_behind(error, f"{path} cannot be read")) and shortage is not error:
+            raise ShortageError(*shortage.args) from error
+        if isinstance(error, LoaderError):
+            raise
         raise diagnose(path, "/".join(key), source_type(format).description, error) from error
 
 

@@ -7,7 +7,8 @@ import os
 import stat
 from collections.abc import Iterable
 
-from loaderd.protocol.errors import DataError
+from loaderd.protocol.errors import DataError, ShortageError
+from loaderd.protocol.shortage import shortage_behind
 
 Opened = tuple[int, os.stat_result]  # a descriptor, and the status of the file
 
@@ -33,7 +34,7 @@ def check_allowed(path: str) -> None:
 def open_file(path: str, *, direct: bool = False) -> Opened:
     """A regular file, which the caller closes. Raises OSError if its file system refuses `direct`."""
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the open
+        fd = _open(path)
     except OSError as error:
         check_allowed(path)
         raise unreachable(path, error) from None
@@ -51,12 +52,25 @@ def open_file(path: str, *, direct: bool = False) -> Opened:
     return fd, status
 
 
-def unreachable(path: str, error: OSError) -> DataError:
+def unreachable(path: str, error: OSError) -> DataError | ShortageError:
+    """Explain why a file or a folder could not be opened."""
+    if shortage := shortage_behind(error, f"{path} cannot be opened"):
+        return shortage
     if isinstance(error, FileNotFoundError) and os.path.islink(path):
         return DataError(path, f"it is a link to {os.readlink(path)}, which does not exist", "Fetch the link's target")
     if isinstance(error, FileNotFoundError):
         return DataError(path, "the file does not exist", "Restore it, or declare the dataset without it")
     return DataError(path, f"it cannot be read: {error.strerror}", "Check its permissions and its file system")
+
+
+def _open(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the open
+    except BlockingIOError:
+        pass
+    # Samba or an NFS server holds a lease, and has now been told to give it up. The kernel bounds this wait.
+    check_allowed(path)
+    return os.open(path, os.O_RDONLY)
 
 
 def _check_resolved(path: str, resolved: str) -> None:

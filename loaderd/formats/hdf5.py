@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -35,12 +36,7 @@ class Hdf5Source(Source):
     keys_are_paths = opens_path = True
 
     def open(self) -> None:
-        try:
-            self._file = hdf5_links.open_hdf5(self.path)
-        except BlockingIOError:
-            raise self.error(
-                "another process has it open for writing", "Close it there, or set HDF5_USE_FILE_LOCKING=FALSE"
-            ) from None
+        self._file = self._open_file()
         if self._file.mode != "r":  # HDF5 shared the writer's handle, and the bytes on disk may lag behind it
             self._file.close()
             raise self.error("this process has it open for writing", "Close it first")
@@ -112,6 +108,13 @@ class Hdf5Source(Source):
         self._groups.clear()
         self._file.close()
         super().close()
+
+    def _open_file(self) -> h5py.File:
+        with suppress(BlockingIOError):  # as a cause it would read as a shortage, but this file is unfinished
+            return hdf5_links.open_hdf5(self.path)
+        raise self.error(
+            "another process has it open for writing", "Close it there, or set HDF5_USE_FILE_LOCKING=FALSE"
+        )
 
     def _follow(self, key: Key) -> tuple[Any, bool]:
         """The object at `key` or None, and whether it is stored in this file."""

@@ -12,18 +12,21 @@ from h5py import h5f, h5i, h5l, h5o, h5s
 from loaderd.formats.access import check_allowed
 from loaderd.formats.source import Source, truncated
 from loaderd.protocol.declaration import Key
+from loaderd.protocol.shortage import NO_LOCKS
 
 LINK_DEPTH = 16  # HDF5's own limit
 _RESTORE = "Put it back, or write the HDF5 file again with the right name"
 
 
 def open_hdf5(path: str) -> h5py.File:
+    """Open a file for reading, under HDF5's lock wherever that can be had."""
     try:
         return h5py.File(path, "r")
     except OSError as error:
-        if "locking flag" not in str(error):
+        # HDF5 insists on the way in which this process already has the file open.
+        if error.errno not in NO_LOCKS and "locking flag" not in str(error):
             raise
-        return h5py.File(path, "r", locking=False)  # this process already has it open so, and HDF5 insists
+    return h5py.File(path, "r", locking=False)
 
 
 def follow_link(source: Source, parent: Any, name: bytes, key: Key, depth: int = 0) -> Any:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import pwd
 import time
 import uuid
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import msgpack
 
 from loaderd.formats.access import check_allowed
+from loaderd.protocol.environment import variable
+from loaderd.protocol.errors import printable
 
 VERSION = 1  # part of each cache file's name, so a new version simply starts afresh
 SAVE_INTERVAL_S = 10  # a scan that is killed loses this much work; more, if saving would take over a tenth of its time
@@ -29,7 +33,8 @@ class ScanCache:
     """The results for one field. `partial` says that this run may ask for only some of its files."""
 
     def __init__(self, identity: str, *, partial: bool) -> None:
-        self._path = _cache_folder() / f"{_digest(f'{VERSION} {identity}'.encode()).hex()}.index"
+        folder, name = _cache_folder(), _digest(f"{VERSION} {identity}".encode()).hex()
+        self._path = folder and folder / f"{name}.index"
         self._known = self._load()
         self._kept = self._known if partial else {}
         self._next_save = time.monotonic() + SAVE_INTERVAL_S
@@ -65,19 +70,24 @@ class ScanCache:
             self._next_save = started + max(SAVE_INTERVAL_S, 10 * (time.monotonic() - started))
 
     def save(self) -> None:
+        if self._path is None:
+            _warn_uncached("this user has no home folder")
+            return
         content = msgpack.packb(self._kept, unicode_errors="surrogatepass")
         draft = self._path.with_suffix(f".{uuid.uuid4().hex}")
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft.write_bytes(_digest(content) + content)
             draft.replace(self._path)
-            self._prune()
+            _prune(self._path.parent)
         except OSError as error:
-            logger.warning("the index is not cached (%s). Point XDG_CACHE_HOME at a folder with room.", error)
+            _warn_uncached(f"{self._path.parent}: {error.strerror}")
             with suppress(OSError):
                 draft.unlink()
 
     def _load(self) -> dict[str, bytes]:
+        if self._path is None:
+            return {}
         try:
             data = self._path.read_bytes()
         except OSError:
@@ -88,15 +98,26 @@ class ScanCache:
         sound = data[:_DIGEST_BYTES] == _digest(content)
         return dict(msgpack.unpackb(content, unicode_errors="surrogatepass")) if sound else {}
 
-    def _prune(self) -> None:
-        for file in self._path.parent.iterdir():
-            with suppress(FileNotFoundError):
-                if file.stat().st_mtime < time.time() - UNUSED_LIFETIME_S:
-                    file.unlink()
+
+def _prune(folder: Path) -> None:
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):
+            if file.stat().st_mtime < time.time() - UNUSED_LIFETIME_S:
+                file.unlink()
 
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "loaderd", "index")
+def _cache_folder() -> Path | None:
+    """None for a user without a home, as containers often run."""
+    if caches := variable("XDG_CACHE_HOME"):
+        return Path(caches, "loaderd", "index")
+    with suppress(KeyError):
+        return Path(variable("HOME") or pwd.getpwuid(os.getuid()).pw_dir, ".cache", "loaderd", "index")
+    return None
+
+
+@cache  # once for each cause, not for each field
+def _warn_uncached(cause: str) -> None:
+    logger.warning("the index is not cached (%s). Point XDG_CACHE_HOME at a folder with room.", printable(cause))
 
 
 def _digest(data: bytes) -> bytes:

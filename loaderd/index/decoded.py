@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import math
+import mmap
 from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from loaderd.formats.source import Layout
-from loaderd.index.model import NONE, Decoding, FileTable, PartIndex, layout_from_text, narrowed
+from loaderd.index.model import NONE, Decoding, FileTable, Index, PartIndex, layout_from_text, narrowed
+from loaderd.index.runs import Runs
 from loaderd.protocol.dtypes import is_number
 from loaderd.protocol.parcel import parcel_bytes
 
@@ -34,6 +36,25 @@ def plan_decoding(parts: Sequence[PartIndex]) -> Decoding:
                     known[identity], size = _place(table, sizes, size)
                 places[-1][name] = known[identity]
     return Decoding(places, size, hashlib.sha256(b"".join(known)).digest())
+
+
+def reachable_bytes(index: Index) -> int:
+    """The most of the decoded cache that the selected samples can fill. A subset may touch few of the values.
+
+    Each value counts whole, and with the pages that it shares with its two neighbours.
+    """
+    if not index.decoding.size:
+        return 0
+    pieces, total = index.part_runs.take(index.selection), 0
+    owners, starts = index.part_runs.locate(pieces.starts)
+    for number, (part, places) in enumerate(zip(index.parts, index.decoding.places, strict=True)):
+        runs = part.groups.take(Runs.of(starts[owners == number], pieces.lengths[owners == number]))
+        groups = part.groups.locate(runs.starts)[0]
+        for name, table in part.fields.items():
+            if name in places and isinstance(table, FileTable):
+                touched = groups[np.unique(places[name][groups], return_index=True)[1]]  # one group for each value
+                total += int(_sizes(table)[touched].sum(dtype=float)) + len(touched) * 2 * mmap.PAGESIZE
+    return min(total, index.decoding.size + mmap.PAGESIZE)
 
 
 @lru_cache(maxsize=4096)

@@ -5,8 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
+
+from loaderd.protocol.errors import ShortageError
+from loaderd.protocol.shortage import naming_shortages
 
 THREADS = 64
 TRIAL_CALLS = 4  # timed together, since a clock costs about as much as a cached stat
@@ -57,5 +61,6 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def _in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     tasks = batches(items, max(1, min(TASK_CALLS, len(items) // (4 * THREADS))))
-    with ThreadPoolExecutor(THREADS) as pool:
+    with suppress(ShortageError), naming_shortages("calls cannot overlap"), ThreadPoolExecutor(THREADS) as pool:
         return [result for done in pool.map(lambda task: list(map(function, task)), tasks) for result in done]
+    return list(map(function, items))  # which takes no thread, and one descriptor

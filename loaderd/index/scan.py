@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from loaderd.index.walking import Walker
 from loaderd.protocol.declaration import FileField, Key, Rows
 from loaderd.protocol.dtypes import is_number
 from loaderd.protocol.errors import DataError, error_to_wire
+from loaderd.protocol.shortage import wait_out
 
 # A label costs a whole disk page and a system call for its few bytes, so the index holds such values itself.
 HELD_SAMPLE_BYTES = 64
@@ -85,6 +87,10 @@ def scan_files(requests: Sequence[ScanRequest], cache: ScanCache, executor: Exec
 
 def scan_file(request: ScanRequest, deadline: float = math.inf) -> tuple[bytes, bool]:
     """A packed `Scan`, and whether it holds for as long as the file is unchanged."""
+    return wait_out(partial(_scan_file, request, deadline))
+
+
+def _scan_file(request: ScanRequest, deadline: float) -> tuple[bytes, bool]:
     try:
         with opened(request.field.format, request.path, request.field.options) as source:
             scan = _Scanner(request, source, deadline).scan()

@@ -11,11 +11,14 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 from loaderd.protocol import memfd
+from loaderd.protocol.errors import ShortageError
 from loaderd.protocol.messages import MESSAGE_LIMIT, Message, ProtocolError
+from loaderd.protocol.shortage import NO_DESCRIPTORS
 
 PACKET_BYTES = 32 * 2**10  # well inside any socket buffer
 _SPILLED = b"\xc1"  # no msgpack begins so: the message is too long for a packet, and is in the last descriptor
-_FD_SPACE = socket.CMSG_SPACE(2 * 4)
+_FD_LIMIT = 2
+_FD_SPACE = socket.CMSG_SPACE(_FD_LIMIT * 4)
 
 
 class Channel:
@@ -68,7 +71,9 @@ class Channel:
             if not data:
                 raise EOFError
             if outcome & _TRUNCATED:
-                raise ProtocolError("a message that is too long, or whose descriptor exceeds the limit on open files")
+                if outcome & socket.MSG_CTRUNC and len(fds) < _FD_LIMIT:  # the kernel had no number for one
+                    raise ShortageError(f"a message was lost: {NO_DESCRIPTORS}")
+                raise ProtocolError("a message that is too long, or has too many descriptors")
             if data == _SPILLED and fds:
                 data = _read_spilled(fds[-1])
                 os.close(fds.pop())

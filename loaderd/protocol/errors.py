@@ -17,6 +17,10 @@ class DaemonError(LoaderError):
     """The daemon cannot be reached, or cannot do the job."""
 
 
+class ShortageError(DaemonError):
+    """The machine lacks descriptors, threads, memory or locks. Users see it as a DaemonError."""
+
+
 class DataError(LoaderError):
     """A file does not hold what the declaration says."""
 
@@ -49,6 +53,8 @@ def error_to_wire(error: Exception) -> list[str]:
     """Plain strings, so that reading an error from a shared daemon runs no code."""
     if isinstance(error, DataError):
         return ["DataError", error.path, error.cause, error.remedy, error.key or ""]
+    if isinstance(error, DaemonError):
+        return ["DaemonError", str(error)]
     if type(error) in _PORTABLE.values():
         return [type(error).__name__, str(error)]
     return ["DaemonError", f"a worker failed with {type(error).__name__}: {error}"]

@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from loaderd.protocol.channel import Channel
+from loaderd.protocol.shortage import starting_process
 
 Launched = tuple["subprocess.Popen[bytes]", Channel]
 EXIT_WAIT_S = 5.0  # they leave within milliseconds of EOF, unless they are stuck in the kernel
@@ -35,17 +37,12 @@ _REUSED_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRES
 
 def launch(entry: str, **arguments: Any) -> Launched:
     """Run the function `entry` with the channel's other end. Its own session keeps Ctrl-C from reaching it."""
-    channel, theirs = Channel.pair()
-    with theirs:
-        setup = json.dumps([[os.path.abspath(folder) for folder in sys.path], theirs.fileno(), arguments])
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, entry, setup],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=_REUSED_BUFFERS | os.environ | _ONE_THREAD,
-            start_new_session=True,
-        )
+    with starting_process("one of loaderd's processes"), ExitStack() as on_failure:
+        channel, theirs = Channel.pair()
+        on_failure.callback(channel.close)
+        with theirs:
+            process = _start(entry, theirs.fileno(), arguments)
+        on_failure.pop_all()
     return process, channel
 
 
@@ -61,3 +58,15 @@ def await_exit(process: subprocess.Popen[bytes]) -> None:
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
+
+
+def _start(entry: str, fd: int, arguments: dict[str, Any]) -> subprocess.Popen[bytes]:
+    setup = json.dumps([[os.path.abspath(folder) for folder in sys.path], fd, arguments])
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _BOOT, entry, setup],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=[fd],
+        env=_REUSED_BUFFERS | os.environ | _ONE_THREAD,
+        start_new_session=True,
+    )

@@ -9,26 +9,28 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from loaderd.protocol.environment import variable
+from loaderd.protocol.ranks import local_ranks, local_tasks
+from loaderd.protocol.shortage import shortage_behind
+
 WORKERS_LIMIT = 256
+LEAST_NODE_WORKERS = 2  # one waits for the disk while the other copies
 DEFAULT_WORKERS_LIMIT = 8  # this many saturate a fast disk
 SMALLEST_SIZE, LARGEST_SIZE = 1000, 2**62  # a smaller one, except 0, has lost its unit
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# Per cgroup version: the controller's folder, then the files with its limit and usage, then the reclaimable part.
-_MEMORY_FILES = (
-    ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
-)
+MEMINFO, VMSTAT = Path("/proc/meminfo"), Path("/proc/vmstat")
+_UNIFIED = ""  # cgroups version 2 names no controller
 
 
 def available_memory() -> int:
-    """Bytes that can be allocated before the OOM killer acts."""
-    room = [_counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024]
-    for controller, limit_file, usage_file, reclaimable in _MEMORY_FILES:
-        for group in _groups(controller, limit_file):
-            if (limit := (group / limit_file).read_text().strip()) != "max":
-                cached = sum(map(_counters(group / "memory.stat").__getitem__, reclaimable))
-                room.append(int(limit) - int((group / usage_file).read_text()) + cached)
-    return max(0, min(room))
+    """Bytes that can be allocated before the kernel kills or throttles this process."""
+    machine = _counters(MEMINFO)
+    return max(0, min([machine.get("MemAvailable:", machine.get("MemFree:", 0)) * 1024, *_memory_left_by_cgroups()]))
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory, in any cgroup."""
+    return _counters(VMSTAT).get("oom_kill", 0)
 
 
 def resident_bytes(pid: int | None) -> int:
@@ -40,22 +42,17 @@ def resident_bytes(pid: int | None) -> int:
     return (resident - shared) * mmap.PAGESIZE
 
 
-def usable_cpus() -> int:
-    counts = [len(os.sched_getaffinity(0))]
-    for group in _groups("", "cpu.max"):
-        quota, period = (group / "cpu.max").read_text().split()
-        if quota != "max":
-            counts.append(math.ceil(int(quota) / int(period)))
-    return min(counts)
+def usable_cpus(ranks: int | None = None) -> int:
+    """The CPUs of one of the node's `ranks`, which are counted if they are not given. At least one."""
+    ranks, own = ranks or local_ranks(), len(os.sched_getaffinity(0))
+    # srun and Open MPI may have bound each task to CPUs of its own, and those must not be divided again.
+    node = min([own * max(1, local_tasks()), max(own, _cpuset_size()), *_cpu_quotas()])
+    return max(1, min(own, node // ranks))
 
 
-def default_workers() -> int:
-    return max(2, min(usable_cpus() // local_ranks(), DEFAULT_WORKERS_LIMIT))
-
-
-def local_ranks() -> int:
-    """How many trainers torchrun has started on this machine."""
-    return max(1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+def default_workers(ranks: int) -> int:
+    """The workers of one of the node's `ranks`."""
+    return min(max(usable_cpus(ranks), LEAST_NODE_WORKERS // ranks), DEFAULT_WORKERS_LIMIT)
 
 
 def parse_bytes(text: str) -> int:
@@ -71,7 +68,7 @@ def parse_bytes(text: str) -> int:
 def resident_limit() -> float:
     """The most that workers keep in the page cache."""
     try:
-        return parse_bytes(text) if (text := os.environ.get("LOADERD_RESIDENT")) else math.inf
+        return parse_bytes(text) if (text := variable("LOADERD_RESIDENT")) else math.inf
     except ValueError as error:
         raise ValueError(f"LOADERD_RESIDENT is unusable: {error}") from None
 
@@ -84,15 +81,61 @@ def format_bytes(count: float) -> str:
     return f"{count:,.1f} TiB"
 
 
-def _groups(controller: str, file: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, as far as they have `file`."""
-    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+def _memory_left_by_cgroups() -> Iterator[int]:
+    """What each limit leaves, once the kernel has taken back the page cache and the inodes of closed files."""
+    for group in _groups(_UNIFIED):
+        if limits := _numbers(group / "memory.max") + _numbers(group / "memory.high"):
+            stat = _counters(group / "memory.stat")
+            reclaimable = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+            yield min(limits) - max(0, sum(_numbers(group / "memory.current")) - reclaimable)
+    for group in _groups("memory"):
+        if limits := _numbers(group / "memory.limit_in_bytes"):
+            stat = _counters(group / "memory.stat")
+            limits.append(stat.get("hierarchical_memory_limit", limits[0]))  # a container cannot see its ancestors
+            reclaimable = sum(stat.get(name, 0) for name in ("total_active_file", "total_inactive_file"))
+            reclaimable += sum(_numbers(group / "memory.kmem.usage_in_bytes"))  # not itemised, but mostly inodes
+            yield min(limits) - max(0, sum(_numbers(group / "memory.usage_in_bytes")) - reclaimable)
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """Each is a quota and its period. An unlimited one is "max" or -1."""
+    pairs = [_numbers(group / "cpu.max") for group in _groups(_UNIFIED)]
+    pairs += [_numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us") for group in _groups("cpu")]
+    return (math.ceil(pair[0] / pair[1]) for pair in pairs if len(pair) == 2 and all(pair))
+
+
+def _cpuset_size() -> int:
+    """The CPUs of this process's cgroup, which lists them as in "0-3,8"; or else of the machine."""
+    files = [group / "cpuset.cpus.effective" for group in _groups(_UNIFIED)]
+    files += [group / "cpuset.effective_cpus" for group in _groups("cpuset")]
+    spans = re.findall(r"(\d+)(?:-(\d+))?", next(filter(None, map(_read, files)), ""))
+    return sum(int(last or first) - int(first) + 1 for first, last in spans) or os.cpu_count() or 1
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors. A container sees only some of them."""
+    for line in _read(MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers == controller:
+        if controller in controllers.split(","):
             own = Path(path.lstrip("/"))
-            groups = (CGROUPS / controller / group for group in (own, *own.parents))
-            yield from (group for group in groups if (group / file).exists())
+            for mount in dict.fromkeys((controller, controllers)):  # controllers that are mounted together have either
+                yield from (CGROUPS / mount / group for group in (own, *own.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for word in _read(path).split() if word.isdecimal()]
 
 
 def _counters(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+    lines = map(str.split, _read(path).splitlines())
+    return {words[0]: int(words[1]) for words in lines if len(words) > 1 and words[1].isdecimal()}
+
+
+def _read(path: Path) -> str:
+    """A kernel's file, or nothing: sandboxes hide or leave out any of them."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError as error:
+        if shortage_behind(error):
+            raise
+        return ""

@@ -6,6 +6,8 @@ import ctypes
 import errno
 import mmap
 import os
+import resource
+from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -13,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from loaderd.protocol import memfd
-from loaderd.protocol.errors import DaemonError
+from loaderd.protocol.errors import ShortageError
 from loaderd.protocol.machine import available_memory, format_bytes
+from loaderd.protocol.shortage import naming_shortages, wait_out
 
 # Python's mmap keeps a descriptor for each mapping; libc's does not, so a kept batch costs none.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -79,19 +82,22 @@ def _map(at: int | None, size: int, protection: int, flags: int, fd: int) -> int
 
 def create_memfd(size: int) -> int:
     """A memfd whose pages exist and whose size is sealed, so that no mapping of it can fault."""
-    # An oversized memfd ends in the OOM killer, not in an error.
-    if size > (available := available_memory()):
-        raise DaemonError(
-            f"{format_bytes(size)} of shared memory are needed, but only {format_bytes(available)} are available. "
-            "Use a smaller batch_size, or raise the memory limit."
-        )
-    fd = memfd.create("loaderd")
-    try:
+    return wait_out(partial(_allocate, size))
+
+
+def _allocate(size: int) -> int:
+    needed = f"{format_bytes(size)} of shared memory are needed"
+    with naming_shortages(needed), ExitStack() as on_failure:
+        # An oversized memfd ends in the OOM killer, not in an error.
+        if size > (available := available_memory()):
+            remedy = "Use a smaller batch_size, or raise the memory limit."
+            raise ShortageError(f"{needed}, but only {format_bytes(available)} are available. {remedy}")
+        if 0 <= (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) < size:
+            raise ShortageError(f"{needed}, but ulimit -f allows only {format_bytes(limit)}. Raise that limit.")
+        on_failure.callback(os.close, fd := memfd.create("loaderd"))
         os.posix_fallocate(fd, 0, size)
         memfd.seal_size(fd)
-    except BaseException:
-        os.close(fd)
-        raise
+        on_failure.pop_all()
     return fd
 
 

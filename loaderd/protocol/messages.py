@@ -176,7 +176,7 @@ class Cancelled(Message):
 
 
 class Spawn(Message):
-    """+fd: the new worker's channel."""
+    """+fd: the new worker's channel, which gets a Refused if the machine cannot start one."""
 
     number: int
 
@@ -211,6 +211,8 @@ class Resolved(Message):
     sample_bytes: int
     decoded_bytes: int
     window_bytes: int  # for block order
+    samples: int
+    reachable_bytes: int  # the part of `decoded_bytes` that those samples can fill
 
 
 class Share(Message):

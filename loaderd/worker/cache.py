@@ -14,13 +14,16 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import numpy as np
 
 from loaderd.formats.source import Layout, Region
 from loaderd.index.decoded import MARK_BYTES, marks_bytes, unit_counts, unit_shape
+from loaderd.protocol.errors import ShortageError
 from loaderd.protocol.machine import available_memory
 from loaderd.protocol.memory import allocate_pages, map_file
+from loaderd.protocol.shortage import naming_shortages
 from loaderd.worker.locks import locked, try_lock, unlock
 
 SPARE_BYTES = 512 * 2**20  # the cache stops growing when no more than this is available
@@ -99,8 +102,11 @@ class CachedValue:
 
     def fill(self, regions: Iterable[Region], decode: Decode) -> None:
         """As far as there is room. Units that other workers are decoding come last, and by then are mostly done."""
-        if self._cache.is_full:
-            return
+        if not self._cache.is_full:
+            with suppress(ShortageError), naming_shortages("nothing is cached"):  # the caller then decodes for itself
+                self._fill(regions, decode)
+
+    def _fill(self, regions: Iterable[Region], decode: Decode) -> None:
         spans = ((range(part.start, part.stop) for part in self._units_of(region)) for region in regions)
         taken = []
         for unit in dict.fromkeys(unit for span in spans for unit in itertools.product(*span)):

@@ -8,21 +8,23 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from loaderd.formats.access import open_file
 from loaderd.formats.ranges import read_exactly
 from loaderd.protocol.channel import closing_fd
+from loaderd.protocol.shortage import descriptor_load
 from loaderd.worker.aio import ReadQueue, Submission
-from loaderd.worker.files import SMALL_FILE_BYTES, Copy, Stamp, check_unchanged, descriptor_share
+from loaderd.worker.files import HIGH_LOAD, SMALL_FILE_BYTES, Copy, Stamp, check_unchanged, descriptor_share
 from loaderd.worker.grouping import by_value
 from loaderd.worker.residency import Evictor
 
 THREADS_LIMIT = 64  # with 5 ms for each call, this many keep a worker's core busy
 Identify = Callable[[int], tuple[str, Stamp]]  # from a file's number
 Wait = Callable[[], None]  # returns once the reads are done, or raises why they failed
+_Result = TypeVar("_Result")
 
 
 class Reads(NamedTuple):
@@ -83,7 +85,7 @@ class Engines:
         ranges = list(zip(reads.offsets.tolist(), reads.places.tolist(), reads.needed.tolist(), strict=True))
         step = -(-len(ranges) // self._threads)
         tasks = [
-            self._pool.submit(read, file, *identify(file), ranges[first : min(first + step, own.stop)])
+            self._submit(read, file, *identify(file), ranges[first : min(first + step, own.stop)])
             for file, own in by_value(reads.files)
             for first in range(own.start, own.stop, step)
         ]
@@ -96,7 +98,7 @@ class Engines:
 
     def start_copy(self, path: str, *, with_content: bool) -> Future[Copy]:
         """For a reader that would make several calls on a small file, one after the other."""
-        return self._pool.submit(_copy if with_content else lambda path: Copy(os.stat(path), None), path)
+        return self._submit(_copy if with_content else lambda path: Copy(os.stat(path), None), path)
 
     def close(self) -> None:
         """Reads that are under way end first. Everything is set up again when it is next needed."""
@@ -115,6 +117,15 @@ class Engines:
     def _pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self._threads)
 
+    def _submit(self, function: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+        """Raises RuntimeError if no further thread can be started, and then makes do with half as many."""
+        try:
+            return self._pool.submit(function, *arguments)
+        except RuntimeError:
+            self._threads = max(1, self._threads // 2)
+            vars(self).pop("_pool").shutdown()
+            raise
+
     @contextmanager
     def _opened(self, path: str, stamp: Stamp, *, direct: bool) -> Iterator[int]:
         if (fd := self._kept.get(key := (path, stamp, direct))) is not None:
@@ -124,6 +135,7 @@ class Engines:
         try:
             if stamp:
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+            if stamp and descriptor_load(fd) < HIGH_LOAD:
                 with self._lock:
                     is_kept = len(self._kept) < self._share and self._kept.setdefault(key, fd) == fd
             yield fd

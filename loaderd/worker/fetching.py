@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaderd.protocol.errors import DataError
+from loaderd.protocol.errors import DataError, ShortageError
 from loaderd.protocol.memory import address_of
 from loaderd.worker.engines import Engines, Reads, Wait
 from loaderd.worker.grouping import run_begins, run_slices
@@ -18,7 +18,8 @@ READ_BYTES = 2**20  # neighbours share a read of up to this size
 PIECE_BYTES = 4 * 2**20
 SAMPLE_BYTES_LIMIT = 16 * 2**20  # the kernel reads a larger one ahead well enough
 AHEAD_BYTES = 20 * 2**20  # in buffers at a time, for each worker
-FAILURES = (DataError, OSError, EOFError, MemoryError, RuntimeError)  # the last if no thread can be started
+# What ends a quick route. The last comes when no thread can be started.
+FAILURES = (DataError, ShortageError, OSError, EOFError, MemoryError, RuntimeError)
 _PAGE_BYTES = 4096
 
 Start = Callable[[Reads, np.ndarray], Wait]

@@ -20,7 +20,7 @@ class Field:
     def __init__(self, table: FileTable, means: Means, residency: Residency | None, places: np.ndarray | None) -> None:
         self.table, self.routes = table, Routes(table, residency, means.fetcher)
         self.decoder = Decoder(table, means, self.routes, places)
-        self.single = ValueReader(table, means.files, self.routes, self.decoder)
+        self.single = ValueReader(table, means, self.routes, self.decoder)
         self.direct: DirectReader
         if not (table.spec.operations or len(table.stamps)):
             self.direct = WholeFiles(table, means.files, self.routes)

@@ -6,6 +6,7 @@ import os
 import resource
 from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from loaderd.formats import open_source, source_type
@@ -16,10 +17,15 @@ from loaderd.protocol import memfd
 from loaderd.protocol.channel import closing_fd
 from loaderd.protocol.declaration import FileField
 from loaderd.protocol.errors import DataError
+from loaderd.protocol.machine import available_memory
+from loaderd.protocol.shortage import descriptor_load
 
 DESCRIPTOR_LIMIT = 1024
 SOURCE_LIMIT = 16  # a library's open file can hold megabytes of caches
-RETAINED_BYTES = 512 * 2**20  # of whole decoded files that are kept for their other rows
+# Shares of the process's descriptors. Plain files stay open up to the first, and nothing does beyond the second.
+CACHE_LOAD, HIGH_LOAD = 0.5, 0.75
+# Whole decoded files are kept for their other rows, up to a fraction of the available memory and within these bounds.
+RETAINED_SHARE, LEAST_RETAINED_BYTES, RETAINED_BYTES = 8, 16 * 2**20, 512 * 2**20
 # The kernel silently shortens a longer request to the device's read-ahead size, which can be as small as this.
 ADVICE_BYTES = 128 * 2**10
 SMALL_FILE_BYTES = 4 * 2**20  # a library is likely to read all of a file up to this size
@@ -37,26 +43,32 @@ class Copy(NamedTuple):
         """The content as a file with the original's stamp, which the caller closes."""
         if self.content is None:
             return None
-        with open(fd := memfd.create("loaderd-copy"), "wb", closefd=False) as file:
+        with suppress(OSError), open(memfd.create("loaderd-copy"), "wb") as file:
             file.write(self.content)
-        os.utime(fd, ns=(self.status.st_atime_ns, self.status.st_mtime_ns))
-        return fd, self.status
+            file.flush()
+            os.utime(file.fileno(), ns=(self.status.st_atime_ns, self.status.st_mtime_ns))
+            return os.dup(file.fileno()), self.status
+        return None  # the machine has no room for a copy, and the file itself will do
 
 
 class OpenFiles:
+    """Keeps recent files open, but only while the process has descriptors to spare, whoever holds the others."""
+
     def __init__(self) -> None:
-        self.capacity = descriptor_share()
+        self._descriptor_limit, self._source_limit = DESCRIPTOR_LIMIT, SOURCE_LIMIT
         self._descriptors: OrderedDict[tuple[str, Stamp], int] = OrderedDict()
         self._sources: OrderedDict[tuple[str, Stamp, str, str], Source] = OrderedDict()
 
     def descriptor(self, path: str, stamp: Stamp) -> int:
-        """Valid until `capacity` other files have been asked for."""
+        """Valid until the next call."""
         if (fd := self._descriptors.get((path, stamp))) is not None:
             self._descriptors.move_to_end((path, stamp))
             return fd
-        if len(self._descriptors) >= self.capacity:
+        while len(self._descriptors) >= self._descriptor_limit:
             os.close(self._descriptors.popitem(last=False)[1])
         fd = self._descriptors[path, stamp] = open_file(path)[0]
+        if descriptor_load(fd) >= CACHE_LOAD:
+            self._descriptor_limit = max(1, len(self._descriptors) - 1)
         if stamp:
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # else the kernel reads far around each row
         return fd
@@ -80,10 +92,12 @@ class OpenFiles:
         """Valid until the next call."""
         key = path, stamp, spec.format, repr(spec.options)
         if key not in self._sources:
-            while len(self._sources) >= SOURCE_LIMIT or self._retained_bytes() > RETAINED_BYTES:
+            while len(self._sources) >= self._source_limit or self._retains_too_much():
                 self._sources.popitem(last=False)[1].close()
             opened = copy.open() if copy and not source_type(spec.format).opens_path else None
             self._sources[key] = open_source(spec.format, path, spec.options, opened)
+            if descriptor_load(self._sources[key].fd) >= HIGH_LOAD:
+                self._source_limit = max(1, len(self._sources) - 1)
         self._sources.move_to_end(key)
         return self._sources[key]
 
@@ -92,9 +106,12 @@ class OpenFiles:
             os.close(self._descriptors.popitem()[1])
         while self._sources:
             self._sources.popitem()[1].close()
+        self._descriptor_limit, self._source_limit = DESCRIPTOR_LIMIT, SOURCE_LIMIT
 
-    def _retained_bytes(self) -> int:
-        return sum(source.retained_bytes for source in self._sources.values())
+    def _retains_too_much(self) -> bool:
+        """Each worker takes a share of what the others have left, so together they never take it all."""
+        retained = sum(source.retained_bytes for source in self._sources.values())
+        return retained > LEAST_RETAINED_BYTES and retained > min(RETAINED_BYTES, available_memory() // RETAINED_SHARE)
 
 
 def descriptor_share() -> int:

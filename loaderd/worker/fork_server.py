@@ -15,7 +15,9 @@ import numpy.ma  # noqa: F401  (np.unique would import it in every worker)
 
 from loaderd.formats.access import confine
 from loaderd.protocol.channel import Channel, closing_fd
-from loaderd.protocol.messages import Reap, Reaped, Spawn
+from loaderd.protocol.errors import ShortageError, error_to_wire
+from loaderd.protocol.messages import Reap, Reaped, Refused, Spawn
+from loaderd.protocol.shortage import starting_process
 from loaderd.worker.lifetime import die_with_parent, release_free_heap
 from loaderd.worker.process import Worker
 from loaderd.worker.user_code import UserCode, limit_threads, reopen
@@ -55,16 +57,28 @@ def _serve(channel: Channel, code: UserCode | None, offsets: dict[int, int]) -> 
             while True:
                 message, fd = channel.receive()
                 with closing_fd(fd):
-                    if isinstance(message, Spawn):
+                    if isinstance(message, Spawn) and fd is not None:
                         worker = context.Process(target=_work, args=(fd, message.number, code, offsets, os.getpid()))
-                        worker.start()
-                        workers[worker.pid] = worker
+                        if _start(worker, fd):
+                            workers[worker.pid] = worker
                     elif isinstance(message, Reap):
                         channel.send(Reaped(message.pid, _end([workers.pop(message.pid)])[0]))
     finally:
         if code is not None:
             _ask_to_stop(list(workers.values()))
         _end(list(workers.values()))
+
+
+def _start(worker: BaseProcess, fd: int) -> bool:
+    """Start a worker, or else tell the daemon, over that worker's channel, what the machine lacks."""
+    try:
+        with starting_process("a worker"):
+            worker.start()
+    except ShortageError as shortage:
+        with suppress(ConnectionError):  # the daemon no longer wants it
+            os.write(fd, Refused(error_to_wire(shortage)).encode())
+        return False
+    return True
 
 
 def _work(fd: int, number: int, code: UserCode | None, offsets: dict[int, int], parent: int) -> None:

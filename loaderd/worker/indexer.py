@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import gc
 import hashlib
-import multiprocessing
 import os
 import resource
 import time
 from collections.abc import Iterator, Sequence
-from concurrent import futures
 from contextlib import suppress
 
 from loaderd.formats.access import is_confined
 from loaderd.index.build import build_index
+from loaderd.index.decoded import reachable_bytes
 from loaderd.index.overlap import Stopwatch
 from loaderd.index.scan import Overdue, ScanRequest, scan_file
 from loaderd.protocol.channel import Channel, closing_fd
@@ -23,7 +22,9 @@ from loaderd.protocol.machine import available_memory, usable_cpus
 from loaderd.protocol.memory import map_file
 from loaderd.protocol.messages import Progress, Reading, Refused, Resolved
 from loaderd.protocol.parcel import parcel_bytes, parcel_memfd, read_parcel
-from loaderd.worker.lifetime import die_with_parent
+from loaderd.protocol.ranks import local_ranks
+from loaderd.protocol.shortage import shortage_behind
+from loaderd.worker.scanners import ScannerDied, scan_in_parallel
 from loaderd.worker.window import window_bytes
 
 ALONE_S = 0.1  # a scan that ends within this time is not worth starting processes for
@@ -31,7 +32,6 @@ PROGRESS_INTERVAL_S = 0.1
 SCANNERS_LIMIT = 16
 WAITING_SCANNERS_LIMIT = 64  # where they mostly wait, as for a network file system
 SCANNER_BYTES = 8 * 2**20  # what a fork costs before it opens a file
-CHUNK_LIMIT = 256  # files for one call to a scanner
 OBJECTS_PER_COLLECTION = 10_000  # nearly all of them stay alive, so frequent collections find nothing
 
 
@@ -42,15 +42,16 @@ def resolve(channel: Channel, declaration_fd: int, *, careful: bool) -> None:
         _refuse_trust(declaration)
         index = build_index(declaration, _Scans(channel, careful))
         index_fd = parcel_memfd(index)
-    except futures.BrokenExecutor:
+    except ScannerDied:
         os._exit(1)  # a file crashed its library; the daemon tries again, carefully
     except Exception as error:
-        channel.send(Refused(error_to_wire(error)))
+        channel.send(Refused(error_to_wire(shortage_behind(error, "the dataset cannot be indexed") or error)))
         return
     with closing_fd(index_fd):
         digest = hashlib.sha256(map_file(index_fd).data).digest()
-        sizes = index.summary.sample_bytes, index.decoding.size, window_bytes(index)
-        channel.send(Resolved(parcel_bytes(index.summary), digest, index.decoding.digest, *sizes), index_fd)
+        summary, decoding = index.summary, index.decoding
+        sizes = summary.sample_bytes, decoding.size, window_bytes(index), summary.count, reachable_bytes(index)
+        channel.send(Resolved(parcel_bytes(summary), digest, decoding.digest, *sizes), index_fd)
 
 
 def _refuse_trust(declaration: Declaration) -> None:
@@ -90,28 +91,19 @@ class _Scans:
                 yield scan_file(requests[done], deadline)
                 done += 1
         if len(requests) - done > 1:
-            yield from _in_parallel(requests[done:], _scanners(*stopwatch.lap(), _peak_bytes() - peak))
+            yield from scan_in_parallel(requests[done:], _scanners(*stopwatch.lap(), _peak_bytes() - peak))
         else:
             yield scan_file(requests[done])
 
 
 def _scanners(waited: float, computed: float, used_bytes: int) -> int:
-    """Enough to keep the CPUs busy, to judge by how the first files went."""
+    """Enough to keep this rank's CPUs busy, to judge by how the first files went."""
     cpus = usable_cpus()
     busy = round(cpus * (waited + computed) / max(computed, 1e-6))
-    affordable = available_memory() // 4 // (used_bytes + SCANNER_BYTES)
+    affordable = available_memory() // local_ranks() // 4 // (used_bytes + SCANNER_BYTES)
     # Some more than the CPUs in any case, since the later files may be colder.
     return max(min(2 * cpus, SCANNERS_LIMIT), min(busy, affordable, WAITING_SCANNERS_LIMIT))
 
 
 def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def _in_parallel(requests: Sequence[ScanRequest], scanners: int) -> Iterator[tuple[bytes, bool]]:
-    """In processes, since h5py and libsndfile hold a lock while they wait for a file."""
-    scanners = min(len(requests), scanners)
-    gc.freeze()  # or each scanner's collector would copy this process's pages
-    context = multiprocessing.get_context("fork")
-    with futures.ProcessPoolExecutor(scanners, context, die_with_parent, (os.getpid(),)) as pool:
-        yield from pool.map(scan_file, requests, chunksize=max(1, min(CHUNK_LIMIT, len(requests) // (4 * scanners))))

@@ -18,6 +18,7 @@ from loaderd.protocol.job import Report, Request
 from loaderd.protocol.memory import create_memfd, map_file
 from loaderd.protocol.messages import Done, Forget, Message, Reading, Refused, Resolve, Serve, Share, Started, Task
 from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
+from loaderd.protocol.shortage import shortage_behind
 from loaderd.worker.batches import BatchMaker
 from loaderd.worker.cache import DecodedCache
 from loaderd.worker.fetching import Fetcher
@@ -123,7 +124,7 @@ class Worker:
 
     def _fill(self, task: Task, planned: tuple[_Job, Plan] | Exception) -> None:
         if isinstance(planned, Exception):
-            self._channel.send(Refused(error_to_wire(planned)))
+            self._refuse(planned)
             return
         (job, plan), replacement = planned, list[int]()
 
@@ -137,7 +138,7 @@ class Worker:
             writer = ParcelWriter(job.slots[task.slot][1], enlarge)
             report = self._write(job, task, plan, writer)
         except Exception as error:
-            self._channel.send(Refused(error_to_wire(error)))
+            self._refuse(error)
         else:
             if replacement:
                 job.slots[task.slot] = task.serial + 1, writer.memory
@@ -169,6 +170,9 @@ class Worker:
             self._is_retiring = not code.is_stream
             action = "Such workers are replaced" if self._is_retiring else "An iterable's worker cannot be replaced"
             report.warnings.append(("growth", f"{grown}. {action}; max_worker_growth= sets the limit."))
+
+    def _refuse(self, error: Exception) -> None:
+        self._channel.send(Refused(error_to_wire(shortage_behind(error, "a batch cannot be made") or error)))
 
     def _announce(self, what: str, position: int) -> None:
         self._channel.send(Reading(what, position))

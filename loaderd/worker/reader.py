@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
 from loaderd.protocol.dtypes import native
 from loaderd.protocol.job import Request
-from loaderd.worker.fetching import Fetch
+from loaderd.worker.fetching import FAILURES, Fetch
 from loaderd.worker.field import Field, open_fields
 from loaderd.worker.means import Means
 from loaderd.worker.sinks import Sink, Stacked
@@ -209,7 +210,9 @@ class DatasetReader:
         window, indices, load = self._windows[name], located.indices[rows], partial(self._load_blocks, name)
         if not window.is_worth_loading(located.epoch, indices, located.samples_left):
             return False
-        return window.read(located.epoch, indices, out, rows, located.window_places[name], load)
+        with suppress(*FAILURES):
+            return window.read(located.epoch, indices, out, rows, located.window_places[name], load)
+        return False
 
     def _load_blocks(self, name: str, indices: np.ndarray, out: np.ndarray, rows: np.ndarray) -> bool:
         return all(

@@ -52,7 +52,8 @@ class Residency:
     def share(self, table: FileTable) -> float:
         """How much of the field is resident. It follows the memory that other programs leave."""
         if time.monotonic() - self._reviewed_at >= REVIEW_S:
-            self._review()
+            with suppress(OSError):  # no descriptor is free to read the limits with, so the last shares stand
+                self._review()
         return self._shares.get(_files_of(table), 1.0)
 
     def _review(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from loaderd.protocol.errors import LoaderError
 from loaderd.protocol.job import Request
+from loaderd.protocol.shortage import shortage_behind
 from loaderd.worker.seeding import Seeder, sample_seeds
 from loaderd.worker.supplies import Plan, Supply, name_batch
 from loaderd.worker.user_code import explain
@@ -72,11 +73,11 @@ class Gatherer:
                 sample = item if fetch is None else fetch(item)
                 samples.append(sample if transform is None else transform(sample))
                 indices.append(index)
-            except self._skippable as error:
-                plan.meter.skip(self._supply.identify(index), f"{type(error).__name__}: {error}")
             except Exception as error:
-                explain(error, self._supply.describe(index))
-                raise
+                if not isinstance(error, self._skippable) or shortage_behind(error):
+                    explain(error, self._supply.describe(index))
+                    raise
+                plan.meter.skip(self._supply.identify(index), f"{type(error).__name__}: {error}")
         return indices, samples
 
     def _may_try(self, plan: Plan, index: Any, position: int, announce: Announce | None) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
@@ -14,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from loaderd.index.model import FileTable, Index
-from loaderd.protocol.errors import examples
+from loaderd.protocol.errors import ShortageError, examples
 from loaderd.protocol.job import Request
+from loaderd.protocol.shortage import naming_shortages
 from loaderd.worker.means import Means
 from loaderd.worker.meter import Meter
 from loaderd.worker.positions import Positions
@@ -75,12 +77,9 @@ class Declared(Supply):
         (meter := Meter()).resume()
         indices = self._checked(self._positions.indices(request))
         located = self._reader.locate(indices, request.order.seed, request.epoch)
-        if read_ahead and request.is_in_blocks:
-            self._reader.advise_blocks(located, self._positions.new_blocks(request, indices), request)
-        elif read_ahead:
-            self._reader.advise(located)
-        if read_ahead and request.order.shuffle and not self._has_judged_layout:
-            self._has_judged_layout, meter.warnings = True, list(self._reader.waste_warnings(located, request))
+        if read_ahead:
+            with suppress(ShortageError), naming_shortages("nothing is read ahead"):  # reading needs none of this
+                self._read_ahead(located, request, meter)
         meter.charge_reading(decoded=False)
         return Plan(request, indices.tolist(), located, meter)
 
@@ -107,6 +106,14 @@ class Declared(Supply):
 
     def describe(self, index: int, name: str = "") -> str:
         return self._reader.describe(index, name)
+
+    def _read_ahead(self, located: Located, request: Request, meter: Meter) -> None:
+        if request.is_in_blocks:
+            self._reader.advise_blocks(located, self._positions.new_blocks(request, located.indices), request)
+        else:
+            self._reader.advise(located)
+        if request.order.shuffle and not self._has_judged_layout:
+            self._has_judged_layout, meter.warnings = True, list(self._reader.waste_warnings(located, request))
 
     def _checked(self, chosen: np.ndarray | list[Any]) -> np.ndarray:
         if isinstance(chosen, np.ndarray):

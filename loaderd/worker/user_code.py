@@ -14,6 +14,7 @@ from typing import Any, Literal
 from threadpoolctl import threadpool_limits
 
 from loaderd.protocol.open_flags import O_TMPFILE
+from loaderd.protocol.shortage import naming_shortages
 
 
 @dataclass
@@ -88,7 +89,7 @@ def _output_files() -> Iterator[os.stat_result]:
 def reopen(offsets: dict[int, int]) -> None:
     """Forked processes share their files' offsets, so one's seek would corrupt another's read."""
     for fd, offset in offsets.items():
-        with suppress(OSError):
+        with suppress(OSError), naming_shortages("a worker cannot open the trainer's files"):
             own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | O_TMPFILE))
             os.lseek(own, offset, os.SEEK_SET)
             os.dup2(own, fd, inheritable=False)

@@ -23,8 +23,10 @@ from loaderd.protocol.channel import closing_fd
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text, is_array_type, is_number
 from loaderd.protocol.errors import DataError
+from loaderd.protocol.shortage import wait_out
 from loaderd.worker.decoder import Decoder
-from loaderd.worker.files import SMALL_FILE_BYTES, Copy, OpenFiles, ask_ahead, ask_ahead_if_small, check_unchanged
+from loaderd.worker.files import SMALL_FILE_BYTES, Copy, ask_ahead, ask_ahead_if_small, check_unchanged
+from loaderd.worker.means import Means
 from loaderd.worker.routes import Routes
 
 Value = tuple[Any, np.ndarray | None]  # with its mask, if it has one
@@ -33,8 +35,9 @@ Pick = tuple[int, int, int]  # a group, a sample of its value, and a random numb
 
 
 class ValueReader:
-    def __init__(self, table: FileTable, files: OpenFiles, routes: Routes, decoder: Decoder) -> None:
-        self._table, self._files, self._routes, self._decoder, self._spec = table, files, routes, decoder, table.spec
+    def __init__(self, table: FileTable, means: Means, routes: Routes, decoder: Decoder) -> None:
+        self._table, self._routes, self._decoder, self._spec = table, routes, decoder, table.spec
+        self._files, self._close_files = means.files, means.close_files
         self._steps = list(zip(table.spec.operations, table.starts, strict=True))
         self.dtype = dtype_from_text(table.spec.dtype) if table.spec.dtype else None
         self._counts = lru_cache(1024)(lambda number: measure(self._layout(number), self._steps).counts)
@@ -121,6 +124,10 @@ class ValueReader:
             self._decoder.advise(group, self.regions(pick))
 
     def _read(self, pick: Pick, copy: Copy | None, may_lend: bool) -> Value:
+        """Every other route falls back on this one, so this is where a shortage is waited out."""
+        return wait_out(partial(self._read_once, pick, copy, may_lend), make_room=self._close_files)
+
+    def _read_once(self, pick: Pick, copy: Copy | None, may_lend: bool) -> Value:
         group, sample, draw = pick
         if self._table.file[group] == NONE:
             value, mask = self._stand_in

@@ -20,6 +20,7 @@ from loaderd.formats.shard import DECODERS, index_path
 from loaderd.protocol.channel import closing_fd
 from loaderd.protocol.dtypes import dtype_from_text
 from loaderd.protocol.errors import LoaderError, examples, printable
+from loaderd.protocol.shortage import shortage_behind
 from loaderd_client.exporting.columns import Column
 from loaderd_client.exporting.manifest import NAME, FieldForm, Manifest, Position, new_stem, shard_label, shard_name
 from loaderd_client.exporting.shards import ShardWriter, write_at
@@ -138,6 +139,10 @@ def _locked(path: Path) -> Iterator[None]:
                 fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 raise busy from None
+            except OSError as error:  # without a lock, two exports could mix their samples
+                cause = f"{path} cannot be locked against other exports: {error.strerror}"
+                remedy = "Export to a local folder and move it afterwards, or mount this file system with locks"
+                raise WriteError(error.errno, printable(f"{cause}. {remedy}.")) from None
             yield
     finally:
         del _claims[key]
@@ -148,6 +153,8 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if shortage := shortage_behind(error, f"cannot write to {path}"):
+            raise WriteError(error.errno, f"{shortage} Then run the same export again to continue it.") from None
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "The disk is full or at a limit: make room" if is_full else "Check the folder and its permissions"
         text = f"cannot write to {path}: {error.strerror}. {remedy}, then run the same export again to continue it."

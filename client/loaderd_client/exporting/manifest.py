@@ -11,6 +11,7 @@ from typing import Any
 
 from loaderd.formats.shard import stored_dtype
 from loaderd.protocol.errors import DataError
+from loaderd.protocol.shortage import shortage_behind
 
 NAME = "export.json"
 FORMAT = "loaderd-export"
@@ -57,6 +58,8 @@ class Manifest:
                 raise DataError(str(path), cause, "Upgrade loaderd")
             return _from_version_1(content)
         except OSError as error:
+            if shortage := shortage_behind(error, f"{path} cannot be read"):
+                raise shortage from None
             cause = f"its {NAME} cannot be read: {error.strerror}"
             raise DataError(str(folder), cause, "Name a folder that ld.export wrote") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:

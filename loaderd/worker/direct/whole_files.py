@@ -51,7 +51,7 @@ class WholeFiles(DirectReader):
         if self._paused_for or (self._table.file[groups] == NONE).any():
             return None
         if not self._header:
-            with suppress(DataError):
+            with suppress(*FAILURES):
                 self._expect_like(self._table.files[self._table.file.item(groups[0])])
             if not self._header:
                 self._note_failure()
