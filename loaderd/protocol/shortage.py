@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from loaderd.protocol.errors import LoaderError, ShortageError, printable
+from loaderd.protocol.open_flags import O_PATH
 
 RETRY_DELAYS_S = (0.0, 0.1, 0.4, 1.0)
 THREAD_EXIT_WAIT_S = 1.0  # it takes microseconds, unless the machine is very busy
@@ -105,7 +106,7 @@ def require_descriptors(count: int) -> None:
     """Raise OSError unless this process can open `count` more files."""
     with ExitStack() as opened:
         for _ in range(count):
-            opened.callback(os.close, os.open("/", os.O_PATH))
+            opened.callback(os.close, os.open("/", O_PATH))
 
 
 def require_threads(count: int) -> None:
