@@ -7,26 +7,26 @@ import tempfile
 
 import torch.distributed as dist
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
 
 def torchrun(ranks, script, *arguments, **environment):
     with tempfile.TemporaryDirectory() as folder:
-        launcher = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            f"--nproc-per-node={ranks}",
-            "--local-addr=127.0.0.1",
-        ]
+        launcher = [*TORCHRUN, f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
-        environment |= {
-            "GLOO_SOCKET_IFNAME": "lo",
-            "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])),
-            "RANKS_MEET_AT": f"file://{folder}/ranks",
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        }
+        environment |= rank_environment("lo", f"file://{folder}/ranks") | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         command = [*launcher, *rendezvous, str(script), *map(str, arguments)]
         return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def rank_environment(interface, init_method):
+    """The variables with which ranks import the tests' modules, meet, and talk over that network interface."""
+    return {
+        "GLOO_SOCKET_IFNAME": interface,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])),
+        "RANKS_MEET_AT": init_method,
+    }
 
 
 def join_ranks():
