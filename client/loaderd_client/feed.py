@@ -13,11 +13,23 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from loaderd.protocol.channel import closing_fd
 from loaderd.protocol.declaration import Declaration
-from loaderd.protocol.errors import DaemonError, DataError, error_from_wire
+from loaderd.protocol.errors import DaemonError, DataError, ShortageError, error_from_wire
 from loaderd.protocol.job import Report, Settings, Summary
-from loaderd.protocol.messages import Adopt, Adopted, AskStatus, Dismiss, Failed, Filled, Open, Opened, Progress, Status
+from loaderd.protocol.messages import (
+    SHORTAGE,
+    Adopt,
+    Adopted,
+    AskStatus,
+    Dismiss,
+    Failed,
+    Filled,
+    Open,
+    Opened,
+    Progress,
+    Status,
+)
 from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
-from loaderd.protocol.shortage import naming_shortages, shortage_behind, wait_out
+from loaderd.protocol.shortage import shortage_behind, wait_out
 from loaderd_client import node_share
 from loaderd_client.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, patience
 from loaderd_client.delivery import Delivery
@@ -60,6 +72,10 @@ class Setback(Exception):
     def __init__(self, error: Exception) -> None:
         super().__init__(error)
         self.error = error
+
+
+class _TrainerShortage(ShortageError, OSError):
+    """A shortage in the trainer's own process. Programs may catch it as the OSError that it began as."""
 
 
 class Feed(Protocol):
@@ -130,13 +146,14 @@ class DaemonFeed:
         where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
         for _ in range(LOSSES_LIMIT):
             try:
-                with naming_shortages("the Loader cannot go on"):
-                    return action()
+                return action()
             except ConnectionLost:
                 self.close()
                 logger.warning("%s was lost; connecting again", where)
-            except BaseException:
+            except BaseException as error:
                 self.close()  # an interrupt may have fallen between a message and its bookkeeping
+                if isinstance(error, Exception) and (shortage := shortage_behind(error, "the Loader cannot go on")):
+                    raise _TrainerShortage(*shortage.args) from error
                 raise
         raise DaemonError(f"{where} was lost {LOSSES_LIMIT} times in a row; its error output says why")
 
@@ -146,6 +163,8 @@ class DaemonFeed:
         slot = self._take(ring, step, following)
         waited_s = time.monotonic() - asked_at
         if isinstance(answer := slot.answer, Failed):
+            if answer.fatal_position == SHORTAGE and step.worker < 0:
+                raise error_from_wire(answer.error)  # which also drops the read-ahead, struck by the same shortage
             ring.release(slot)
             return answer
         assert isinstance(answer, Filled)
@@ -163,7 +182,7 @@ class DaemonFeed:
         except ConnectionLost:
             raise
         except Exception as error:
-            raise Setback(shortage_behind(error, "the Loader cannot go on") or error) from None
+            raise Setback(error) from None
         return link
 
     def _take(self, ring: Ring, step: Step, following: Following) -> Slot:

@@ -9,7 +9,7 @@ from itertools import chain, islice, tee
 from threading import Event
 from typing import Any
 
-from loaderd.protocol.errors import DaemonError, LoaderError
+from loaderd.protocol.errors import DaemonError, LoaderError, ShortageError
 from loaderd.protocol.job import NO_WORK, Report
 from loaderd_client.course import Course
 from loaderd_client.feed import Setback
@@ -67,7 +67,10 @@ class Route:
             self._course.open_feed().end_pass()
 
     def _make(self, step: Step) -> tuple[Any, Report]:
-        made = self._course.open_feed().get(step, self._following)
+        try:
+            made = self._course.open_feed().get(step, self._following)
+        except ShortageError as shortage:
+            raise Setback(shortage) from None
         if made[1].samples:
             self._last_step = step
         elif self._course.job.settings.substitutes:

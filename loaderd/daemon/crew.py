@@ -16,6 +16,8 @@ from loaderd.daemon.scheduler import Action, Culprit, Dispatch, Outcome, Release
 from loaderd.protocol.errors import DaemonError, DataError, LoaderError, ShortageError, error_to_wire, printable
 from loaderd.protocol.machine import resident_bytes
 from loaderd.protocol.messages import (
+    NO_CULPRIT,
+    SHORTAGE,
     Buffer,
     Cancelled,
     Done,
@@ -28,6 +30,7 @@ from loaderd.protocol.messages import (
     Refused,
     Serve,
     Share,
+    Starved,
     Task,
 )
 from loaderd.protocol.shortage import NO_MEMORY
@@ -131,7 +134,7 @@ class Crew:
         if isinstance(message, Reading):
             member.culprit = Culprit(message.what, message.position)
             return
-        if work is None or not isinstance(message, Done | Refused):
+        if work is None or not isinstance(message, Done | Refused | Starved):
             raise ProtocolError(f"a worker's {type(message).__name__} message out of turn")
         job = self._jobs.get(work.job)
         # The worker's own figure, where there is one: its answers may reach the daemon in bursts.
@@ -214,15 +217,18 @@ def _reply_for(job: Job, returned: Return, answer: Message | None, how: str) -> 
         return Cancelled(work.slot)
     if returned.outcome is Outcome.FATAL:
         culprit = work.deaths[-1] if work.deaths else None
-        if how == OUT_OF_MEMORY:  # no fault of the sample's, so there is no position to skip
-            shortage = ShortageError(
-                printable(f"a worker was killed{f' on {culprit.what}' if culprit else ''}: {NO_MEMORY}")
-            )
-            return Failed(work.slot, error_to_wire(shortage), -1)
-        return Failed(work.slot, error_to_wire(_fatal_error(work, how)), culprit.position if culprit else -1)
+        if how == OUT_OF_MEMORY:
+            return _starved(work, f"a worker was killed{f' on {culprit.what}' if culprit else ''}: {NO_MEMORY}")
+        return Failed(work.slot, error_to_wire(_fatal_error(work, how)), culprit.position if culprit else NO_CULPRIT)
     if isinstance(answer, Refused):
-        return Failed(work.slot, answer.error, -1)
+        return Failed(work.slot, answer.error, NO_CULPRIT)
+    if isinstance(answer, Starved):
+        return _starved(work, answer.cause)
     return Filled(work.slot, job.slots[work.slot].serial, job.restarts)
+
+
+def _starved(work: Work, cause: str) -> Failed:
+    return Failed(work.slot, error_to_wire(ShortageError(printable(cause))), SHORTAGE)
 
 
 def _fatal_error(work: Work, how: str) -> LoaderError:

@@ -14,7 +14,7 @@ from loaderd.daemon.peer import Peer
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.errors import ShortageError
 from loaderd.protocol.machine import oom_kills
-from loaderd.protocol.messages import Message, Reap, Reaped, Refused, Spawn, Started
+from loaderd.protocol.messages import Message, Reap, Reaped, Spawn, Started, Starved
 
 OUT_OF_MEMORY = "was killed for lack of memory"
 START_ATTEMPTS = 4  # a second apart, before a worker that the machine cannot start is reported
@@ -60,8 +60,8 @@ class Worker:
             self._listener.on_dead(self, self._how or self.pool.describe_exit(exit_code))
 
     def _on_message(self, message: Message, fd: int | None) -> None:
-        if isinstance(message, Refused) and self.pid is None:
-            self.refusal = ShortageError(*message.error[1:])
+        if isinstance(message, Starved) and self.pid is None:
+            self.refusal = ShortageError(message.cause)
             return
         if not isinstance(message, Started):
             if not self._is_ending:

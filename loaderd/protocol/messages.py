@@ -7,7 +7,7 @@
     daemon ──channel──► fork server Spawn, Reap
     daemon ◄─channel─── fork server Reaped
     daemon ──channel──► worker      Resolve, Share, Serve, Task, Forget
-    daemon ◄─channel─── worker      Started, Progress, Reading, Resolved, Done, Refused
+    daemon ◄─channel─── worker      Started, Progress, Reading, Resolved, Done, Refused, Starved
 
 "+fd" marks a message that carries a descriptor.
 """
@@ -22,6 +22,7 @@ PROTOCOL_VERSION = 1
 MESSAGE_LIMIT = 16 * 2**20  # bytes; a sampler's batch is the only message that grows
 SLOT_LIMIT = 1024  # for each job
 PACE_INTERVAL_S = 1.0
+NO_CULPRIT, SHORTAGE = -1, -2  # after the second, the same batch may well succeed
 ATTACH_SOCKET, CONTROL_SOCKET = "attach.sock", "control.sock"
 
 
@@ -168,7 +169,7 @@ class Filled(Message):
 class Failed(Message):
     slot: int
     error: list[str]
-    fatal_position: int  # of a sample that kept killing workers, or -1
+    fatal_position: int  # of a sample that kept killing workers; or else NO_CULPRIT or SHORTAGE
 
 
 class Cancelled(Message):
@@ -176,7 +177,7 @@ class Cancelled(Message):
 
 
 class Spawn(Message):
-    """+fd: the new worker's channel, which gets a Refused if the machine cannot start one."""
+    """+fd: the new worker's channel, which gets a Starved if the machine cannot start one."""
 
     number: int
 
@@ -230,7 +231,7 @@ class Serve(Message):
 
 
 class Task(Message):
-    """+fd: the slot's memory, if it has any yet. A worker answers its tasks in order, with Done or Refused."""
+    """+fd: the slot's memory, if it has any yet. A worker answers its tasks in order: Done, Refused or Starved."""
 
     job: int
     slot: int
@@ -246,6 +247,12 @@ class Forget(Message):
 class Reading(Message):
     what: str
     position: int  # or -1
+
+
+class Starved(Message):
+    """The machine is short of something that a task, or a new worker, needs."""
+
+    cause: str
 
 
 class Done(Message):

@@ -15,8 +15,8 @@ import numpy.ma  # noqa: F401  (np.unique would import it in every worker)
 
 from loaderd.formats.access import confine
 from loaderd.protocol.channel import Channel, closing_fd
-from loaderd.protocol.errors import ShortageError, error_to_wire
-from loaderd.protocol.messages import Reap, Reaped, Refused, Spawn
+from loaderd.protocol.errors import ShortageError
+from loaderd.protocol.messages import Reap, Reaped, Spawn, Starved
 from loaderd.protocol.shortage import starting_process
 from loaderd.worker.lifetime import die_with_parent, release_free_heap
 from loaderd.worker.process import Worker
@@ -76,7 +76,7 @@ def _start(worker: BaseProcess, fd: int) -> bool:
             worker.start()
     except ShortageError as shortage:
         with suppress(ConnectionError):  # the daemon no longer wants it
-            os.write(fd, Refused(error_to_wire(shortage)).encode())
+            os.write(fd, Starved(str(shortage)).encode())
         return False
     return True
 

@@ -16,7 +16,19 @@ from loaderd.protocol.channel import Channel, closing_fd
 from loaderd.protocol.errors import error_to_wire
 from loaderd.protocol.job import Report, Request
 from loaderd.protocol.memory import create_memfd, map_file
-from loaderd.protocol.messages import Done, Forget, Message, Reading, Refused, Resolve, Serve, Share, Started, Task
+from loaderd.protocol.messages import (
+    Done,
+    Forget,
+    Message,
+    Reading,
+    Refused,
+    Resolve,
+    Serve,
+    Share,
+    Started,
+    Starved,
+    Task,
+)
 from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
 from loaderd.protocol.shortage import shortage_behind
 from loaderd.worker.batches import BatchMaker
@@ -172,7 +184,8 @@ class Worker:
             report.warnings.append(("growth", f"{grown}. {action}; max_worker_growth= sets the limit."))
 
     def _refuse(self, error: Exception) -> None:
-        self._channel.send(Refused(error_to_wire(shortage_behind(error, "a batch cannot be made") or error)))
+        shortage = shortage_behind(error, "a batch cannot be made")
+        self._channel.send(Starved(str(shortage)) if shortage else Refused(error_to_wire(error)))
 
     def _announce(self, what: str, position: int) -> None:
         self._channel.send(Reading(what, position))

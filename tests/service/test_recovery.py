@@ -147,7 +147,7 @@ def test_a_failed_fork_loses_no_batch(source, monkeypatch):
 
     with ld.Loader(source, 2, num_workers=1, framework="numpy") as loader:
         batches = iter(loader)
-        with monkeypatch.context() as patch, pytest.raises(OSError, match="no memory for a fork"):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="cannot start: memory has run out"):
             patch.setattr(multiprocessing.context.ForkProcess, "start", refuse)
             next(batches)
         assert loader.state_dict()["cursor"] == 0

@@ -127,7 +127,10 @@ KEYWORDS = {
     "empty": (Made(None, 0), {}),
     "a plain list": ([(1, "a"), (2, "b"), (3, "c")], {"batch_size": 2}),
     "an array": (np.arange(12).reshape(6, 2), {"batch_size": 4}),
-    "wrappers": (data.Subset(NUMBERS + data.Subset(NUMBERS, [9, 2]), [12, 0, 11, 5]), {"batch_size": 3}),
+    "wrappers": (
+        data.Subset(data.ConcatDataset([NUMBERS, data.Subset(NUMBERS, [9, 2])]), [12, 0, 11, 5]),
+        {"batch_size": 3},
+    ),
     "tensors": (data.TensorDataset(torch.rand(7, 2), torch.arange(7)), {"batch_size": 3, "prefetch_factor": None}),
     "__getitems__": (data.Subset(Batched(None), range(1, 8)), {"batch_size": 3}),
     "__getitems__ collates": (Collated(None), {"batch_size": 4, "collate_fn": lambda batch: batch}),
