@@ -66,6 +66,7 @@ def install(requirement, folder):
     ("origin", "layout", "script", "samples"),
     [("wheel", "npy-files", "npy_files_torch.py", 200), ("git", "h5-keys", "h5_keys.py", 150)],
 )
+@pytest.mark.torch
 def test_an_installed_copy_trains_a_model(request, clone, tmp_path, origin, layout, script, samples):
     requirement = request.getfixturevalue("wheel") if origin == "wheel" else f"git+{clone.as_uri()}"
     python = install(requirement, tmp_path / "environment")
@@ -122,6 +123,11 @@ with ld.Loader(data, 8, True, address=sys.argv[1], framework="numpy", output="y"
 """
     lower = {"h5py", "uvloop", "torch", *(f"loaderd.{layer}" for layer in ("index", "worker", "formats", "daemon"))}
     assert not modules_after(code, address, cwd=tmp_path) & lower
+
+
+def test_a_progress_bar_leaves_multiprocessing_alone(tmp_path):
+    code = "from loaderd_client.progress import bar; bar('a', 1, 'file').close()"
+    assert "multiprocessing.synchronize" not in modules_after(code, cwd=tmp_path)
 
 
 def test_the_demo_learns_and_cleans_up(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import Any
 
@@ -39,4 +40,6 @@ def bar(description: str, total: int | None, unit: str, done: int = 0) -> Any:
     class Bar(tqdm):  # type: ignore[type-arg]
         monitor_interval = 0  # its thread would outlive the bar, in a process that forks
 
+    # tqdm's own lock is multiprocessing's, which fixes the start method and may start a resource tracker.
+    Bar.set_lock(threading.RLock())
     return Bar(desc=printable(description), total=total, unit=unit, initial=done, miniters=1)

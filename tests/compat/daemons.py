@@ -64,7 +64,7 @@ def _free_port():
 @contextmanager
 def shortened(folder):
     """A short path to a folder. A socket's path ends at 107 bytes, which a temporary folder's may exceed."""
-    fd = os.open(folder, os.O_PATH)
+    fd = os.open(folder, os.O_RDONLY)
     try:
         yield f"/proc/self/fd/{fd}"
     finally:
