@@ -111,7 +111,8 @@ class DaemonFeed:
         except (DaemonError, OSError) as error:
             raise Setback(error) from None
         if isinstance(received, Failed):
-            raise error_from_wire(received.error)
+            failure = error_from_wire(received.error)
+            raise ShortageError(*failure.args) if received.fatal_position == SHORTAGE else failure
         batch, report = received
         return batch.load() if self._job.code else batch, report
 
@@ -163,8 +164,6 @@ class DaemonFeed:
         slot = self._take(ring, step, following)
         waited_s = time.monotonic() - asked_at
         if isinstance(answer := slot.answer, Failed):
-            if answer.fatal_position == SHORTAGE and step.worker < 0:
-                raise error_from_wire(answer.error)  # which also drops the read-ahead, struck by the same shortage
             ring.release(slot)
             return answer
         assert isinstance(answer, Filled)

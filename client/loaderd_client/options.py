@@ -67,6 +67,8 @@ def choose_ranks(distributed: bool | None, rank: int | None, world_size: int | N
             "distributed=True needs torch.distributed, or RANK and WORLD_SIZE as torchrun sets them, or a process "
             "that srun or Open MPI's mpirun has started. Otherwise pass rank= and world_size=."
         )
+    if not 0 <= run[0] < run[1]:
+        raise ValueError(f"the launcher's variables make this rank {run[0]}, which a world of {run[1]} does not have")
     return run
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from loaderd.protocol.errors import DaemonError, LoaderError, ShortageError
 from loaderd.protocol.job import NO_WORK, Report
+from loaderd.protocol.shortage import shortage_behind
 from loaderd_client.course import Course
 from loaderd_client.feed import Setback
 from loaderd_client.plans import Move
@@ -69,8 +70,13 @@ class Route:
     def _make(self, step: Step) -> tuple[Any, Report]:
         try:
             made = self._course.open_feed().get(step, self._following)
-        except ShortageError as shortage:
-            raise Setback(shortage) from None
+        except Setback:
+            raise
+        except Exception as error:
+            # What user code raises belongs to its batch, whatever the cause.
+            if isinstance(error, ShortageError) or (not self._course.job.code and shortage_behind(error)):
+                raise Setback(error) from None
+            raise
         if made[1].samples:
             self._last_step = step
         elif self._course.job.settings.substitutes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from collections.abc import Iterable
-from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -18,9 +17,11 @@ from loaderd.formats.hdf5_chunks import ChunkReader, Filters, RecentChunks, is_d
 from loaderd.formats.hdf5_places import chunk_ranges
 from loaderd.formats.source import Layout, Region, Source, Stored, last_axes
 from loaderd.protocol.declaration import Key
+from loaderd.protocol.shortage import require_descriptors
 
 OPEN_DATASETS = 4  # each has a chunk cache of its own, of up to 8 MiB
 METADATA_CACHE_BYTES = 2**20  # HDF5 lets it grow to 32 MiB of file bytes, which take ten times that in memory
+SPARE_DESCRIPTORS = 8  # if so many are left after a read, HDF5 has lacked none during it
 REFERENCE_DEPTH = 8  # MATLAB nests cells; a longer chain is taken for a cycle
 
 
@@ -36,7 +37,10 @@ class Hdf5Source(Source):
     keys_are_paths = opens_path = True
 
     def open(self) -> None:
-        self._file = self._open_file()
+        try:
+            self._file = hdf5_links.open_hdf5(self.path)
+        except hdf5_links.BeingWritten as error:
+            raise self.error(str(error), "Close it there, or set HDF5_USE_FILE_LOCKING=FALSE") from None
         if self._file.mode != "r":  # HDF5 shared the writer's handle, and the bytes on disk may lag behind it
             self._file.close()
             raise self.error("this process has it open for writing", "Close it first")
@@ -88,7 +92,7 @@ class Hdf5Source(Source):
         self.check_decoded_size(wanted * dataset.dtype.itemsize, key)
         if chunks is not None:
             return chunks.read(region)
-        value = _as_array(dataset[outer], dataset.dtype, bool(outer))
+        value = _as_array(self._select(dataset, outer), dataset.dtype, bool(outer))
         return self._dereferenced(last_axes(value, inner), dataset.file)
 
     def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
@@ -109,12 +113,12 @@ class Hdf5Source(Source):
         self._file.close()
         super().close()
 
-    def _open_file(self) -> h5py.File:
-        with suppress(BlockingIOError):  # as a cause it would read as a shortage, but this file is unfinished
-            return hdf5_links.open_hdf5(self.path)
-        raise self.error(
-            "another process has it open for writing", "Close it there, or set HDF5_USE_FILE_LOCKING=FALSE"
-        )
+    def _select(self, dataset: h5py.Dataset, selection: Any) -> Any:
+        """Read through HDF5, which keeps virtual sources open and silently fills in for those that it cannot open."""
+        value = dataset[selection]
+        if not self.self_contained:
+            require_descriptors(SPARE_DESCRIPTORS)
+        return value
 
     def _follow(self, key: Key) -> tuple[Any, bool]:
         """The object at `key` or None, and whether it is stored in this file."""
@@ -240,7 +244,7 @@ class Hdf5Source(Source):
             return None
         self._check_readable((target.name,), target)
         self.check_decoded_size(target.nbytes, (target.name,))
-        value = target[reference] if isinstance(reference, h5py.RegionReference) else target[()]
+        value = self._select(target, reference if isinstance(reference, h5py.RegionReference) else ())
         return self._dereferenced(_as_array(value, target.dtype, bool(target.shape)), file, depth + 1)
 
 

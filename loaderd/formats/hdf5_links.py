@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import h5py
@@ -12,21 +13,32 @@ from h5py import h5f, h5i, h5l, h5o, h5s
 from loaderd.formats.access import check_allowed
 from loaderd.formats.source import Source, truncated
 from loaderd.protocol.declaration import Key
+from loaderd.protocol.errors import ShortageError, printable
 from loaderd.protocol.shortage import NO_LOCKS
 
 LINK_DEPTH = 16  # HDF5's own limit
+# Such an HDF5 locks a virtual dataset's sources however its file was opened, and reads zeros if it cannot.
+LOCKS_SOURCES = h5py.version.hdf5_version_tuple < (1, 14, 4)
 _RESTORE = "Put it back, or write the HDF5 file again with the right name"
 
 
-def open_hdf5(path: str) -> h5py.File:
+class BeingWritten(OSError):
+    """Another process has the file open for writing."""
+
+
+def open_hdf5(path: str, *, needs_lock: bool = False) -> h5py.File:
     """Open a file for reading, under HDF5's lock wherever that can be had."""
-    try:
-        return h5py.File(path, "r")
-    except OSError as error:
-        # HDF5 insists on the way in which this process already has the file open.
-        if error.errno not in NO_LOCKS and "locking flag" not in str(error):
-            raise
-    return h5py.File(path, "r", locking=False)
+    with suppress(BlockingIOError):  # as a cause it would read as a shortage, but this file is unfinished
+        try:
+            return h5py.File(path, "r")
+        except OSError as error:
+            if error.errno in NO_LOCKS and needs_lock:
+                raise ShortageError(printable(f"{path} cannot be locked. Set HDF5_USE_FILE_LOCKING=FALSE.")) from None
+            # HDF5 insists on the way in which this process already has the file open.
+            if error.errno not in NO_LOCKS and "locking flag" not in str(error):
+                raise
+        return h5py.File(path, "r", locking=False)
+    raise BeingWritten("another process has it open for writing")
 
 
 def follow_link(source: Source, parent: Any, name: bytes, key: Key, depth: int = 0) -> Any:
@@ -60,7 +72,7 @@ def stored_sources(source: Source, dataset: h5py.Dataset, key: Key, depth: int =
         path = own = _file_of(dataset.id)
         if file_name != ".":
             path = _find(source, file_name, own, "HDF5_VDS_PREFIX", "its virtual source", key)
-        file = _open_other(source, path, "its virtual source", key)
+        file = _open_other(source, path, "its virtual source", key, needs_lock=LOCKS_SOURCES)
         origin = h5py.Dataset(_descend(source, file.id, inner.encode(), key, depth))
         if not _covers(origin, mapping):
             raise source.error(f"its virtual source {path} holds too little of '{inner}'", _RESTORE, key)
@@ -68,9 +80,9 @@ def stored_sources(source: Source, dataset: h5py.Dataset, key: Key, depth: int =
         yield from stored_sources(source, origin, key, depth + 1)
 
 
-def _open_other(source: Source, path: str, role: str, key: Key) -> h5py.File:
+def _open_other(source: Source, path: str, role: str, key: Key, *, needs_lock: bool = False) -> h5py.File:
     try:
-        return open_hdf5(path)
+        return open_hdf5(path, needs_lock=needs_lock)
     except OSError as error:
         raise source.error(f"{role} {path} cannot be read ({error})", _RESTORE, key) from None
 

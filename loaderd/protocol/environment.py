@@ -11,9 +11,6 @@ def variable(name: str) -> str | None:
 
 
 def count_in(name: str) -> int | None:
-    """The whole number that a variable holds."""
-    if (value := variable(name)) is None:
-        return None
-    if not value.strip().isdecimal():
-        raise ValueError(f"{name} must be a whole number, not {value!r}")
-    return int(value)
+    """The whole number that a variable holds, or None."""
+    value = os.environ.get(name, "").strip()
+    return int(value) if value.isdecimal() else None

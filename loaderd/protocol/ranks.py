@@ -7,10 +7,16 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from loaderd.protocol.environment import count_in, variable
 
 Ranks = tuple[int, int]  # this process's rank, and the world size
+
+
+class _Copy(NamedTuple):
+    parent: int
+    started_with: bytes  # its arguments and its environment, which a fork inherits
 
 
 def torch_ranks() -> Ranks | None:
@@ -27,7 +33,7 @@ def task_ranks() -> Ranks | None:
     if ranks is None and _is_srun_task():
         ranks = _ranks_in("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") or _ranks_in("SLURM_PROCID", "SLURM_NTASKS")
     # The processes that one task spawns all inherit its rank, which is therefore none of theirs.
-    return None if ranks and _count_spawned() > 1 else ranks
+    return None if _is_spawned() else ranks
 
 
 def local_tasks() -> int:
@@ -39,11 +45,12 @@ def local_ranks(world_size: int = 1) -> int:
     """How many trainers share this node. `world_size` is the run's, if the caller was told it."""
     if counted := count_in("LOCAL_WORLD_SIZE"):
         return counted
-    if counted := max(local_tasks(), _count_spawned()):
+    if counted := max(local_tasks(), _count_siblings() if _is_spawned() else 0):
         return counted
-    world_size = max(world_size, (torch_ranks() or (0, 1))[1])
-    # Lightning and shell loops leave no other trace than the processes themselves.
-    return 1 if world_size == 1 else min(world_size, len(_copies()))
+    with suppress(ValueError):
+        world_size = max(world_size, (torch_ranks() or (0, 1))[1])
+    # Lightning and shell loops leave no other trace than the processes themselves. A rank's forks are not ranks.
+    return 1 if world_size == 1 else min(world_size, len({copy.started_with for copy in _copies()}))
 
 
 def set_local_ranks(count: int) -> None:
@@ -52,12 +59,11 @@ def set_local_ranks(count: int) -> None:
 
 
 def _ranks_in(rank_name: str, size_name: str) -> Ranks | None:
-    rank, size = count_in(rank_name), count_in(size_name)
-    if rank is None or size is None:
-        return None
-    if rank >= size:
-        raise ValueError(f"{rank_name} is {rank}, but {size_name} is only {size}")
-    return rank, size
+    rank, size = variable(rank_name), variable(size_name)
+    try:
+        return (int(rank), int(size)) if rank and size else None
+    except ValueError:
+        raise ValueError(f"{rank_name} and {size_name} must be whole numbers, not {rank!r} and {size!r}") from None
 
 
 def _is_srun_task() -> bool:
@@ -75,22 +81,26 @@ def _srun_tasks_here() -> int:
     return by_node[node] if node is not None and node < len(by_node) else max(by_node, default=0)
 
 
-def _count_spawned() -> int:
-    """Count this process and its siblings, if multiprocessing has started it, as `mp.spawn` does; otherwise 0."""
+def _is_spawned() -> bool:
+    """Whether multiprocessing has started this process, as `mp.spawn` does."""
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is None or multiprocessing.parent_process() is None:
-        return 0
-    return sum(parent == os.getppid() for parent in _copies().values())
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
 
 
-def _copies() -> dict[int, int]:
-    """The processes of this session that run this one's command, each with its parent."""
-    session, command, parents = os.getsid(0), _command_of("self"), {os.getpid(): os.getppid()}
+def _count_siblings() -> int:
+    """This process counts too."""
+    return sum(copy.parent == os.getppid() for copy in _copies())
+
+
+def _copies() -> list[_Copy]:
+    """The processes of this session that run this one's command, itself included."""
+    session, command, copies = os.getsid(0), _command_of("self"), []
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(ProcessLookupError, FileNotFoundError, PermissionError):  # it has ended, or is a stranger's
             if os.getsid(int(pid)) == session and _command_of(pid) == command:
-                parents[int(pid)] = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-    return parents
+                status, *start = (Path("/proc", pid, name).read_bytes() for name in ("stat", "cmdline", "environ"))
+                copies.append(_Copy(int(status.rpartition(b")")[2].split()[1]), b"".join(start)))
+    return copies or [_Copy(os.getppid(), b"")]
 
 
 def _command_of(pid: str) -> list[bytes]:

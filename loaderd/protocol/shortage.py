@@ -6,10 +6,13 @@ A shortage says nothing about a sample, so it is never a DataError, and `on_erro
 from __future__ import annotations
 
 import errno
+import inspect
+import mmap
 import os
 import resource
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
@@ -48,18 +51,27 @@ _BY_TEXT = {
 _Result = TypeVar("_Result")
 
 
+class ExcessiveRequest(MemoryError):
+    """A request for more memory than the machine could ever grant, as a damaged file makes. It is no shortage."""
+
+
 def shortage_behind(error: BaseException, failed: str = "loaderd cannot go on") -> ShortageError | None:
     """Find the shortage that caused `error`, however it was wrapped. `failed` begins the message."""
-    link: BaseException | None = error
-    seen = set[int]()
-    while link is not None and id(link) not in seen:
-        if isinstance(link, ShortageError):
-            return link
-        if lack := _lack_named_by(link):
+    for cause in _causes(error):
+        if isinstance(cause, ShortageError):
+            return cause
+        if lack := _lack_named_by(cause):
             return ShortageError(printable(f"{failed}: {lack}"))
-        seen.add(id(link))
-        link = link.__cause__ or link.__context__
     return None
+
+
+def has_ample_memory() -> bool:
+    """Whether half of the machine's memory could be mapped, so that no reasonable request can just have failed."""
+    try:
+        mmap.mmap(-1, os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE).close()
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager
@@ -126,9 +138,26 @@ def _end(thread: threading.Thread, release: threading.Event) -> None:
         os.sched_yield()
 
 
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield `error` and what led to it, but no exception that a caller just happens to be handling."""
+    yield error
+    seen, link = {id(error)}, error.__cause__ or error.__context__
+    while link is not None and id(link) not in seen and not _is_handled_outside(link, error):
+        yield link
+        seen.add(id(link))
+        link = link.__cause__ or link.__context__
+
+
+def _is_handled_outside(earlier: BaseException, error: BaseException) -> bool:
+    """Whether `earlier` was caught by a function that still runs, and that `error` has not yet reached."""
+    running = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    reached = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return earlier.__traceback__ is not None and earlier.__traceback__.tb_frame in running - reached
+
+
 def _lack_named_by(error: BaseException) -> str | None:
     if isinstance(error, MemoryError):
-        return NO_MEMORY
+        return None if isinstance(error, ExcessiveRequest) else NO_MEMORY
     if isinstance(error, OSError) and error.errno:
         return _BY_ERRNO.get(error.errno)
     if isinstance(error, OSError | RuntimeError | ImportError) and not isinstance(error, LoaderError):

@@ -1,13 +1,11 @@
 """A lack of descriptors is worked round, waited out or named. It is never blamed on a file."""
 
 import pickle
-import resource
 import time
 from contextlib import ExitStack
 
 import h5py
 import numpy as np
-import psutil
 import pytest
 import soundfile
 from PIL import Image
@@ -15,11 +13,11 @@ from PIL import Image
 import loaderd as ld
 from loaderd.protocol import shortage
 from machine.machines import descriptors_left, run
-from support import LOADERD, Served, numbered, numbers_in, wait_until
+from support import LOADERD, Served, numbered, numbers_in
 
 NUMPY = {"framework": "numpy", "output": "x", "on_error": "skip"}
 TOO_MANY = "too many open files.*ulimit -n"
-FILES = 6
+FILES, SOURCES = 6, 60
 
 
 def save_h5(path, array):
@@ -163,14 +161,26 @@ def test_a_full_daemon_refuses_a_new_job_and_serves_the_others(tmp_path):
         assert len(loaders) > 2 and all(numbers_in(loader) == list(range(64)) for loader in loaders[:2])
 
 
-def test_a_batch_that_a_worker_could_not_open_comes_again(tmp_path):
-    data = files_of(tmp_path, "npy")
-    with Served(tmp_path / "daemon", tmp_path, "--workers", "1") as served:
-        [worker] = [psutil.Process(worker["pid"]) for worker in wait_until(lambda: served.status()["workers"])]
-        with ld.Loader(data, 2, address=served.address, prefetch_factor=1, **NUMPY) as loader:
-            before, batches = worker.rlimit(resource.RLIMIT_NOFILE), iter(loader)
-            worker.rlimit(resource.RLIMIT_NOFILE, (worker.num_fds() + 1, before[1]))
-            with pytest.raises(ld.DaemonError, match=TOO_MANY):
-                next(batches)
-            worker.rlimit(resource.RLIMIT_NOFILE, before)
-            assert numbers(batches) == list(range(FILES)) and not loader.stats().skipped
+@pytest.fixture
+def virtual(tmp_path):
+    """A virtual dataset whose every row lies in a file of its own, and is its number plus one."""
+    layout = h5py.VirtualLayout((SOURCES, 100), "u1")
+    for row in range(SOURCES):
+        save_h5(tmp_path / f"{row}.h5", np.full((1, 100), row + 1, "u1"))
+        layout[row : row + 1] = h5py.VirtualSource(f"{row}.h5", "x", (1, 100))
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    return ld.dataset(x=ld.h5("all.h5", "x").rows(), root=tmp_path)
+
+
+def test_virtual_sources_are_closed_in_time(virtual):
+    with ld.Loader(virtual, 4, num_workers=0, **NUMPY) as loader, descriptors_left(SOURCES // 2):
+        assert numbers(loader) == list(range(1, SOURCES + 1))
+
+
+def test_a_sample_of_too_many_virtual_sources_is_not_filled_with_zeros(tmp_path, virtual, impatient):
+    with ld.Loader(ld.dataset(x=ld.h5("all.h5", "x"), root=tmp_path), None, num_workers=0, **NUMPY) as loader:
+        batches = iter(loader)
+        with descriptors_left(SOURCES // 2), pytest.raises(ld.DaemonError, match=TOO_MANY):
+            next(batches)
+        assert numbers(batches) == list(range(1, SOURCES + 1))

@@ -42,8 +42,9 @@ for key in "plain", "packed", "linked", "virtual":
 """
 
 
-@on_each_file_system
-def test_hdf5_is_read_without_locks(tmp_path, code):
+@pytest.fixture
+def values(tmp_path):
+    """What all.h5 holds under each of its keys."""
     values = np.arange(1, 401).reshape(4, 100)
     with h5py.File(tmp_path / "other.h5", "w") as other:
         other["x"] = values
@@ -52,6 +53,26 @@ def test_hdf5_is_read_without_locks(tmp_path, code):
         file.create_dataset("packed", data=values, compression="lzf")
         (layout := h5py.VirtualLayout(values.shape, values.dtype))[:] = h5py.VirtualSource("other.h5", "x", (4, 100))
         file.create_virtual_dataset("virtual", layout)
+    return values
+
+
+@pytest.mark.parametrize("key", ["linked", "virtual"])
+def test_a_writers_lock_on_another_file_is_no_shortage(tmp_path, address, values, key):
+    data = ld.dataset(x=ld.h5("all.h5", key).rows(), root=tmp_path)
+    with h5py.File(tmp_path / "other.h5", "a"), pytest.raises(ld.DataError, match="other.h5.*open for writing"):
+        ld.Loader(data, address=address, **NUMPY)
+
+
+def test_an_old_hdf5_is_not_trusted_with_virtual_sources_that_it_cannot_lock(tmp_path, values):
+    script = f"from loaderd.formats import hdf5_links\nhdf5_links.LOCKS_SOURCES = True\n{READING_HDF5}"
+    command = [*refusing_flock(errno.ENOLCK), sys.executable, "-c", script.replace("in 0, 1", "in [0]"), tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "linked" in done.stdout and "virtual" not in done.stdout
+    assert "other.h5 cannot be locked. Set HDF5_USE_FILE_LOCKING=FALSE" in done.stderr
+
+
+@on_each_file_system
+def test_hdf5_is_read_without_locks(tmp_path, values, code):
     keys = [key for key in ("plain", "packed", "linked", "virtual") for _ in range(2)]
     assert run(READING_HDF5, tmp_path, prefix=refusing_flock(code)) == [f"{key} {[values.tolist()]}" for key in keys]
 

@@ -95,14 +95,28 @@ def test_a_blank_variable_is_unset(data, launch, blank):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"RANK": "${RANK}", "WORLD_SIZE": 2}, r"RANK must be a whole number, not '\${RANK}'"),
-        ({"RANK": 2, "WORLD_SIZE": 2}, "RANK is 2, but WORLD_SIZE is only 2"),
+        ({"RANK": "${RANK}", "WORLD_SIZE": 2}, r"RANK and WORLD_SIZE must be whole numbers, not '\${RANK}' and '2'"),
+        ({"RANK": 2, "WORLD_SIZE": 2}, "rank 2, which a world of 2 does not have"),
     ],
 )
 def test_a_senseless_variable_is_named(data, launch, variables, message):
     launch(variables)
     with pytest.raises(ValueError, match=message):
         ld.Loader(data, distributed=True, **NUMPY)
+
+
+@pytest.mark.parametrize(
+    ("variables", "keywords"),
+    [
+        ({"RANK": -1, "WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": -1}, {}),
+        ({"RANK": "gold"}, {}),
+        ({"RANK": "${RANK}", "WORLD_SIZE": 2}, {"rank": 0, "world_size": 1}),
+        (srun_variables(3, 1), {}),
+    ],
+)
+def test_a_senseless_variable_is_harmless_where_no_rank_is_asked_for(data, launch, variables, keywords):
+    launch(variables)
+    assert samples_without_warning(data, **keywords) == list(range(COUNT))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +149,8 @@ def train(rank, barrier):
     barrier.wait()
 
 if __name__ == "__main__":
-    mp.spawn(train, (mp.get_context("spawn").Barrier(3),), nprocs=3)
+    for ranks in 3, 1:
+        mp.spawn(train, (mp.get_context("spawn").Barrier(ranks),), nprocs=ranks)
 """
 
 
@@ -145,12 +160,12 @@ def test_the_processes_of_mp_spawn_are_counted_and_do_not_inherit_their_tasks_ra
     one_task_a_node = environment(srun_variables(1, 2), {"SLURM_STEP_TASKS_PER_NODE": "1(x2)"})
     command = [sys.executable, script]
     done = subprocess.run(command, env=one_task_a_node, capture_output=True, text=True, start_new_session=True)
-    assert done.stdout.split() == ["3"] * 3, done.stderr
+    assert done.stdout.split() == ["3", "3", "3", "1"], done.stderr
 
 
 LOOPING = 'for rank in 0 1 2; do RANK=$rank WORLD_SIZE=6 "$0" -c "$1" "$2" --local-rank=$rank & done; wait'
 COUNTING = """
-import os, sys
+import os, signal, sys
 from loaderd.protocol.ranks import local_ranks
 from support import wait_until
 
@@ -158,9 +173,13 @@ def meet(stage):
     open(f"{sys.argv[1]}/{stage}{os.getpid()}", "w").close()
     wait_until(lambda: len(os.listdir(sys.argv[1])) >= 3 * stage)
 
+if not (fork := os.fork()):  # as a DataLoader's worker is
+    signal.pause()
 meet(1)
 print(f"{local_ranks()}\\n", end="", flush=True)
 meet(2)
+os.kill(fork, signal.SIGKILL)
+os.wait()
 """
 
 

@@ -1,15 +1,17 @@
 """A lack of memory is reported as that, and costs no sample."""
 
 import resource
+import struct
 
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 import loaderd as ld
 from loaderd.protocol import shortage
-from machine.machines import limited, mocked, run
-from support import numbered, numbers_in
+from machine.machines import limited, mocked, run, with_memory
+from support import Served, numbered, numbers_in
 
 MIB = 2**20
 SKIPPING = {"framework": "numpy", "on_error": "skip"}
@@ -67,6 +69,58 @@ def test_a_sample_is_not_blamed_when_the_kernel_kills_for_memory(tmp_path):
     *before, error, after = run(KILLED, tmp_path, variables=mocked(tmp_path, VMSTAT="oom_kill 5"))
     assert "a worker was killed on sample 2" in error and "memory has run out" in error
     assert before == ["0", "1"] and after == "2 3 []"
+
+
+def test_a_batch_for_which_a_worker_had_no_memory_comes_again(tmp_path):
+    data = numbered(tmp_path, 8, MIB // 4)
+    with (
+        Served(tmp_path / "daemon", tmp_path, "--workers", "1", env=with_memory(tmp_path, 2**30)) as served,
+        ld.Loader(data, 4, address=served.address, prefetch_factor=1, **SKIPPING) as loader,
+    ):
+        with_memory(tmp_path, MIB)
+        with pytest.raises(ld.DaemonError, match="only 1.0 MiB are available"):
+            next(batches := iter(loader))
+        with_memory(tmp_path, 2**30)
+        assert numbers_in(batches) == list(range(8)) and not loader.stats().skipped
+
+
+def test_a_batch_for_which_the_trainer_had_no_memory_comes_again(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "u1", (2, 100 * MIB))[:, 0] = 1, 2
+    with ld.Loader(ld.dataset(x=ld.npy("x.npy").rows(), root=tmp_path), num_workers=0, **SKIPPING) as loader:
+        batches, room = iter(loader), psutil.Process().memory_info().vms + 32 * MIB
+        with limited(resource.RLIMIT_AS, room), pytest.raises((MemoryError, ld.DaemonError)):
+            next(batches)
+        assert [batch["x"][0, 0] for batch in batches] == [1, 2]
+
+
+def test_a_file_that_asks_for_more_than_any_machine_has_is_damaged(tmp_path):
+    for number in range(3):
+        Image.new("L", (8, 8), number).save(tmp_path / f"{number}.jp2")
+    content = (tmp_path / "1.jp2").read_bytes()
+    box = content.index(b"jp2h") - 4
+    (tmp_path / "1.jp2").write_bytes(content[:box] + struct.pack(">I4sQ", 1, b"jp2h", 2**50) + content[box + 8 :])
+    with ld.Loader(ld.dataset(x=ld.image("{n}.jp2"), root=tmp_path), 3, num_workers=0, **SKIPPING) as loader:
+        assert [np.unique(batch["x"]).tolist() for batch in loader] == [[0, 2]]
+        assert "more memory than this machine has" in str(loader.stats().skipped)
+
+
+@pytest.mark.parametrize("keywords", [{"num_workers": 0}, {"num_workers": 1}, {"num_workers": 1, "transform": dict}])
+def test_an_error_that_the_caller_is_handling_is_no_shortage(tmp_path, keywords):
+    """As where a script tries again with smaller batches."""
+    for number in range(3):
+        np.save(tmp_path / f"{number}.npy", np.full(100, number))
+    (tmp_path / "1.npy").write_text("damaged")
+    try:
+        raise MemoryError
+    except MemoryError:
+        with ld.Loader(ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path), 3, **SKIPPING | keywords) as loader:
+            assert [batch["x"][:, 0].tolist() for batch in loader] == [[0, 2]]
+
+
+def test_batches_go_singly_where_their_bundles_do_not_fit(tmp_path):
+    data = numbered(tmp_path, 1000, 1024)
+    with limited(resource.RLIMIT_FSIZE, MIB // 4), ld.Loader(data, 4, num_workers=1, framework="numpy") as loader:
+        assert numbers_in(loader) == list(range(1000))
 
 
 def test_a_limit_on_file_sizes_is_named_though_no_file_is_written(tmp_path):
