@@ -297,13 +297,15 @@ def test_odd_names_stay_text(tmp_path, text):
     assert [(x[0], y) for x, y in samples] == [(number, number) for number in NUMBERS]
 
 
-def test_a_long_scan_shows_progress_apart_from_the_report(tmp_path, monkeypatch):
+def test_a_long_scan_shows_progress_apart_from_the_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("COLUMNS", raising=False)  # the bar is cut to that width
     monkeypatch.setattr(progress, "QUIET_S", 0)
     for number in NUMBERS:
         save(tmp_path / f"{number}.npy", filled(number, 2))
-    result = CliRunner().invoke(main, ["inspect", str(tmp_path)])
-    assert "/12" in result.stderr
-    assert "/12" not in result.stdout.replace(str(tmp_path), "")
+    main(["inspect", str(tmp_path)], standalone_mode=False)
+    printed = capsys.readouterr()
+    assert "/12" in printed.err
+    assert "/12" not in printed.out.replace(str(tmp_path), "")
 
 
 def test_compressed_pickles_are_read(tmp_path):

@@ -42,9 +42,16 @@ def _read_config(context: click.Context, _: click.Parameter, file: BinaryIO | No
     context.default_map = defaults
 
 
+def _size(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except ValueError as error:  # older clicks would show the value alone
+        raise click.BadParameter(str(error)) from None
+
+
 def _seconds(text: str) -> float:
     if not (seconds := float(text)) >= 0:  # click's own range lets NaN through
-        raise ValueError(f"{text} is not 0 or more seconds")
+        raise click.BadParameter(f"{text} is not 0 or more seconds")
     return seconds
 
 
@@ -52,7 +59,7 @@ def _group_number(name: str) -> int:
     try:
         return int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
     except KeyError:
-        raise ValueError(f"there is no group {name!r}") from None
+        raise click.BadParameter(f"there is no group {name!r}") from None
 
 
 @click.command(context_settings={"auto_envvar_prefix": "LOADERD", "show_default": True})
@@ -77,13 +84,13 @@ def _group_number(name: str) -> int:
 )
 @click.option(
     "--memory",
-    type=parse_bytes,
+    type=_size,
     metavar="SIZE",
     help="For all rings, indexes and block windows; by default half of what is available.",
 )
 @click.option(
     "--cache",
-    type=parse_bytes,
+    type=_size,
     metavar="SIZE",
     help="For decoded data, besides --memory; by default a quarter of what is available. 0 turns it off.",
 )
