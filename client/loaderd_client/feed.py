@@ -74,7 +74,7 @@ class Setback(Exception):
         self.error = error
 
 
-class _TrainerShortage(ShortageError, OSError):
+class TrainerShortageError(ShortageError, OSError):
     """A shortage in the trainer's own process. Programs may catch it as the OSError that it began as."""
 
 
@@ -154,7 +154,7 @@ class DaemonFeed:
             except BaseException as error:
                 self.close()  # an interrupt may have fallen between a message and its bookkeeping
                 if isinstance(error, Exception) and (shortage := shortage_behind(error, "the Loader cannot go on")):
-                    raise _TrainerShortage(*shortage.args) from error
+                    raise TrainerShortageError(*shortage.args) from error
                 raise
         raise DaemonError(f"{where} was lost {LOSSES_LIMIT} times in a row; its error output says why")
 

@@ -50,6 +50,7 @@ class _Member:
     since: float = field(default_factory=time.monotonic)  # when its current task became its oldest
     culprit: Culprit | None = None
     is_retiring: bool = False
+    gives_way: bool = False  # it was ended so that another process can start
     halted_checks: int = 0
 
 
@@ -85,6 +86,16 @@ class Crew:
         for worker in vacancies:
             if worker.pool.is_alive:
                 worker.pool.spawn(worker.number, self)
+
+    def give_way(self) -> None:
+        """End an idle worker, unless it is the last, so that an indexer can start. It leaves a vacancy."""
+        common = {
+            identity: member for identity, member in self._members.items() if not member.worker.pool.holds_user_code
+        }
+        idle = [member for identity, member in common.items() if self.scheduler.current(identity) is None]
+        if idle and sum(not member.gives_way for member in common.values()) > 1:
+            idle[-1].gives_way = True
+            idle[-1].worker.end("made room for an indexer")
 
     def act(self, actions: Iterable[Action], answer: Message | None = None, how: str = "") -> None:
         """`answer` is the worker's reply, or `how` the way it died, if one of those caused the actions."""
@@ -171,6 +182,8 @@ class Crew:
         if worker.pool.boot_failures > BOOT_FAILURES_LIMIT and worker.pool.is_alive:
             logger.error("workers keep dying before they have started")
             worker.pool.close()
+        elif member and member.gives_way:
+            self._vacancies.append(worker)
         elif worker.pool.is_alive:
             worker.pool.spawn(worker.number, self)
 

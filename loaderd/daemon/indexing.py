@@ -42,12 +42,17 @@ class Indexing:
         self._refusals = 0  # of the machine to start a worker
         self._worker = pool().spawn(0, self)
 
+    @property
+    def is_starved(self) -> bool:
+        """Whether the machine has refused to start the indexer."""
+        return self._declaration_fd is not None and self._worker.refusal is not None
+
     def check(self) -> None:
         """Indexing has no deadline, so an indexer or scanner that a signal has stopped is simply continued."""
         if self._declaration_fd is None:
             return
         self._worker.pool.wake()
-        if self._worker.refusal:
+        if self.is_starved:
             self._worker = self._pool().spawn(0, self)
 
     def stop(self) -> None:

@@ -278,7 +278,10 @@ class Daemon:
         if number % TICKS_PER_SECOND:
             return
         self._nursery.check()
-        self._crew.fill_vacancies()
+        if any(client.indexing and client.indexing.is_starved for client in self._clients.values()):
+            self._crew.give_way()
+        else:
+            self._crew.fill_vacancies()
         for client in list(self._clients.values()):
             if client.indexing:
                 client.indexing.check()

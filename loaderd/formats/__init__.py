@@ -13,7 +13,7 @@ from loaderd.formats.diagnosis import diagnose
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.errors import DaemonError, LoaderError, ShortageError
-from loaderd.protocol.shortage import ExcessiveRequest, has_ample_memory, shortage_behind
+from loaderd.protocol.shortage import ExcessiveRequest, can_allocate, shortage_behind
 
 _SOURCES = {
     "npy": "npy:NpySource",
@@ -43,7 +43,7 @@ def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, MemoryError) and has_ample_memory():
+        if isinstance(error, MemoryError) and can_allocate():
             error = ExcessiveRequest("it asks for more memory than this machine has")
         if (shortage := shortage_behind(error, f"{path} cannot be read")) and shortage is not error:
             raise ShortageError(*shortage.args) from error

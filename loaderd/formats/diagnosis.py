@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 
 from loaderd.formats.access import open_file
-from loaderd.protocol.errors import DataError
+from loaderd.protocol.errors import DataError, ShortageError, printable
+from loaderd.protocol.shortage import can_allocate
 
+DECODER_BYTES = 2**30  # enough to decode any usual sample
 _FETCH_AGAIN = "Copy, download or write it again"
 POINTERS = _LFS, _ANNEX = b"version https://git-lfs", b"/annex/objects/"  # how files that stand in for data begin
 _IMPOSTORS = (
@@ -26,8 +28,8 @@ _OTHER_FORMATS = (
 )
 
 
-def diagnose(path: str, key: str, description: str, error: Exception) -> DataError:
-    """The DataError for an `error` that was raised while `path` was read as `description`."""
+def diagnose(path: str, key: str, description: str, error: Exception) -> DataError | ShortageError:
+    """Explain an `error` that was raised while `path` was read as `description`."""
     try:
         fd, _ = open_file(path)
     except DataError as unreadable:
@@ -47,4 +49,8 @@ def diagnose(path: str, key: str, description: str, error: Exception) -> DataErr
     for start, looks_like, remedy in _OTHER_FORMATS:
         if head.startswith(start) and looks_like not in description:
             return DataError(path, f"it is {looks_like}, so {cause}", remedy, key)
+    # HDF5's filters and Pillow's decoders fail in the same words for lack of memory as for damage.
+    if isinstance(error, OSError | RuntimeError) and not can_allocate(DECODER_BYTES):
+        doubt = "Either it is damaged, or memory has run out: little is left. Raise the limit (ulimit -v) to find out."
+        return ShortageError(printable(f"{path}: {cause}. {doubt}"))
     return DataError(path, cause, f"It is damaged, truncated or of another format. {_FETCH_AGAIN}", key)

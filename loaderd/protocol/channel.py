@@ -7,7 +7,7 @@ import os
 import socket
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from loaderd.protocol import memfd
@@ -62,10 +62,7 @@ class Channel:
     def receive(self, *, wait: bool = True) -> tuple[Message, int | None]:
         """The next message and its descriptor, which the caller closes. Raises EOFError or BlockingIOError."""
         flags = socket.MSG_CMSG_CLOEXEC | (0 if wait else socket.MSG_DONTWAIT)
-        try:
-            data, ancillary, outcome, _ = self.socket.recvmsg(PACKET_BYTES, _FD_SPACE, flags)
-        except ConnectionResetError:  # the peer left with messages unread; its own last ones are still queued
-            return self.receive(wait=wait)
+        data, ancillary, outcome, _ = self._receive_packet(flags)
         fds = [fd for _, _, packed in ancillary for fd in array.array("i", packed)]
         try:
             if not data:
@@ -84,6 +81,14 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
+
+    def _receive_packet(self, flags: int) -> tuple[bytes, list[tuple[int, int, bytes]], int, object]:
+        # The peer may have left with messages unread. Linux reports that once, before the peer's own last messages;
+        # gVisor reports it for good.
+        for _ in range(2):
+            with suppress(ConnectionResetError):
+                return self.socket.recvmsg(PACKET_BYTES, _FD_SPACE, flags)
+        raise EOFError
 
     def _send_packet(self, data: bytes, fds: list[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []

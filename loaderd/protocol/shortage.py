@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import inspect
+import math
 import mmap
 import os
 import resource
@@ -27,7 +28,7 @@ NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # from NFS, Lust
 NO_MEMORY = "memory has run out. Use a smaller batch_size or fewer workers, or raise the memory limit."
 NO_THREADS = (
     "no further thread or process can be started. "
-    "Use fewer workers, or raise the limit (ulimit -u, TasksMax=, or the container's pids limit)."
+    "Use fewer workers, or raise the limit (ulimit -u, TasksMax=, the container's pids limit, or ulimit -v for stacks)."
 )
 NO_DESCRIPTORS = (
     "a process has too many open files. "
@@ -65,10 +66,10 @@ def shortage_behind(error: BaseException, failed: str = "loaderd cannot go on") 
     return None
 
 
-def has_ample_memory() -> bool:
-    """Whether half of the machine's memory could be mapped, so that no reasonable request can just have failed."""
+def can_allocate(size: float = math.inf) -> bool:
+    """Whether this process is granted `size` bytes, or half of the machine's memory if that is less. None is used."""
     try:
-        mmap.mmap(-1, os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE).close()
+        mmap.mmap(-1, int(min(size, os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE)), mmap.MAP_PRIVATE).close()
     except OSError:
         return False
     return True

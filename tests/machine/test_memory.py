@@ -3,6 +3,7 @@
 import resource
 import struct
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -17,13 +18,25 @@ MIB = 2**20
 SKIPPING = {"framework": "numpy", "on_error": "skip"}
 
 
-def test_a_file_that_cannot_be_decoded_in_the_memory_left(tmp_path, monkeypatch):
+def one_npz(folder):
+    np.savez_compressed(folder / "0.npz", x=np.zeros(100 * MIB, "u1"))
+    return ld.npz("{n}.npz", "x")
+
+
+def one_chunk(folder):
+    """There is room for the sample, but not for HDF5's filters, which do not say why they fail."""
+    with h5py.File(folder / "0.h5", "w") as file:
+        file.create_dataset("x", data=np.zeros(100 * MIB, "u1"), chunks=100 * MIB, compression="gzip", fletcher32=True)
+    return ld.h5("{n}.h5", "x")
+
+
+@pytest.mark.parametrize(("write", "spare_bytes"), [(one_npz, 32 * MIB), (one_chunk, 132 * MIB)])
+def test_a_file_that_cannot_be_decoded_in_the_memory_left(tmp_path, monkeypatch, write, spare_bytes):
     monkeypatch.setattr(shortage, "RETRY_DELAYS_S", ())
-    np.savez_compressed(tmp_path / "0.npz", x=np.zeros(100 * MIB, "u1"))
-    data = ld.dataset(x=ld.npz("{n}.npz", "x"), root=tmp_path)
+    data = ld.dataset(x=write(tmp_path), root=tmp_path)
     with ld.Loader(data, None, output="x", num_workers=0, **SKIPPING) as loader:
-        batches, room = iter(loader), psutil.Process().memory_info().vms + 32 * MIB
-        with limited(resource.RLIMIT_AS, room), pytest.raises(ld.DaemonError, match="0.npz.*memory has run out"):
+        batches, room = iter(loader), psutil.Process().memory_info().vms + spare_bytes
+        with limited(resource.RLIMIT_AS, room), pytest.raises(ld.DaemonError, match="/0.*memory has run out"):
             next(batches)
         assert list(map(len, batches)) == [100 * MIB] and not loader.stats().skipped
 

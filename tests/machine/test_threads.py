@@ -43,8 +43,9 @@ def test_too_few_threads_are_named(tmp_path, limit):
     assert "no further thread or process can be started" in train_with_threads(tmp_path, limit)
 
 
-def test_fewer_workers_than_were_asked_for_will_do(tmp_path):
-    assert train_with_threads(tmp_path, 13, "{'transform': dict}") == "True"
+@pytest.mark.parametrize("keywords", ["{}", "{'transform': dict}"], ids=["declared", "user code"])
+def test_fewer_workers_than_were_asked_for_will_do(tmp_path, keywords):
+    assert train_with_threads(tmp_path, 13, keywords) == "True"
 
 
 def test_calls_that_cannot_overlap_are_made_in_turn(monkeypatch):

@@ -2,12 +2,26 @@
 
 import asyncio
 import os
+import socket
 
+import pytest
 import uvloop
 
 from loaderd.daemon.peer import Peer
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Ping, Started
+
+
+def test_a_reset_that_is_reported_for_good_is_the_end(monkeypatch):
+    """As under gVisor."""
+
+    def reset(*_):
+        raise ConnectionResetError
+
+    monkeypatch.setattr(socket.socket, "recvmsg", reset)
+    channel, theirs = Channel.pair()
+    with theirs, channel.socket, pytest.raises(EOFError):
+        channel.receive()
 
 
 def test_the_end_of_a_peer_is_seen_behind_its_last_messages_when_it_left_ours_unread():
