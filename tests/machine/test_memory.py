@@ -18,27 +18,40 @@ MIB = 2**20
 SKIPPING = {"framework": "numpy", "on_error": "skip"}
 
 
+def in_fresh_process(check, folder, *arguments):
+    """Earlier tests leave free memory in this process's heap, which no limit on its address space takes away."""
+    call = f"{check.__name__}(Path(sys.argv[1]), *{arguments!r})"
+    run(f"import sys\nfrom pathlib import Path\nfrom machine.test_memory import {check.__name__}\n{call}", folder)
+
+
+def memory_left(size):
+    return limited(resource.RLIMIT_AS, psutil.Process().memory_info().vms + size)
+
+
 def one_npz(folder):
     np.savez_compressed(folder / "0.npz", x=np.zeros(100 * MIB, "u1"))
-    return ld.npz("{n}.npz", "x")
 
 
 def one_chunk(folder):
     """There is room for the sample, but not for HDF5's filters, which do not say why they fail."""
     with h5py.File(folder / "0.h5", "w") as file:
         file.create_dataset("x", data=np.zeros(100 * MIB, "u1"), chunks=100 * MIB, compression="gzip", fletcher32=True)
-    return ld.h5("{n}.h5", "x")
 
 
-@pytest.mark.parametrize(("write", "spare_bytes"), [(one_npz, 32 * MIB), (one_chunk, 132 * MIB)])
-def test_a_file_that_cannot_be_decoded_in_the_memory_left(tmp_path, monkeypatch, write, spare_bytes):
-    monkeypatch.setattr(shortage, "RETRY_DELAYS_S", ())
-    data = ld.dataset(x=write(tmp_path), root=tmp_path)
+def check_decoding(folder, format, spare_bytes):
+    shortage.RETRY_DELAYS_S = ()
+    data = ld.dataset(x=getattr(ld, format)(f"{{n}}.{format}", "x"), root=folder)
     with ld.Loader(data, None, output="x", num_workers=0, **SKIPPING) as loader:
-        batches, room = iter(loader), psutil.Process().memory_info().vms + spare_bytes
-        with limited(resource.RLIMIT_AS, room), pytest.raises(ld.DaemonError, match="/0.*memory has run out"):
+        batches = iter(loader)
+        with memory_left(spare_bytes), pytest.raises(ld.DaemonError, match="/0.*memory has run out"):
             next(batches)
         assert list(map(len, batches)) == [100 * MIB] and not loader.stats().skipped
+
+
+@pytest.mark.parametrize(("write", "format", "spare_bytes"), [(one_npz, "npz", 32 * MIB), (one_chunk, "h5", 132 * MIB)])
+def test_a_file_that_cannot_be_decoded_in_the_memory_left(tmp_path, write, format, spare_bytes):
+    write(tmp_path)
+    in_fresh_process(check_decoding, tmp_path, format, spare_bytes)
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
@@ -97,13 +110,17 @@ def test_a_batch_for_which_a_worker_had_no_memory_comes_again(tmp_path):
         assert numbers_in(batches) == list(range(8)) and not loader.stats().skipped
 
 
-def test_a_batch_for_which_the_trainer_had_no_memory_comes_again(tmp_path):
-    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "u1", (2, 100 * MIB))[:, 0] = 1, 2
-    with ld.Loader(ld.dataset(x=ld.npy("x.npy").rows(), root=tmp_path), num_workers=0, **SKIPPING) as loader:
-        batches, room = iter(loader), psutil.Process().memory_info().vms + 32 * MIB
-        with limited(resource.RLIMIT_AS, room), pytest.raises((MemoryError, ld.DaemonError)):
+def check_batch_comes_again(folder):
+    with ld.Loader(ld.dataset(x=ld.npy("x.npy").rows(), root=folder), num_workers=0, **SKIPPING) as loader:
+        batches = iter(loader)
+        with memory_left(32 * MIB), pytest.raises((MemoryError, ld.DaemonError)):
             next(batches)
         assert [batch["x"][0, 0] for batch in batches] == [1, 2]
+
+
+def test_a_batch_for_which_the_trainer_had_no_memory_comes_again(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "u1", (2, 100 * MIB))[:, 0] = 1, 2
+    in_fresh_process(check_batch_comes_again, tmp_path)
 
 
 def test_a_file_that_asks_for_more_than_any_machine_has_is_damaged(tmp_path):
