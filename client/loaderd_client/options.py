@@ -73,13 +73,13 @@ def choose_ranks(distributed: bool | None, rank: int | None, world_size: int | N
 
 
 def refuse_several_ranks() -> None:
-    """For a loader that was not told whether to divide its samples."""
+    """Raise in a torch run of several ranks. For a loader that was not told whether to divide its samples."""
     if (run := torch_ranks()) and run[1] > 1:
         raise ValueError(f"this is a run of {run[1]} ranks, and each would get every sample. {_SAY_HOW_TO_DIVIDE}")
 
 
 def warn_of_several_tasks() -> None:
-    """The same under srun and Open MPI, whose tasks may well be runs of their own."""
+    """Warn such a loader under srun and Open MPI. It is no error there, since tasks may be runs of their own."""
     if not torch_ranks() and (run := task_ranks()) and run[1] > 1:
         warnings.warn(f"this is one of {run[1]} tasks, and each gets every sample. {_SAY_HOW_TO_DIVIDE}", stacklevel=3)
 

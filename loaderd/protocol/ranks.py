@@ -14,7 +14,7 @@ from loaderd.protocol.environment import count_in, variable
 Ranks = tuple[int, int]  # this process's rank, and the world size
 
 
-class _Copy(NamedTuple):
+class _Process(NamedTuple):
     parent: int
     started_with: bytes  # its arguments and its environment, which a fork inherits
 
@@ -50,7 +50,7 @@ def local_ranks(world_size: int = 1) -> int:
     with suppress(ValueError):
         world_size = max(world_size, (torch_ranks() or (0, 1))[1])
     # Lightning and shell loops leave no other trace than the processes themselves. A rank's forks are not ranks.
-    return 1 if world_size == 1 else min(world_size, len({copy.started_with for copy in _copies()}))
+    return 1 if world_size == 1 else min(world_size, len({each.started_with for each in _running_this_command()}))
 
 
 def set_local_ranks(count: int) -> None:
@@ -88,19 +88,19 @@ def _is_spawned() -> bool:
 
 
 def _count_siblings() -> int:
-    """This process counts too."""
-    return sum(copy.parent == os.getppid() for copy in _copies())
+    """Count the processes that this one's parent has started with the same command, this one included."""
+    return sum(each.parent == os.getppid() for each in _running_this_command())
 
 
-def _copies() -> list[_Copy]:
+def _running_this_command() -> list[_Process]:
     """The processes of this session that run this one's command, itself included."""
-    session, command, copies = os.getsid(0), _command_of("self"), []
+    session, command, found = os.getsid(0), _command_of("self"), []
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(ProcessLookupError, FileNotFoundError, PermissionError):  # it has ended, or is a stranger's
             if os.getsid(int(pid)) == session and _command_of(pid) == command:
                 status, *start = (Path("/proc", pid, name).read_bytes() for name in ("stat", "cmdline", "environ"))
-                copies.append(_Copy(int(status.rpartition(b")")[2].split()[1]), b"".join(start)))
-    return copies or [_Copy(os.getppid(), b"")]
+                found.append(_Process(int(status.rpartition(b")")[2].split()[1]), b"".join(start)))
+    return found or [_Process(os.getppid(), b"")]
 
 
 def _command_of(pid: str) -> list[bytes]:

@@ -67,7 +67,7 @@ def shortage_behind(error: BaseException, failed: str = "loaderd cannot go on") 
 
 
 def can_allocate(size: float = math.inf) -> bool:
-    """Whether this process is granted `size` bytes, or half of the machine's memory if that is less. None is used."""
+    """Try to map `size` bytes, or half of the machine's memory if that is less, without touching them."""
     try:
         mmap.mmap(-1, int(min(size, os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE)), mmap.MAP_PRIVATE).close()
     except OSError:
@@ -151,9 +151,9 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 def _is_handled_outside(earlier: BaseException, error: BaseException) -> bool:
     """Whether `earlier` was caught by a function that still runs, and that `error` has not yet reached."""
-    running = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
-    reached = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return earlier.__traceback__ is not None and earlier.__traceback__.tb_frame in running - reached
+    catcher = earlier.__traceback__ and earlier.__traceback__.tb_frame
+    is_running = any(frame is catcher for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return is_running and not any(frame is catcher for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _lack_named_by(error: BaseException) -> str | None:
