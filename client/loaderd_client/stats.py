@@ -150,7 +150,7 @@ class Recorder:
                 logger.warning("%s", text)
             elif topic not in self._warned:
                 self._warned.add(topic)
-                warnings.warn(text, RuntimeWarning, stacklevel=5)
+                warnings.warn(text, RuntimeWarning, stacklevel=4)
 
     def add_step(self, step_s: float | None, wait_s: float) -> None:
         """`step_s` is the time since the previous batch was handed out; None for a pass's first."""
