@@ -1,10 +1,12 @@
 """Machines that the tests do not run on: other launchers, little memory, few descriptors."""
 
+import inspect
 import os
 import resource
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -61,6 +63,13 @@ def run(script, *arguments, variables=(), prefix=()):
     done = subprocess.run(command, env=environment(dict(variables)), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.splitlines()
+
+
+def in_fresh_process(check, *arguments):
+    """Call a test file's function in a new Python. The heap that earlier tests leave here blurs memory's figures."""
+    file = Path(inspect.getfile(check))
+    imports = f"import sys\nsys.path.insert(0, sys.argv[1])\nimport {file.stem}\nfrom pathlib import PosixPath"
+    run(f"{imports}\n{file.stem}.{check.__name__}(*{arguments!r})", file.parent)
 
 
 @contextmanager

@@ -11,17 +11,11 @@ from PIL import Image
 
 import loaderd as ld
 from loaderd.protocol import shortage
-from machine.machines import limited, mocked, run, with_memory
+from machine.machines import in_fresh_process, limited, mocked, run, with_memory
 from support import Served, numbered, numbers_in
 
 MIB = 2**20
 SKIPPING = {"framework": "numpy", "on_error": "skip"}
-
-
-def in_fresh_process(check, folder, *arguments):
-    """Earlier tests leave free memory in this process's heap, which no limit on its address space takes away."""
-    call = f"{check.__name__}(Path(sys.argv[1]), *{arguments!r})"
-    run(f"import sys\nfrom pathlib import Path\nfrom machine.test_memory import {check.__name__}\n{call}", folder)
 
 
 def memory_left(size):
