@@ -127,12 +127,16 @@ class Pool:
         if self.is_alive:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGCONT)
-                os.killpg(self._pid, signal.SIGCONT)
+            self._wake_group()
 
     def close(self) -> None:
         """The fork server kills its workers and leaves. Their EOFs then report them dead."""
         self.wake()
         self._server.close()
+
+    def _wake_group(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._pid, signal.SIGCONT)
 
     def _on_message(self, message: Message, fd: int | None) -> None:
         for worker in list(self.workers.values()):
@@ -140,6 +144,7 @@ class Pool:
                 worker.reaped(message.exit_code)
 
     def _on_eof(self) -> None:
+        self._wake_group()  # a worker that was stopped at birth has not yet asked to die with its parent
         self._on_lost(self)
         for worker in list(self.workers.values()):
             # One that has not started holds no slot, and if a signal has stopped it, its EOF never comes.

@@ -18,7 +18,7 @@ from loaderd.protocol.channel import Channel, closing_fd
 from loaderd.protocol.errors import ShortageError
 from loaderd.protocol.messages import Reap, Reaped, Spawn, Starved
 from loaderd.protocol.shortage import starting_process
-from loaderd.worker.lifetime import die_with_parent, release_free_heap
+from loaderd.worker.lifetime import continue_without_parent, die_with_parent, release_free_heap
 from loaderd.worker.process import Worker
 from loaderd.worker.user_code import UserCode, limit_threads, reopen
 
@@ -36,6 +36,7 @@ def serve_declarations(fd: int, roots: list[str]) -> None:
 
 def serve_user_code(connection: socket.socket, code: UserCode, offsets: dict[int, int]) -> None:
     """The entry of the process that a loader forks from its trainer."""
+    continue_without_parent()  # SIGKILL would not do: it also comes when the thread that forked ends
     gc.freeze()  # collecting the trainer's garbage here would run its finalizers twice, and copy its pages
     os.setsid()  # Ctrl-C is for the trainer to handle
     signal.set_wakeup_fd(-1)

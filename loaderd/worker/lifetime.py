@@ -22,6 +22,11 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def continue_without_parent() -> None:
+    """Have the kernel continue this process when its parent dies, so that even a stopped one gets to see its EOF."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def release_free_heap() -> None:
     """A trainer's freed memory is resident in its forks too, so a leak could fill it without showing as growth."""
     libc = ctypes.CDLL(None)
