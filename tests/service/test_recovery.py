@@ -8,8 +8,6 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import suppress
-from functools import partial
 from itertools import islice
 
 import psutil
@@ -373,47 +371,36 @@ def test_a_fork_server_that_is_stopped_before_its_first_worker(data, monkeypatch
         assert numbers_in(loader) == expected(data)
 
 
-def run_until_a_helper_stops(patch):
-    """Start a trainer in which `patch` makes a helper stop itself. Returns the trainer and that helper."""
-    script = f"""
-        import signal, sys, loaderd as ld
-        from loaderd.worker import fork_server
-        from loaderd_client import forking
-        {patch}
-        with ld.Loader(range(4), 2, num_workers=1, framework="numpy") as loader:
-            print(len(list(loader)), flush=True)
-            sys.stdin.read()
-    """
-    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    trainer = subprocess.Popen([sys.executable, "-c", textwrap.dedent(script)], **pipes)
-    descendants = partial(psutil.Process(trainer.pid).children, recursive=True)
-    return trainer, wait_until(lambda: next(filter(is_stopped, descendants()), None))
+LINGERING = """
+import os, sys, time
+from pathlib import Path
+import loaderd as ld
+from loaderd.worker import fork_server
+from loaderd_client import forking
+
+def linger():
+    if not (marker := Path(sys.argv[1])).is_symlink():
+        parent = os.getppid()
+        marker.symlink_to(str(os.getpid()))
+        while os.getppid() == parent:
+            time.sleep(0.01)
+
+if sys.argv[2] == "leaving fork server":
+    forking.serve_user_code = lambda *arguments: (fork_server.serve_user_code(*arguments), linger())
+else:
+    fork_server._work = lambda *arguments, work=fork_server._work: (linger(), work(*arguments))
+with ld.Loader(range(4), 2, num_workers=1, framework="numpy") as loader:
+    list(loader)
+    sys.stdin.read()
+"""
 
 
-def is_stopped(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_STOPPED
-
-
-def test_a_fork_server_that_is_stopped_as_it_leaves_does_not_outlive_the_trainer():
-    trainer, server = run_until_a_helper_stops(
-        "forking.serve_user_code = lambda *a: (fork_server.serve_user_code(*a), signal.raise_signal(signal.SIGSTOP))"
-    )
-    with trainer:
-        assert trainer.stdout.readline() == b"2\n"
-        trainer.kill()
-    wait_until(lambda: not is_alive(server))
-
-
-def test_a_worker_that_is_stopped_at_birth_does_not_outlive_its_fork_server(tmp_path):
-    (once := tmp_path / "once").touch()
-    trainer, worker = run_until_a_helper_stops(
-        f"import os; work, once = fork_server._work, {str(once)!r}; fork_server._work = lambda *a: "
-        "(os.path.exists(once) and (os.unlink(once), signal.raise_signal(signal.SIGSTOP)), work(*a))"
-    )
-    with trainer:
-        with suppress(psutil.NoSuchProcess):  # the daemon continues it within a second
-            if (server := worker.parent()) and is_stopped(worker):
-                server.kill()
-        assert trainer.stdout.readline() == b"2\n"
-        wait_until(lambda: not is_alive(worker))
+@pytest.mark.parametrize("role", ["leaving fork server", "newborn worker"])
+def test_a_stopped_helper_does_not_outlive_its_parent(tmp_path, role):
+    marker = tmp_path / "pid"
+    with subprocess.Popen([sys.executable, "-c", LINGERING, marker, role], stdin=subprocess.PIPE):
+        wait_until(marker.is_symlink)
+        helper = psutil.Process(int(os.readlink(marker)))
+        helper.suspend()
+        helper.parent().kill()
+        wait_until(lambda: not is_alive(helper))
