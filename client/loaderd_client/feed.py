@@ -204,7 +204,7 @@ class DaemonFeed:
             summary = from_parcel_bytes(opened.summary) if opened.summary else None
             self._check_same_dataset(summary)
             if not job.address:
-                node_share.reserve(self, _reserved_bytes(connection))
+                node_share.reserve(self, *_reservation(connection))
         except BaseException:
             connection.close()
             raise
@@ -263,8 +263,8 @@ class DaemonFeed:
         return is_new and self._job.settings.skip_errors and step.worker < 0
 
 
-def _reserved_bytes(connection: Connection) -> int:
-    """Ask a private daemon how much memory its one job may come to take."""
+def _reservation(connection: Connection) -> tuple[int, int]:
+    """Ask a private daemon for its pid, and how much memory its one job may come to take."""
     connection.tell(AskStatus())
-    memory = connection.expect(Status).report["memory"]
-    return int(memory["used_bytes"] + memory["cache_reserved_bytes"])
+    report = connection.expect(Status).report
+    return report["pid"], report["memory"]["used_bytes"] + report["memory"]["cache_reserved_bytes"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from loaderd.protocol.machine import available_memory
+from loaderd.protocol.machine import available_memory, memfd_bytes
 from loaderd.protocol.ranks import local_ranks
 
-_reserved: dict[int, int] = {}  # bytes, by the id of their owner. Most are not yet allocated, so they seem available
+_reserved: dict[int, tuple[int, int]] = {}  # a daemon's pid and its bytes, by the id of their owner
 os.register_at_fork(after_in_child=_reserved.clear)
 
 
@@ -22,12 +22,14 @@ class Allowance(NamedTuple):
 
 def allowance(workers: int, world_size: int) -> Allowance:
     ranks = local_ranks(world_size)
-    return Allowance(workers, ranks, max(0, available_memory() // ranks - sum(_reserved.copy().values())))
+    # What a daemon has not yet allocated still seems available.
+    promised = sum(max(0, size - memfd_bytes(daemon)) for daemon, size in _reserved.copy().values())
+    return Allowance(workers, ranks, max(0, available_memory() // ranks - promised))
 
 
-def reserve(owner: object, size: int) -> None:
-    """Keep so many bytes out of later allowances, until `release`."""
-    _reserved[id(owner)] = size
+def reserve(owner: object, daemon_pid: int, size: int) -> None:
+    """Keep so many bytes of a daemon's out of later allowances, until `release`."""
+    _reserved[id(owner)] = daemon_pid, size
 
 
 def release(owner: object) -> None:

@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from loaderd.protocol.environment import variable
@@ -42,10 +43,22 @@ def resident_bytes(pid: int | None) -> int:
     return (resident - shared) * mmap.PAGESIZE
 
 
+def memfd_bytes(pid: int) -> int:
+    """The memory that a process's open memfds have allocated. 0 once it is gone."""
+    blocks = {}
+    with suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # it has been closed meanwhile
+                if os.readlink(link).startswith("/memfd:"):
+                    status = link.stat()
+                    blocks[status.st_ino] = status.st_blocks
+    return 512 * sum(blocks.values())
+
+
 def usable_cpus(ranks: int | None = None) -> int:
     """The CPUs of one of the node's `ranks`, which are counted if they are not given. At least one."""
     ranks, own = ranks or local_ranks(), len(os.sched_getaffinity(0))
-    # srun and Open MPI may have bound each task to CPUs of its own, and those must not be divided again.
+    # srun and mpirun may have bound each task to CPUs of its own, and those must not be divided again.
     node = min([own * max(1, local_tasks()), max(own, _cpuset_size()), *_cpu_quotas()])
     return max(1, min(own, node // ranks))
 

@@ -84,6 +84,30 @@ def test_the_loaders_of_one_rank_share_its_part(tmp_path, small_node):
     assert rows == 6 * 40 and GIB / RANKS / 2 < held <= GIB / RANKS * 1.1
 
 
+LATE_LOADER = """
+import os, sys
+from itertools import islice
+from pathlib import Path
+import loaderd as ld
+from machine.machines import shared_bytes, with_memory
+
+data = ld.dataset(x=ld.h5("zeros.h5", "x").rows(), root=sys.argv[1]).subset(range(128))
+keywords = {"output": "x", "framework": "numpy", "num_workers": 1}
+sum(map(len, training := ld.Loader(data, 1, cache="128MiB", **keywords)))
+print(before := shared_bytes(os.getpid()))
+with_memory(Path(sys.argv[1]), 2**31 - before * int(os.environ["LOCAL_WORLD_SIZE"]))  # every rank has taken as much
+sum(map(len, islice(validation := ld.Loader(data, 1, **keywords), 64)))
+print(shared_bytes(os.getpid()) - before)
+"""
+
+
+def test_a_cache_that_is_already_filled_counts_once_against_a_later_loader(tmp_path, small_node):
+    variables = with_memory(tmp_path, 2 * GIB) | {"LOCAL_WORLD_SIZE": RANKS}
+    first, second = map(int, run(LATE_LOADER, tmp_path, variables=variables))
+    left = 2 * GIB / RANKS - first
+    assert first > 100 * MIB and left / 8 < second <= left / 2
+
+
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_a_batch_size_beyond_the_dataset_costs_only_the_dataset(tmp_path, address, is_shared):
     data = numbered(tmp_path, 8, MIB // 4)
