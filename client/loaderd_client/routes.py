@@ -15,7 +15,7 @@ from loaderd.protocol.shortage import shortage_behind
 from loaderd_client.course import Course
 from loaderd_client.feed import Setback
 from loaderd_client.plans import Move
-from loaderd_client.ring import Step
+from loaderd_client.ring import Following, Step
 
 SUBSTITUTE_BATCHES = 100  # tried in place of one that lost all of its samples
 
@@ -68,8 +68,16 @@ class Route:
             self._course.open_feed().end_pass()
 
     def _make(self, step: Step) -> tuple[Any, Report]:
+        made = self._get(step, self._following)
+        if made[1].samples:
+            self._last_step = step
+        elif self._course.job.settings.substitutes:
+            return self._neighbour(made[1])
+        return made
+
+    def _get(self, step: Step, following: Following) -> tuple[Any, Report]:
         try:
-            made = self._course.open_feed().get(step, self._following)
+            return self._course.open_feed().get(step, following)
         except Setback:
             raise
         except Exception as error:
@@ -77,16 +85,11 @@ class Route:
             if isinstance(error, ShortageError) or (not self._course.job.code and shortage_behind(error)):
                 raise Setback(error) from None
             raise
-        if made[1].samples:
-            self._last_step = step
-        elif self._course.job.settings.substitutes:
-            return self._neighbour(made[1])
-        return made
 
     def _neighbour(self, lost: Report) -> tuple[Any, Report]:
         """Another of the sampler's batches: samples that it does not choose may be another split's."""
         for step in chain(islice(self._later(), SUBSTITUTE_BATCHES), filter(None, [self._last_step])):
-            batch, report = self._course.open_feed().get(step, lambda: iter(()))
+            batch, report = self._get(step, lambda: iter(()))
             if report.samples:
                 logger.warning("every sample of a batch was skipped, so a neighbouring batch is a substitute for it")
                 return batch, report._replace(skipped=lost.skipped, is_substitute=True)

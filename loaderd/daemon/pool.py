@@ -18,6 +18,7 @@ from loaderd.protocol.messages import Message, Reap, Reaped, Spawn, Started, Sta
 
 OUT_OF_MEMORY = "was killed for lack of memory"
 START_ATTEMPTS = 4  # a second apart, before a worker that the machine cannot start is reported
+OOM_CHECKS_KEPT = 30  # a second apart. A large worker takes seconds to die once the kernel has counted it
 
 _identities = itertools.count()
 
@@ -87,7 +88,7 @@ class Pool:
         self.has_worked = False
         self.boot_failures = 0  # workers in a row that died before they had started
         self._pid, self._on_lost = pid, on_lost
-        self._oom_kills = deque([oom_kills()], maxlen=2)  # at the last checks, so the first is a moment old
+        self._oom_kills = deque([oom_kills()], maxlen=OOM_CHECKS_KEPT)
         self._server = Peer(channel, self._on_message, self._on_eof)
 
     @property

@@ -58,7 +58,7 @@ def test_user_code_that_runs_out_is_not_skipped(tmp_path, num_workers):
 
 
 KILLED = """
-import os, signal, sys
+import os, signal, sys, time
 from pathlib import Path
 import loaderd as ld
 from loaderd.protocol.machine import VMSTAT, oom_kills
@@ -70,6 +70,7 @@ class Heavy:
     def __getitem__(self, index):
         if index == 2 and not Path(sys.argv[1], "relieved").exists():
             VMSTAT.write_text(f"oom_kill {oom_kills() + 1}")
+            time.sleep(float(sys.argv[2]))
             os.kill(os.getpid(), signal.SIGKILL)
         return index
 
@@ -85,10 +86,18 @@ with ld.Loader(Heavy(), framework="numpy", num_workers=1, on_error="skip") as lo
 """
 
 
-def test_a_sample_is_not_blamed_when_the_kernel_kills_for_memory(tmp_path):
-    *before, error, after = run(KILLED, tmp_path, variables=mocked(tmp_path, VMSTAT="oom_kill 5"))
+@pytest.mark.parametrize("dying_s", [0, 2.1])
+def test_a_sample_is_not_blamed_when_the_kernel_kills_for_memory(tmp_path, dying_s):
+    *before, error, after = run(KILLED, tmp_path, dying_s, variables=mocked(tmp_path, VMSTAT="oom_kill 5"))
     assert "a worker was killed on sample 2" in error and "memory has run out" in error
     assert before == ["0", "1"] and after == "2 3 []"
+
+
+def test_a_substitute_for_which_there_was_no_memory_comes_again(tmp_path):
+    script = KILLED.replace("return index", "return index // (index != 1)")
+    script = script.replace("Heavy(),", "Heavy(), sampler=range(4), drop_last=True,")
+    *before, error, after = run(script, tmp_path, 0, variables=mocked(tmp_path, VMSTAT="oom_kill 5"))
+    assert before == ["0"] and "memory has run out" in error and after.startswith("2 2 3 ")
 
 
 def test_a_batch_for_which_a_worker_had_no_memory_comes_again(tmp_path):
