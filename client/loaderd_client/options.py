@@ -65,7 +65,7 @@ def choose_ranks(distributed: bool | None, rank: int | None, world_size: int | N
     if (run := torch_ranks() or task_ranks()) is None:
         raise ValueError(
             "distributed=True needs torch.distributed, or RANK and WORLD_SIZE as torchrun sets them, or a process "
-            "that srun or Open MPI's mpirun has started. Otherwise pass rank= and world_size=."
+            "that srun or mpirun has started. Otherwise pass rank= and world_size=."
         )
     if not 0 <= run[0] < run[1]:
         raise ValueError(f"the launcher's variables make this rank {run[0]}, which a world of {run[1]} does not have")
@@ -79,7 +79,7 @@ def refuse_several_ranks() -> None:
 
 
 def warn_of_several_tasks() -> None:
-    """Warn such a loader under srun and Open MPI. It is no error there, since tasks may be runs of their own."""
+    """Warn such a loader under srun and mpirun. It is no error there, since tasks may be runs of their own."""
     if not torch_ranks() and (run := task_ranks()) and run[1] > 1:
         warnings.warn(f"this is one of {run[1]} tasks, and each gets every sample. {_SAY_HOW_TO_DIVIDE}", stacklevel=3)
 

@@ -28,8 +28,8 @@ def torch_ranks() -> Ranks | None:
 
 
 def task_ranks() -> Ranks | None:
-    """The ranks from Open MPI or srun. Open MPI comes first, since under SLURM it starts its own daemons with srun."""
-    ranks = _ranks_in("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+    """The ranks from mpirun or srun. MPI comes first, since under SLURM it starts its own daemons with srun."""
+    ranks = _ranks_in("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE") or _ranks_in("PMI_RANK", "PMI_SIZE")
     if ranks is None and _is_srun_task():
         ranks = _ranks_in("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") or _ranks_in("SLURM_PROCID", "SLURM_NTASKS")
     # The processes that one task spawns all inherit its rank, which is therefore none of theirs.
@@ -37,16 +37,17 @@ def task_ranks() -> Ranks | None:
 
 
 def local_tasks() -> int:
-    """How many tasks Open MPI or srun has started on this node; 0 under neither."""
-    return count_in("OMPI_COMM_WORLD_LOCAL_SIZE") or (_srun_tasks_here() if _is_srun_task() else 0)
+    """How many tasks mpirun or srun has started on this node; 0 under neither."""
+    of_mpi = count_in("OMPI_COMM_WORLD_LOCAL_SIZE") or count_in("MPI_LOCALNRANKS")
+    return of_mpi or (_srun_tasks_here() if _is_srun_task() else 0)
 
 
 def local_ranks(world_size: int = 1) -> int:
     """How many trainers share this node. `world_size` is the run's, if the caller was told it."""
     if counted := count_in("LOCAL_WORLD_SIZE"):
         return counted
-    if counted := max(local_tasks(), _count_siblings() if _is_spawned() else 0):
-        return counted
+    if (counted := max(local_tasks(), _count_siblings() if _is_spawned() else 0)) > 1:
+        return counted  # a lone task, on the other hand, may have started the ranks itself
     with suppress(ValueError):
         world_size = max(world_size, (torch_ranks() or (0, 1))[1])
     # Lightning and shell loops leave no other trace than the processes themselves. A rank's forks are not ranks.

@@ -52,6 +52,7 @@ def test_distributed_takes_the_ranks_from_the_launcher(data, launch, variables_o
 NESTED = {
     "torchrun in one srun task a node": srun_variables(0, 2) | torchrun_variables(1, 4),
     "mpirun, whose daemons srun starts": srun_variables(0, 2) | mpirun_variables(1, 4),
+    "MPICH, whose proxies srun starts": srun_variables(0, 2) | {"PMI_RANK": 1, "PMI_SIZE": 4, "MPI_LOCALNRANKS": 4},
     "mpirun in a batch script": sbatch_variables(8) | mpirun_variables(1, 4),
     "a step that is smaller than its job": srun_variables(1, 4) | {"SLURM_NTASKS": 8},
     "blanks before the real ones": {"RANK": "", "WORLD_SIZE": " ", "OMPI_COMM_WORLD_RANK": ""} | srun_variables(1, 4),
@@ -183,7 +184,8 @@ os.wait()
 """
 
 
-def test_ranks_that_a_shell_loop_starts_are_counted(tmp_path):
+@pytest.mark.parametrize("outer", [{}, srun_variables(0, 1), mpirun_variables(0, 1)], ids=["alone", "srun", "mpirun"])
+def test_ranks_that_a_shell_loop_starts_are_counted(tmp_path, outer):
     command = ["sh", "-c", LOOPING, sys.executable, COUNTING, tmp_path]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, start_new_session=True)
+    done = subprocess.run(command, env=environment(outer), capture_output=True, text=True, start_new_session=True)
     assert done.stdout.split() == ["3"] * 3, done.stderr
