@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from loaderd.protocol.machine import available_memory, memfd_bytes
+from loaderd.protocol import memfd
+from loaderd.protocol.machine import available_memory
 from loaderd.protocol.ranks import local_ranks
 
 _reserved: dict[int, tuple[int, int]] = {}  # a daemon's pid and its bytes, by the id of their owner
@@ -23,7 +24,7 @@ class Allowance(NamedTuple):
 def allowance(workers: int, world_size: int) -> Allowance:
     ranks = local_ranks(world_size)
     # What a daemon has not yet allocated still seems available.
-    promised = sum(max(0, size - memfd_bytes(daemon)) for daemon, size in _reserved.copy().values())
+    promised = sum(max(0, size - memfd.allocated_by(daemon)) for daemon, size in _reserved.copy().values())
     return Allowance(workers, ranks, max(0, available_memory() // ranks - promised))
 
 

@@ -59,7 +59,7 @@ class SharedFile(NamedTuple):
 
     @property
     def filled_bytes(self) -> int:
-        return os.fstat(self.fd).st_blocks * 512
+        return memfd.allocated_bytes(os.fstat(self.fd))
 
 
 @dataclass(eq=False)

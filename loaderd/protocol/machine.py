@@ -7,7 +7,6 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from loaderd.protocol.environment import variable
@@ -41,18 +40,6 @@ def resident_bytes(pid: int | None) -> int:
     except OSError:
         return 0
     return (resident - shared) * mmap.PAGESIZE
-
-
-def memfd_bytes(pid: int) -> int:
-    """The memory that a process's open memfds have allocated. 0 once it is gone."""
-    blocks = {}
-    with suppress(OSError):
-        for link in Path(f"/proc/{pid}/fd").iterdir():
-            with suppress(FileNotFoundError):  # it has been closed meanwhile
-                if os.readlink(link).startswith("/memfd:"):
-                    status = link.stat()
-                    blocks[status.st_ino] = status.st_blocks
-    return 512 * sum(blocks.values())
 
 
 def usable_cpus(ranks: int | None = None) -> int:

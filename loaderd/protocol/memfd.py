@@ -1,10 +1,12 @@
-"""Create and seal memfds through libc. A Python built for old systems, as conda-forge's is, lacks these calls."""
+"""Create, seal and measure memfds. A Python built for old systems, as conda-forge's is, has no calls to make them."""
 
 from __future__ import annotations
 
 import ctypes
 import fcntl
 import os
+from contextlib import suppress
+from pathlib import Path
 
 # From Linux's headers, and the same on every architecture.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -39,3 +41,20 @@ def is_memory(fd: int) -> bool:
 def can_shrink(fd: int) -> bool:
     """Whether a file in memory could still be cut short under its mappings."""
     return not fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK
+
+
+def allocated_bytes(status: os.stat_result) -> int:
+    """The memory that a memfd takes, which is less than its size while it has holes."""
+    return status.st_blocks * 512
+
+
+def allocated_by(pid: int) -> int:
+    """The bytes that a process's open memfds take. 0 once it is gone."""
+    sizes = {}
+    with suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # it has been closed meanwhile
+                if os.readlink(link).startswith("/memfd:"):
+                    status = link.stat()
+                    sizes[status.st_ino] = allocated_bytes(status)
+    return sum(sizes.values())

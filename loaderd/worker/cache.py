@@ -20,6 +20,7 @@ import numpy as np
 
 from loaderd.formats.source import Layout, Region
 from loaderd.index.decoded import MARK_BYTES, marks_bytes, unit_counts, unit_shape
+from loaderd.protocol import memfd
 from loaderd.protocol.errors import ShortageError
 from loaderd.protocol.machine import available_memory
 from loaderd.protocol.memory import allocate_pages, map_file
@@ -54,7 +55,7 @@ class DecodedCache:
 
     @property
     def _used_bytes(self) -> int:
-        return os.fstat(self.fd).st_blocks * 512
+        return memfd.allocated_bytes(os.fstat(self.fd))
 
     def marks_at(self, place: int, size: int) -> np.ndarray | bytes:
         """A look through the map allocates a page, and a full cache cannot spare one for each value that it lacks."""
