@@ -25,8 +25,8 @@ test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/$(PYTEST) --without-frameworks
 
 test-integrations: .venv-integrations/ready
-	KERAS_BACKEND=tensorflow .venv-integrations/bin/pytest tests/test_keras.py
-	KERAS_BACKEND=jax .venv-integrations/bin/pytest tests/test_keras.py
+	KERAS_BACKEND=tensorflow .venv-integrations/bin/pytest tests/client/test_keras.py
+	KERAS_BACKEND=jax .venv-integrations/bin/pytest tests/client/test_keras.py
 	.venv-integrations/bin/pytest tests/integrations
 
 lint: .venv/ready

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import loaderd as ld
-from loaderd.protocol.machine import parse_bytes
+from loaderd.system.sizes import parse_bytes
 
 LEAK_BYTES = 10**6
 BATCH_SIZE = 20

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from loaderd.protocol.errors import DaemonError, DataError, LoaderError
+    from loaderd.errors import DaemonError, DataError, LoaderError
     from loaderd_client.dataset import Dataset, dataset
     from loaderd_client.exporting import export, exported
     from loaderd_client.fields import audio, column, h5, image, npy, npz, path, pickle, pt, raw, safetensors
-    from loaderd_client.keras_adapter import keras
+    from loaderd_client.keras.adapter import keras
     from loaderd_client.loader import Loader
     from loaderd_client.stats import Stats
 
@@ -37,10 +37,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "loaderd.protocol.errors": ("DaemonError", "DataError", "LoaderError"),
+    "loaderd.errors": ("DaemonError", "DataError", "LoaderError"),
     "loaderd_client.dataset": ("Dataset", "dataset"),
     "loaderd_client.exporting": ("export", "exported"),
-    "loaderd_client.keras_adapter": ("keras",),
+    "loaderd_client.keras.adapter": ("keras",),
     "loaderd_client.loader": ("Loader",),
     "loaderd_client.stats": ("Stats",),
 }

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-from loaderd.protocol.machine import parse_bytes
+from loaderd.system.sizes import parse_bytes
 
 _Choice = TypeVar("_Choice")
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 import numpy as np
 
+from loaderd.errors import DataError, LoaderError
 from loaderd.protocol.declaration import (
     ColumnField,
     Concat,
@@ -22,14 +23,13 @@ from loaderd.protocol.declaration import (
     Windows,
     parts_of,
 )
-from loaderd.protocol.errors import DataError, LoaderError
 from loaderd.protocol.job import Summary
 from loaderd_client.checks import one_of, whole
 from loaderd_client.fields import Field, PathLike
 from loaderd_client.tables import plain_table
 
 if TYPE_CHECKING:
-    from loaderd_client.local_view import LocalView
+    from loaderd_client.in_process.dataset import LocalView
 
 
 @dataclass
@@ -135,7 +135,7 @@ class Dataset:
 
     def _local(self) -> LocalView:
         if self._view is None:
-            from loaderd_client.local_view import LocalView
+            from loaderd_client.in_process.dataset import LocalView
 
             view = LocalView(self._declaration)
             self._confirm(view.index.summary)

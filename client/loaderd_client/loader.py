@@ -9,18 +9,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from loaderd.protocol.job import BATCH_LIMIT, Settings
-from loaderd.protocol.ranks import local_ranks, torch_ranks
+from loaderd.system.ranks import local_ranks, torch_ranks
 from loaderd_client import options
 from loaderd_client.checks import one_of, whole
-from loaderd_client.course import Course
-from loaderd_client.feed import Job
-from loaderd_client.own_sampler import EpochSetter, OwnSampler
-from loaderd_client.passes import Pass
-from loaderd_client.plans import Dealing, Plan, Sampling, Share, Streaming
+from loaderd_client.iterator import LoaderIterator
+from loaderd_client.loader_state import LoaderState
+from loaderd_client.sampling.plans import IterablePlan, Plan, SamplerPlan, Shard, ShardedPlan
+from loaderd_client.sampling.sampler_view import EpochSetter, OwnSampler
 from loaderd_client.stats import Stats
+from loaderd_client.transport.feed import JobSpec
 
 if TYPE_CHECKING:
-    from loaderd.worker.user_code import UserCode
+    from loaderd.batch.user_code import UserCode
 
 DECLARED_PREFETCH = 3  # for each worker: one batch being filled, one asked of the disk, one on its way
 USER_CODE_PREFETCH = 2
@@ -98,9 +98,9 @@ class Loader:
         self.multiprocessing_context, self.worker_init_fn = multiprocessing_context, worker_init_fn
         self._sampler = sampler
 
-        self._share = share = Share(_checked_batch_size(batch_size), self.drop_last, *place, bool(equal_steps))
+        self._share = share = Shard(_checked_batch_size(batch_size), self.drop_last, *place, bool(equal_steps))
         plan = self._choose_plan(kind, share)
-        if ranks and share.world_size > 1 and isinstance(plan, Sampling) and not plan.shards():
+        if ranks and share.world_size > 1 and isinstance(plan, SamplerPlan) and not plan.shards():
             warnings.warn(
                 "a sampler is never divided among ranks, and this one has no num_replicas, so every rank may get the "
                 "same samples. Use a DistributedSampler, or shuffle= in place of the sampler. If it does shard, give "
@@ -112,9 +112,9 @@ class Loader:
         code = self._user_code(kind, transform, worker_init_fn, share.rank, ranks)
         skip_errors = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         # An iterable has no length to keep, so only other ranks need its steps.
-        substitutes = skip_errors and share.equal_steps and (share.world_size > 1 or not isinstance(plan, Streaming))
+        substitutes = skip_errors and share.equal_steps and (share.world_size > 1 or not isinstance(plan, IterablePlan))
         max_growth = options.choose_growth(max_worker_growth, workers, ranks_here)
-        job = Job(
+        job = JobSpec(
             declaration=dataset._declaration if kind == "declared" else None,
             code=code,
             settings=Settings(output, pad, is_batched, skip_errors, max_growth, substitutes),
@@ -130,7 +130,7 @@ class Loader:
             start_method=options.start_method(multiprocessing_context),
         )
         make_delivery = partial(options.choose_delivery, framework, device, pin_memory)
-        self._course = Course(dataset, job, plan, shuffle or False, seed, make_delivery)
+        self._course = LoaderState(dataset, job, plan, shuffle or False, seed, make_delivery)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Assigning one of DataLoader's attributes either takes effect or is an error."""
@@ -147,7 +147,7 @@ class Loader:
         if self._assumes_one_rank:  # Lightning, for one, starts its ranks after the script has built its loaders
             options.refuse_several_ranks()
         self._course.open_feed()
-        return Pass(self._course)
+        return LoaderIterator(self._course)
 
     def __len__(self) -> int:
         return len(self._course)
@@ -163,9 +163,9 @@ class Loader:
         """The user's sampler, or else a view of the loader's own order."""
         if self._sampler is not None:
             return self._sampler
-        if isinstance(self._course.plan, Streaming):
+        if isinstance(self._course.plan, IterablePlan):
             return EpochSetter(self.set_epoch)
-        share = self._share if self.batch_sampler is None else Share(1, False, 0, 1, True)  # as under DataLoader
+        share = self._share if self.batch_sampler is None else Shard(1, False, 0, 1, True)  # as under DataLoader
         return OwnSampler(self.set_epoch, self._course, share)
 
     def set_epoch(self, epoch: int, *, skip_batches: int | None = None) -> None:
@@ -187,7 +187,7 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass finishes the saved epoch, with the saved seed."""
         saved, plan = self._course.restore(state), self._course.plan
-        if saved.cursor and isinstance(plan, Sampling) and plan.draws_anew():
+        if saved.cursor and isinstance(plan, SamplerPlan) and plan.draws_anew():
             warnings.warn(
                 "the sampler draws a new order each time, so the rest of this epoch may repeat or miss samples. "
                 "Use shuffle=True, or a sampler whose order follows from set_epoch.",
@@ -201,16 +201,16 @@ class Loader:
         """End the workers and any private daemon. Batches that were handed out stay valid."""
         self._course.close()
 
-    def _choose_plan(self, kind: options.Kind, share: Share) -> Plan:
+    def _choose_plan(self, kind: options.Kind, share: Shard) -> Plan:
         if self.batch_sampler is not None:
-            return Sampling(share, self.batch_sampler, is_batched=True, needs_integers=kind == "declared")
+            return SamplerPlan(share, self.batch_sampler, is_batched=True, needs_integers=kind == "declared")
         if self._sampler is not None:
-            return Sampling(share, self._sampler, is_batched=False, needs_integers=kind == "declared")
+            return SamplerPlan(share, self._sampler, is_batched=False, needs_integers=kind == "declared")
         if kind in ("iterable", "generator"):
-            return Streaming(share, max(1, self.num_workers), self.dataset)
+            return IterablePlan(share, max(1, self.num_workers), self.dataset)
         if not isinstance(self.dataset, Sized):
             raise TypeError(f"a {type(self.dataset).__name__} has no __len__, so it needs a sampler")
-        return Dealing(share)
+        return ShardedPlan(share)
 
     def _user_code(
         self, kind: options.Kind, transform: Any, worker_init_fn: Any, rank: int, ranks: tuple[int, int] | None
@@ -218,7 +218,7 @@ class Loader:
         callables = transform, self.collate_fn, worker_init_fn
         if kind == "declared" and all(function is None for function in callables):
             return None
-        from loaderd.worker.user_code import UserCode
+        from loaderd.batch.user_code import UserCode
 
         if self.num_workers and worker_init_fn is None:
             options.warn_of_stored_generators(self.dataset, transform, self.collate_fn)

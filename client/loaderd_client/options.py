@@ -13,14 +13,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from loaderd.protocol.environment import variable
-from loaderd.protocol.extras import require
 from loaderd.protocol.job import output_names
-from loaderd.protocol.machine import WORKERS_LIMIT, available_memory, default_workers
-from loaderd.protocol.ranks import Ranks, task_ranks, torch_ranks
+from loaderd.system.environment import variable
+from loaderd.system.extras import require
+from loaderd.system.limits import WORKERS_LIMIT, available_memory, default_workers
+from loaderd.system.ranks import Ranks, task_ranks, torch_ranks
 from loaderd_client.checks import one_of, size, whole
 from loaderd_client.dataset import Dataset
-from loaderd_client.delivery import Delivery, NumpyDelivery, TorchDelivery
+from loaderd_client.devices.host import Delivery, NumpyDelivery, TorchDelivery
 from loaderd_client.fields import Field
 
 Kind = Literal["declared", "map", "iterable", "generator"]
@@ -105,7 +105,7 @@ def choose_delivery(framework: str, device: Any, pin_memory: bool) -> Delivery:
     torch = require("torch", extra="torch")
     target = torch.device("cpu" if device is None else device)
     if target.type == "cuda":
-        from loaderd_client import cuda
+        from loaderd_client.devices import cuda
 
         return cuda.CudaDelivery(cuda.Gpu(target))
     if target.type != "cpu":

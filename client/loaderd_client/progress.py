@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-from loaderd.protocol.errors import printable
+from loaderd.errors import printable
 from loaderd.protocol.messages import Progress
 
 QUIET_S = 1.0  # a shorter scan shows nothing, and does not load tqdm

@@ -11,9 +11,9 @@ from itertools import chain
 from statistics import quantiles
 from typing import Any, Literal, NamedTuple
 
-from loaderd.protocol.errors import printable
+from loaderd.errors import printable
 from loaderd.protocol.job import Report
-from loaderd.protocol.machine import format_bytes
+from loaderd.system.sizes import format_bytes
 
 Bottleneck = Literal["disk", "decode", "transform", "consumer"]
 
@@ -116,7 +116,7 @@ class Stats:
             yield f"{len(self.skipped):,} sample(s) were skipped; the first: {printable(self.skipped[0].error)}"
 
 
-class Recorder:
+class StatsRecorder:
     def __init__(self) -> None:
         self._samples = self._batches = self._bytes_read = self._bytes_used = 0
         self._startup_s = self._wait_s = self._step_s = 0.0

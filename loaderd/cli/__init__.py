@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from loaderd.protocol.errors import LoaderError
+from loaderd.errors import LoaderError
 
 # Each public module here defines the command of its own name.
 _COMMANDS = [module.name for module in iter_modules(__path__) if not module.name.startswith("_")]

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console, Group
 from rich.table import Column, Table
 
-from loaderd.protocol.machine import format_bytes
+from loaderd.system.sizes import format_bytes
 
 BARS = "▁▂▃▄▅▆▇█"
 HISTORY_SHOWN = 12  # seconds

@@ -6,7 +6,7 @@ import click
 
 from loaderd.cli._inspection.report import report
 from loaderd.cli._inspection.survey import survey
-from loaderd.protocol.errors import printable
+from loaderd.errors import printable
 
 
 @click.command()

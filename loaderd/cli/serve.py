@@ -12,14 +12,8 @@ import click
 
 from loaderd.daemon.config import CACHE_SHARE, DEFAULT_MAX_JOBS, DEFAULT_TIMEOUT_S, Config
 from loaderd.daemon.logs import FORMATS, start_logging
-from loaderd.protocol.machine import (
-    WORKERS_LIMIT,
-    available_memory,
-    default_workers,
-    format_bytes,
-    parse_bytes,
-    resident_limit,
-)
+from loaderd.system.limits import WORKERS_LIMIT, available_memory, default_workers, resident_limit
+from loaderd.system.sizes import format_bytes, parse_bytes
 
 logger = logging.getLogger("loaderd")
 

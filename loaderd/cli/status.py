@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from loaderd.protocol.errors import DaemonError
+from loaderd.errors import DaemonError
 from loaderd.protocol.messages import AskStatus, Status
-from loaderd_client.connection import Connection, ConnectionLost
+from loaderd_client.transport.connection import Connection, ConnectionLost
 
 _ADVICE = "Check --address or LOADERD_ADDRESS, or start one with 'loaderd serve'."
 

@@ -11,7 +11,7 @@ from rich.live import Live
 
 from loaderd.cli._dashboard import console, dashboard
 from loaderd.cli.status import address_option, ask
-from loaderd.protocol.errors import DaemonError
+from loaderd.errors import DaemonError
 
 REFRESH_S = 1.0  # as often as the daemon's figures change
 

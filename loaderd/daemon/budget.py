@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 
 from loaderd.daemon.config import Config
 from loaderd.daemon.job import Job, SharedFile
-from loaderd.protocol.errors import DaemonError
-from loaderd.protocol.machine import available_memory, format_bytes
+from loaderd.errors import DaemonError
 from loaderd.protocol.messages import Resolved
+from loaderd.system.limits import available_memory
+from loaderd.system.sizes import format_bytes
 
 SMALLEST_RING_SLOTS = 2  # one is filled while the other is copied out
 HELD_SLOTS = 5  # beyond those read ahead: the client's current batch, and those that it has lent out

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from loaderd.daemon.pool import OUT_OF_MEMORY, START_ATTEMPTS, Pool, Worker
+from loaderd.daemon.pool import OUT_OF_MEMORY, START_ATTEMPTS, Pool, WorkerHandle
 from loaderd.daemon.scheduler import DEATHS_FOR_BLAME, DEATHS_LIMIT
-from loaderd.protocol import memfd
-from loaderd.protocol.errors import DaemonError, DataError, ShortageError, error_to_wire, printable
-from loaderd.protocol.machine import format_bytes
+from loaderd.errors import DaemonError, DataError, ShortageError, error_to_wire, printable
 from loaderd.protocol.messages import Message, ProtocolError, Reading, Refused, Resolve, Resolved
-from loaderd.protocol.shortage import NO_MEMORY
+from loaderd.system import memfd
+from loaderd.system.shortage import NO_MEMORY
+from loaderd.system.sizes import format_bytes
 
 DECLARATION_LIMIT = 2**30  # bytes; only a table or a subset makes one large
 
@@ -61,10 +61,10 @@ class Indexing:
             self._declaration_fd = None
             self._worker.end()
 
-    def on_started(self, worker: Worker) -> None:
+    def on_started(self, worker: WorkerHandle) -> None:
         worker.peer.send(Resolve(careful=bool(self._deaths)), self._declaration_fd)
 
-    def on_message(self, worker: Worker, message: Message, fd: int | None) -> None:
+    def on_message(self, worker: WorkerHandle, message: Message, fd: int | None) -> None:
         if isinstance(message, Reading):
             self._reading = message.what
             return
@@ -72,7 +72,7 @@ class Indexing:
             self.stop()
         self._report(message, fd)
 
-    def on_dead(self, worker: Worker, how: str) -> None:
+    def on_dead(self, worker: WorkerHandle, how: str) -> None:
         if self._declaration_fd is None:
             return
         if worker.refusal:  # `check` tries again

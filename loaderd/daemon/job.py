@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 from loaderd.daemon.activity import Activity
 from loaderd.daemon.peer import Peer
 from loaderd.daemon.pool import Pool
-from loaderd.protocol import memfd
-from loaderd.protocol.errors import printable
+from loaderd.errors import printable
 from loaderd.protocol.messages import Open
+from loaderd.system import memfd
 
 LABEL_LIMIT = 120  # characters
 
 
 @dataclass
-class Slot:
+class SlotMemory:
     serial: int = 0  # changes whenever the memory does, so that workers and the client know when to map it again
     fd: int | None = None
     size: int = 0
@@ -74,7 +74,7 @@ class Job:
     cache: SharedFile | None = None  # of decoded data
     window: SharedFile | None = None  # of the blocks that are being mixed
     own_pool: Pool | None = None  # the fork server that holds its user's code
-    slots: dict[int, Slot] = field(default_factory=dict)
+    slots: dict[int, SlotMemory] = field(default_factory=dict)
     needs_every_worker: bool = False  # each makes its own part of an iterable
     reserved_bytes: int = 0  # for its ring
     cache_claim_bytes: int = 0  # what its samples can add to its cache

@@ -6,7 +6,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from loaderd.protocol.errors import printable
+from loaderd.errors import printable
 
 
 class _Plain(logging.Formatter):

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from loaderd.protocol.errors import DaemonError
+from loaderd.errors import DaemonError
 
 ANSWER_WAIT_S = 5.0
 # Not "job", which Prometheus sets itself.

@@ -8,9 +8,10 @@ import os
 from collections import deque
 from collections.abc import Callable
 
-from loaderd.protocol.channel import Channel, closing_fd
-from loaderd.protocol.errors import ShortageError
+from loaderd.errors import ShortageError
+from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Message, ProtocolError
+from loaderd.system.descriptors import closing_fd
 
 BACKLOG_LIMIT = 4096  # messages; a peer that leaves more unread is dropped
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Protocol
 
 from loaderd.daemon.peer import Peer
+from loaderd.errors import ShortageError
 from loaderd.protocol.channel import Channel
-from loaderd.protocol.errors import ShortageError
-from loaderd.protocol.machine import oom_kills
 from loaderd.protocol.messages import Message, Reap, Reaped, Spawn, Started, Starved
+from loaderd.system.limits import oom_kills
 
 OUT_OF_MEMORY = "was killed for lack of memory"
 START_ATTEMPTS = 4  # a second apart, before a worker that the machine cannot start is reported
@@ -24,15 +24,15 @@ _identities = itertools.count()
 
 
 class Listener(Protocol):
-    def on_started(self, worker: Worker) -> None: ...
+    def on_started(self, worker: WorkerHandle) -> None: ...
 
-    def on_message(self, worker: Worker, message: Message, fd: int | None) -> None: ...
+    def on_message(self, worker: WorkerHandle, message: Message, fd: int | None) -> None: ...
 
-    def on_dead(self, worker: Worker, how: str) -> None:
+    def on_dead(self, worker: WorkerHandle, how: str) -> None:
         """`how` completes "the worker ..."."""
 
 
-class Worker:
+class WorkerHandle:
     def __init__(self, pool: Pool, number: int, listener: Listener, channel: Channel) -> None:
         self.identity, self.pool, self.number = next(_identities), pool, number
         self.pid: int | None = None
@@ -84,7 +84,7 @@ class Worker:
 class Pool:
     def __init__(self, channel: Channel, pid: int, on_lost: Callable[[Pool], None], *, holds_user_code: bool) -> None:
         self.identity, self.holds_user_code = next(_identities), holds_user_code
-        self.workers: dict[int, Worker] = {}
+        self.workers: dict[int, WorkerHandle] = {}
         self.has_worked = False
         self.boot_failures = 0  # workers in a row that died before they had started
         self._pid, self._on_lost = pid, on_lost
@@ -95,11 +95,11 @@ class Pool:
     def is_alive(self) -> bool:
         return not self._server.is_closed
 
-    def spawn(self, number: int, listener: Listener) -> Worker:
+    def spawn(self, number: int, listener: Listener) -> WorkerHandle:
         channel, theirs = Channel.pair()
         with theirs:
             self._server.send(Spawn(number), theirs.fileno())
-        worker = Worker(self, number, listener, channel)
+        worker = WorkerHandle(self, number, listener, channel)
         self.workers[worker.identity] = worker
         return worker
 

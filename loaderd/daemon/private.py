@@ -8,13 +8,13 @@ import resource
 from contextlib import closing, suppress
 
 from loaderd.daemon.config import CACHE_SHARE, Config
+from loaderd.errors import ShortageError, error_to_wire
 from loaderd.protocol.channel import Channel
-from loaderd.protocol.errors import ShortageError, error_to_wire
 from loaderd.protocol.launch import launch_fork_server
-from loaderd.protocol.machine import available_memory
 from loaderd.protocol.messages import Refused
-from loaderd.protocol.ranks import set_local_ranks
-from loaderd.protocol.shortage import naming_shortages
+from loaderd.system.limits import available_memory
+from loaderd.system.ranks import set_local_ranks
+from loaderd.system.shortage import naming_shortages
 
 
 def main(fd: int, endpoint: str, workers: int, local_ranks: int, share_bytes: int) -> None:

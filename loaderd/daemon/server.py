@@ -14,19 +14,19 @@ from typing import Any
 from loaderd.daemon.budget import Budget
 from loaderd.daemon.config import Config
 from loaderd.daemon.control import Control
-from loaderd.daemon.crew import COMMON_POOL, Crew
+from loaderd.daemon.fork_server_manager import ForkServerManager
 from loaderd.daemon.indexing import Indexing, check_declaration
-from loaderd.daemon.job import Job, SharedFile, Slot
-from loaderd.daemon.nursery import Nursery
+from loaderd.daemon.job import Job, SharedFile, SlotMemory
 from loaderd.daemon.peer import Peer
 from loaderd.daemon.pool import Pool
 from loaderd.daemon.scheduler import ANY_WORKER, Scheduler, Work
+from loaderd.daemon.supervisor import COMMON_POOL, Supervisor
+from loaderd.errors import DaemonError, error_to_wire
 from loaderd.protocol import messages as m
 from loaderd.protocol.channel import Channel
-from loaderd.protocol.errors import DaemonError, error_to_wire
 from loaderd.protocol.launch import Launched
-from loaderd.protocol.machine import resident_bytes
-from loaderd.protocol.shortage import naming_shortages, require_descriptors
+from loaderd.system.limits import resident_bytes
+from loaderd.system.shortage import naming_shortages, require_descriptors
 
 TICK_S = 0.1  # how often deadlines are checked
 TICKS_PER_SECOND = 10
@@ -56,8 +56,10 @@ class Daemon:
         self._jobs: dict[int, Job] = {}
         self._job_numbers, self._began = itertools.count(1), time.monotonic()
         self._budget = Budget(config, self._jobs)
-        self._crew = Crew(self._jobs, self._reply, self._on_grown, lambda job, error: self._refuse(job.peer, error))
-        self._nursery = Nursery(config, self._crew, self._give_up)
+        self._crew = Supervisor(
+            self._jobs, self._reply, self._on_grown, lambda job, error: self._refuse(job.peer, error)
+        )
+        self._nursery = ForkServerManager(config, self._crew, self._give_up)
         self._control = Control(endpoint, self._on_control)  # before workers can take the last threads
         if config.workers:
             _require_descriptors(config.workers)
@@ -235,7 +237,7 @@ class Daemon:
             client.peer.drop(error)
 
     def _fill(self, job: Job, fill: m.Fill) -> None:
-        slot = job.slots.setdefault(fill.slot, Slot())
+        slot = job.slots.setdefault(fill.slot, SlotMemory())
         if fill.fresh:
             slot.replace(None)
         worker = ANY_WORKER if self._config.is_shared else fill.worker

@@ -18,11 +18,11 @@ from loaderd.daemon.config import Config
 from loaderd.daemon.private import allow_many_files
 from loaderd.daemon.server import Daemon
 from loaderd.daemon.systemd import Notifier
+from loaderd.errors import DaemonError, error_to_wire
 from loaderd.protocol.channel import Channel, path_through
-from loaderd.protocol.errors import DaemonError, error_to_wire
 from loaderd.protocol.messages import ATTACH_SOCKET, CONTROL_SOCKET, Refused
-from loaderd.protocol.ranks import set_local_ranks
-from loaderd.protocol.shortage import NO_LOCKS, naming_shortages
+from loaderd.system.ranks import set_local_ranks
+from loaderd.system.shortage import NO_LOCKS, naming_shortages
 
 STAFFING_POLL_S = 0.005
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from itertools import dropwhile, islice
 from typing import NamedTuple
 
-from loaderd.formats.access import open_file
+from loaderd.errors import DataError
 from loaderd.formats.diagnosis import POINTERS, diagnose
-from loaderd.protocol.errors import DataError
+from loaderd.storage.local.store import open_file
 
 DELIMITERS = ",;\t|"  # in order of preference
 HEADER_SEARCH_ROWS = 100

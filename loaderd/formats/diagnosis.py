@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from loaderd.formats.access import open_file
-from loaderd.protocol.errors import DataError, ShortageError, printable
-from loaderd.protocol.shortage import can_allocate
+from loaderd.errors import DataError, ShortageError, printable
+from loaderd.storage.local.store import open_file
+from loaderd.system.shortage import can_allocate
 
 DECODER_BYTES = 2**30  # enough to decode any usual sample
 _FETCH_AGAIN = "Copy, download or write it again"

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from loaderd.formats.source import Layout, Region, Source, Stored
+from loaderd.arrays.layout import Layout, Region
+from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import IMAGE_CHANNELS, Key
-from loaderd.protocol.extras import require
+from loaderd.system.extras import require
 
 if TYPE_CHECKING:
     from PIL import Image, UnidentifiedImageError

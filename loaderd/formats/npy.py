@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.formats.blobs import Blob
-from loaderd.formats.source import Layout, Stored, fortran_strides
+from loaderd.arrays.layout import Layout, fortran_strides
+from loaderd.formats.containers.blobs import Blob
+from loaderd.formats.source import Stored
 from loaderd.formats.unpickling.arrays import holds_objects
 from loaderd.formats.unpickling.nodes import Array
 from loaderd.formats.unpickling.recorder import Recorder
-from loaderd.formats.unpickling.tree import Tree, TreeSource
+from loaderd.formats.unpickling.tree import PickleTree, TreeSource
 from loaderd.protocol.declaration import Key
 
 MAGIC = b"\x93NUMPY"
@@ -35,7 +36,7 @@ class NpySource(TreeSource):
     def open(self) -> None:
         self._layout, self._offset = read_header(lambda size: os.pread(self.fd, size, 0))
 
-    def record(self) -> Tree:
+    def record(self) -> PickleTree:
         return array_tree(Blob.of_file(self), self._layout, self._offset)
 
     def locate(self, key: Key) -> Stored | None:
@@ -47,7 +48,7 @@ class NpySource(TreeSource):
         return b"" if holds_objects(self._layout) else os.pread(self.fd, self._offset, 0)
 
 
-def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> Tree:
+def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> PickleTree:
     """What follows the header: the array's bytes or, if it holds Python objects, a pickle of it."""
     data = file.part(offset, file.size - offset)
 
@@ -55,9 +56,9 @@ def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> Tre
         return pickle.load(data.stream(), encoding="latin1")
 
     if not holds_objects(layout):
-        return Tree(file.source, Array(layout, data.part(0, layout.nbytes)), (), load, within)
+        return PickleTree(file.source, Array(layout, data.part(0, layout.nbytes)), (), load, within)
     recorder = Recorder(data)
-    return Tree(file.source, recorder.load(), recorder.calls, load, within)
+    return PickleTree(file.source, recorder.load(), recorder.calls, load, within)
 
 
 def read_header(first_bytes: Callable[[int], bytes]) -> tuple[Layout, int]:

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from loaderd.formats.archives import Archive
+from loaderd.arrays.layout import Layout, Region
+from loaderd.formats.containers.zip_archive import Archive
 from loaderd.formats.npy import array_tree, read_header
-from loaderd.formats.source import Layout, Region, Source, Stored
-from loaderd.formats.unpickling.tree import Tree
+from loaderd.formats.source import Source, Stored
+from loaderd.formats.unpickling.tree import PickleTree
 from loaderd.protocol.declaration import Key
 
 
@@ -24,7 +25,7 @@ class NpzSource(Source):
         if self._archive.names and not names:
             raise self.error("it is a zip archive without .npy files", "Read a PyTorch file with ld.pt, or unpack it")
         self._members = {name.removesuffix(".npy"): name for name in names}
-        self._trees: dict[str, Tree] = {}
+        self._trees: dict[str, PickleTree] = {}
 
     def children(self, group: Key) -> Iterable[str]:
         if not group:
@@ -45,7 +46,7 @@ class NpzSource(Source):
         self._trees.clear()  # they refer back to this source, so they would otherwise wait for the cycle collector
         super().close()
 
-    def _tree(self, name: str) -> Tree:
+    def _tree(self, name: str) -> PickleTree:
         if name not in self._trees:
             member = self._archive.member(self._members[name])
             deflated = member.offset is None

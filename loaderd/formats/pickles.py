@@ -6,12 +6,12 @@ import pickle
 from importlib import import_module
 from typing import Any
 
-from loaderd.formats.blobs import Blob
-from loaderd.formats.compression import decompressed
+from loaderd.formats.containers.blobs import Blob
+from loaderd.formats.containers.compression import decompressed
 from loaderd.formats.source import Stored
 from loaderd.formats.unpickling.recorder import Recorder
 from loaderd.formats.unpickling.tensors import LEGACY_MAGIC
-from loaderd.formats.unpickling.tree import Tree, TreeSource
+from loaderd.formats.unpickling.tree import PickleTree, TreeSource
 from loaderd.protocol.declaration import Key
 
 PADDING_BYTES = 4096  # editors add a newline to a text pickle, and some writers fill their last block with zeros
@@ -22,7 +22,7 @@ class PickleSource(TreeSource):
 
     description = "a plain or gzip-compressed pickle"
 
-    def record(self) -> Tree:
+    def record(self) -> PickleTree:
         content = decompressed(Blob.of_file(self))
         recorder = Recorder(content)
         dumps = self._all_dumps(recorder)
@@ -35,7 +35,7 @@ class PickleSource(TreeSource):
             # Latin-1 is the one encoding under which NumPy's arrays from Python 2 load.
             return _one_or_all([pickle.load(stream, encoding="latin1") for _ in dumps])
 
-        return Tree(self, _one_or_all(dumps), recorder.calls, load)
+        return PickleTree(self, _one_or_all(dumps), recorder.calls, load)
 
     def locate(self, key: Key) -> Stored | None:
         if self._dumps > 1 and key and not key[0].removeprefix("-").isdecimal():

@@ -5,30 +5,30 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from loaderd.formats import archives
-from loaderd.formats.blobs import Blob
+from loaderd.formats.containers import zip_archive
+from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.unpickling.nodes import Call
 from loaderd.formats.unpickling.recorder import Recorder
 from loaderd.formats.unpickling.tensors import attach_storages, read_legacy
-from loaderd.formats.unpickling.tree import Tree, TreeSource
-from loaderd.protocol.extras import require
+from loaderd.formats.unpickling.tree import PickleTree, TreeSource
+from loaderd.system.extras import require
 
 
 class PtSource(TreeSource):
     description = "a PyTorch file, which is a zip archive or a series of pickles"
 
-    def record(self) -> Tree:
+    def record(self) -> PickleTree:
         file = Blob.of_file(self)
-        zipped = file.head(len(archives.MAGIC)) == archives.MAGIC
+        zipped = file.head(len(zip_archive.MAGIC)) == zip_archive.MAGIC
         root, calls = self._read_archive() if zipped else read_legacy(file)
 
         def load() -> Any:
             return require("torch", extra="torch").load(file.stream(), map_location="cpu", weights_only=False)
 
-        return Tree(self, root, calls, load)
+        return PickleTree(self, root, calls, load)
 
     def _read_archive(self) -> tuple[Any, list[Call]]:
-        archive = archives.Archive(self)
+        archive = zip_archive.Archive(self)
         # All members lie in one folder, which is named after the file as it was first saved.
         members = {name.partition("/")[2]: name for name in archive.names if not name.startswith("__MACOSX/")}
         if "constants.pkl" in members:

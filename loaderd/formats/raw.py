@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 
+from loaderd.arrays.layout import Layout
 from loaderd.formats import npy
 from loaderd.formats.diagnosis import POINTERS
-from loaderd.formats.source import Layout, Source, Stored
+from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text
 

@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from loaderd.formats.source import Layout, Source, Stored, truncated
+from loaderd.arrays.layout import Layout
+from loaderd.formats.source import Source, Stored, truncated
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text
 

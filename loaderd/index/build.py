@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from loaderd.index.columns import class_numbers, column_field
-from loaderd.index.decoded import plan_decoding
+from loaderd.index.cache_layout import plan_decoding
 from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
+from loaderd.index.join.columns import class_numbers, column_field
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, layout_from_text
 from loaderd.index.parts import index_part, table_of
-from loaderd.index.scan import Executor
+from loaderd.index.scan.scanner import Executor
 from loaderd.index.selection import Selector
 from loaderd.order.epoch import choose_blocks
 from loaderd.protocol.declaration import ColumnField, Declaration, Part, Rows, parts_of

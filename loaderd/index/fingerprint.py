@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.index.columns import distinct_values
+from loaderd.index.join.columns import distinct_values
 from loaderd.index.model import NONE, FileTable, PartIndex, Texts
 from loaderd.index.runs import Runs
 from loaderd.protocol.declaration import Operation, Pick, Rows

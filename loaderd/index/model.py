@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.formats.source import Layout
+from loaderd.arrays.layout import Layout
 from loaderd.index.runs import Runs
 from loaderd.protocol.declaration import FileField, Key
 from loaderd.protocol.dtypes import dtype_from_text, dtype_to_text

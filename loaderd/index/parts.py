@@ -6,19 +6,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from loaderd.formats import opened
-from loaderd.index.columns import group_columns
-from loaderd.index.cutting import CutError, measure, shared_starts
-from loaderd.index.matching import match_fields
-from loaderd.index.measuring import Measured
+from loaderd.errors import DataError
+from loaderd.formats.registry import opened
+from loaderd.index.join.columns import group_columns
+from loaderd.index.join.counting import Measured
+from loaderd.index.join.pairing import pair_by_name, pair_by_position
+from loaderd.index.match.fields import match_fields
+from loaderd.index.match.query import MatchContext, names_in
+from loaderd.index.match.table import Table
 from loaderd.index.model import NONE, Column, FileTable, PartIndex, Texts, layout_to_text, narrowed
-from loaderd.index.pairing import pair_by_name, pair_by_position
+from loaderd.index.operations import CutError, measure, shared_starts
 from loaderd.index.runs import Runs
-from loaderd.index.scan import Executor
-from loaderd.index.sought import Context, names_in
-from loaderd.index.table import Table
+from loaderd.index.scan.scanner import Executor
 from loaderd.protocol.declaration import ColumnField, FileField, Part, PathField
-from loaderd.protocol.errors import DataError
 
 EXAMPLE_ATTEMPTS = 100  # files tried for a field's first readable sample
 
@@ -32,7 +32,7 @@ def table_of(part: Part) -> Table:
 def index_part(part: Part, table: Table, executor: Executor, warn: Callable[[str], None]) -> PartIndex:
     """Column fields still hold their raw values: encoding them needs every part."""
     specs = {name: spec for name, spec in part.fields.items() if isinstance(spec, FileField)}
-    context = Context(part.root, table, executor)
+    context = MatchContext(part.root, table, executor)
     found = match_fields(specs, context, by_name=part.pair == "name")
     starts = shared_starts([entries.spec for entries in found])
     measured = [Measured.of(entries, own, context) for entries, own in zip(found, starts, strict=True)]

@@ -6,14 +6,13 @@ import array
 import os
 import socket
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import ClassVar
 
-from loaderd.protocol import memfd
-from loaderd.protocol.errors import ShortageError
+from loaderd.errors import ShortageError
 from loaderd.protocol.messages import MESSAGE_LIMIT, Message, ProtocolError
-from loaderd.protocol.shortage import NO_DESCRIPTORS
+from loaderd.system import memfd
+from loaderd.system.shortage import NO_DESCRIPTORS
 
 PACKET_BYTES = 32 * 2**10  # well inside any socket buffer
 _SPILLED = b"\xc1"  # no msgpack begins so: the message is too long for a packet, and is in the last descriptor
@@ -96,15 +95,6 @@ class Channel:
 
 
 _TRUNCATED = int(socket.MSG_TRUNC | socket.MSG_CTRUNC)
-
-
-@contextmanager
-def closing_fd(fd: int | None) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        if fd is not None:
-            os.close(fd)
 
 
 def path_through(folder_fd: int, name: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.protocol.extras import require
+from loaderd.system.extras import require
 
 # The types that tensors may have and NumPy lacks, with the integers that hold their bits.
 TENSOR_ONLY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from loaderd.protocol.channel import Channel
-from loaderd.protocol.shortage import starting_process
+from loaderd.system.shortage import starting_process
 
 Launched = tuple["subprocess.Popen[bytes]", Channel]
 EXIT_WAIT_S = 5.0  # they leave within milliseconds of EOF, unless they are stuck in the kernel

@@ -24,7 +24,7 @@ import msgpack
 import numpy as np
 
 from loaderd.protocol.dtypes import dtype_from_text, dtype_to_text
-from loaderd.protocol.memory import create_memfd, map_file
+from loaderd.system.mapping import create_memfd, map_file
 
 ALIGNMENT = 64  # a cache line, and enough for every dtype and vector unit
 _HEADER = struct.Struct("<QQ")

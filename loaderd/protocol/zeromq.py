@@ -6,7 +6,7 @@ from typing import Any
 
 import zmq
 
-from loaderd.protocol.shortage import naming_shortages, require_descriptors, require_threads, wait_out
+from loaderd.system.shortage import naming_shortages, require_descriptors, require_threads, wait_out
 
 # It takes two threads and seven descriptors. The rest is a margin for other ranks, which start at the same moment.
 THREADS, DESCRIPTORS = 4, 16

@@ -13,14 +13,15 @@ from multiprocessing.process import BaseProcess
 
 import numpy.ma  # noqa: F401  (np.unique would import it in every worker)
 
-from loaderd.formats.access import confine
-from loaderd.protocol.channel import Channel, closing_fd
-from loaderd.protocol.errors import ShortageError
+from loaderd.batch.user_code import UserCode, limit_threads, reopen
+from loaderd.errors import ShortageError
+from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Reap, Reaped, Spawn, Starved
-from loaderd.protocol.shortage import starting_process
+from loaderd.storage.local.confinement import confine
+from loaderd.system.descriptors import closing_fd
+from loaderd.system.shortage import starting_process
 from loaderd.worker.lifetime import continue_without_parent, die_with_parent, release_free_heap
 from loaderd.worker.process import Worker
-from loaderd.worker.user_code import UserCode, limit_threads, reopen
 
 STOP_SIGNAL = signal.SIGRTMIN  # SIGTERM's handler would be inherited by the processes that user code starts
 STOP_GRACE_S = 1.0  # for a worker to finish its batch when the pass has ended

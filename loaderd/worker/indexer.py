@@ -10,22 +10,23 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from loaderd.formats.access import is_confined
+from loaderd.errors import DaemonError, error_to_wire
 from loaderd.index.build import build_index
-from loaderd.index.decoded import reachable_bytes
-from loaderd.index.overlap import Stopwatch
-from loaderd.index.scan import Overdue, ScanRequest, scan_file
-from loaderd.protocol.channel import Channel, closing_fd
+from loaderd.index.cache_layout import reachable_bytes
+from loaderd.index.scan.scanner import Overdue, ScanRequest, scan_file
+from loaderd.protocol.channel import Channel
 from loaderd.protocol.declaration import Declaration, FileField, parts_of
-from loaderd.protocol.errors import DaemonError, error_to_wire
-from loaderd.protocol.machine import available_memory, usable_cpus
-from loaderd.protocol.memory import map_file
 from loaderd.protocol.messages import Progress, Reading, Refused, Resolved
 from loaderd.protocol.parcel import parcel_bytes, parcel_memfd, read_parcel
-from loaderd.protocol.ranks import local_ranks
-from loaderd.protocol.shortage import shortage_behind
-from loaderd.worker.scanners import ScannerDied, scan_in_parallel
-from loaderd.worker.window import window_bytes
+from loaderd.read.cache.shuffle_buffer import shuffle_buffer_bytes
+from loaderd.storage.concurrent_calls import Stopwatch
+from loaderd.storage.local.confinement import is_confined
+from loaderd.system.descriptors import closing_fd
+from loaderd.system.limits import available_memory, usable_cpus
+from loaderd.system.mapping import map_file
+from loaderd.system.ranks import local_ranks
+from loaderd.system.shortage import shortage_behind
+from loaderd.worker.scan_pool import ScannerDied, scan_in_parallel
 
 ALONE_S = 0.1  # a scan that ends within this time is not worth starting processes for
 PROGRESS_INTERVAL_S = 0.1
@@ -50,7 +51,7 @@ def resolve(channel: Channel, declaration_fd: int, *, careful: bool) -> None:
     with closing_fd(index_fd):
         digest = hashlib.sha256(map_file(index_fd).data).digest()
         summary, decoding = index.summary, index.decoding
-        sizes = summary.sample_bytes, decoding.size, window_bytes(index), summary.count, reachable_bytes(index)
+        sizes = summary.sample_bytes, decoding.size, shuffle_buffer_bytes(index), summary.count, reachable_bytes(index)
         channel.send(Resolved(parcel_bytes(summary), digest, decoding.digest, *sizes), index_fd)
 
 

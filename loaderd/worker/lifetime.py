@@ -7,7 +7,7 @@ import mmap
 import os
 import signal
 
-from loaderd.protocol.machine import format_bytes
+from loaderd.system.sizes import format_bytes
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

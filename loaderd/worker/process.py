@@ -12,10 +12,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from loaderd.protocol.channel import Channel, closing_fd
-from loaderd.protocol.errors import error_to_wire
+from loaderd.batch.fetchers import BatchPlan
+from loaderd.batch.maker import BatchMaker
+from loaderd.batch.pickling import Pickled
+from loaderd.batch.user_code import UserCode
+from loaderd.errors import error_to_wire
+from loaderd.protocol.channel import Channel
 from loaderd.protocol.job import Report, Request
-from loaderd.protocol.memory import create_memfd, map_file
 from loaderd.protocol.messages import (
     Done,
     Forget,
@@ -30,18 +33,14 @@ from loaderd.protocol.messages import (
     Task,
 )
 from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
-from loaderd.protocol.shortage import shortage_behind
-from loaderd.worker.batches import BatchMaker
-from loaderd.worker.cache import DecodedCache
-from loaderd.worker.fetching import Fetcher
-from loaderd.worker.files import OpenFiles
+from loaderd.read.cache.decoded import DecodedCache
+from loaderd.read.resources import Resources
+from loaderd.read.sinks import SlotSink
+from loaderd.system.descriptors import closing_fd
+from loaderd.system.mapping import create_memfd, map_file
+from loaderd.system.shortage import shortage_behind
 from loaderd.worker.indexer import resolve
 from loaderd.worker.lifetime import Growth
-from loaderd.worker.means import Means
-from loaderd.worker.pickling import Pickled
-from loaderd.worker.sinks import SlotSink
-from loaderd.worker.supplies import Plan
-from loaderd.worker.user_code import UserCode
 
 SLOT_HEADROOM = 1.125  # batches vary a little, and the next one should fit too
 SLOT_SPARE_BYTES = 16 * 2**10  # for the manifest and small fields
@@ -49,7 +48,7 @@ _NO_MEMORY = np.zeros(0, np.uint8)
 
 
 @dataclass
-class _Job:
+class _ServedJob:
     maker: BatchMaker
     slots: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # each with the serial of its memory
 
@@ -57,11 +56,11 @@ class _Job:
 class Worker:
     def __init__(self, channel: Channel, number: int, code: UserCode | None) -> None:
         self._channel, self._number, self._code = channel, number, code
-        self._means = Means(OpenFiles(), Fetcher())
+        self._means = Resources.for_worker()
         self._shared = ExitStack()  # what the next job is lent
         self._next_means = self._means
-        self._jobs: dict[int, _Job | Exception] = {}  # an error, if its settings were unusable
-        self._queue: deque[tuple[Task, tuple[_Job, Plan] | Exception]] = deque()
+        self._jobs: dict[int, _ServedJob | Exception] = {}  # an error, if its settings were unusable
+        self._queue: deque[tuple[Task, tuple[_ServedJob, BatchPlan] | Exception]] = deque()
         self._growth: Growth | None = None
         self._is_retiring = self._is_stopping = False
 
@@ -110,21 +109,21 @@ class Worker:
         with suppress(OSError):  # addresses or descriptors are short, and the job can do without
             if share.is_window:
                 self._shared.callback(os.close, kept := os.dup(fd))
-                self._next_means = replace(self._next_means, window_fd=kept)
+                self._next_means = replace(self._next_means, shuffle_buffer_fd=kept)
             else:
                 self._next_means = replace(self._next_means, cache=DecodedCache(fd, share.limit))
 
-    def _open_job(self, serve: Serve, index_fd: int | None, means: Means) -> _Job | Exception:
+    def _open_job(self, serve: Serve, index_fd: int | None, means: Resources) -> _ServedJob | Exception:
         try:
             settings = from_parcel_bytes(serve.settings)
             index = None if index_fd is None else read_parcel(map_file(index_fd))
             if self._code and settings.max_growth:
                 self._growth = Growth(settings.max_growth)
-            return _Job(BatchMaker(settings, index, self._code, means, self._number))
+            return _ServedJob(BatchMaker(settings, index, self._code, means, self._number))
         except Exception as error:
             return error  # other jobs' batches depend on this worker
 
-    def _plan(self, task: Task, slot_fd: int | None) -> tuple[_Job, Plan] | Exception:
+    def _plan(self, task: Task, slot_fd: int | None) -> tuple[_ServedJob, BatchPlan] | Exception:
         if isinstance(job := self._jobs[task.job], Exception):
             return job
         try:
@@ -134,7 +133,7 @@ class Worker:
         except Exception as error:
             return error  # tasks are answered in order
 
-    def _fill(self, task: Task, planned: tuple[_Job, Plan] | Exception) -> None:
+    def _fill(self, task: Task, planned: tuple[_ServedJob, BatchPlan] | Exception) -> None:
         if isinstance(planned, Exception):
             self._refuse(planned)
             return
@@ -160,7 +159,7 @@ class Worker:
             for fd in replacement:
                 os.close(fd)
 
-    def _write(self, job: _Job, task: Task, plan: Plan, writer: ParcelWriter) -> Report:
+    def _write(self, job: _ServedJob, task: Task, plan: BatchPlan, writer: ParcelWriter) -> Report:
         sink, announce = SlotSink(writer), self._announce if task.careful else None
         if self._code is None:
             batch, report = job.maker.make(plan, sink, announce)

@@ -9,9 +9,10 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from loaderd.formats import opened
-from loaderd.formats.ranges import Extent
-from loaderd.formats.source import Region, Source
+from loaderd.arrays.extents import Extent
+from loaderd.arrays.layout import Region
+from loaderd.formats.registry import opened
+from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
 
 

@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from loaderd.formats import opened
-from loaderd.formats.ranges import Extent
-from loaderd.protocol.errors import DataError
+from loaderd.arrays.extents import Extent
+from loaderd.errors import DataError
+from loaderd.formats.registry import opened
 
 
 def seeded(examples):

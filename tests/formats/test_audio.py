@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from formats.located import load, mutations, read_located, regions, seeded
-from loaderd.formats import open_source, source
-from loaderd.protocol.errors import DataError
+from loaderd.errors import DataError
+from loaderd.formats import source
+from loaderd.formats.registry import open_source
 
 LOSSLESS = [
     *(("WAV", subtype) for subtype in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW")),

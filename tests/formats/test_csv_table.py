@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from formats.located import mutations, seeded
+from loaderd.errors import DataError
 from loaderd.formats.csv_table import DELIMITERS, read_csv
-from loaderd.protocol.errors import DataError
 
 CLEAN = 'id,label\n007,"cat, black"\n1.50,Bär\n'
 COLUMNS = {"id": ["007", "1.50"], "label": ["cat, black", "Bär"]}

@@ -12,7 +12,8 @@ from hypothesis.extra import numpy as npst
 
 from formats.located import load, mutations, read_located, regions, seeded
 from loaderd import DataError
-from loaderd.formats import hdf5_chunks, hdf5_places, opened
+from loaderd.formats.hdf5 import chunk_ranges, chunks
+from loaderd.formats.registry import opened
 
 KEY = ("x",)
 GZIP = {"compression": "gzip"}
@@ -45,8 +46,8 @@ def bytes_read():
 
 @pytest.fixture
 def inflations(monkeypatch):
-    calls, inflate = [], hdf5_chunks.deflate.zlib_decompress
-    monkeypatch.setattr(hdf5_chunks.deflate, "zlib_decompress", lambda *given: calls.append(1) or inflate(*given))
+    calls, inflate = [], chunks.deflate.zlib_decompress
+    monkeypatch.setattr(chunks.deflate, "zlib_decompress", lambda *given: calls.append(1) or inflate(*given))
     return calls
 
 
@@ -145,7 +146,7 @@ def test_changed_bytes_in_a_chunk_never_change_values(tmp_path, storage, data):
 
 @pytest.mark.parametrize(("chunks", "count"), [((16, 3, 8), 4), ((64, 1, 2), 12)])
 def test_rows_in_order_inflate_each_chunk_once(tmp_path, monkeypatch, inflations, chunks, count):
-    monkeypatch.setattr(hdf5_chunks, "RECENT_BYTES", 100)
+    monkeypatch.setattr(chunks, "RECENT_BYTES", 100)
     array = noise((64, 3, 8), "<i4")
     with opened("h5", str(write(tmp_path / "a.h5", array, chunks, **SHUFFLED)), {}) as source:
         found = [source.read(KEY, rows(row, 1, array.shape)) for row in range(64)]
@@ -160,7 +161,7 @@ def test_kept_chunks_are_bounded(tmp_path):
     with opened("h5", str(write(tmp_path / "a.h5", array, (2, 2**20), **GZIP)), {}) as source:
         source.read(KEY, rows(0, 40, array.shape))
         retained = source.retained_bytes
-    assert 0 < retained <= hdf5_chunks.RECENT_BYTES
+    assert 0 < retained <= chunks.RECENT_BYTES
 
 
 def test_a_row_of_an_unfiltered_chunk_is_read_alone(tmp_path):
@@ -192,10 +193,10 @@ def test_stored_ranges(tmp_path, user_block):
 
 
 def test_places_are_listed_once_and_within_a_budget(tmp_path, monkeypatch):
-    listed, list_chunks = [], hdf5_places._list_chunks
-    monkeypatch.setattr(hdf5_places, "_list_chunks", lambda *given: listed.append(1) or list_chunks(*given))
-    monkeypatch.setattr(hdf5_places, "_tables", hdf5_places._Tables())
-    monkeypatch.setattr(hdf5_places, "TABLES_BYTES", 3000)
+    listed, list_chunks = [], chunk_ranges._list_chunks
+    monkeypatch.setattr(chunk_ranges, "_list_chunks", lambda *given: listed.append(1) or list_chunks(*given))
+    monkeypatch.setattr(chunk_ranges, "_tables", chunk_ranges._Tables())
+    monkeypatch.setattr(chunk_ranges, "TABLES_BYTES", 3000)
     first, second = (write(tmp_path / name, np.arange(100), (1,), **GZIP) for name in ("a.h5", "b.h5"))
 
     def count(path):
@@ -203,5 +204,5 @@ def test_places_are_listed_once_and_within_a_budget(tmp_path, monkeypatch):
             return len(list(source.stored_ranges(KEY, (slice(0, 5, 1),))))
 
     assert [count(first), count(second), count(first), len(listed)] == [5, 0, 5, 1]
-    monkeypatch.setattr(hdf5_places, "IDLE_S", 0)
+    monkeypatch.setattr(chunk_ranges, "IDLE_S", 0)
     assert count(second) == 5

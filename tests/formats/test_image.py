@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from formats.located import load, mutations, read_located, regions, seeded
-from loaderd.formats import open_source
+from loaderd.errors import DataError
+from loaderd.formats.registry import open_source
 from loaderd.protocol.declaration import IMAGE_CHANNELS
-from loaderd.protocol.errors import DataError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -148,5 +148,5 @@ def test_mutated_bytes_give_pixels_or_a_data_error(path, format, data):
 
 @pytest.mark.parametrize(("format", "module"), [("image", "PIL"), ("audio", "soundfile")])
 def test_a_missing_library_names_its_extra(format, module):
-    code = f"import sys, loaderd.formats; sys.modules[{module!r}] = None; loaderd.formats.source_type({format!r})"
+    code = f"import sys, loaderd.formats.registry as r; sys.modules[{module!r}] = None; r.source_type({format!r})"
     assert f"loaderd[{format}]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

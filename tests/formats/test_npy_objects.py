@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from pickled import Trap, assert_mutations_are_survived, assert_same, load, locate, objects, value_of, written
 
-from loaderd.formats import opened
-from loaderd.formats.source import Layout, Stored
-from loaderd.protocol.errors import DataError
+from loaderd.arrays.layout import Layout
+from loaderd.errors import DataError
+from loaderd.formats.registry import opened
+from loaderd.formats.source import Stored
 
 RAGGED = objects(np.arange(3), np.ones((2, 2), "f4"), "text")
 

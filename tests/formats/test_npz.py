@@ -18,8 +18,8 @@ from pickled import (
     written,
 )
 
-from loaderd.formats import opened
-from loaderd.protocol.errors import DataError
+from loaderd.errors import DataError
+from loaderd.formats.registry import opened
 
 SAVERS = [np.savez, np.savez_compressed]
 ROWS = np.arange(600.0).reshape(20, 30)

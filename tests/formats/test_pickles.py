@@ -29,9 +29,11 @@ from pickled import (
     written,
 )
 
-from loaderd.formats import compression, opened
-from loaderd.formats.source import Layout, Stored
-from loaderd.protocol.errors import DataError
+from loaderd.arrays.layout import Layout
+from loaderd.errors import DataError
+from loaderd.formats.containers import compression
+from loaderd.formats.registry import opened
+from loaderd.formats.source import Stored
 
 PROTOCOLS = range(6)
 ROWS = np.arange(600, dtype="<f4").reshape(20, 30)

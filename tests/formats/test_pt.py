@@ -24,8 +24,8 @@ from pickled import (
     written,
 )
 
-from loaderd.formats import opened
-from loaderd.protocol.errors import DataError
+from loaderd.errors import DataError
+from loaderd.formats.registry import opened
 
 DTYPES = [
     "bool",

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from formats.located import load, seeded
+from loaderd.errors import DataError
 from loaderd.protocol.dtypes import dtype_to_text
-from loaderd.protocol.errors import DataError
 
 DTYPES = ["u1", "<u2", ">i4", "<f8", "S3", [("id", "<u4"), ("position", "<f4", (3,))]]
 

@@ -9,8 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from loaderd.errors import DataError, printable
 from loaderd.protocol.declaration import FileField
-from loaderd.protocol.errors import DataError, printable
 from loaderd_client import progress
 from loaderd_client.dataset import Dataset, dataset
 from loaderd_client.exporting.columns import Splitter

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from loaderd.batch.stacking import is_tensor, tensor_values
 from loaderd.protocol.dtypes import dtype_to_text, is_array_type, native
 from loaderd.protocol.job import output_names
-from loaderd.worker.stacking import is_tensor, tensor_values
 from loaderd_client.dataset import Dataset
 from loaderd_client.exporting.manifest import FieldForm
 from loaderd_client.loader import Loader
@@ -26,7 +26,7 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
 
 
 @dataclass(frozen=True)
-class Column:
+class ExportColumn:
     type: str  # as in the manifest
     shapes: np.ndarray  # (samples, axes)
     data: np.ndarray  # the samples end to end, in C order
@@ -46,7 +46,7 @@ class Splitter:
         if names and not any(name.endswith("_length") for name in names):
             raise ValueError("output leaves out the `<field>_length` of pad, so the padding would be exported as data")
 
-    def columns(self, batch: Any, count: int, known: Mapping[str, FieldForm]) -> dict[str, Column]:
+    def columns(self, batch: Any, count: int, known: Mapping[str, FieldForm]) -> dict[str, ExportColumn]:
         """The loader's `batch` has `count` samples. `known` holds the fields of earlier ones. Empty if none is left."""
         result = batch if self._batch_fn is None else self._batch_fn(batch)
         if result is None:
@@ -179,10 +179,12 @@ def _unpadded(name: str, padded: np.ndarray, lengths: np.ndarray) -> np.ndarray 
     return [row[tuple(map(slice, shape))] for row, shape in zip(padded, shapes.tolist(), strict=True)]
 
 
-def _column(name: str, rows: np.ndarray | list[Any], earlier_type: str | None) -> Column:
+def _column(name: str, rows: np.ndarray | list[Any], earlier_type: str | None) -> ExportColumn:
     if isinstance(rows, np.ndarray):
         data = np.ascontiguousarray(rows, native(rows.dtype))
-        return Column(dtype_to_text(data.dtype), np.tile(np.array(rows.shape[1:], np.int64), (len(rows), 1)), data)
+        return ExportColumn(
+            dtype_to_text(data.dtype), np.tile(np.array(rows.shape[1:], np.int64), (len(rows), 1)), data
+        )
     if earlier_type == "json":  # even if this batch happens to hold only strings or numbers
         return _encoded(name, "json", rows)
     for type, kind in (("text", str), ("bytes", bytes | bytearray)):
@@ -205,15 +207,15 @@ def _python_dtype(rows: list[Any], earlier_type: str | None) -> np.dtype | None:
     return np.result_type(*kinds) if kinds and kinds <= _PYTHON_NUMBERS else None
 
 
-def _joined(name: str, arrays: list[np.ndarray]) -> Column:
+def _joined(name: str, arrays: list[np.ndarray]) -> ExportColumn:
     if len(forms := {(native(array.dtype), array.ndim) for array in arrays}) > 1 or not is_array_type(arrays[0].dtype):
         found = " and ".join(sorted(f"{dtype} with {axes} axes" for dtype, axes in forms))
         raise ValueError(f"the arrays of '{name}' must be alike and hold numbers, but are {found}")
     data = np.concatenate([array.ravel() for array in arrays], dtype=native(arrays[0].dtype))
-    return Column(dtype_to_text(data.dtype), np.array([array.shape for array in arrays], np.int64), data)
+    return ExportColumn(dtype_to_text(data.dtype), np.array([array.shape for array in arrays], np.int64), data)
 
 
-def _encoded(name: str, type: str, rows: list[Any]) -> Column:
+def _encoded(name: str, type: str, rows: list[Any]) -> ExportColumn:
     try:
         encoded = list(map(_ENCODERS[type], rows))
     except (TypeError, ValueError) as error:
@@ -221,4 +223,6 @@ def _encoded(name: str, type: str, rows: list[Any]) -> Column:
             f"'{name}' cannot be stored ({error}). A field holds arrays, numbers, strings, bytes or plain JSON values; "
             "turn a list of dicts of arrays into a dict of lists."
         ) from None
-    return Column(type, np.array([[len(data)] for data in encoded], np.int64), np.frombuffer(b"".join(encoded), "u1"))
+    return ExportColumn(
+        type, np.array([[len(data)] for data in encoded], np.int64), np.frombuffer(b"".join(encoded), "u1")
+    )

@@ -9,14 +9,14 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from loaderd.errors import printable
 from loaderd.protocol.declaration import FileField, parts_of
-from loaderd.protocol.errors import printable
 from loaderd_client.dataset import Dataset
-from loaderd_client.exporting.manifest import Manifest, Position
+from loaderd_client.exporting.manifest import ExportPosition, Manifest
+from loaderd_client.iterator import LoaderIterator
 from loaderd_client.loader import Loader
-from loaderd_client.passes import Pass
-from loaderd_client.plans import Dealing, Sampling, Share, Streaming
-from loaderd_client.state import StateError
+from loaderd_client.sampling.plans import IterablePlan, SamplerPlan, Shard, ShardedPlan
+from loaderd_client.state_dict import StateError
 
 _OTHER_FOLDER = "Export to another folder, or delete this one."
 
@@ -24,13 +24,13 @@ _OTHER_FOLDER = "Export to another folder, or delete this one."
 class Batch(NamedTuple):
     content: Any
     samples: int  # 0 if it only stands in for skipped ones
-    position: Position  # after it
+    position: ExportPosition  # after it
 
 
 class Epoch:
     def __init__(self, loader: Loader, *, has_batch_fn: bool) -> None:
-        self._loader, self._plan = loader, cast(Dealing | Sampling | Streaming, loader._course.plan)
-        if isinstance(self._plan, Dealing) and self._plan.share.world_size > 1 and self._plan.share.equal_steps:
+        self._loader, self._plan = loader, cast(ShardedPlan | SamplerPlan | IterablePlan, loader._course.plan)
+        if isinstance(self._plan, ShardedPlan) and self._plan.share.world_size > 1 and self._plan.share.equal_steps:
             raise ValueError(
                 "to give ranks equal steps this loader repeats or drops samples. "
                 "Pass equal_steps=False, and export each rank to a folder of its own."
@@ -39,7 +39,7 @@ class Epoch:
             self.length: int | None = len(loader)
         except TypeError:
             self.length = None
-        self.start = Position(loader.state_dict() | {"cursor": 0})
+        self.start = ExportPosition(loader.state_dict() | {"cursor": 0})
         self.settings = _settings(loader, self._plan.share)
         self.settings |= {"batches": str(self.length), "batch_fn": "given" if has_batch_fn else "None"}
         self._folder = ""
@@ -63,7 +63,7 @@ class Epoch:
         """The rest of the epoch."""
         course, draws = self._loader._course, _Draws(())
         try:
-            if isinstance(self._plan, Sampling):
+            if isinstance(self._plan, SamplerPlan):
                 sampler = map(list, self._plan.sampler) if self._plan.is_batched else self._plan.sampler
                 for_loader, for_digest = tee(sampler)
                 course.plan, draws = dataclasses.replace(self._plan, sampler=for_loader), _Draws(for_digest)
@@ -72,13 +72,13 @@ class Epoch:
                     f"{self._folder} was begun with a sampler that drew other indices, so samples would be lost or "
                     f"doubled. A sampler needs a fixed seed to be continued; shuffle=True does not. {_OTHER_FOLDER}"
                 )
-            steps = cast(Pass, iter(self._loader))
+            steps = cast(LoaderIterator, iter(self._loader))
             for number, content in enumerate(steps, self.start.batches + 1):
                 assert steps.report is not None
                 now = course.state()  # but not its sampler's epoch, which the tee hides
                 state = self.start.state | {"epoch": now.epoch, "cursor": now.cursor}
                 is_last = now.epoch != self.start.state["epoch"]
-                position = Position(state, number, "" if is_last else draws.digest(now.cursor))
+                position = ExportPosition(state, number, "" if is_last else draws.digest(now.cursor))
                 yield Batch(content, 0 if steps.report.is_substitute else steps.report.samples, position)
         finally:
             course.plan = self._plan
@@ -98,7 +98,7 @@ class _Draws:
         return self._hash.hexdigest() if self._count else ""
 
 
-def _settings(loader: Loader, share: Share) -> dict[str, str]:
+def _settings(loader: Loader, share: Shard) -> dict[str, str]:
     """What decides the content of batches, beside what a loader's state checks. Code cannot be compared."""
     job = loader._course.job
     settings = {

@@ -16,13 +16,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from loaderd.formats.shard import DECODERS, index_path
-from loaderd.protocol.channel import closing_fd
+from loaderd.errors import LoaderError, examples, printable
+from loaderd.formats.export_shard import DECODERS, index_path
 from loaderd.protocol.dtypes import dtype_from_text
-from loaderd.protocol.errors import LoaderError, examples, printable
-from loaderd.protocol.shortage import shortage_behind
-from loaderd_client.exporting.columns import Column
-from loaderd_client.exporting.manifest import NAME, FieldForm, Manifest, Position, new_stem, shard_label, shard_name
+from loaderd.system.descriptors import closing_fd
+from loaderd.system.shortage import shortage_behind
+from loaderd_client.exporting.columns import ExportColumn
+from loaderd_client.exporting.manifest import (
+    NAME,
+    ExportPosition,
+    FieldForm,
+    Manifest,
+    new_stem,
+    shard_label,
+    shard_name,
+)
 from loaderd_client.exporting.shards import ShardWriter, write_at
 
 LOCK_NAME, DRAFT_NAME = "export.lock", "export.draft"
@@ -54,7 +62,7 @@ class Folder:
         self._is_torn = False  # the open shard may not end at `_position`
         self._began = self._committed_at = time.monotonic()
 
-    def append(self, columns: Mapping[str, Column], position: Position) -> None:
+    def append(self, columns: Mapping[str, ExportColumn], position: ExportPosition) -> None:
         fields = _widened(self.fields, columns) if columns else self.fields
         self._is_torn = True
         self.fields, self._position = fields, position
@@ -189,7 +197,7 @@ def _remove_leftovers(path: Path, manifest: Manifest) -> None:
             file.unlink()
 
 
-def _widened(fields: Mapping[str, FieldForm], columns: Mapping[str, Column]) -> dict[str, FieldForm]:
+def _widened(fields: Mapping[str, FieldForm], columns: Mapping[str, ExportColumn]) -> dict[str, FieldForm]:
     """The fields, once they hold these samples too. Only the lengths of axes may change."""
     if fields and fields.keys() != columns.keys():
         raise ValueError(f"this batch has the fields {list(columns)}, but earlier ones had {list(fields)}")

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from loaderd.formats.shard import stored_dtype
-from loaderd.protocol.errors import DataError
-from loaderd.protocol.shortage import shortage_behind
+from loaderd.errors import DataError
+from loaderd.formats.export_shard import stored_dtype
+from loaderd.system.shortage import shortage_behind
 
 NAME = "export.json"
 FORMAT = "loaderd-export"
@@ -28,7 +28,7 @@ class FieldForm:
 
 
 @dataclass(frozen=True)
-class Position:
+class ExportPosition:
     state: dict[str, Any]  # the loader's
     batches: int = 0
     draws: str = ""  # a digest of what a sampler has drawn so far
@@ -37,7 +37,7 @@ class Position:
 @dataclass(frozen=True)
 class Manifest:
     settings: dict[str, str]
-    position: Position
+    position: ExportPosition
     finished: bool = False
     samples: int = 0
     shards: int = 0
@@ -89,4 +89,4 @@ def _from_version_1(content: dict[str, Any]) -> Manifest:
     finished, samples, shards = content["finished"], content["samples"], content["shards"]
     if (type(finished), type(samples), type(shards)) != (bool, int, int) or not bool(samples) <= shards <= samples:
         raise ValueError(f"finished={finished!r}, samples={samples!r} and shards={shards!r} do not fit together")
-    return Manifest(dict(content["settings"]), Position(**content["position"]), finished, samples, shards, fields)
+    return Manifest(dict(content["settings"]), ExportPosition(**content["position"]), finished, samples, shards, fields)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from loaderd.arrays.extents import bytes_of
+from loaderd.formats.export_shard import DECODERS, INDEX_DTYPE, index_path, stored_dtype
 from loaderd.formats.npy import MAGIC
-from loaderd.formats.ranges import bytes_of
-from loaderd.formats.shard import DECODERS, INDEX_DTYPE, index_path, stored_dtype
-from loaderd_client.exporting.columns import Column
+from loaderd_client.exporting.columns import ExportColumn
 from loaderd_client.exporting.manifest import FieldForm
 
 _LONGEST_AXIS = 2**63 - 1
@@ -31,7 +31,7 @@ class ShardWriter:
         self._lengths, self._count = array("q"), 0
         self._data_start = self._end = len(_header(self._dtype, (_LONGEST_AXIS,) * (1 + self._axes)))
 
-    def append(self, column: Column) -> None:
+    def append(self, column: ExportColumn) -> None:
         write_at(self._path, bytes_of(column.data), self._end)
         self._end += column.data.nbytes
         self._lengths.frombytes(column.shapes.tobytes())

@@ -13,12 +13,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from loaderd.formats.source import Layout
+from loaderd.arrays.layout import Layout
 
 # The segments of a key; or the folders, the stem and the extension of a path.
 Name = tuple[str, ...]
 Ids = tuple[str, ...]
-Groups = dict[str, list[Name]]
+NameGroups = dict[str, list[Name]]
 
 FIELD_LIMIT = 32  # more kinds of names than this are ids or classes
 ALIKE_FIELD_LIMIT = 8  # the same, where nothing but their names tells them apart
@@ -39,14 +39,14 @@ _SEPARATORS = "-_. "
 _SEPARATOR = re.compile(f"[{_SEPARATORS}]")
 
 
-class Segment(NamedTuple):
+class NameSegment(NamedTuple):
     prefix: str
     suffix: str | None = None  # None where every name has just the prefix; else an id stands between the two
 
 
 @dataclass(frozen=True)
 class Family:
-    segments: tuple[Segment, ...]
+    segments: tuple[NameSegment, ...]
     names: list[Name]
 
     @staticmethod
@@ -88,7 +88,7 @@ class Sorter:
             for group in groups.values():
                 yield from self.families(group)
 
-    def _by_field(self, names: list[Name]) -> Groups | None:
+    def _by_field(self, names: list[Name]) -> NameGroups | None:
         scored = []
         for at in range(len(names[0])):
             tried: list[list[list[Name]]] = []
@@ -99,7 +99,7 @@ class Sorter:
         evidence, _, best = max(scored, key=lambda score: score[:2], default=((), 0, None))
         return best if any(evidence) else None
 
-    def _by_position(self, names: list[Name]) -> Groups | None:
+    def _by_position(self, names: list[Name]) -> NameGroups | None:
         """A few numbered things of different sorts are fields, as in a pickled tuple of images and labels."""
         for at in range(len(names[0])):
             if (groups := _grouped(names, at, str)) and len(groups) <= ALIKE_FIELD_LIMIT:
@@ -108,7 +108,7 @@ class Sorter:
                     return groups
         return None
 
-    def _evidence(self, groups: Groups, at: int) -> tuple[bool, ...]:
+    def _evidence(self, groups: NameGroups, at: int) -> tuple[bool, ...]:
         """The reasons to take these groups for different things, the strongest first."""
         sizes = sorted(map(len, groups.values()))
         depth = len(next(iter(groups.values()))[0]) - (self.kind != "keys")  # an extension is no part of an id
@@ -149,7 +149,7 @@ def _forms_differ(forms: Sequence[Mapping[object, object]]) -> bool:
     return any(seen.setdefault(trait, value) != value for form in forms for trait, value in form.items())
 
 
-def _by_split(names: list[Name]) -> Groups | None:
+def _by_split(names: list[Name]) -> NameGroups | None:
     """No pattern may match both training and held-out data."""
     for at in range(len(names[0])):
         texts = {name[at] for name in names}
@@ -161,9 +161,9 @@ def _by_split(names: list[Name]) -> Groups | None:
     return None
 
 
-def _grouped(names: list[Name], at: int, label_of: Callable[[str], str]) -> Groups | None:
+def _grouped(names: list[Name], at: int, label_of: Callable[[str], str]) -> NameGroups | None:
     """The names by the label of one segment, if there are several labels but few enough to be fields."""
-    groups: Groups = {}
+    groups: NameGroups = {}
     text = label = None
     for name in names:
         if label is None or name[at] != text:
@@ -186,11 +186,11 @@ def _last_word(text: str) -> str:
     return _without_numbers(_SEPARATOR.split(text)[-1])
 
 
-def _generalised(texts: set[str]) -> Segment:
+def _generalised(texts: set[str]) -> NameSegment:
     if len(texts) == 1:
-        return Segment(*texts)
+        return NameSegment(*texts)
     prefix = _common_start(texts)
-    return Segment(prefix, _common_start(text[len(prefix) :][::-1] for text in texts)[::-1])
+    return NameSegment(prefix, _common_start(text[len(prefix) :][::-1] for text in texts)[::-1])
 
 
 def _common_start(texts: Iterable[str]) -> str:

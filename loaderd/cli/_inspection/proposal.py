@@ -13,9 +13,9 @@ import numpy as np
 
 from loaderd.cli._inspection.naming import HELD_OUT, TRAINING, overlap, words
 from loaderd.cli._inspection.series import MEDIA, Series
-from loaderd.cli._inspection.snippet import Call, Snippet
-from loaderd.cli._inspection.tables import Table
-from loaderd.protocol.errors import examples
+from loaderd.cli._inspection.snippet import FieldCall, Snippet
+from loaderd.cli._inspection.tables import FoundTable
+from loaderd.errors import examples
 
 SAMPLE_BYTES_LIMIT = 64 * 2**20  # a larger value is taken for many samples
 
@@ -27,7 +27,7 @@ _NOT_LITERAL = re.compile(r"\{\{|\}\}|\{[^{}]*\}")
 _NAME_PART = re.compile(r"[A-Za-z0-9]+")
 
 
-def propose(root: str, found: Sequence[Series], table: Table | None = None) -> Iterator[Snippet]:
+def propose(root: str, found: Sequence[Series], table: FoundTable | None = None) -> Iterator[Snippet]:
     """Declarations to try, the best first."""
     if found:
         yield from Proposal(root, found, table).snippets()
@@ -37,7 +37,7 @@ def propose(root: str, found: Sequence[Series], table: Table | None = None) -> I
 class Proposal:
     root: str
     found: Sequence[Series]
-    table: Table | None
+    table: FoundTable | None
 
     def snippets(self) -> Iterator[Snippet]:
         count = sum(self._lead.lengths.values()) if self._cuts_rows else len(self._lead.values)
@@ -106,18 +106,18 @@ class Proposal:
         folders = sorted({ids[0] for ids in self._lead.values})
         return folders if len(folders) < len(self._lead.values) else []
 
-    def _fields(self, extension: str | None) -> dict[str, Call]:
+    def _fields(self, extension: str | None) -> dict[str, FieldCall]:
         calls = []
         for series in self._chosen:
             files = series.files
             path = files.stem + extension if series is self._lead and extension is not None else files.pattern
             rows = self._cuts_rows and bool(series.lengths)
-            calls.append(Call(files.format, (_unexpanded(path), *_key_of(series)), _keywords(series), rows))
+            calls.append(FieldCall(files.format, (_unexpanded(path), *_key_of(series)), _keywords(series), rows))
         named = list(zip(_names_of(self._chosen), calls, strict=True))
         if self.table:
             named += self.table.fields()
         elif self._classes:
-            named.append(("label", Call("column", ("folder",), {"encode": True})))
+            named.append(("label", FieldCall("column", ("folder",), {"encode": True})))
         return dict(zip(_identifiers(name for name, _ in named), (call for _, call in named), strict=True))
 
     def _notes(self) -> Iterator[str]:

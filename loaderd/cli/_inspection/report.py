@@ -8,15 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
+from loaderd.arrays.layout import Layout
 from loaderd.cli._inspection.naming import HELD_OUT, TRAINING, words
 from loaderd.cli._inspection.proposal import propose
 from loaderd.cli._inspection.series import MEDIA, FileSet, Series, file_sets, series_in
 from loaderd.cli._inspection.snippet import Snippet
-from loaderd.cli._inspection.survey import File, Survey, Value
-from loaderd.cli._inspection.tables import Table
-from loaderd.formats.source import Layout
-from loaderd.protocol.errors import DataError, LoaderError, examples
-from loaderd.protocol.machine import format_bytes
+from loaderd.cli._inspection.survey import FoundFile, FoundValue, Survey
+from loaderd.cli._inspection.tables import FoundTable
+from loaderd.errors import DataError, LoaderError, examples
+from loaderd.system.sizes import format_bytes
 
 LISTED = 20  # of any one kind of line
 # Chunks get a warning if a row costs both this many times its size and this many bytes.
@@ -48,17 +48,17 @@ def report(found: Survey) -> Iterator[str]:
     yield from ("", *_declaration(chain(*with_tables, by_names), found))
 
 
-def _read_tables(found: Survey) -> Iterator[Table]:
+def _read_tables(found: Survey) -> Iterator[FoundTable]:
     """One that lists training data comes first."""
     paths = sorted(found.tables, key=lambda path: (not words(path) & TRAINING, bool(words(path) & HELD_OUT)))
     for path in paths[:LISTED]:
         try:
-            yield Table.read(path, found)
+            yield FoundTable.read(path, found)
         except DataError as problem:
             found.note(problem)
 
 
-def _is_broken(file: File) -> bool:
+def _is_broken(file: FoundFile) -> bool:
     return file.contents is None or any(value is None for _, value in file.contents)
 
 
@@ -124,7 +124,7 @@ def _describe_values(series: Series) -> str:
     return f"{dtypes} {spans}" + f", {_either(map(_storage, series.kinds))}" * (series.files.format not in MEDIA)
 
 
-def _storage(value: Value) -> str:
+def _storage(value: FoundValue) -> str:
     if value.layout.chunks:
         return f"chunks of {value.layout.chunks}"
     if not value.is_plain:

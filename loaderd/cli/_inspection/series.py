@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from loaderd.cli._inspection.naming import Family, Ids, Name, Segment, Sorter
-from loaderd.cli._inspection.survey import File, Value
-from loaderd.formats.source import Layout
+from loaderd.arrays.layout import Layout
+from loaderd.cli._inspection.naming import Family, Ids, Name, NameSegment, Sorter
+from loaderd.cli._inspection.survey import FoundFile, FoundValue
 from loaderd.protocol.declaration import Key
 
 MEDIA = ("audio", "image")
@@ -24,7 +24,7 @@ class FileSet:
     stem: str  # the pattern without its extension
     extensions: list[str]
     placeholders: tuple[str, ...]
-    members: list[tuple[Ids, File]]
+    members: list[tuple[Ids, FoundFile]]
 
     @property
     def pattern(self) -> str:
@@ -36,14 +36,14 @@ class Series:
     files: FileSet
     key: Key  # a pattern for each segment
     key_placeholders: tuple[str, ...]
-    values: dict[Ids, Value | None]  # None where one is broken
+    values: dict[Ids, FoundValue | None]  # None where one is broken
 
     @property
     def placeholders(self) -> tuple[str, ...]:
         return self.files.placeholders + self.key_placeholders
 
     @cached_property
-    def kinds(self) -> Counter[Value]:
+    def kinds(self) -> Counter[FoundValue]:
         return Counter(filter(None, self.values.values()))
 
     @cached_property
@@ -66,8 +66,8 @@ def escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def file_sets(files: Iterable[File]) -> Iterator[FileSet]:
-    shelves: dict[tuple[str, int], dict[Name, File]] = defaultdict(dict)
+def file_sets(files: Iterable[FoundFile]) -> Iterator[FileSet]:
+    shelves: dict[tuple[str, int], dict[Name, FoundFile]] = defaultdict(dict)
     for file in files:
         stem, extension = os.path.splitext(file.path)
         name = (*stem.split("/"), extension)
@@ -110,17 +110,17 @@ def _empty_series(files: FileSet, keys: Family) -> Series:
     return Series(files, _patterns(keys.segments, placeholders), placeholders, {})
 
 
-def _first_layout(file: File) -> Layout | None:
+def _first_layout(file: FoundFile) -> Layout | None:
     return next((value.layout for _, value in file.contents or () if value), None)
 
 
-def _numbered(name: str, segments: Sequence[Segment]) -> tuple[str, ...]:
+def _numbered(name: str, segments: Sequence[NameSegment]) -> tuple[str, ...]:
     """A placeholder for each segment that varies: key, key2, key3."""
     count = sum(segment.suffix is not None for segment in segments)
     return tuple(f"{name}{number}" if number > 1 else name for number in range(1, count + 1))
 
 
-def _patterns(segments: Sequence[Segment], placeholders: Iterable[str]) -> tuple[str, ...]:
+def _patterns(segments: Sequence[NameSegment], placeholders: Iterable[str]) -> tuple[str, ...]:
     names = iter(placeholders)
     return tuple(
         escaped(prefix) + ("" if suffix is None else f"{{{next(names)}}}{escaped(suffix)}")

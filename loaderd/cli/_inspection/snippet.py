@@ -12,7 +12,7 @@ import loaderd as ld
 
 
 @dataclass(frozen=True)
-class Call:
+class FieldCall:
     """A field, such as `ld.npy(path, dtype=...).rows()`."""
 
     function: str
@@ -33,7 +33,7 @@ class Call:
 class Snippet:
     root: str
     table: str | None
-    parts: list[dict[str, Call]]  # the fields of datasets that are added together
+    parts: list[dict[str, FieldCall]]  # the fields of datasets that are added together
     samples: int  # how many the survey leads one to expect
     notes: list[str]
 

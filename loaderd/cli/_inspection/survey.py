@@ -9,13 +9,14 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from loaderd.formats import opened, reading
-from loaderd.formats.access import open_file, unreachable
-from loaderd.formats.source import Layout, Source
-from loaderd.index.trees import is_hidden
+from loaderd.arrays.layout import Layout
+from loaderd.errors import DataError, LoaderError
+from loaderd.formats.registry import opened, reading
+from loaderd.formats.source import Source
+from loaderd.index.match.trees import is_hidden
 from loaderd.protocol.declaration import Key
-from loaderd.protocol.errors import DataError, LoaderError
 from loaderd.protocol.messages import Progress
+from loaderd.storage.local.store import open_file, unreachable
 from loaderd_client.progress import ProgressBar
 
 KEY_DEPTH = 8  # containers may hold themselves
@@ -42,15 +43,15 @@ _OPTIONS: dict[str, dict[str, object]] = {
 _KEY_DEPTHS = {"npy": 0, "npz": 1}  # their fields take no deeper key
 
 
-class Value(NamedTuple):
+class FoundValue(NamedTuple):
     layout: Layout
     is_plain: bool  # whether part of it can be read without decoding
 
 
-Contents = tuple[tuple[Key, Value | None], ...]  # None for a value that is broken
+Contents = tuple[tuple[Key, FoundValue | None], ...]  # None for a value that is broken
 
 
-class File(NamedTuple):
+class FoundFile(NamedTuple):
     path: str  # relative to the root
     format: str
     contents: Contents | None  # None if the whole file is broken
@@ -59,7 +60,7 @@ class File(NamedTuple):
 @dataclass
 class Survey:
     root: str
-    files: list[File] = field(default_factory=list)
+    files: list[FoundFile] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
     ignored: Counter[str] = field(default_factory=Counter)  # by extension
     problems: list[LoaderError] = field(default_factory=list)
@@ -91,7 +92,7 @@ def survey(path: str) -> Survey:
                 found.tables.append(relative)
             else:
                 contents = _contents(found, relative, format)
-                found.files.append(File(relative, format, known.setdefault(contents, contents)))
+                found.files.append(FoundFile(relative, format, known.setdefault(contents, contents)))
     return found
 
 
@@ -144,7 +145,7 @@ def _contents(found: Survey, path: str, format: str) -> Contents | None:
     return None if contents == (((), None),) else contents
 
 
-def _values(found: Survey, source: Source, format: str) -> Iterator[tuple[Key, Value | None]]:
+def _values(found: Survey, source: Source, format: str) -> Iterator[tuple[Key, FoundValue | None]]:
     pending: deque[Key] = deque([()])
     for _ in range(KEY_LIMIT):
         key = pending.popleft()
@@ -160,7 +161,7 @@ def _values(found: Survey, source: Source, format: str) -> Iterator[tuple[Key, V
         else:
             pending += children
             if stored is not None and not children:
-                yield key, Value(stored.layout, stored.offset is not None or stored.held is not None)
+                yield key, FoundValue(stored.layout, stored.offset is not None or stored.held is not None)
         if not pending:
             return
     raise source.error(f"it has over {KEY_LIMIT:,} keys, too many to inspect", "Declare its fields yourself")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from loaderd.cli._inspection.series import FileSet, escaped
-from loaderd.cli._inspection.snippet import Call
-from loaderd.cli._inspection.survey import File, Survey
+from loaderd.cli._inspection.snippet import FieldCall
+from loaderd.cli._inspection.survey import FoundFile, Survey
 from loaderd.formats.csv_table import read_csv
 
 CELLS_TRIED = 3  # the first rows' files may be missing
@@ -25,14 +25,14 @@ Affixes = tuple[str, str]  # what stands before and after a cell in a path
 
 
 @dataclass(frozen=True)
-class Table:
+class FoundTable:
     path: str
     columns: dict[str, list[str]]
     files: list[FileSet]  # those that its cells name
     naming: set[str]  # the columns that name them
 
     @staticmethod
-    def read(path: str, found: Survey) -> Table:
+    def read(path: str, found: Survey) -> FoundTable:
         columns = read_csv(os.path.join(found.root, path), ()).columns
         files = {file.path: file for file in found.files}
         links = [
@@ -53,19 +53,19 @@ class Table:
                 sets.append(FileSet(members[0][1].format, pattern, [""], ("row",), list(members)))
                 naming.add(name)
                 taken.update(paths)
-        return Table(path, columns, sets, naming)
+        return FoundTable(path, columns, sets, naming)
 
     @property
     def length(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def fields(self) -> Iterator[tuple[str, Call]]:
+    def fields(self) -> Iterator[tuple[str, FieldCall]]:
         for name, cells in self.columns.items():
             if name not in self.naming:
-                yield name, Call("column", (name,), _reading_of(cells))
+                yield name, FieldCall("column", (name,), _reading_of(cells))
 
 
-def _ways_to_name(cells: Sequence[str], files: Mapping[str, File]) -> Iterator[tuple[Affixes, float]]:
+def _ways_to_name(cells: Sequence[str], files: Mapping[str, FoundFile]) -> Iterator[tuple[Affixes, float]]:
     """The affixes that turn most of the cells into paths of files, and for what share of them."""
     checked = cells[:: len(cells) // CELLS_CHECKED + 1]
     ways: dict[Affixes, None] = {}

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.formats.source import Layout, c_strides, fortran_strides
+from loaderd.arrays.layout import Layout, c_strides, fortran_strides
 from loaderd.formats.unpickling.nodes import (
     SHORT_BYTES,
     Array,

@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from loaderd.formats.blobs import Blob
+from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.unpickling import arrays, tensors
 from loaderd.formats.unpickling.nodes import (
     SHORT_BYTES,
     Bag,
     Call,
+    DictNode,
     Encoded,
     Global,
     NeedsTrust,
-    Table,
     Unsupported,
     as_sizes,
 )
@@ -69,9 +69,9 @@ def _meaning(call: Call) -> Any:
 def _table(call: Call) -> Any:
     """A Counter is made from a dict, and Python 2's OrderedDict from a list of pairs."""
     if not call.args:
-        return Table(call.pairs)
+        return DictNode(call.pairs)
     (content,) = call.args
-    return Table(content) if isinstance(content, list) else content
+    return DictNode(content) if isinstance(content, list) else content
 
 
 def _items(call: Call) -> list[Any] | tuple[Any, ...]:
@@ -93,7 +93,7 @@ _MEANINGS: dict[str, Callable[[Call], Any]] = {
     "builtins.complex": _complex,
     "collections.OrderedDict": _table,
     "collections.Counter": _table,
-    "collections.defaultdict": lambda call: Table(call.pairs),  # a plain dict, so its factory never runs
+    "collections.defaultdict": lambda call: DictNode(call.pairs),  # a plain dict, so its factory never runs
     "collections.deque": _items,
     "numpy.dtype": arrays.dtype_of,
     "numpy._core.multiarray._reconstruct": arrays.reconstructed,

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.formats.blobs import Blob
-from loaderd.formats.source import Layout, Region
+from loaderd.arrays.layout import Layout, Region
+from loaderd.formats.containers.blobs import Blob
 
 SHORT_BYTES = 255  # bytes up to this length are read in passing; longer ones stay in the file
 MAX_AXES = 64  # as in NumPy
@@ -75,7 +75,7 @@ class Encoded:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Table:
+class DictNode:
     """A dict."""
 
     pairs: Sequence[tuple[Any, Any]]
@@ -128,7 +128,7 @@ def objects(items: Sequence[Any], shape: tuple[int, ...], fields: tuple[str, ...
     """The node for an array of objects, given in C order. Without axes it stands for its one element."""
     if shape:
         return Grid(items, shape, fields, start)
-    return Table(list(zip(fields, items[start], strict=True))) if fields else items[start]
+    return DictNode(list(zip(fields, items[start], strict=True))) if fields else items[start]
 
 
 def as_blob(node: Any, size: int | None = None) -> Blob:

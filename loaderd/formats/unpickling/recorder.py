@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from loaderd.formats.blobs import Blob
+from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.unpickling import arrays
 from loaderd.formats.unpickling.nodes import SHORT_BYTES, Call, Encoded, Global, as_fields, as_text
 

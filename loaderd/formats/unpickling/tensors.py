@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.formats.blobs import Blob
-from loaderd.formats.source import Layout, c_strides, span
+from loaderd.arrays.layout import Layout, c_strides, span
+from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.unpickling.nodes import (
     Array,
     Call,

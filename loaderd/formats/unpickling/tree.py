@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, TypeVar
 
-from loaderd.formats.source import Region, Source, Stored
+from loaderd.arrays.layout import Region
+from loaderd.formats.source import Source, Stored
 from loaderd.formats.unpickling.meanings import exposed
 from loaderd.formats.unpickling.nodes import Call, NeedsTrust, Unsupported
 from loaderd.formats.unpickling.walkers import LiveWalker, Walker
@@ -16,7 +17,7 @@ from loaderd.protocol.declaration import Key
 T = TypeVar("T")
 
 
-class Tree:
+class PickleTree:
     """A recorded value that lies at the key `within`. `load` runs only if trusted, once the record falls short."""
 
     def __init__(
@@ -66,10 +67,10 @@ class TreeSource(Source):
     """A file that is one tree."""
 
     @abstractmethod
-    def record(self) -> Tree: ...
+    def record(self) -> PickleTree: ...
 
     @cached_property
-    def tree(self) -> Tree:
+    def tree(self) -> PickleTree:
         return self.record()
 
     def open(self) -> None:

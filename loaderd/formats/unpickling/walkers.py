@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.formats.blobs import Blob
-from loaderd.formats.source import Layout, Region, Source, Stored
+from loaderd.arrays.layout import Layout, Region
+from loaderd.formats.containers.blobs import Blob
+from loaderd.formats.source import Source, Stored
 from loaderd.formats.unpickling import meanings, tensors
-from loaderd.formats.unpickling.nodes import Array, Bag, Encoded, Grid, NeedsTrust, Table, Unsupported, objects
+from loaderd.formats.unpickling.nodes import Array, Bag, DictNode, Encoded, Grid, NeedsTrust, Unsupported, objects
 from loaderd.formats.unpickling.packing import is_scalar_type, packed
 from loaderd.protocol.declaration import Key
 
@@ -38,12 +39,12 @@ class Walker:
 
     def __init__(self, source: Source, root: Any, exposed: set[int]) -> None:
         self._source, self._root, self._exposed = source, root, exposed
-        self._names: dict[Table, _Names] = {}
+        self._names: dict[DictNode, _Names] = {}
         self._arrays: dict[Key, np.ndarray | None] = {}
 
     def children(self, group: Key) -> Iterable[str]:
         node = self._find(group)
-        if isinstance(node, Table):
+        if isinstance(node, DictNode):
             if (names := self._names_of(node)).unnamed:
                 raise names.unnamed
             return list(names.values)
@@ -82,7 +83,7 @@ class Walker:
     def _find(self, key: Key) -> Any:
         node = self._resolve(self._root)
         for segment in key:
-            if isinstance(node, Table):
+            if isinstance(node, DictNode):
                 node = self._entry(node, segment)
             elif isinstance(node, _SEQUENCES) and _INDEX.fullmatch(segment) and -len(node) <= int(segment) < len(node):
                 node = node[int(segment) % len(node)]
@@ -93,7 +94,7 @@ class Walker:
             node = self._resolve(node)
         return node
 
-    def _entry(self, table: Table, name: str) -> Any:
+    def _entry(self, table: DictNode, name: str) -> Any:
         names = self._names_of(table)
         node = names.values.get(name, _ABSENT)
         if node is _AMBIGUOUS:
@@ -102,7 +103,7 @@ class Walker:
             raise names.unnamed
         return node
 
-    def _names_of(self, table: Table) -> _Names:
+    def _names_of(self, table: DictNode) -> _Names:
         if table not in self._names:
             names = _Names({})
             for key, value in table.pairs:
@@ -154,7 +155,7 @@ class Walker:
     def _measure(self, node: Any, sizes: dict[int, tuple[Any, int | None]]) -> int:
         """The size once every shared part is copied out: a short pickle can double that at each level."""
         node = self._resolve(node)
-        if not isinstance(node, (Table, Bag, *_SEQUENCES)):
+        if not isinstance(node, (DictNode, Bag, *_SEQUENCES)):
             size = ITEM_BYTES + _data_bytes(node)
         elif id(node) in sizes:
             if (known := sizes[id(node)][1]) is None:
@@ -177,7 +178,7 @@ class Walker:
 
     def _build_new(self, node: Any, built: dict[int, tuple[Any, Any]]) -> Any:
         match node:
-            case Table():
+            case DictNode():
                 return {self._build(key, built): self._build(value, built) for key, value in node.pairs}
             case Bag():
                 return node.kind(self._build(item, built) for item in node.items)
@@ -208,7 +209,7 @@ class LiveWalker(Walker):
 
     def _convert(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return Table(list(value.items()))
+            return DictNode(list(value.items()))
         if isinstance(value, np.ma.MaskedArray):
             raise Unsupported("it holds a masked array", "Save array.filled() and array.mask instead")
         array = np.asarray(value).view() if isinstance(value, np.ndarray) else tensors.live_array(value)
@@ -223,7 +224,7 @@ def _spelling(key: Any) -> str:
 
 
 def _parts(node: Any) -> Iterator[Any]:
-    if isinstance(node, Table):
+    if isinstance(node, DictNode):
         return chain.from_iterable(node.pairs)
     return iter(node.items if isinstance(node, Bag) else node)
 

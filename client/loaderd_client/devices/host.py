@@ -1,0 +1,91 @@
+"""From a filled slot to the batch that the user gets, in host memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from loaderd.protocol.dtypes import TENSOR_ONLY
+from loaderd.protocol.job import Report
+from loaderd.protocol.parcel import array_at, parcel_size, read_parcel
+from loaderd_client.transport.ring import Ring, Slot
+
+COPY_BYTES = 64 * 2**10  # a smaller array is copied, so that a kept label does not hold a whole slot
+
+
+class Delivery(Protocol):
+    def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
+        """Takes over a slot that was taken from the ring."""
+
+    def wrap(self, array: np.ndarray) -> Any:
+        """For batches made in this process: the user's kind of array, on the same memory."""
+
+    def move(self, batch: Any) -> Any:
+        """Finishes such a batch."""
+
+
+class NumpyDelivery:
+    def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
+        assert slot.memory is not None
+        memory, lent = slot.memory, list[np.ndarray]()
+
+        def make(offset: int, dtype: str, shape: list[int], stays_numpy: bool) -> Any:
+            stored = dtype if stays_numpy else self.stored_as(dtype)
+            array = array_at(memory, offset, stored, shape)
+            if array.nbytes > COPY_BYTES and not lent and (lease := ring.lend(slot, parcel_size(memory))):
+                lent.append(np.asarray(lease))
+            array = array_at(lent[0], offset, stored, shape) if array.nbytes > COPY_BYTES and lent else array.copy()
+            return array if stays_numpy else self.convert(array, dtype)
+
+        try:
+            batch, report = read_parcel(memory, make)
+        finally:
+            if not lent:
+                ring.release(slot, parcel_size(memory))
+            lent.clear()
+        return batch, Report(*report)
+
+    def stored_as(self, dtype: str) -> str:
+        return dtype
+
+    def convert(self, array: np.ndarray, dtype: str) -> Any:
+        return array
+
+    def wrap(self, array: np.ndarray) -> Any:
+        return array
+
+    def move(self, batch: Any) -> Any:
+        return batch
+
+
+class TorchDelivery(NumpyDelivery):
+    """`finish` is applied to each tensor: it pins it, or moves it to a device that has no streams."""
+
+    def __init__(self, torch: Any, finish: Callable[[Any], Any] | None = None) -> None:
+        self._torch, self._finish = torch, finish
+
+    def stored_as(self, dtype: str) -> str:
+        return TENSOR_ONLY.get(dtype, dtype)
+
+    def convert(self, array: np.ndarray, dtype: str) -> Any:
+        tensor = self.as_tensor(array, dtype)
+        return tensor if self._finish is None or tensor is array else self._finish(tensor)
+
+    def as_tensor(self, array: np.ndarray, dtype: str) -> Any:
+        if array.dtype.char in "mMgG":  # torch has no times and no long doubles
+            return array
+        tensor = self._torch.from_numpy(array)
+        return tensor.view(getattr(self._torch, dtype)) if dtype in TENSOR_ONLY else tensor
+
+    def wrap(self, array: np.ndarray) -> Any:
+        name = array.dtype.name if array.dtype.isbuiltin == 2 else ""  # 2: a type that another package added
+        return self.as_tensor(array.view(TENSOR_ONLY[name]) if name else array, name)
+
+    def move(self, batch: Any) -> Any:
+        if self._finish is None:
+            return batch
+        from loaderd_client.devices.nested import map_tensors
+
+        return map_tensors(self._finish, batch)

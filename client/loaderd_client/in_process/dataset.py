@@ -1,0 +1,83 @@
+"""A dataset indexed and read in the caller's own process, for `len`, `ds[i]` and `num_workers=0`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from loaderd.errors import printable
+from loaderd.index.build import build_index
+from loaderd.index.model import Column, Index
+from loaderd.index.scan.scanner import ScanRequest, scan_file
+from loaderd.index.selection import Selector, subset_places
+from loaderd.protocol.declaration import Declaration, Subset
+from loaderd.protocol.messages import Progress
+from loaderd.read.dataset_reader import DatasetReader
+from loaderd.read.resources import Resources
+from loaderd.system.sizes import format_bytes
+from loaderd_client.progress import ProgressBar
+
+SAMPLES_SHOWN = 3
+
+logger = logging.getLogger("loaderd")
+
+
+class LocalView:
+    def __init__(self, declaration: Declaration) -> None:
+        self.index = index_here(declaration)
+
+    def sample(self, number: int) -> dict[str, Any]:
+        # Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it.
+        resources = Resources()
+        try:
+            return DatasetReader(self.index, resources).sample(number, 0, 0)
+        finally:
+            resources.close_files()
+
+    def column(self, name: str) -> np.ndarray:
+        values, runs = Selector(self.index.parts).values(self.index.selection, name)
+        is_mixed = len(set(map(type, values))) > 1  # NumPy would turn numbers among text into text
+        is_ragged = (
+            any(isinstance(value, list) for value in values) or len({getattr(v, "shape", ()) for v in values}) > 1
+        )
+        array = np.fromiter(values, object) if is_mixed or is_ragged else np.array(values)
+        return np.repeat(array, runs.lengths, axis=0)
+
+    def check(self, subset: Subset) -> None:
+        subset_places(subset, self.index.summary.count)
+
+    def describe(self) -> str:
+        summary, fields = self.index.summary, self.index.parts[0].fields
+        lines = [
+            f"loaderd.Dataset of {summary.count} samples, about {format_bytes(summary.count * summary.sample_bytes)}"
+        ]
+        for name, field in fields.items():
+            if isinstance(field, Column):
+                values = field.values
+                lines.append(
+                    f"  {name}: {f'{values.dtype} {values.shape[1:]}' if isinstance(values, np.ndarray) else 'text'}"
+                )
+                continue
+            example = field.delivered
+            form = "objects" if example.dtype is None else f"{example.dtype.name} {example.shape}"
+            lines.append(f"  {name}: {form} from {len(field.files)} file(s), {field.spec.path}")
+        reader = DatasetReader(self.index, Resources())
+        lines += [f"  {reader.describe(number, '')}" for number in range(min(SAMPLES_SHOWN, summary.count))]
+        return "\n".join(map(printable, lines))
+
+
+def index_here(declaration: Declaration) -> Index:
+    def scan(requests: Sequence[ScanRequest], label: str) -> Iterator[tuple[bytes, bool]]:
+        for done, request in enumerate(requests):
+            bar.show(Progress(label, done, len(requests)))
+            yield scan_file(request)
+
+    with closing(ProgressBar()) as bar:
+        index = build_index(declaration, scan)
+    for warning in index.summary.warnings:
+        logger.warning("%s", warning)
+    return index

@@ -1,0 +1,42 @@
+"""Batches made in the caller by the workers' own code, for `num_workers=0`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from loaderd.batch import stacking
+from loaderd.batch.maker import BatchMaker
+from loaderd.protocol.job import Report
+from loaderd.read.resources import Resources
+from loaderd.read.sinks import PrivateSink
+from loaderd_client.devices.host import Delivery, TorchDelivery
+from loaderd_client.in_process.dataset import index_here
+from loaderd_client.transport.feed import JobSpec
+from loaderd_client.transport.ring import Following, Step
+
+
+class LocalFeed:
+    worker_restarts = 0
+
+    def __init__(self, job: JobSpec, delivery: Delivery) -> None:
+        index = None if job.declaration is None else index_here(job.declaration)
+        self.summary = None if index is None else index.summary
+        self._delivery, self._resources = delivery, Resources()
+        self._converts_tensors = job.code is not None and not isinstance(delivery, TorchDelivery)
+        self._maker = BatchMaker(job.settings, index, job.code, self._resources, worker=None)
+
+    def get(self, step: Step, following: Following) -> tuple[Any, Report]:
+        plan = self._maker.supply.plan(step.request, read_ahead=True)
+        batch, report = self._maker.make(plan, PrivateSink(self._delivery.wrap))
+        if self._converts_tensors and "torch" in sys.modules:
+            from loaderd_client.devices.nested import map_tensors
+
+            batch = map_tensors(stacking.tensor_values, batch)
+        return self._delivery.move(batch), report
+
+    def end_pass(self) -> None:
+        self._resources.close_files()
+
+    def close(self) -> None:
+        self._resources.close_files()

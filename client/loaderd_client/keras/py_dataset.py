@@ -1,0 +1,152 @@
+"""The PyDataset behind `ld.keras`.
+
+Keras asks for batches by number: in a random order in `fit`, and in order in `evaluate` and `predict`. A shuffled
+loader can read ahead only in its own order, so inside an epoch it ignores the number. An unshuffled one always serves
+the batch that was asked for, which keeps predictions aligned.
+
+Keras also probes for shapes, and that must not use up an epoch. With B and E for `on_epoch_begin` and `on_epoch_end`:
+
+    torch, JAX    B 4 E   B 2 3 5 0 4 1 E
+    TensorFlow    0 1 E   B 2 3 5 0 4 1 E
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from loaderd.errors import LoaderError
+from loaderd_client.checks import whole
+from loaderd_client.iterator import LoaderIterator
+from loaderd_client.loader_state import LoaderState
+from loaderd_client.stats import Stats
+
+_ENDED = object()
+
+
+class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
+    def __init__(self, course: LoaderState, steps: int) -> None:
+        super().__init__()
+        self._course, self._steps = course, steps
+        self._is_sequential = course.plan.unit(course.shuffle) == "sequential"
+        self._lock = threading.Lock()  # TensorFlow calls from threads of its own
+        self._epoch, self._is_in_epoch = 0, False
+        self._asked: set[int] = set()  # the numbers, in this epoch
+        self._asked_before: set[int] = set()  # and in the last
+        self._pass: LoaderIterator | None = None
+        self._next_number = 0  # of the batch that follows the last one served
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __getitem__(self, number: int) -> Any:
+        if not -self._steps <= number < self._steps:
+            raise IndexError(f"there is no batch {number} among {self._steps}")
+        with self._lock:
+            self._asked.add(number := int(number) % self._steps)
+            batch = self._batch(self._next_number if self._is_in_epoch and not self._is_sequential else number)
+            is_probe = not self._is_in_epoch and number == 1
+            if is_probe and keras.backend.backend() == "tensorflow" and self._course.job.settings.pad is not None:
+                batch = self._unlike(self._batch(0), batch)
+        # The other backends read ahead from NumPy's memory without keeping its owner alive.
+        return batch if keras.backend.backend() == "torch" else keras.tree.map_structure(_copied, batch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def on_epoch_begin(self) -> None:
+        _refuse_sharding_by_keras()
+        with self._lock:
+            self._rewind()
+            self._is_in_epoch = True
+
+    def on_epoch_end(self) -> None:
+        with self._lock:
+            is_whole = len(self._asked) == self._steps
+            # One short epoch is a probe. Several in a row are training, which needs new orders.
+            is_short_again = self._is_in_epoch and not is_whole and 0 < len(self._asked_before) < self._steps
+            is_continued = self._is_in_epoch and self._asked_before and self._asked.isdisjoint(self._asked_before)
+            if self._is_in_epoch:
+                self._asked_before = self._asked
+            self._epoch += is_whole or is_short_again
+            self._is_in_epoch = False
+            self._rewind()
+        if is_continued:
+            warnings.warn(
+                f"Keras takes fewer than the {self._steps} batches of an epoch, so some samples are missed and others "
+                "repeated. Leave out steps_per_epoch; for whole batches only, pass drop_last=True to ld.keras, and for "
+                "shorter epochs, steps=.",
+                stacklevel=2,
+            )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call it with `fit`'s `initial_epoch`, which Keras does not pass on."""
+        with self._lock:
+            self._epoch, self._asked_before = whole("epoch", epoch, least=0), set()
+            self._rewind()
+
+    def stats(self) -> Stats:
+        return self._course.stats()
+
+    def close(self) -> None:
+        self._course.close()
+
+    def _rewind(self) -> None:
+        self._pass, self._next_number, self._asked = None, 0, set()
+        self._course.plan.set_sampler_epoch(self._epoch)
+        self._course.open_feed().end_pass()
+
+    def _batch(self, number: int) -> Any:
+        is_in_turn = number in (0, self._next_number)
+        batches = self._pass if number == self._next_number else None
+        if batches is None:
+            batches = LoaderIterator(
+                self._course, (self._epoch, self._course.plan.cursor_after(number)), read_ahead=is_in_turn
+            )
+        self._pass, self._next_number = batches if is_in_turn else None, number + 1
+        if (batch := next(batches, _ENDED)) is _ENDED:
+            raise LoaderError(f"the data ended after {number} of an epoch's {self._steps} batches. Lower steps=.")
+        return batch
+
+    def _unlike(self, first: Any, second: Any) -> Any:
+        """The second probe, padded further. TensorFlow takes an axis on which its two probes agree to be fixed."""
+        settings = self._course.job.settings
+
+        def lengthened(name: str, other: Any, array: Any) -> Any:
+            fill = settings.pad.get(name) if isinstance(settings.pad, dict) else settings.pad
+            if fill is None or name.endswith(("_length", "_mask")) or getattr(array, "ndim", 0) < 2:
+                return array
+            padded = _padded_axes(other, fill) | _padded_axes(array, fill) or {1}
+            more = [(0, int(axis in padded and size == other.shape[axis])) for axis, size in enumerate(array.shape)]
+            return np.pad(array, more, constant_values=fill)
+
+        names = {name: name for name in second} if settings.output is None else settings.output
+        return keras.tree.map_structure_up_to(names, lengthened, names, first, second)
+
+
+def _padded_axes(batch: np.ndarray, fill: Any) -> set[int]:
+    """Those along which some sample ends in nothing but padding."""
+    is_fill = np.isnan(batch) if np.isnan(fill) else batch == fill
+    samples = [sample for sample in is_fill if not sample.all()]
+    return {axis for axis in range(1, batch.ndim) if any(sample.take(-1, axis - 1).all() for sample in samples)}
+
+
+def _refuse_sharding_by_keras() -> None:
+    """It would ask each process for other numbers, and a shuffled loader would give them all the same batches."""
+    distribution = keras.distribution.distribution()
+    if getattr(distribution, "auto_shard_dataset", False) and getattr(distribution, "num_data_shards", 1) > 1:
+        raise ValueError(
+            "only one layer may shard: give the Keras distribution auto_shard_dataset=False, "
+            "and ld.keras this process's rank= and world_size="
+        )
+
+
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value

@@ -1,0 +1,159 @@
+"""What the passes over one loader share: its feed, its order, and how far it has come."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sized
+from itertools import count
+from typing import Any, Literal, NamedTuple
+
+from loaderd.protocol.job import Order
+from loaderd_client.devices.host import Delivery
+from loaderd_client.sampling.plans import Plan, ShardedPlan
+from loaderd_client.state_dict import SavedState, StateError
+from loaderd_client.stats import Stats, StatsRecorder
+from loaderd_client.transport.bundling import daemon_feed
+from loaderd_client.transport.feed import Feed, JobSpec
+from loaderd_client.transport.ring import Step
+
+# Nothing tells how large a map-style dataset's samples are, so its blocks have a fixed length.
+USER_BLOCK_LENGTH, USER_LANE_BLOCKS, USER_LEAST_BLOCKS = 64, 16, 1024
+
+
+class Position(NamedTuple):
+    epoch: int
+    cursor: int  # in the plan's unit
+
+
+class LoaderState:
+    """It lives for as long as its Loader or any pass does, and then closes its feed."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        job: JobSpec,
+        plan: Plan,
+        shuffle: bool | Literal["blocks"],
+        seed: int,
+        make_delivery: Callable[[], Delivery],
+    ) -> None:
+        self.job, self.plan, self.shuffle, self.recorder = job, plan, shuffle, StatsRecorder()
+        self._dataset, self._seed, self._make_delivery = dataset, seed, make_delivery
+        self._saved_blocks: tuple[int, int] | None = None  # a loaded state's, which outrank this release's choice
+        self._next_start = Position(0, 0)
+        self._position: tuple[int, int] = self._next_start
+        self._leading_pass: weakref.ref[object] | None = None  # the latest to begin; only it moves the position
+        self._is_closed = False
+        self._feed: Feed | None = None
+        self._close_feed: Callable[[], object] | None = None
+        self.open_feed()
+
+    def __len__(self) -> int:
+        return self.plan.length(self.order())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process starts a daemon of its own."""
+        return vars(self) | dict.fromkeys(("_feed", "_close_feed", "_leading_pass"))
+
+    @property
+    def next_epoch(self) -> int:
+        return self._next_start.epoch
+
+    def open_feed(self) -> Feed:
+        if self._is_closed:
+            raise ValueError("this Loader is closed")
+        if self._feed is None:
+            feed = self._new_feed()
+            try:
+                if feed.summary:
+                    self._dataset._confirm(feed.summary)
+            except BaseException:
+                feed.close()
+                raise
+            self._feed, self._close_feed = feed, weakref.finalize(self, feed.close)
+        return self._feed
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._close_feed:
+            self._close_feed()
+
+    def stats(self) -> Stats:
+        return self.recorder.stats(self._feed.worker_restarts if self._feed else 0)
+
+    def order(self) -> Order:
+        if summary := (self._feed or self.open_feed()).summary:
+            size, blocks = summary.count, (summary.block_length, summary.lane_blocks)
+        else:
+            is_counted = self.job.code and not self.job.code.is_stream and isinstance(self._dataset, Sized)
+            size = len(self._dataset) if is_counted else 0
+            blocks = max(1, min(USER_BLOCK_LENGTH, size // USER_LEAST_BLOCKS)), USER_LANE_BLOCKS
+        if self.shuffle != "blocks":
+            return Order(size, self._seed, bool(self.shuffle))
+        return Order(size, self._seed, True, *(self._saved_blocks or blocks))
+
+    def begin_pass(self, begun: object) -> Position:
+        self.open_feed().end_pass()
+        self._position = start = self._next_start
+        self._next_start, self._leading_pass = Position(start.epoch + 1, 0), weakref.ref(begun)
+        return start
+
+    def reached(self, by: object, position: tuple[int, int]) -> None:
+        if self._leading_pass and self._leading_pass() is by:
+            self._position = position
+
+    def steps_after(self, epoch: int) -> Iterator[Step]:
+        """Declared data is read on into later epochs. User code and samplers may be changed before those begin."""
+        if self.job.code or not isinstance(self.plan, ShardedPlan) or not len(self):
+            return iter(())
+        plan, order = self.plan, self.order()  # not `self`, which the read-ahead must not keep alive
+        return (move.step for later in count(epoch + 1) for move in plan.moves(order, later, 0))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._start_at(self._next_start if epoch == self._next_start.epoch else Position(epoch, 0))
+
+    def skip_to(self, epoch: int, batches: int) -> None:
+        cursor = self.plan.cursor_after(batches)
+        self._start_at(
+            Position(epoch, min(cursor, self.order().size) if isinstance(self.plan, ShardedPlan) else cursor)
+        )
+
+    def state(self) -> SavedState:
+        order, summary = self.order(), (self._feed or self.open_feed()).summary
+        (epoch, cursor), sampler = self._position, self.plan.sampler_form()
+        return SavedState(
+            summary.fingerprint if summary else getattr(self._dataset, "__name__", type(self._dataset).__name__),
+            order.size,
+            self.plan.unit(self.shuffle),
+            order.seed,
+            order.block_length,
+            order.lane_blocks,
+            epoch,
+            cursor,
+            self.plan.sampler_epoch(epoch),
+            sampler.settings,
+            sampler.length,
+        )
+
+    def restore(self, saved: Mapping[str, Any]) -> SavedState:
+        state = (before := self.state()).continued_from(saved)
+        self.plan.set_sampler_epoch(state.sampler_epoch)  # a sampler's length may depend on it
+        try:
+            state.check_sampler(self.plan.sampler_form())
+        except StateError:
+            self.plan.set_sampler_epoch(before.sampler_epoch)
+            raise
+        self._seed, self._saved_blocks = state.seed, (state.block_length, state.lane_blocks)
+        self._start_at(Position(state.epoch, state.cursor))
+        return state
+
+    def _start_at(self, start: Position) -> None:
+        self._position = self._next_start = start
+        self._leading_pass = None
+
+    def _new_feed(self) -> Feed:
+        if self.job.workers:
+            return daemon_feed(self.job, self._make_delivery())
+        from loaderd_client.in_process.feed import LocalFeed
+
+        return LocalFeed(self.job, self._make_delivery())

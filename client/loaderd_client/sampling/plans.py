@@ -1,0 +1,224 @@
+"""The steps of a pass: which batches this rank asks for, from a cursor on, and where each leaves the cursor."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, islice
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from loaderd.protocol.job import Order, Request
+from loaderd_client.transport.ring import Step
+
+_REPLICA_COUNTS = "num_replicas", "world_size", "num_processes"  # what samplers that shard call theirs
+_WRAPPED_SAMPLERS = 4  # followed from the outermost
+
+
+class Move(NamedTuple):
+    step: Step
+    cursor: int  # after it
+
+
+@dataclass(frozen=True)
+class Shard:
+    """How an epoch is dealt out."""
+
+    batch_size: int
+    drop_last: bool
+    rank: int
+    world_size: int
+    equal_steps: bool
+
+
+class SamplerForm(NamedTuple):
+    """What can be seen of how a sampler draws, without drawing from it. Every rank's state must do for all."""
+
+    settings: str = ""
+    length: int = 0  # in its current epoch; 0 if it has none
+    is_shared_out: bool = False  # then another rank's may be longer by one
+
+
+class Plan(ABC):
+    @abstractmethod
+    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+        """`exhausted` grows during the pass, by each worker whose iterable has ended."""
+
+    @abstractmethod
+    def cursor_after(self, batches: int) -> int: ...
+
+    @abstractmethod
+    def unit(self, shuffle: object) -> str:
+        """What the cursor is a position in. A saved one means nothing in another."""
+
+    @abstractmethod
+    def length(self, order: Order) -> int:
+        """Of a whole epoch, in batches. Raises TypeError if that is unknown."""
+
+    def sampler_epoch(self, epoch: int) -> int:
+        """The epoch that the user's sampler is in, which loops may set without telling the loader."""
+        return epoch
+
+    def set_sampler_epoch(self, epoch: int) -> None:
+        return
+
+    def sampler_form(self) -> SamplerForm:
+        return SamplerForm()
+
+
+@dataclass(frozen=True)
+class ShardedPlan(Plan):
+    """Position p of the global order goes to rank (p - cursor) mod world_size. The cursor counts positions."""
+
+    share: Shard
+
+    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+        size, world = self.share.batch_size, self.share.world_size
+        own = self.positions(order.size, cursor)
+        for start in own[::size]:
+            cursor += size * world
+            stop = min(start + size * world, own.stop) - world + 1
+            yield Move(Step(Request(order, epoch, start, stop, world)), cursor)
+
+    def cursor_after(self, batches: int) -> int:
+        return batches * self.share.batch_size * self.share.world_size
+
+    def unit(self, shuffle: object) -> str:
+        return "blocks" if shuffle == "blocks" else "shuffle" if shuffle else "sequential"
+
+    def length(self, order: Order) -> int:
+        return -(-len(self.positions(order.size, 0)) // self.share.batch_size)
+
+    def positions(self, total: int, cursor: int) -> range:
+        share, left = self.share, max(0, total - cursor)
+        if not share.equal_steps:
+            own = len(range(share.rank, left, share.world_size))
+        else:
+            own = left // share.world_size if share.drop_last else -(-left // share.world_size)
+        own -= own % share.batch_size if share.drop_last else 0
+        return range(cursor + share.rank, cursor + share.rank + own * share.world_size, share.world_size)
+
+
+@dataclass(frozen=True)
+class SamplerPlan(Plan):
+    """The user's sampler chooses. The cursor counts its indices, or a batch sampler's batches."""
+
+    share: Shard
+    sampler: Iterable[Any]
+    is_batched: bool
+    needs_integers: bool
+
+    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+        drawn = 0
+        for number, indices in enumerate(self._batches(cursor), 1):
+            drawn += len(indices)
+            # Positions only seed user code here. They must differ between ranks, whose seeds may not.
+            first = drawn - len(indices) + (0 if self.is_batched else cursor)
+            start, world = first * self.share.world_size + self.share.rank, self.share.world_size
+            request = Request(order, epoch, start, start + len(indices) * world, world, self._encode(indices))
+            if not self.is_batched:
+                yield Move(Step(request), cursor + drawn)
+            elif number > cursor:
+                yield Move(Step(request), number)
+
+    def cursor_after(self, batches: int) -> int:
+        return batches if self.is_batched else batches * self.share.batch_size
+
+    def unit(self, shuffle: object) -> str:
+        return f"{'batch ' * self.is_batched}sampler for {self.share.world_size} rank(s)"
+
+    def length(self, order: Order) -> int:
+        if not isinstance(self.sampler, Sized):
+            raise TypeError(f"this loader has no length, since its {type(self.sampler).__name__} has none")
+        return len(self.sampler) if self.is_batched else _steps(len(self.sampler), self.share)
+
+    def sampler_epoch(self, epoch: int) -> int:
+        own = (getattr(sampler, "epoch", None) for sampler in self._samplers())
+        return next((number for number in own if type(number) is int and number >= 0), epoch)
+
+    def set_sampler_epoch(self, epoch: int) -> None:
+        for sampler in self._samplers():
+            if set_epoch := getattr(sampler, "set_epoch", None):
+                set_epoch(epoch)
+
+    def sampler_form(self) -> SamplerForm:
+        found = []
+        for sampler in self._nested_samplers():
+            names = ["batch_size", *_REPLICA_COUNTS, *(("seed", "shuffle") if hasattr(sampler, "num_replicas") else ())]
+            found += [f"{name}={v}" for name in names if isinstance(v := getattr(sampler, name, None), Integral)]
+        length = 0
+        with suppress(TypeError, NotImplementedError):
+            length = len(self.sampler)  # type: ignore[arg-type]
+        return SamplerForm(", ".join(found), length, self.shards() or self.share.world_size > 1)
+
+    def shards(self) -> bool:
+        return any(hasattr(sampler, name) for sampler in self._nested_samplers() for name in _REPLICA_COUNTS)
+
+    def draws_anew(self) -> bool:
+        """Whether it is like torch's random samplers, whose order no saved epoch can bring back."""
+        return any(hasattr(sampler, "generator") and not hasattr(sampler, "set_epoch") for sampler in self._samplers())
+
+    def _samplers(self) -> tuple[Any, Any]:
+        """A batch sampler usually wraps another."""
+        return self.sampler, getattr(self.sampler, "sampler", None) if self.is_batched else None
+
+    def _nested_samplers(self) -> list[Any]:
+        nested: list[Any] = [self.sampler]
+        while len(nested) <= _WRAPPED_SAMPLERS and (inner := getattr(nested[-1], "sampler", None)) is not None:
+            nested.append(inner)
+        return nested
+
+    def _batches(self, cursor: int) -> Iterator[list[Any]]:
+        if self.is_batched:
+            for batch in map(list, self.sampler):
+                if not batch:
+                    raise ValueError("the batch_sampler gave an empty batch")
+                yield batch
+            return
+        indices = islice(self.sampler, cursor, None)
+        while batch := list(islice(indices, self.share.batch_size)):
+            if len(batch) == self.share.batch_size or not self.share.drop_last:
+                yield batch
+
+    def _encode(self, indices: list[Any]) -> list[int] | bytes:
+        if self.needs_integers:
+            return list(map(operator.index, indices))
+        return indices if set(map(type, indices)) == {int} and max(map(abs, indices)) < 2**63 else pickle.dumps(indices)
+
+
+@dataclass(frozen=True)
+class IterablePlan(Plan):
+    """Workers take turns until each has run out. The cursor counts turns; see `StreamRoute` for a saved one."""
+
+    share: Shard
+    workers: int
+    source: object
+
+    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+        size = self.share.batch_size
+        for turn in count(cursor):
+            if len(exhausted) == self.workers:
+                return
+            if (worker := turn % self.workers) not in exhausted:
+                start = turn // self.workers * size
+                yield Move(Step(Request(order, epoch, start, start + size, 1), worker), turn + 1)
+
+    def cursor_after(self, batches: int) -> int:
+        return batches
+
+    def unit(self, shuffle: object) -> str:
+        share = self.share
+        return f"iterable in batches of {share.batch_size} from {self.workers} worker(s) for {share.world_size} rank(s)"
+
+    def length(self, order: Order) -> int:
+        if not isinstance(self.source, Sized):
+            raise TypeError(f"this loader has no length, since its {type(self.source).__name__} has none")
+        return _steps(len(self.source), self.share)
+
+
+def _steps(samples: int, share: Shard) -> int:
+    return samples // share.batch_size if share.drop_last else -(-samples // share.batch_size)

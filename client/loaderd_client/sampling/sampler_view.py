@@ -1,0 +1,40 @@
+"""What `loader.sampler` is when the user gave none. Training loops call its `set_epoch`, and some count or list it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from loaderd_client.loader_state import LoaderState
+from loaderd_client.sampling.plans import Shard, ShardedPlan
+
+INDICES_AT_ONCE = 8192
+
+
+class EpochSetter:
+    """An iterable's, which has no indices."""
+
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        self.set_epoch = set_epoch
+
+
+class OwnSampler(EpochSetter):
+    """This rank's indices in the next pass's epoch, with those that an incomplete batch would drop."""
+
+    def __init__(self, set_epoch: Callable[[int], None], course: LoaderState, share: Shard) -> None:
+        super().__init__(set_epoch)
+        self._course, self._dealing = course, ShardedPlan(replace(share, batch_size=1))
+
+    def __len__(self) -> int:
+        return self._dealing.length(self._course.order())
+
+    def __iter__(self) -> Iterator[int]:
+        from loaderd.order.epoch import samples_at
+
+        order, epoch = self._course.order(), self._course.next_epoch
+        positions = self._dealing.positions(order.size, 0)
+        for first in range(0, len(positions), INDICES_AT_ONCE):
+            some = positions[first : first + INDICES_AT_ONCE]
+            yield from samples_at(order, epoch, np.arange(some.start, some.stop, some.step)).tolist()

@@ -1,0 +1,83 @@
+"""A loader's position as a small dict. States from every release must keep loading."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from loaderd.errors import LoaderError
+from loaderd_client.sampling.plans import SamplerForm
+
+VERSION = 1
+_ALLOWED = {"seed": range(2**64), "block_length": range(1, 2**40), "lane_blocks": range(1, 2**16)}
+
+
+class StateError(LoaderError, ValueError):
+    """A state does not belong to this loader."""
+
+
+@dataclass(frozen=True)
+class SavedState:
+    dataset: str  # its fingerprint
+    samples: int
+    order: str  # what the cursor counts in: "sequential", "shuffle", "blocks", "sampler", ...
+    seed: int
+    block_length: int
+    lane_blocks: int
+    epoch: int
+    cursor: int
+    sampler_epoch: int
+    sampler: str  # its settings
+    sampler_length: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": VERSION, **asdict(self)}
+
+    def continued_from(self, saved: Mapping[str, Any]) -> SavedState:
+        """The saved state, if a loader that is in this one can take it."""
+        if not isinstance(saved, Mapping) or type(saved.get("version")) is not int:
+            raise StateError(f"this is not what a Loader's state_dict() returns: {saved!r:.80}")
+        if saved["version"] != VERSION:
+            raise StateError(
+                f"the state has format version {saved['version']}, and this loaderd reads {VERSION}. Upgrade loaderd."
+            )
+        for field in fields(self):
+            value, allowed = saved.get(field.name), _ALLOWED.get(field.name, range(2**63))
+            if type(value) is not type(getattr(self, field.name)) or (type(value) is int and value not in allowed):
+                raise StateError(f"the state is damaged: its {field.name} is {value!r}")
+        state = SavedState(**{field.name: saved[field.name] for field in fields(self)})
+        if (state.dataset, state.samples) != (self.dataset, self.samples):
+            raise StateError(f"the state belongs to another dataset{state._unlike(self)}.")
+        if state.order != self.order:
+            raise StateError(
+                f"the state is a position in the order '{state.order}', but this loader's is '{self.order}'. "
+                "Build the loader as the saved one was, or start an epoch afresh with set_epoch."
+            )
+        if state.order in ("sequential", "shuffle", "blocks") and state.cursor > state.samples:
+            raise StateError(f"the state is damaged: its cursor is {state.cursor:,} of {state.samples:,} samples")
+        return state
+
+    def check_sampler(self, form: SamplerForm) -> None:
+        """Inside an epoch, a count of one sampler's draws would skip or repeat another's."""
+        is_alike = self.sampler == form.settings and abs(self.sampler_length - form.length) <= form.is_shared_out
+        if self.cursor and not is_alike:
+            saved, own = _form(self.sampler, self.sampler_length), _form(form.settings, form.length)
+            raise StateError(
+                f"the state was saved inside an epoch of another sampler ({saved}) than this loader's ({own}), "
+                "so samples would be lost or doubled. "
+                "Build the sampler as the saved one was, or start an epoch afresh with set_epoch."
+            )
+
+    def _unlike(self, other: SavedState) -> str:
+        remedy = "Files, fields or the selection differ"
+        if self.samples == other.samples != 0:
+            return f" with as many samples: {self.dataset}, not {other.dataset}. {remedy}"
+        saved, own = (
+            state.dataset + f" with {state.samples:,} samples" * bool(state.samples) for state in (self, other)
+        )
+        return f": {saved}, not {own}" + f". {remedy}" * bool(self.samples and other.samples)
+
+
+def _form(settings: str, length: int) -> str:
+    return ", ".join(filter(None, [settings, f"length {length:,}" if length else "no length"]))

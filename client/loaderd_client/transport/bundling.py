@@ -1,0 +1,186 @@
+"""Ask for several quick batches as one, and cut them apart again. A request costs more than a small batch does."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, tee
+from typing import Any
+
+import numpy as np
+
+from loaderd.errors import LoaderError
+from loaderd.protocol.dtypes import TENSOR_ONLY
+from loaderd.protocol.job import NO_WORK, Report, Summary
+from loaderd.protocol.parcel import parcel_size
+from loaderd_client.devices.host import COPY_BYTES, Delivery, NumpyDelivery, TorchDelivery
+from loaderd_client.transport.feed import DaemonFeed, Feed, JobSpec
+from loaderd_client.transport.ring import Following, Ring, Slot, Step
+
+# A bundle grows until it reaches one of these.
+BUNDLE_S = 0.05  # of a worker's time; some twenty times the fixed cost of a request in block order
+BUNDLE_BYTES = 32 * 2**20
+BUNDLE_BATCHES = 64
+# Larger slots cost as much to allocate as hundreds of requests do, so a short job does without them.
+EARLY_BUNDLE_BYTES = {64: 2 * 2**20, 256: 8 * 2**20}  # until the job has made so many requests
+
+
+def daemon_feed(job: JobSpec, delivery: Delivery) -> Feed:
+    """Bundles where a batch is exactly a slice of a larger one, and is handed out in host memory."""
+    settings = job.settings
+    is_sliceable = job.code is None and settings.batched and settings.pad is None and not settings.skip_errors
+    if is_sliceable and not job.timeout_s and type(delivery) in (NumpyDelivery, TorchDelivery):
+        return BundlingFeed(job, delivery)
+    return DaemonFeed(job, delivery)
+
+
+@dataclass(frozen=True)
+class _Bits:
+    """An array of a type such as bfloat16, which NumPy has only through another package."""
+
+    array: np.ndarray
+    as_tensor: Callable[[np.ndarray], Any]
+
+
+class _Uncut(NumpyDelivery):
+    """Arrays are quicker to slice than tensors."""
+
+    def __init__(self, final: Delivery) -> None:
+        self._torch = final if isinstance(final, TorchDelivery) else None
+        self.received_bytes = 0  # of the last bundle; unlike its report, this counts text too
+
+    def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
+        assert slot.memory is not None
+        self.received_bytes = parcel_size(slot.memory)
+        return super().receive(ring, slot)
+
+    def stored_as(self, dtype: str) -> str:
+        return self._torch.stored_as(dtype) if self._torch else dtype
+
+    def convert(self, array: np.ndarray, dtype: str) -> Any:
+        if self._torch and dtype in TENSOR_ONLY:
+            return _Bits(array, partial(self._torch.as_tensor, dtype=dtype))
+        return array
+
+
+class BundlingFeed:
+    def __init__(self, job: JobSpec, delivery: Delivery) -> None:
+        self._uncut, self._delivery, self._output = _Uncut(delivery), delivery, job.settings.output
+        self._inner = DaemonFeed(job, self._uncut, BUNDLE_BYTES)
+        self._samples, self._limit = 0.0, BUNDLE_BATCHES  # in samples, since an epoch's last batch may be short
+        self._bundles: Iterator[list[Step]] = iter(())  # those that were read ahead
+        self._steps: deque[Step] = deque()  # what is left of the current one
+        self._batch: Any = None
+        self._row = self._requests = 0
+
+    @property
+    def summary(self) -> Summary | None:
+        return self._inner.summary
+
+    @property
+    def worker_restarts(self) -> int:
+        return self._inner.worker_restarts
+
+    def get(self, step: Step, following: Following) -> tuple[Any, Report]:
+        report = NO_WORK if self._steps and self._steps[0] == step else self._fetch(step, following)
+        rows = slice(self._row, self._row + len(step.request.positions))
+        batch = self._delivery.move(self._cut(self._batch, self._output, rows))
+        self._steps.popleft()
+        self._row, self._batch = rows.stop, self._batch if self._steps else None
+        return batch, report._replace(samples=rows.stop - rows.start)
+
+    def end_pass(self) -> None:
+        self._limit = BUNDLE_BATCHES  # what made a bundle fail may be over
+        self._inner.end_pass()
+
+    def close(self) -> None:
+        self._steps, self._batch = deque(), None
+        self._inner.close()
+
+    def _fetch(self, step: Step, following: Following) -> Report:
+        self._steps, self._batch = deque(), None
+        if (bundle := next(self._bundles, None)) is None or bundle[0] != step:
+            [self._bundles] = tee(self._bundled(chain([step], following())), 1)
+            bundle = next(self._bundles)
+        try:
+            batch, report = self._inner.get(_merged(bundle), lambda: map(_merged, copy.copy(self._bundles)))
+        except LoaderError:
+            if len(bundle) == 1:
+                raise
+            # The fault belongs to one of the batches, or to none: shapes may differ between them.
+            return self._fetch_singly(step, following)
+        if len(bundle) > 1 and _lists_dicts(batch):  # within one batch their keys may agree, and then they are stacked
+            return self._fetch_singly(step, following)
+        self._steps, self._batch, self._row = deque(bundle), batch, 0
+        self._resize_bundles(report)
+        return report
+
+    def _resize_bundles(self, last: Report) -> None:
+        self._requests += 1
+        early = (size for requests, size in EARLY_BUNDLE_BYTES.items() if self._requests < requests)
+        most_bytes, seconds = min([self._inner.bundle_bytes, *early]), last.disk_s + last.decode_s
+        self._samples = last.samples * min(BUNDLE_S / max(seconds, 1e-9), most_bytes / self._uncut.received_bytes)
+
+    def _fetch_singly(self, step: Step, following: Following) -> Report:
+        self._limit, self._bundles = 1, iter(())
+        return self._fetch(step, following)
+
+    def _bundled(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
+        bundle: list[Step] = []
+        for step in steps:
+            if bundle and not _continues(bundle[-1], step):
+                yield bundle
+                bundle = []
+            bundle.append(step)
+            is_full = len(bundle) >= self._limit or (len(bundle) + 1) * len(step.request.positions) > self._samples
+            if is_full or step.request.indices is not None:  # a sampler is never drawn from early
+                yield bundle
+                bundle = []
+        if bundle:
+            yield bundle
+
+    def _cut(self, batch: Any, output: Any, rows: slice) -> Any:
+        """`output` tells the lists that arrange fields from those that hold a field's values."""
+        if isinstance(batch, np.ndarray):
+            return self._delivery.wrap(_part(batch, rows))
+        if isinstance(batch, _Bits):
+            return batch.as_tensor(_part(batch.array, rows))
+        if isinstance(batch, dict):
+            return {k: self._cut(v, output[k] if isinstance(output, dict) else None, rows) for k, v in batch.items()}
+        if isinstance(output, tuple | list):
+            return type(batch)(self._cut(value, inner, rows) for value, inner in zip(batch, output, strict=True))
+        return self._wrapped(batch[rows])
+
+    def _wrapped(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return self._delivery.wrap(value)
+        if isinstance(value, _Bits):
+            return value.as_tensor(value.array)
+        if isinstance(value, dict):
+            return {key: self._wrapped(item) for key, item in value.items()}
+        return [self._wrapped(item) for item in value] if isinstance(value, list) else value
+
+
+def _part(whole: np.ndarray, rows: slice) -> np.ndarray:
+    """A view keeps its whole bundle alive. Only for lent slots is there a limit to how many are kept."""
+    part = whole[rows]
+    return part.copy() if len(part) < len(whole) and (part.nbytes <= COPY_BYTES or whole.flags.owndata) else part
+
+
+def _lists_dicts(value: Any) -> bool:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return True
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(map(_lists_dicts, items))
+
+
+def _continues(last: Step, step: Step) -> bool:
+    before, request = last.request, step.request
+    return before[:2] == request[:2] and before.positions[-1] + before.step == request.start
+
+
+def _merged(bundle: list[Step]) -> Step:
+    return Step(bundle[0].request._replace(stop=bundle[-1].request.stop))

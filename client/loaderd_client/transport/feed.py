@@ -1,0 +1,270 @@
+"""Batches from a daemon. The position lives in the loader, so a lost daemon costs only the time to reach another."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from loaderd.errors import DaemonError, DataError, ShortageError, error_from_wire
+from loaderd.protocol.declaration import Declaration
+from loaderd.protocol.job import Report, Settings, Summary
+from loaderd.protocol.messages import (
+    SHORTAGE,
+    Adopt,
+    Adopted,
+    AskStatus,
+    Dismiss,
+    Failed,
+    Filled,
+    Open,
+    Opened,
+    Progress,
+    Status,
+)
+from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
+from loaderd.system.descriptors import closing_fd
+from loaderd.system.shortage import shortage_behind, wait_out
+from loaderd_client.devices.host import Delivery
+from loaderd_client.progress import ProgressBar
+from loaderd_client.transport import memory_share
+from loaderd_client.transport.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, patience
+from loaderd_client.transport.pacing import Pacer
+from loaderd_client.transport.ring import Following, Ring, Slot, Step
+
+if TYPE_CHECKING:
+    from loaderd.batch.user_code import UserCode
+    from loaderd_client.transport.forking import ForkServer
+
+LOSSES_LIMIT = 8  # of the daemon in a row, without a batch in between
+_Result = TypeVar("_Result")
+
+logger = logging.getLogger("loaderd")
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """What a feed is to deliver, and by which means."""
+
+    declaration: Declaration | None
+    code: UserCode | None
+    settings: Settings
+    batch_size: int
+    workers: int
+    world_size: int
+    prefetch: int
+    timeout_s: float
+    address: str | None
+    cache_bytes: int | None  # None leaves it to the daemon
+    in_blocks: bool
+    persistent_workers: bool
+    start_method: str
+
+
+class RetryableError(Exception):
+    """Carries an error that says nothing about the batch that was asked for, which may be asked for again."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+class TrainerShortageError(ShortageError, OSError):
+    """A shortage in the trainer's own process. Programs may catch it as the OSError that it began as."""
+
+
+class Feed(Protocol):
+    @property
+    def summary(self) -> Summary | None: ...
+
+    @property
+    def worker_restarts(self) -> int: ...
+
+    def get(self, step: Step, following: Following) -> tuple[Any, Report]: ...
+
+    def end_pass(self) -> None:
+        """The user may change the dataset before the next batch is asked for."""
+
+    def close(self) -> None: ...
+
+
+class DaemonFeed:
+    def __init__(self, job: JobSpec, delivery: Delivery, bundle_bytes: int = 0) -> None:
+        self._job, self._delivery, self._wanted_bundle_bytes = job, delivery, bundle_bytes
+        self.bundle_bytes = 0  # what the daemon has reserved for each slot
+        self.summary: Summary | None = None
+        self.worker_restarts = self._earlier_restarts = 0
+        self._link: tuple[Connection, Ring] | None = None
+        self._fork_server: ForkServer | None = None
+        self._dismissed: ForkServer | None = None  # the last pass's, which may still be leaving
+        self._pacer = Pacer()
+        self._persist(self._connect)
+
+    def get(self, step: Step, following: Following) -> tuple[Any, Report]:
+        try:
+            received = self._persist(lambda: self._receive(step, following))
+        except (DaemonError, OSError) as error:
+            raise RetryableError(error) from None
+        if isinstance(received, Failed):
+            failure = error_from_wire(received.error)
+            raise ShortageError(*failure.args) if received.fatal_position == SHORTAGE else failure
+        batch, report = received
+        return batch.load() if self._job.code else batch, report
+
+    def end_pass(self) -> None:
+        if not (self._link and self._job.code and self._link[0].pid == os.getpid()):
+            return
+        connection, ring = self._link
+        try:
+            ring.abandon()
+            if self._fork_server and not self._job.persistent_workers:
+                connection.tell(Dismiss())
+                self._retire_fork_server()
+        except (ConnectionLost, DaemonError):
+            self.close()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """The next `get` connects again."""
+        link, self._link = self._link, None
+        memory_share.release(self)
+        if link and link[0].pid == os.getpid():
+            link[1].close()
+            link[0].close()
+            self._retire_fork_server()
+            self._await_dismissed()
+        self._fork_server = self._dismissed = None
+
+    def _persist(self, action: Callable[[], _Result]) -> _Result:
+        """Do it again, from a new connection, each time that the daemon is lost."""
+        where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
+        for _ in range(LOSSES_LIMIT):
+            try:
+                return action()
+            except ConnectionLost:
+                self.close()
+                logger.warning("%s was lost; connecting again", where)
+            except BaseException as error:
+                self.close()  # an interrupt may have fallen between a message and its bookkeeping
+                if isinstance(error, Exception) and (shortage := shortage_behind(error, "the Loader cannot go on")):
+                    raise TrainerShortageError(*shortage.args) from error
+                raise
+        raise DaemonError(f"{where} was lost {LOSSES_LIMIT} times in a row; its error output says why")
+
+    def _receive(self, step: Step, following: Following) -> tuple[Any, Report] | Failed:
+        connection, ring = self._staffed_link()
+        asked_at = time.monotonic()
+        slot = self._take(ring, step, following)
+        waited_s = time.monotonic() - asked_at
+        if isinstance(answer := slot.answer, Failed):
+            ring.release(slot)
+            return answer
+        assert isinstance(answer, Filled)
+        self.worker_restarts = self._earlier_restarts + answer.restarts
+        batch, report = self._delivery.receive(ring, slot)
+        if self._job.address and (pace := self._pacer.after_batch(waited_s, report)):
+            connection.send(pace)
+        return batch, report
+
+    def _staffed_link(self) -> tuple[Connection, Ring]:
+        try:
+            link = self._link if self._link and self._link[0].pid == os.getpid() else self._connect()
+            if self._job.code and not self._fork_server:
+                self._fork(*link, self._job.code)
+        except ConnectionLost:
+            raise
+        except Exception as error:
+            raise RetryableError(error) from None
+        return link
+
+    def _take(self, ring: Ring, step: Step, following: Following) -> Slot:
+        """Under on_error="skip", a batch is asked for again without each sample that kills workers."""
+        slot = ring.take(step, following)
+        while isinstance(slot.answer, Failed) and self._may_skip(slot.answer, step):
+            fatal = (*step.request.fatal, slot.answer.fatal_position)
+            ring.redo(slot, step := step._replace(request=step.request._replace(fatal=fatal)))
+            slot = ring.take(step, following)
+        return slot
+
+    def _connect(self) -> tuple[Connection, Ring]:
+        self.close()
+        job, self._earlier_restarts = self._job, self.worker_restarts
+        wait_s = patience(RETURN_WAIT_S if self.summary else ATTACH_WAIT_S)
+        allowance = memory_share.allowance(0 if job.code else job.workers, job.world_size)
+        connection = Connection(job.address or allowance, wait_s)
+        try:
+            opened = self._open(connection)
+            summary = from_parcel_bytes(opened.summary) if opened.summary else None
+            self._check_same_dataset(summary)
+            if not job.address:
+                memory_share.reserve(self, *_reservation(connection))
+        except BaseException:
+            connection.close()
+            raise
+        self.summary, self.bundle_bytes = summary, opened.bundle_bytes
+        depth = job.prefetch * (opened.workers or job.workers)
+        # Only the first batch of user code tells its size. Ranks that share a node read ahead once they know it.
+        unknown_bytes = opened.ring_bytes if allowance.local_ranks > 1 else 0
+        batch_bytes = job.batch_size * summary.sample_bytes if summary else unknown_bytes
+        self._link = connection, Ring(connection, depth, opened.ring_bytes, batch_bytes)
+        return self._link
+
+    def _open(self, connection: Connection) -> Opened:
+        job = self._job
+        label = f"{os.path.basename(sys.argv[0]) if sys.argv else 'python'} (pid {os.getpid()})"
+        memory = -1 if job.cache_bytes is None else job.cache_bytes, self._wanted_bundle_bytes, job.in_blocks
+        request = Open(label, parcel_bytes(job.settings), job.batch_size, job.prefetch, job.timeout_s, *memory)
+        with closing_fd(fd := None if job.declaration is None else parcel_memfd(job.declaration)):
+            connection.tell(request, fd)
+        with closing(ProgressBar()) as bar:
+            while isinstance(message := connection.hear()[0], Progress):
+                bar.show(message)
+        if not isinstance(message, Opened):
+            raise DaemonError(f"the daemon answered a job with {type(message).__name__}")
+        return message
+
+    def _check_same_dataset(self, summary: Summary | None) -> None:
+        if summary and self.summary and summary.fingerprint != self.summary.fingerprint:
+            cause = "its samples changed while the daemon was away"
+            if summary.count != self.summary.count:
+                cause += f" (from {self.summary.count:,} to {summary.count:,})"
+            raise DataError("the dataset", cause, "Make a new Loader")
+        for warning in summary.warnings if summary and not self.summary else ():
+            logger.warning("%s", warning)
+
+    def _fork(self, connection: Connection, ring: Ring, code: UserCode) -> None:
+        from loaderd_client.transport.forking import ForkServer
+
+        self._fork_server = wait_out(lambda: ForkServer(code, self._job.start_method))
+        with closing(self._fork_server.channel) as channel:
+            connection.tell(Adopt(self._fork_server.pid, code.workers, not code.is_stream), channel.socket.fileno())
+        while not isinstance((heard := connection.hear())[0], Adopted):
+            ring.accept(*heard)
+
+    def _retire_fork_server(self) -> None:
+        """Without waiting for it: a copy of a trainer takes as long to leave as a short pass does."""
+        self._await_dismissed()
+        self._dismissed, self._fork_server = self._fork_server, None
+
+    def _await_dismissed(self) -> None:
+        server, self._dismissed = self._dismissed, None
+        if server:
+            server.await_exit()
+
+    def _may_skip(self, failure: Failed, step: Step) -> bool:
+        is_new = failure.fatal_position >= 0 and failure.fatal_position not in step.request.fatal
+        return is_new and self._job.settings.skip_errors and step.worker < 0
+
+
+def _reservation(connection: Connection) -> tuple[int, int]:
+    """Ask a private daemon for its pid, and how much memory its one job may come to take."""
+    connection.tell(AskStatus())
+    report = connection.expect(Status).report
+    return report["pid"], report["memory"]["used_bytes"] + report["memory"]["cache_reserved_bytes"]

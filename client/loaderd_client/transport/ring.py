@@ -1,0 +1,217 @@
+"""The client's slots. Handing one to the daemon is what asks for a batch, so the ring is also the read-ahead.
+
+free ──Fill──► requested ──Filled──► taken ──► leased to the user ──last view dies──► free
+                   │                   └─────► cooling, under a GPU copy ──event──► free
+                   └──Cancel──► abandoned ──any answer──► free
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from loaderd.protocol.job import Request
+from loaderd.protocol.messages import SLOT_LIMIT, Buffer, Cancel, Cancelled, Failed, Fill, Filled, Message
+from loaderd.system.descriptors import closing_fd
+from loaderd.system.mapping import address_of, map_file
+from loaderd_client.transport.connection import Connection
+
+LEASE_LIMIT = 4  # a loop holds two batches at a time; a user who keeps more gets copies
+COOLING_LIMIT = 2
+OVERSIZE_FACTOR = 8  # a slot that grew for one huge batch is given up again
+OVERSIZE_BYTES = 64 * 2**20
+
+
+class Step(NamedTuple):
+    request: Request
+    worker: int = -1  # the one that must make it
+
+
+Following = Callable[[], Iterator[Step]]
+
+
+class Fence(Protocol):
+    """Work that still reads a slot, such as a copy to a GPU."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    memory: np.ndarray | None = None
+    serial: int = -1
+    is_spoilt: bool = False  # its memory must not be used again
+    step: Step | None = None
+    answer: Message | None = None
+    fence: Fence | None = None
+    upload: Any = None  # its batch, on the way to a device
+    unpin: Callable[[], None] | None = None  # must be called before the memory is unmapped
+
+    def drop_memory(self) -> None:
+        if self.fence is not None:
+            self.fence.synchronize()
+        if self.unpin is not None:
+            self.unpin()
+        self.memory = self.fence = self.unpin = None
+
+
+class Lease:
+    """The NumPy base of every view into a lent slot. It has no finalizer, in which Python would drop a Ctrl-C."""
+
+    def __init__(self, memory: np.ndarray) -> None:
+        self._memory = memory
+        self.__array_interface__ = {
+            "data": (address_of(memory), False),
+            "shape": memory.shape,
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+class Ring:
+    _all: ClassVar[weakref.WeakSet[Ring]] = weakref.WeakSet()
+
+    def __init__(self, connection: Connection, depth: int, budget_bytes: int, batch_bytes: int) -> None:
+        self._connection, self._budget_bytes = connection, budget_bytes
+        self._wanted_depth = min(depth, SLOT_LIMIT // 2)
+        self._slots: list[Slot] = []
+        self._free: list[Slot] = []
+        self._requested: deque[Slot] = deque()
+        self._abandoned: set[Slot] = set()
+        self._cooling: deque[Slot] = deque()
+        self._leased: dict[Slot, weakref.ref[Lease]] = {}
+        self._upcoming: Iterator[Step] = iter(())
+        self._fit_to(batch_bytes)
+        Ring._all.add(self)
+
+    def take(self, step: Step, following: Following) -> Slot:
+        """Wait for this step's answer. `following` is called if the step is not the one that was read ahead."""
+        if not self._requested or self._requested[0].step != step:
+            self.abandon()
+            self._upcoming = chain([step], following())
+        self._request_more()
+        while not self._requested or self._requested[0].answer is None:
+            self._receive(wait=True)
+            self._request_more()
+        slot = self._requested.popleft()
+        self._request_more()
+        return slot
+
+    def filled_ahead(self, count: int) -> Iterator[Slot]:
+        """Those of the next `count` slots that are ready."""
+        while self._receive(wait=False):
+            pass
+        return (slot for slot in islice(self._requested, count) if isinstance(slot.answer, Filled))
+
+    def redo(self, slot: Slot, step: Step) -> None:
+        """Ask again, differently, in a taken slot's place."""
+        self._submit(slot, step)
+        self._requested.appendleft(slot)
+
+    def release(self, slot: Slot, used_bytes: int = 0) -> None:
+        self._note_use(slot, used_bytes)
+        slot.upload = None
+        (self._free if slot.fence is None else self._cooling).append(slot)
+
+    def lend(self, slot: Slot, used_bytes: int) -> Lease | None:
+        """The slot is free again once the lease has died, in any thread. None if too many are lent already."""
+        assert slot.memory is not None
+        if len(self._leased) >= self._lease_limit:
+            return None
+        self._note_use(slot, used_bytes)
+        self._leased[slot] = weakref.ref(lease := Lease(slot.memory))
+        return lease
+
+    def abandon(self) -> None:
+        """Forget what was read ahead."""
+        self._upcoming = iter(())
+        pending = {slot for slot in self._requested if slot.answer is None}
+        while self._requested:
+            if (slot := self._requested.pop()) not in pending:
+                self.release(slot)
+        if pending:
+            self._abandoned |= pending
+            self._connection.send(Cancel())
+
+    def close(self) -> None:
+        """Leased memory lives on, for as long as its views do."""
+        for slot in self._slots:
+            slot.drop_memory()
+
+    def _fit_to(self, slot_bytes: int) -> None:
+        affordable = max(2, self._budget_bytes // max(1, slot_bytes))
+        self._depth = max(1, min(self._wanted_depth, affordable - 3))
+        self._lease_limit = min(LEASE_LIMIT, affordable - self._depth - 1)
+
+    def _note_use(self, slot: Slot, used_bytes: int) -> None:
+        if used_bytes and slot.memory is not None:
+            slot.is_spoilt |= len(slot.memory) > max(OVERSIZE_BYTES, OVERSIZE_FACTOR * used_bytes)
+            self._fit_to(used_bytes)
+
+    def _request_more(self) -> None:
+        for slot in [slot for slot, lease in self._leased.items() if lease() is None]:
+            del self._leased[slot]
+            self._free.append(slot)
+        while self._cooling and (fence := self._cooling[0].fence) is not None:
+            if len(self._cooling) > COOLING_LIMIT:
+                fence.synchronize()
+            elif not fence.query():
+                break
+            self._cooling[0].fence = None
+            self._free.append(self._cooling.popleft())
+        while len(self._requested) + len(self._abandoned) < self._depth and (step := next(self._upcoming, None)):
+            if not self._free:
+                self._slots.append(Slot(len(self._slots)))
+                self._free.append(self._slots[-1])
+            self._requested.append(self._free.pop())
+            self._submit(self._requested[-1], step)
+
+    def _submit(self, slot: Slot, step: Step) -> None:
+        if slot.is_spoilt:
+            slot.drop_memory()
+        self._connection.send(Fill(slot.number, step.request.to_bytes(), slot.is_spoilt, step.worker))
+        slot.step, slot.answer, slot.is_spoilt = step, None, False
+
+    def _receive(self, *, wait: bool) -> bool:
+        if (received := self._connection.receive(wait=wait)) is None:
+            return False
+        message, fd = received
+        if not isinstance(message, Filled | Failed | Cancelled):
+            self.accept(message, fd)
+            return True
+        slot = self._slots[message.slot]
+        while isinstance(message, Filled) and slot.serial != message.serial:  # the two sockets keep no common order
+            self.accept(*self._connection.hear())
+        slot.answer = message
+        if slot in self._abandoned:
+            self._abandoned.remove(slot)
+            self.release(slot)
+        return True
+
+    def accept(self, message: Message, fd: int | None) -> None:
+        """A message from the channel, which is for the ring if it is a slot's new memory."""
+        with closing_fd(fd):
+            if isinstance(message, Buffer) and fd is not None:
+                slot = self._slots[message.slot]
+                slot.drop_memory()
+                slot.memory, slot.serial = map_file(fd, writable=True), message.serial
+
+
+def _spoil_leased_slots() -> None:
+    """A forked child shares the views that existed, and would see them change once the parent has let go."""
+    for ring in list(Ring._all):
+        for slot, lease in ring._leased.copy().items():
+            slot.is_spoilt |= lease() is not None
+
+
+os.register_at_fork(before=_spoil_leased_slots)

@@ -1,0 +1,65 @@
+"""Samples from an iterable, which can only go forwards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from loaderd.batch.fetchers import BatchPlan, Fetcher
+from loaderd.batch.seeding import seed_all, worker_seed
+from loaderd.batch.user_code import UserCode, explain
+from loaderd.errors import DaemonError
+from loaderd.protocol.job import Order, Request
+
+
+class IterableFetcher(Fetcher):
+    """A request's positions count this worker's own samples."""
+
+    is_stream = True
+
+    def __init__(self, code: UserCode, worker: int | None) -> None:
+        self._code, self._worker = code, worker or 0
+        self._is_seeded = worker is not None  # a worker's start does it, and worker_init_fn may then seed anew
+        self._stream: Iterator[Any] = iter(())
+        self._due: tuple[Order, int, int] | None = None  # the order, epoch and start of the request that follows
+
+    def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
+        return BatchPlan(request, list(request.positions))
+
+    def together(self, plan: BatchPlan) -> Sequence[Any]:
+        """Shortens the plan to the samples that there are."""
+        request, samples, wanted = plan.request, list[Any](), len(plan.indices)
+        # Starting again and skipping ahead would double or lose samples, unless the iterable repeats itself exactly.
+        if request.start and request[:3] != self._due:
+            raise DaemonError(
+                "the iterable's place was lost: its worker or daemon died, it was interrupted, or another pass over "
+                "this loader began. An iterable's batches cannot be redone, so this pass cannot go on."
+            )
+        self._due = request.order, request.epoch, request.stop
+        try:
+            if not request.start:
+                self._restart(request)
+            samples.extend(islice(self._stream, wanted))
+        except Exception as error:
+            explain(error, f"the iterable, for {self.describe(request.start + len(samples))}")
+            raise
+        if len(samples) < wanted:
+            self._stream = iter(())  # some iterators start again when they are asked after their end
+            if self._code.drop_last:
+                samples.clear()
+            del plan.indices[len(samples) :]
+        return samples
+
+    def identify(self, index: Any) -> int | str:
+        return int(index) if self._code.workers <= 1 else f"{index} of worker {self._worker}"
+
+    def describe(self, index: Any, name: str = "") -> str:
+        return f"sample {self.identify(index)}" + f", field '{name}'" * bool(name)
+
+    def _restart(self, request: Request) -> None:
+        if not self._is_seeded:
+            seed_all(worker_seed(request, self._code.rank, self._worker))
+        self._is_seeded = False
+        self._stream = iter(())  # if the next line raises, the last pass's samples must not go on
+        self._stream = self._code.stream()

@@ -1,0 +1,160 @@
+"""Stack the arrays of a batch's samples into a sink, padded if the user asked for that."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from loaderd.arrays.casting import CastError, cast
+from loaderd.errors import DataError
+from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, native
+from loaderd.read.sinks import PrivateSink, Sink, Stacked
+
+HUGE_PAGES_BYTES = 4 * 2**20  # from this size on, NumPy asks the kernel for them
+Describe = Callable[[int], str]  # names the sample in a row of the batch
+
+
+def stack_arrays(arrays: Sequence[Any], sink: Sink, describe: Describe) -> Stacked:
+    """NumPy arrays or scalars of one dtype."""
+    first = arrays[0]
+    check_shapes([array.shape for array in arrays], describe)
+    stacked, out = sink.allocate(native(first.dtype), (len(arrays), *first.shape))
+    if first.ndim and first.size:
+        np.concatenate(arrays, out=out.reshape(-1, *first.shape[1:]))
+    else:
+        out[...] = arrays
+    return stacked
+
+
+def stack_tensors(tensors: Sequence[Any], sink: Sink, describe: Describe) -> Any:
+    """Returns what stands for the result in the batch."""
+    torch, first, is_private = sys.modules["torch"], tensors[0], type(sink) is PrivateSink
+    try:
+        nbytes = first.numel() * first.itemsize * len(tensors)
+        # torch's own memory is as good as a private sink's, until NumPy's huge pages save faults.
+        if (nbytes >= HUGE_PAGES_BYTES or not is_private) and _can_place(tensors):
+            stacked, out = sink.allocate(_numpy_dtypes()[first.dtype], (len(tensors), *first.shape))
+            if any(map(torch.Tensor.dim, tensors)):
+                torch.stack(tensors, out=torch.from_numpy(out))
+            else:
+                out[...] = list(map(torch.Tensor.item, tensors))  # torch.stack would first make a view of each
+            return stacked.handle
+        apart = torch.stack(tensors)
+    except (RuntimeError, TypeError, AttributeError):
+        check_alike(list(map(is_tensor, tensors)), "type", describe)
+        check_shapes([tuple(tensor.shape) for tensor in tensors], describe)
+        raise
+    if is_private:  # in a worker, pickling the batch copies it into the slot and counts it
+        sink.nbytes += nbytes
+    return apart
+
+
+def _can_place(tensors: Sequence[Any]) -> bool:
+    first = tensors[0]
+    return first.dtype in _numpy_dtypes() and is_plain_tensor(first) and len({tensor.dtype for tensor in tensors}) == 1
+
+
+def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: Describe) -> tuple[Stacked, Stacked]:
+    """The batch, and each sample's own shape."""
+    for row, array in enumerate(arrays):
+        if array.ndim != arrays[0].ndim:
+            cause = f"its shape is {array.shape}, but that of {describe(0)} is {arrays[0].shape}"
+            raise DataError(describe(row), cause, "Padding needs the same number of axes in every sample")
+    shapes = np.array([array.shape for array in arrays], np.int64)
+    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or [arrays[0].dtype])  # [] has none
+    longest = tuple(shapes.max(axis=0).tolist())
+    stacked, out = sink.allocate(dtype, (len(arrays), *longest))
+    filler = fill_value(fill, dtype)
+    for row, array in zip(out, arrays, strict=True):
+        inside: tuple[slice, ...] = ()
+        for length in array.shape:  # only the margins, so that no byte is written twice
+            row[(*inside, slice(length, None))] = filler
+            inside += (slice(length),)
+        row[inside] = array
+    return stacked, place_lengths(shapes, sink)
+
+
+def place_lengths(shapes: np.ndarray, sink: Sink) -> Stacked:
+    return place(shapes[:, 0] if shapes.shape[1] == 1 else shapes, sink)
+
+
+def place(array: np.ndarray, sink: Sink) -> Stacked:
+    stacked, out = sink.allocate(native(array.dtype), array.shape)
+    out[...] = array
+    return stacked
+
+
+def fill_value(fill: Any, dtype: np.dtype) -> np.ndarray:
+    try:
+        return cast(np.asarray(fill), dtype)
+    except CastError as error:
+        raise ValueError(f"pad cannot be used: {error}. Give each field its own, as in pad={{'x': 0}}.") from None
+
+
+def check_shapes(shapes: Sequence[tuple[int, ...]], describe: Describe) -> None:
+    if shapes.count(shapes[0]) != len(shapes):
+        odd, usual = odd_one_out(shapes)
+        cause = f"its shape is {shapes[odd]}, but that of {describe(usual)} is {shapes[usual]}"
+        raise DataError(describe(odd), cause, "Correct the sample, or pass pad= to pad each batch to its longest")
+
+
+def check_alike(alike: list[bool], what: str, describe: Describe) -> None:
+    """`alike` says of each sample whether it is like the first."""
+    if not all(alike):
+        cause = f"it differs from {describe(0)} in its {what}"
+        raise DataError(describe(alike.index(False)), cause, "Make them alike, or pass a collate_fn") from None
+
+
+def odd_one_out(items: Sequence[Any]) -> tuple[int, int]:
+    """The place of an item that differs from the most common one, and a place of that."""
+    usual = max(dict.fromkeys(items), key=items.count)
+    return next(at for at, item in enumerate(items) if item != usual), items.index(usual)
+
+
+def is_tensor(value: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
+
+
+def is_packed_sequence(value: Any) -> bool:
+    return (rnn := sys.modules.get("torch.nn.utils.rnn")) is not None and isinstance(value, rnn.PackedSequence)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether its shape, dtype and values are all that there is to it."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor or value.is_nested:
+        return False
+    is_known = value.dtype in _numpy_dtypes() or tensor_only_name(value)
+    return bool(is_known and value.is_cpu and value.layout == torch.strided and not value.requires_grad)
+
+
+def tensor_only_name(tensor: Any) -> str:
+    return _tensor_only_name(tensor.dtype)
+
+
+def tensor_bits(tensor: Any) -> np.ndarray:
+    """A tensor's values in NumPy; as integers, if only tensors have their dtype."""
+    if name := tensor_only_name(tensor):
+        tensor = tensor.view(getattr(sys.modules["torch"], TENSOR_ONLY[name]))
+    array: np.ndarray = tensor.numpy(force=True)
+    return array
+
+
+def tensor_values(tensor: Any) -> np.ndarray:
+    name = tensor_only_name(tensor)
+    return tensor_bits(tensor).view(dtype_from_text(name)) if name else tensor_bits(tensor)
+
+
+@cache
+def _tensor_only_name(dtype: Any) -> str:
+    return name if (name := str(dtype).removeprefix("torch.")) in TENSOR_ONLY else ""
+
+
+@cache
+def _numpy_dtypes() -> dict[Any, np.dtype]:
+    from_numpy = sys.modules["torch"].from_numpy
+    return {from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bhilBHILefdFD"}

@@ -1,0 +1,291 @@
+"""Hold the length in an audio file's header against the file itself.
+
+libsndfile does not: it reads a cut file short, stops where a stale header says, and guesses the length of an MP3,
+all without an error. A length that can be recovered is mended in what the library sees; any other is a ValueError.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+_ID3V1_BYTES = 128  # a tag that may follow the audio of any format
+
+
+@dataclass
+class MendedFile:
+    """A file object over `size` bytes from `start` on: zeros past the file's end, and `patch` laid over the header."""
+
+    fd: int
+    start: int
+    size: int
+    patch: bytes = b""
+    patch_offset: int = 0
+    position: int = 0
+
+    def tell(self) -> int:
+        return self.position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = max(0, offset + (0, self.position, self.size)[whence])
+        return self.position
+
+    def read(self, count: int) -> bytearray:
+        count = max(0, min(count, self.size - self.position))
+        data = bytearray(count)
+        if count:
+            os.preadv(self.fd, [data], self.start + self.position)
+        for at, byte in enumerate(self.patch, self.patch_offset - self.position):
+            if 0 <= at < count:
+                data[at] = byte
+        self.position += count
+        return data
+
+
+@dataclass(frozen=True)
+class LengthCheck:
+    """What libsndfile does not find out, or does not tell."""
+
+    mended: MendedFile | None = None  # to be decoded in place of the file
+    frames: int | None = None  # replaces the library's count
+    samples_offset: int | None = None  # of a little-endian WAV file
+
+
+def check_length(fd: int, size: int) -> LengthCheck:
+    start = 0
+    while (head := os.pread(fd, 64, start)).startswith(b"ID3"):
+        start += 10 + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(reversed(head[6:10])))
+    if head.startswith((b"RIFF", b"RIFX")) and head[8:12] == b"WAVE":
+        return _survey_wav(fd, start, size, "little" if head.startswith(b"RIFF") else "big")
+    if head.startswith(b"fLaC"):
+        return _survey_flac(fd, start, size, head)
+    if head.startswith(b"OggS"):
+        _check_ogg_end(fd, size)
+    elif head.startswith(b"NIST_1A"):
+        count = re.search(rb"\nsample_count -i (\d+)", os.pread(fd, 1024, start))
+        return LengthCheck(frames=int(count[1]) if count else None)
+    elif start or head[:2] >= b"\xff\xe0":
+        return _survey_mp3(fd, start, size)
+    return LengthCheck()
+
+
+def check_log(log: str) -> None:
+    """For the containers whose wrong sizes libsndfile notes in its log before it carries on."""
+    if wrong := re.search(r"(?:SSND|Data Size|data|Riff size|riff) *: (\d+) \(should be (\d+)\)", log):
+        raise wrong_length(int(wrong[2]), int(wrong[1]), "bytes")
+
+
+def wrong_length(actual: int, declared: int, unit: str) -> ValueError:
+    verdict = "it is truncated" if actual < declared else "its header is stale"
+    return ValueError(f"{verdict}: it has {actual:,} {unit} of audio, but its header declares {declared:,}")
+
+
+def _tail(fd: int, size: int, count: int) -> bytes:
+    return os.pread(fd, count, max(0, size - count))
+
+
+# WAV: chunks, each a name, a size and that many bytes, padded to an even count.
+
+_CHUNK_NAME = re.compile(rb"(?!RIFF)[\w ]{4}")
+_PADDING_BYTES = 4096  # some recorders fill their last disk block with zeros
+
+
+def _survey_wav(fd: int, start: int, size: int, order: Literal["little", "big"]) -> LengthCheck:
+    offset = start + 12
+    while not (chunk := os.pread(fd, 8, offset)).startswith(b"data") or len(chunk) < 8:
+        if len(chunk) < 8 or not any(chunk):
+            raise ValueError("it is truncated or damaged before its audio begins")
+        length = int.from_bytes(chunk[4:], order)
+        offset += 8 + length + length % 2
+    offset += 8
+    declared, actual = int.from_bytes(chunk[4:], order), size - offset
+    samples_offset = offset if order == "little" else None
+    if declared <= actual and _audio_ends_at(fd, offset + declared, size, order):
+        return LengthCheck(samples_offset=samples_offset)
+    # A writer that cannot seek back leaves zero, or about the largest signed or unsigned size.
+    is_placeholder = declared == 0 or 0x7FFF0000 <= declared <= 0x80000000 or declared >= 0xFFFF0000
+    if is_placeholder and actual < 2**32:
+        mended = MendedFile(fd, start, size - start, actual.to_bytes(4, order), offset - 4 - start)
+        return LengthCheck(mended, samples_offset=samples_offset)
+    raise wrong_length(actual, declared, "bytes")
+
+
+def _audio_ends_at(fd: int, end: int, size: int, order: Literal["little", "big"]) -> bool:
+    """Whether what lies from `end` on is padding or metadata, and not more audio."""
+    rest = os.pread(fd, _PADDING_BYTES, end)
+    if len(rest) < _PADDING_BYTES and not rest.strip(b"\0"):
+        return True
+    for chunk in (rest[:8], rest[1:9]):  # writers disagree on the byte that pads an odd size
+        is_chunk = _CHUNK_NAME.match(chunk) and end + 8 + int.from_bytes(chunk[4:], order) <= size
+        if is_chunk or chunk.startswith((b"ID3", b"TAG", b"LIST", b"APETAGEX")):
+            return True
+    return False
+
+
+# FLAC: each block of samples is numbered, so the last one gives the true length.
+
+_FLAC_SYNCS = (b"\xff\xf8", b"\xff\xf9")
+_FLAC_BLOCK_HEADER_BYTES = 16  # at most
+_FLAC_BLOCK_SIZES = {1: 192} | {code: 144 << code for code in range(2, 6)} | {code: 1 << code for code in range(8, 16)}
+_FLAC_FRAMES_MASK = 2**36 - 1
+
+
+def _survey_flac(fd: int, start: int, size: int, head: bytes) -> LengthCheck:
+    block_size, block_bytes, packed = (int.from_bytes(field) for field in (head[10:12], head[15:18], head[18:26]))
+    declared, channels = packed & _FLAC_FRAMES_MASK, (packed >> 41 & 7) + 1
+    block_bytes = block_bytes or 5 * channels * block_size  # a streaming encoder leaves this open too
+    tail = _tail(fd, size, 2 * block_bytes + _ID3V1_BYTES)
+    last = next(_flac_blocks_backwards(tail, block_size), None)
+    if last and last.stop == declared:
+        return LengthCheck()
+    blocks = list(_flac_blocks_backwards(tail, block_size))
+    # Compressed bytes can look like a block's header, but hardly like the one that continues another.
+    starts = {0, *(block.stop for block in blocks)}
+    actual = max((block.stop for block in blocks if block.start in starts), default=declared)
+    if actual < declared:
+        raise wrong_length(actual, declared, "frames")
+    if not actual:
+        raise ValueError("it holds no audio frames")
+    return LengthCheck(MendedFile(fd, start, size - start, (packed - declared + actual).to_bytes(8), 18))
+
+
+def _flac_blocks_backwards(data: bytes, block_size: int) -> Iterator[range]:
+    """The frames of each block whose header lies in `data`."""
+    at = len(data)
+    while (at := data.rfind(b"\xff", 0, at)) >= 0:
+        if not data.startswith(_FLAC_SYNCS, at):
+            continue
+        header = data[at : at + _FLAC_BLOCK_HEADER_BYTES].ljust(_FLAC_BLOCK_HEADER_BYTES, b"\0")
+        size_code, rate_code = divmod(header[2], 16)
+        leading_ones = 8 - (header[4] ^ 0xFF).bit_length()  # the number is coded as UTF-8 codes a character
+        number_end = 4 + max(1, leading_ones)
+        size_end = number_end + {6: 1, 7: 2}.get(size_code, 0)
+        if _crc8(header[: size_end + {12: 1, 13: 2, 14: 2}.get(rate_code, 0) + 1]):
+            continue
+        number = header[4] & 0x7F >> leading_ones
+        for byte in header[5:number_end]:
+            number = number << 6 | byte & 0x3F
+        first = number if header[1] & 1 else number * block_size  # blocks of varying size are numbered by frame
+        count = _FLAC_BLOCK_SIZES.get(size_code) or int.from_bytes(header[number_end:size_end]) + 1
+        if count <= block_size:
+            yield range(first, first + count)
+
+
+def _crc8(data: bytes) -> int:
+    """Zero for bytes that end in their own checksum."""
+    crc = 0
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc << 1 ^ (0x107 if crc & 0x80 else 0)
+    return crc
+
+
+# Ogg: no header gives the length, but the last page is marked as such.
+
+_OGG_PAGE_BYTES = 65_307  # at most
+_OGG_HEADER_BYTES = 27  # the last of them counts the segments, whose sizes follow
+_OGG_FLAGS, _OGG_LAST_PAGE = 5, 0x04
+_OGG_CHECKSUM = slice(22, 26)
+_BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+def check_ogg_pages(fd: int) -> None:
+    """The decoder skips a damaged page. If that is the first or the last, the length shrinks to match."""
+    offset = 0
+    while page := _ogg_page(os.pread(fd, _OGG_PAGE_BYTES, offset)):
+        # Ogg's checksum is zlib's with every bit in the opposite order, and without its two inversions.
+        blanked = page[: _OGG_CHECKSUM.start] + bytes(4) + page[_OGG_CHECKSUM.stop :]
+        checksum = zlib.crc32(blanked.translate(_BITS_REVERSED), 0xFFFFFFFF) ^ 0xFFFFFFFF
+        if checksum.to_bytes(4).translate(_BITS_REVERSED) != page[_OGG_CHECKSUM]:
+            break
+        offset += len(page)
+        if page[_OGG_FLAGS] & _OGG_LAST_PAGE:
+            if os.pread(fd, 4, offset) == b"OggS":
+                raise ValueError("it holds several streams, of which only the first would be decoded")
+            return
+    raise ValueError(f"its page at byte {offset:,} is damaged")
+
+
+def _check_ogg_end(fd: int, size: int) -> None:
+    tail = _tail(fd, size, _OGG_PAGE_BYTES + _ID3V1_BYTES)
+    page = _ogg_page(tail[tail.rfind(b"OggS\0") :])
+    if not page or not page[_OGG_FLAGS] & _OGG_LAST_PAGE:
+        raise ValueError("it is truncated: its last page is cut or does not end the stream")
+
+
+def _ogg_page(data: bytes) -> bytes:
+    """The page that `data` begins with; empty if that is incomplete."""
+    if len(data) < _OGG_HEADER_BYTES:
+        return b""
+    body = _OGG_HEADER_BYTES + data[_OGG_HEADER_BYTES - 1]
+    end = body + sum(data[_OGG_HEADER_BYTES:body])
+    return data[:end] if end <= len(data) else b""
+
+
+# MP3: a run of blocks. The first may hold no audio but a Xing header, which counts the others.
+
+_MP3_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")  # layer III of MPEG 2.5, 2 and 1
+_MP3_BLOCK_BYTES = 1441  # at most
+_MP3_RATES = (44_100, 48_000, 32_000)  # halved in MPEG 2, and again in MPEG 2.5
+_MPEG1_KILOBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
+_MPEG2_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
+# After the block's header and its side information: flags that promise both counts, the blocks, the bytes.
+_XING = re.compile(rb".{13,36}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f](.{4})(.{4})", re.DOTALL)
+
+
+def _survey_mp3(fd: int, start: int, size: int) -> LengthCheck:
+    head = os.pread(fd, 64, start)
+    xing = _XING.match(head) if _mp3_block_bytes(head, 0) else None
+    if xing and size - start - int.from_bytes(xing[2]) in (0, _ID3V1_BYTES):
+        return LengthCheck()
+    data = os.pread(fd, max(0, size - start), start)
+    blocks = list(_mp3_blocks(data))
+    if not blocks:
+        raise ValueError("it holds no MP3 audio")
+    first = blocks[0].start
+    xing = _XING.match(data, first)
+    actual, declared = (len(blocks) - 1, int.from_bytes(xing[1])) if xing else (len(blocks), 0)
+    if declared not in (0, actual):
+        raise wrong_length(actual, declared, "blocks")
+    if blocks[-1].stop > len(data):
+        raise ValueError("it is truncated inside its last block")
+    if declared:
+        return LengthCheck(MendedFile(fd, start + first, blocks[-1].stop - first))
+    # The library guesses the length from the size and the first block, and decodes no further: make it guess high.
+    padded = MendedFile(fd, start + first, len(data) + len(blocks) * _MP3_BLOCK_BYTES)
+    return LengthCheck(padded, frames=actual * (576 if _mp3_halvings(data, first) else 1152))
+
+
+def _mp3_blocks(data: bytes) -> Iterator[range]:
+    """The bytes of each block. After a tag or other foreign bytes, a block counts only if another follows it."""
+    at = end = 0
+    while sync := _MP3_SYNC.search(data, at):
+        at = sync.start()
+        length = _mp3_block_bytes(data, at)
+        if length and (at == end or _mp3_block_bytes(data, at + length)):
+            yield range(at, at + length)
+            at = end = at + length
+        else:
+            at += 1
+
+
+def _mp3_block_bytes(data: bytes, at: int) -> int:
+    """Zero if no block begins there."""
+    if not _MP3_SYNC.match(data, at) or at + 2 >= len(data):
+        return 0
+    bit_rate_code, rate_code, padding = data[at + 2] >> 4, data[at + 2] >> 2 & 3, data[at + 2] >> 1 & 1
+    halvings = _mp3_halvings(data, at)
+    kilobits = (_MPEG2_KILOBITS if halvings else _MPEG1_KILOBITS)[bit_rate_code]
+    if not kilobits or rate_code == len(_MP3_RATES):
+        return 0
+    return (72_000 if halvings else 144_000) * kilobits // (_MP3_RATES[rate_code] >> halvings) + padding
+
+
+def _mp3_halvings(data: bytes, at: int) -> int:
+    """How often the block's MPEG version halves the rates of MPEG 1."""
+    return {3: 0, 2: 1, 0: 2}[data[at + 1] >> 3 & 3]

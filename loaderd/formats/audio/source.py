@@ -1,0 +1,163 @@
+"""Audio through libsndfile, as float32, mixed down and resampled on request. A window costs only its own frames."""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from loaderd.arrays.layout import Layout, Region
+from loaderd.formats.audio.lengths import MendedFile, check_length, check_log, check_ogg_pages, wrong_length
+from loaderd.formats.source import Source, Stored
+from loaderd.protocol.declaration import Key
+from loaderd.system.extras import require
+
+soundfile = require("soundfile", extra="audio")
+soxr = require("soxr", extra="audio")
+
+FLOAT32 = np.dtype("<f4")
+# The resampling filter's reach, in frames of the lower rate. Beyond 128 its effect is below float32's rounding.
+RESAMPLING_MARGIN = 256
+# Rates further apart come from a damaged header, and would keep the resampler busy for minutes.
+RATE_RATIO_LIMIT = 1000
+# The containers in which a cut is noticed. libsndfile knows a dozen historical ones besides.
+_LOGGED_CONTAINERS = ("RF64", "W64", "AIFF", "AU", "CAF")
+_CONTAINERS = ("WAV", "WAVEX", "NIST", "FLAC", "OGG", "MP3", *_LOGGED_CONTAINERS)
+# FLAC counts as PCM. A lossy decoder gives other values after a seek than on its way through.
+_EXACT_SEEKING = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
+
+
+class AudioSource(Source):
+    description = "audio"
+
+    def open(self) -> None:
+        self._survey = check_length(self.fd, self.status.st_size)
+        self._file = self._open_decoder()
+        self._container, self._subtype = self._file.format, self._file.subtype  # soundfile searches for these each time
+        self._mono: bool = self.options["mono"]
+        self._rate: int = self.options["rate"] or self._file.samplerate
+        self._stored_frames: int = self._survey.frames or self._file.frames
+        self._frames = self._resampled_length(self._stored_frames)
+        self._seeks_exactly = self._subtype.startswith(_EXACT_SEEKING)
+        self._retained: np.ndarray | None = None
+        try:
+            self._check_header()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def locate(self, key: Key) -> Stored:
+        channels = self._file.channels
+        shape = (self._frames,) if self._mono else (channels, self._frames)
+        rate = 0 if self.options["rate"] else self._rate
+        is_unchanged = self._rate == self._file.samplerate and (channels == 1 or not self._mono)
+        if is_unchanged and self._subtype == "FLOAT" and self._survey.samples_offset is not None:
+            interleaved = (FLOAT32.itemsize, FLOAT32.itemsize * channels) if channels > 1 else None
+            return self.plain(Layout(FLOAT32, shape, interleaved, rate=rate), self._survey.samples_offset)
+        return Stored(Layout(FLOAT32, shape, rate=rate))
+
+    def read(self, key: Key, region: Region) -> np.ndarray:
+        *channels, frames = region
+        if self._seeks_exactly:
+            return self._window(frames.start, max(frames.start, frames.stop)).T[*channels, :: frames.step]
+        if self._retained is None:
+            if self._container == "OGG":
+                check_ogg_pages(self.fd)
+            self._retained = self._window(0, self._frames).T
+            self._retained.flags.writeable = False
+            self.retained_bytes += self._retained.nbytes
+        return self._retained[region]
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    def _open_decoder(self) -> Any:
+        file: MendedFile | int
+        if self._survey.mended:
+            file = self._survey.mended
+            file.seek(0)
+        else:
+            file = os.dup(self.fd)  # some versions close a descriptor on failure even when told not to
+            os.lseek(file, 0, os.SEEK_SET)
+        try:
+            return soundfile.SoundFile(file, "r")
+        except soundfile.LibsndfileError:  # its reason may be false, such as that the file does not exist
+            raise ValueError("its header is not that of a valid WAV, FLAC, Ogg, MP3 or AIFF file") from None
+
+    def _check_header(self) -> None:
+        file, container, subtype = self._file, self._container, self._subtype
+        if container not in _CONTAINERS or (subtype.startswith("MPEG") and container != "MP3"):
+            raise self.error(f"{subtype} in {container} is not supported", "Convert it to plain WAV or FLAC")
+        if container in _LOGGED_CONTAINERS:
+            check_log(file.extra_info)
+        if self._stored_frames > file.frames:
+            raise wrong_length(file.frames, self._stored_frames, "frames")
+        if not 1 / RATE_RATIO_LIMIT <= self._rate / file.samplerate <= RATE_RATIO_LIMIT:
+            raise self.error(
+                f"its rate of {file.samplerate:,} Hz is too far from {self._rate:,} Hz to resample",
+                "Check rate=, which is in Hz, and the file's header",
+            )
+        if not self._frames:
+            when = f" once it is resampled to {self._rate:,} Hz" if self._stored_frames else ""
+            raise self.error(f"it holds no audio frames{when}", "Delete it, or declare the dataset without it")
+        if not self._seeks_exactly:
+            self._check_size(max(self._frames, self._stored_frames))
+
+    def _check_size(self, frames: int) -> None:
+        self.check_decoded_size(frames * self._file.channels * FLOAT32.itemsize)
+
+    def _resampled_length(self, stored_frames: int) -> int:
+        """soxr's own arithmetic: a length that ends in exactly one half rounds as its floats do."""
+        return int(stored_frames / (self._file.samplerate / self._rate) + 0.5)
+
+    def _window(self, start: int, stop: int) -> np.ndarray:
+        """Those frames of the result, with time as the first axis."""
+        stored_rate = self._file.samplerate
+        if self._rate == stored_rate:
+            return self._decode(start, stop)
+        self._check_size(stop - start)
+        # Frames of the two rates coincide once a period. Resampling from there gives the values of a whole read.
+        periods_a_second = math.gcd(stored_rate, self._rate)
+        stored_period, period = stored_rate // periods_a_second, self._rate // periods_a_second
+        margin = math.ceil(RESAMPLING_MARGIN * max(1, self._rate / stored_rate))
+        first, last = max(0, start - margin) // period, math.ceil((stop + margin) / period)
+        samples = self._decode(first * stored_period, min(last * stored_period, self._stored_frames))
+        start, stop = start - first * period, stop - first * period
+        if self._resampled_length(len(samples)) < stop:  # the whole's length rounded up, and this part's down
+            samples = np.concatenate([samples, np.zeros_like(samples[:1])])
+        resampled: np.ndarray = soxr.resample(samples, stored_rate, self._rate)
+        return resampled[start:stop]
+
+    def _decode(self, start: int, stop: int) -> np.ndarray:
+        """Those frames of the file, mixed down on request."""
+        self._check_size(stop - start)
+        is_16_bit = self._subtype == "PCM_16"  # NumPy makes the same floats of these several times as fast
+        try:
+            if self._file.seekable() and self._file.tell() != start:
+                self._file.seek(start)
+            samples: np.ndarray = self._file.read(stop - start, "int16" if is_16_bit else "float32", always_2d=True)
+            if len(samples) < stop - start:
+                raise ValueError(f"its audio ends after {start + len(samples):,} of {self._stored_frames:,} frames")
+        except (soundfile.LibsndfileError, ValueError):
+            self._file.close()  # a decoder that has failed once would fail on the intact parts too
+            self._file = self._open_decoder()
+            raise
+        samples = samples.astype(FLOAT32, copy=False)
+        if is_16_bit:
+            samples *= 2**-15
+        return _mix_down(samples) if self._mono else samples
+
+
+def _mix_down(samples: np.ndarray) -> np.ndarray:
+    """`samples.mean(axis=1)`, which for a few channels is ten times slower than adding them one by one."""
+    channels = samples.shape[1]
+    if channels == 1:
+        return samples[:, 0]
+    # From eight channels on NumPy adds in pairs, and so rounds differently.
+    total: np.ndarray = reduce(np.add, samples.T) if channels < 8 else samples.sum(axis=1)
+    total /= channels
+    return total

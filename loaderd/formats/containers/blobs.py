@@ -1,0 +1,117 @@
+"""Runs of bytes that are read, or decoded, only when something needs them."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loaderd.arrays.extents import Extent, read_exactly
+from loaderd.arrays.layout import Layout, Region
+from loaderd.formats.source import Source
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Blob:
+    """A range of the source's file, or of what `decoded` returns."""
+
+    source: Source
+    start: int
+    size: int
+    decoded: Callable[[], bytes] | None = None
+    known: bytes | None = None  # the bytes themselves, if they were read in passing
+
+    @staticmethod
+    def of_file(source: Source) -> Blob:
+        return Blob(source, 0, source.status.st_size)
+
+    @staticmethod
+    def holding(source: Source, data: bytes) -> Blob:
+        return Blob(source, 0, len(data), lambda: data, data)
+
+    @staticmethod
+    def decoding(source: Source, size: int, decode: Callable[[], bytes]) -> Blob:
+        """`decode` runs at most once, and the source retains its result."""
+        data: bytes | None = None
+
+        def decoded() -> bytes:
+            nonlocal data
+            if data is None:
+                source.check_decoded_size(size)
+                if len(result := decode()) != size:
+                    raise ValueError(f"it declares {size:,} bytes where it holds {len(result):,}")
+                data = result
+                source.retained_bytes += size
+            return data
+
+        return Blob(source, 0, size, decoded)
+
+    @property
+    def offset(self) -> int | None:
+        """Where the file holds these bytes as they are, if it does."""
+        return None if self.decoded else self.start
+
+    def part(self, start: int, size: int) -> Blob:
+        if start < 0 or not 0 <= size <= self.size - start:
+            raise ValueError(f"it is truncated: it declares {size:,} bytes where {max(self.size - start, 0):,} remain")
+        return Blob(self.source, self.start + start, size, self.decoded)
+
+    def head(self, size: int) -> bytes:
+        """Up to so many of the first bytes."""
+        return self.part(0, min(size, self.size)).load()
+
+    def load(self) -> bytes:
+        if self.known is not None:
+            return self.known
+        self.source.check_decoded_size(self.size)
+        data = bytearray(self.size)
+        self.read_into(memoryview(data), 0)
+        return bytes(data)
+
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        start += self.start
+        if self.decoded:
+            buffer[:] = memoryview(self.decoded())[start : start + len(buffer)]
+        else:
+            read_exactly(self.source.fd, buffer, start)
+
+    def array(self, layout: Layout, region: Region) -> np.ndarray:
+        """A region of the array that begins here: a fresh one, or a read-only view."""
+        extent = Extent.of(layout, self.start, region)
+        if not self.decoded or not extent.span:
+            return extent.read(self.source.fd)
+        return np.ndarray(extent.shape, extent.dtype, self.decoded(), extent.offset, extent.strides)
+
+    def stream(self) -> io.BufferedReader:
+        """A file object with a position of its own: the descriptor's is shared with forked children."""
+        return io.BufferedReader(_BlobFile(self))
+
+
+class _BlobFile(io.RawIOBase):
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._position = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        position = offset + (0, self._position, self._blob.size)[whence]
+        if position < 0:
+            raise OSError("it points before its own start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any, /) -> int:
+        wanted = memoryview(buffer)[: max(self._blob.size - self._position, 0)]
+        self._blob.read_into(wanted, self._position)
+        self._position += len(wanted)
+        return len(wanted)

@@ -1,0 +1,74 @@
+"""Files that are compressed as a whole, as by joblib.dump(compress=...) or gzip.open."""
+
+from __future__ import annotations
+
+import io
+import zlib
+from collections.abc import Iterator
+from importlib import import_module
+
+from loaderd.formats.containers.blobs import Blob
+
+CHUNK_BYTES = 2**20
+# These formats do not declare their size. Beyond this much, a first pass only measures, so a bomb allocates nothing.
+UNMEASURED_BYTES = 256 * 2**20
+
+_MODULES = {b"\x78": "zlib", b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma", b"\x5d\x00": "lzma"}
+_UNSUPPORTED = {b"\x04\x22\x4d\x18": "LZ4", b"\x28\xb5\x2f\xfd": "Zstandard", b"ZF0x": "a joblib older than 0.10"}
+
+
+def decompressed(file: Blob) -> Blob:
+    """What `file` holds once it is decompressed: itself, if it is not compressed."""
+    head = file.head(8)
+    for magic, method in _UNSUPPORTED.items():
+        if head.startswith(magic):
+            raise file.source.error(f"it is compressed with {method}", "Save it uncompressed, or with gzip")
+    for magic, module in _MODULES.items():
+        if head.startswith(magic):
+            data = _expand(file, module)
+            file.source.retained_bytes += len(data)
+            return Blob.holding(file.source, data)
+    return file
+
+
+def _expand(file: Blob, module: str) -> bytes:
+    data, size = io.BytesIO(), 0
+    for chunk in _chunks(file, module):
+        size += len(chunk)
+        file.source.check_decoded_size(size)
+        if size <= UNMEASURED_BYTES:
+            data.write(chunk)
+    if size > UNMEASURED_BYTES:
+        data.seek(0)
+        data.writelines(_chunks(file, module))
+    return data.getvalue()
+
+
+def _chunks(file: Blob, module: str) -> Iterator[bytes]:
+    if module == "zlib":
+        yield from _zlib_chunks(file.stream())
+        return
+    try:
+        library = import_module(module)
+    except ImportError:
+        raise file.source.error(
+            f"it is compressed, and this Python was built without {module}",
+            "Use a Python that has that module, or save the file uncompressed or with gzip",
+        ) from None
+    with library.open(file.stream()) as stream:
+        while chunk := stream.read(CHUNK_BYTES):
+            yield chunk
+
+
+def _zlib_chunks(stream: io.BufferedReader) -> Iterator[bytes]:
+    """zlib alone has no file reader. As with the others, several streams may follow each other."""
+    pending = b""
+    while pending or stream.peek(1):
+        inflater = zlib.decompressobj()
+        while not inflater.eof:
+            packed = pending or stream.read(CHUNK_BYTES)
+            chunk = inflater.decompress(packed, CHUNK_BYTES)
+            if not packed and not chunk:
+                raise ValueError("it is truncated inside its compressed data")
+            pending = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            yield chunk

@@ -1,0 +1,66 @@
+"""The members of a zip archive as blobs. One that is stored uncompressed is a plain range of the file."""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+
+from loaderd.formats.containers.blobs import Blob
+from loaderd.formats.source import Source
+
+MAGIC = b"PK\x03\x04"
+# The signature, then the lengths of the name and the extra field. The latter differs from the central directory's.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED = 1
+# The three records that end a zip64 archive. The middle one holds a signature, and the offset of the first.
+_ZIP64_END = struct.Struct("<56x4s4xQ4x22x")
+_ZIP64_LOCATOR = b"PK\x06\x07"
+_SEVERAL = "it holds several archives, one after another", "Save each to a file of its own"
+
+
+class Archive:
+    def __init__(self, source: Source) -> None:
+        self._source, self._file = source, Blob.of_file(source)
+        try:
+            self._zip = zipfile.ZipFile(self._file.stream())
+        except zipfile.BadZipFile:
+            if self._repeats_a_zip64_archive():
+                raise source.error(*_SEVERAL) from None
+            if self._file.head(len(MAGIC)) == MAGIC:
+                raise ValueError("the list of members at its end is truncated or damaged") from None
+            raise ValueError("it does not begin like one") from None
+        self.names = self._zip.namelist()
+        # zipfile would read the last archive, and take the others for a prefix.
+        if self._file.head(len(MAGIC)) == MAGIC and all(entry.header_offset for entry in self._zip.infolist()):
+            raise source.error(*_SEVERAL)
+
+    def member(self, name: str) -> Blob:
+        """Nothing is inflated until the blob is read. Only then is a checksum verified."""
+        entry = self._zip.getinfo(name)
+        # zipfile puts no bound on what the other methods expand to.
+        if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise self._source.error(
+                f"its member {name} is encrypted, or compressed with another method than deflate",
+                "Unpack it, and save it again with the library that made it",
+            )
+        magic, *lengths = _LOCAL_HEADER.unpack(self._file.part(entry.header_offset, _LOCAL_HEADER.size).load())
+        if magic != MAGIC:
+            raise ValueError(f"its member {name} is not where the list of members says")
+        packed = self._file.part(entry.header_offset + _LOCAL_HEADER.size + sum(lengths), entry.compress_size)
+        if entry.compress_type == zipfile.ZIP_STORED:
+            return packed.part(0, entry.file_size)
+        return Blob.decoding(self._source, entry.file_size, lambda: self.head(name, entry.file_size))
+
+    def head(self, name: str, size: int) -> bytes:
+        """Up to so many of a member's first bytes, without inflating the rest."""
+        with self._zip.open(name) as member:
+            return member.read(size)
+
+    def _repeats_a_zip64_archive(self) -> bool:
+        """Whether the last archive's offsets fit an earlier one of its size. A recent zipfile takes that for damage."""
+        if (last := self._file.size - _ZIP64_END.size) < 0:
+            return False
+        signature, first = _ZIP64_END.unpack(self._file.part(last, _ZIP64_END.size).load())
+        if signature != _ZIP64_LOCATOR or first + len(MAGIC) > last:
+            return False
+        return self._file.part(first + _ZIP64_END.size, len(MAGIC)).load() == MAGIC

@@ -1,0 +1,111 @@
+"""Give each array that must be decoded a place in the decoded cache, so that workers need no allocator and no keys."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import mmap
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from loaderd.arrays.layout import Layout
+from loaderd.index.model import NONE, Decoding, FileTable, Index, PartIndex, layout_from_text, narrowed
+from loaderd.index.runs import Runs
+from loaderd.protocol.dtypes import is_number
+from loaderd.protocol.parcel import parcel_bytes
+
+SMALLEST_UNIT_BYTES = 64 * 2**10  # smaller chunks are decoded several at a time
+LARGEST_UNIT_BYTES = 16 * 2**20  # a window of a long recording should not wait for all of it
+MARK_BYTES = 8
+ALIGNMENT = 64
+SPACE_LIMIT = 2**44  # bytes of addresses; values beyond it are not cached
+
+
+def plan_decoding(parts: Sequence[PartIndex]) -> Decoding:
+    """Fields that decode the same values share their places, whatever they cut out of them or cast them to."""
+    known: dict[bytes, np.ndarray] = {}
+    places: list[dict[str, np.ndarray]] = []
+    size = 0
+    for part in parts:
+        places.append({})
+        for name, table in part.fields.items():
+            if isinstance(table, FileTable) and (sizes := _sizes(table)).any():
+                if (identity := _identity(table)) not in known:
+                    known[identity], size = _place(table, sizes, size)
+                places[-1][name] = known[identity]
+    return Decoding(places, size, hashlib.sha256(b"".join(known)).digest())
+
+
+def reachable_bytes(index: Index) -> int:
+    """The most of the decoded cache that the selected samples can fill. A subset may touch few of the values.
+
+    Each value counts whole, and with the pages that it shares with its two neighbours.
+    """
+    if not index.decoding.size:
+        return 0
+    pieces, total = index.part_runs.take(index.selection), 0
+    owners, starts = index.part_runs.locate(pieces.starts)
+    for number, (part, places) in enumerate(zip(index.parts, index.decoding.places, strict=True)):
+        runs = part.groups.take(Runs.of(starts[owners == number], pieces.lengths[owners == number]))
+        groups = part.groups.locate(runs.starts)[0]
+        for name, table in part.fields.items():
+            if name in places and isinstance(table, FileTable):
+                touched = groups[np.unique(places[name][groups], return_index=True)[1]]  # one group for each value
+                total += int(_sizes(table)[touched].sum(dtype=float)) + len(touched) * 2 * mmap.PAGESIZE
+    return min(total, index.decoding.size + mmap.PAGESIZE)
+
+
+@lru_cache(maxsize=4096)
+def unit_shape(layout: Layout) -> tuple[int, ...]:
+    """The box of a value that is decoded at a time."""
+    assert layout.dtype is not None
+    unit = list(map(min, layout.chunks or layout.shape, layout.shape))
+    size = math.prod(unit) * layout.dtype.itemsize
+    if layout.chunks:
+        unit[0] = min(layout.shape[0], unit[0] * max(1, SMALLEST_UNIT_BYTES // size))
+    else:
+        longest = unit.index(max(unit))
+        unit[longest] = -(-unit[longest] // -(-size // LARGEST_UNIT_BYTES))
+    return tuple(unit)
+
+
+@lru_cache(maxsize=4096)
+def unit_counts(layout: Layout) -> tuple[int, ...]:
+    return tuple(-(-length // unit) for length, unit in zip(layout.shape, unit_shape(layout), strict=True))
+
+
+def marks_bytes(layout: Layout) -> int:
+    """A value's place begins with a mark for each of its units."""
+    is_one_unit = not layout.chunks and layout.nbytes <= LARGEST_UNIT_BYTES  # as `unit_shape` finds, but slowly
+    return _aligned(MARK_BYTES * (1 if is_one_unit else math.prod(unit_counts(layout))))
+
+
+def _sizes(table: FileTable) -> np.ndarray:
+    """For each group, the room that its value takes; 0 unless it is an array of numbers that must be decoded."""
+    is_decoded = (table.layout != NONE) & (table.offset == NONE) & ~table.is_held
+    by_layout = np.zeros(len(table.layouts) + 1, np.int64)
+    for number in np.unique(table.layout[is_decoded]).tolist():
+        layout = layout_from_text(table.layouts[number])
+        if layout.dtype is not None and is_number(layout.dtype) and layout.shape and layout.nbytes:
+            by_layout[number] = min(marks_bytes(layout) + _aligned(layout.nbytes), SPACE_LIMIT + 1)
+    return np.where(is_decoded, by_layout[table.layout], 0)
+
+
+def _place(table: FileTable, sizes: np.ndarray, start: int) -> tuple[np.ndarray, int]:
+    values = table.file.astype(np.int64) * len(table.keys) + table.key
+    _, first, value_of = np.unique(values, return_index=True, return_inverse=True)
+    fitting = np.where(start + np.cumsum(sizes[first], dtype=float) <= SPACE_LIMIT, sizes[first], 0)
+    ends = start + np.cumsum(fitting)
+    return narrowed(np.where(fitting, ends - fitting, NONE)[value_of]), int(ends[-1])
+
+
+def _identity(table: FileTable) -> bytes:
+    spec, used = table.spec, [table.layouts[number] for number in np.unique(table.layout[table.layout != NONE])]
+    found = table.files, table.stamps, table.keys, table.file, table.key, table.layout, table.is_held, used
+    return hashlib.sha256(parcel_bytes([spec.format, repr(spec.options), *found])).digest()
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

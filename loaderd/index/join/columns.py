@@ -1,0 +1,161 @@
+"""Fields whose values are placeholders or cells of the table."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from loaderd.arrays.casting import CastError, cast, delivered
+from loaderd.errors import DataError, examples
+from loaderd.index.match.entries import OWN, TABLE_ROW
+from loaderd.index.match.query import MatchContext
+from loaderd.index.match.table import Table, is_blank
+from loaderd.index.model import Column, Texts, narrowed
+from loaderd.protocol.declaration import ColumnField
+from loaderd.protocol.dtypes import dtype_from_text, exact_array
+
+
+def group_columns(codes: dict[str, np.ndarray], context: MatchContext) -> dict[str, Column]:
+    """Every placeholder and every column of the table, for each group."""
+    columns = {}
+    for name, own in codes.items():
+        if not name.startswith(OWN):
+            columns[name] = Column(narrowed(own), Texts.of(context.vocabulary.texts(name)))
+    for name, cells in context.table.columns.items():
+        rows = codes[TABLE_ROW]
+        if isinstance(cells, list) and all(isinstance(cell, str) for cell in cells):
+            distinct: dict[str, int] = {}
+            numbers = np.array([distinct.setdefault(cell, len(distinct)) for cell in cells])
+            first_rows = np.unique(numbers, return_index=True)[1]
+            columns[name] = Column(narrowed(numbers[rows]), Texts.of(distinct), narrowed(first_rows))
+        else:
+            columns[name] = Column(narrowed(rows), cells)
+    return columns
+
+
+def distinct_values(column: Column) -> list[Any]:
+    """What a column's codes stand for, as Python values."""
+    values = column.values
+    if isinstance(values, Texts):
+        return [values[code] for code in range(len(values))]
+    return list(values.tolist() if isinstance(values, np.ndarray) else values)
+
+
+def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]]) -> dict[Any, int]:
+    """The code of each class. `uses` holds the field of every part, so that their codes agree."""
+    classes = uses[0][0].classes
+    if any(spec.classes != classes for spec, _ in uses):
+        raise ValueError(f"the datasets that were added give '{name}' different classes; pass the same classes= to all")
+    if classes is None:
+        try:
+            classes = sorted({value for _, column in uses for value in distinct_values(column) if not is_blank(value)})
+        except TypeError as error:
+            raise ValueError(f"the values of '{name}' have no order to number them in ({error})") from None
+    numbers = {value: number for number, value in enumerate(classes)}
+    return {str(value): number for value, number in numbers.items()} | numbers  # CSV cells are text
+
+
+def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | None, table: Table) -> Column:
+    """The column encoded, cast and with blanks filled."""
+    dtype = dtype_from_text(spec.dtype) if spec.dtype else None
+    is_text = isinstance(column.values, Texts) and (dtype is None or dtype.kind == "U")
+    if classes is None and spec.missing is None and is_text:
+        return column
+    origin = table.name
+    try:
+        if classes is None and isinstance(column.values, np.ndarray):
+            return Column(column.codes, _with_nan_filled(column.values, spec.missing, dtype))
+        values = distinct_values(column)
+        blank = [_is_gap(value, dtype if classes is None else None) for value in values]
+        present = [value for value, is_gap in zip(values, blank, strict=True) if not is_gap]
+        has_no_nan = classes is not None or dtype is not None or (present and all(isinstance(v, int) for v in present))
+        if spec.missing is None and any(blank) and has_no_nan:
+            cause = f"it has an empty cell in {_first_place(column, blank.index(True), table)}"
+            raise DataError(origin, cause, "Fill it in, or give the field a missing= value", spec.name)
+        if classes is not None and spec.classes is None:
+            _check_visibly_distinct(classes, spec.name, origin)
+        if classes is not None:
+            present = _encoded(present, classes, spec.name, origin)
+        return Column(column.codes, _with_blanks_filled(present, blank, spec.missing, dtype))
+    except CastError as error:
+        cause = str(error)
+        if classes is None and spec.name in table.columns and (misfit := _first_misfit(spec, column, dtype)):
+            cause = f"in {_first_place(column, misfit[0], table)}, {misfit[1]}"
+        raise DataError(origin, cause, "Correct the value, or choose another dtype=", spec.name) from None
+
+
+def _is_gap(value: Any, dtype: np.dtype | None) -> bool:
+    """Spaces may be a text or a class, but never a number or a time."""
+    return is_blank(value) or (
+        dtype is not None and dtype.kind not in "SU" and isinstance(value, str) and value.isspace()
+    )
+
+
+def _first_place(column: Column, code: int, table: Table) -> str:
+    return table.place(code if column.first_rows is None else column.first_rows.item(code))
+
+
+def _first_misfit(spec: ColumnField, column: Column, dtype: np.dtype | None) -> tuple[int, CastError] | None:
+    """The code of the first cell that cannot be cast, and why. Halving finds it at the cost of one more cast."""
+    values = column.values if isinstance(column.values, np.ndarray) else distinct_values(column)
+
+    def search(first: int, stop: int) -> tuple[int, CastError] | None:
+        try:
+            if isinstance(values, np.ndarray):
+                _with_nan_filled(values[first:stop], None if spec.missing is None else 0, dtype)
+            else:
+                delivered([value for value in values[first:stop] if not _is_gap(value, dtype)], dtype)
+        except CastError as error:
+            middle = (first + stop) // 2
+            return (first, error) if middle == first else search(first, middle) or search(middle, stop)
+        return None
+
+    return search(0, len(values))
+
+
+def _check_visibly_distinct(classes: Iterable[Any], name: str, origin: str) -> None:
+    """A space or a combining accent that nobody sees in a spreadsheet would make a class of its own."""
+    seen: dict[str, str] = {}
+    for label in classes:
+        if not isinstance(label, str):
+            continue
+        if (other := seen.setdefault(unicodedata.normalize("NFC", label.strip()), label)) != label:
+            cause = f"its classes {other!a} and {label!a} differ only in spaces, or in how accents are encoded"
+            raise DataError(origin, cause, "Correct them, or list both in classes=", name)
+
+
+def _encoded(values: list[Any], classes: dict[Any, int], name: str, origin: str) -> list[int]:
+    if unknown := list(dict.fromkeys(value for value in values if value not in classes)):
+        cause = f"it has values that classes= does not list: {examples(map(repr, unknown), len(unknown))}"
+        raise DataError(origin, cause, "Add them to classes=, or select samples with a table", name)
+    return [classes[value] for value in values]
+
+
+def _with_nan_filled(values: np.ndarray, missing: Any, dtype: np.dtype | None) -> Any:
+    """In a column of numbers or times, a blank is NaN or NaT."""
+    blank = values != values
+    if missing is None or not blank.any():
+        return delivered(values, dtype)
+    dtype = values.dtype if dtype is None else dtype
+    present = cast(np.where(blank, np.zeros((), values.dtype), values), dtype)
+    return delivered(np.where(blank, cast(np.array(missing), dtype), present))
+
+
+def _with_blanks_filled(
+    present: list[Any], blank: list[bool], missing: Any, dtype: np.dtype | None
+) -> np.ndarray | list[Any]:
+    if dtype is not None or not all(isinstance(value, int | float) for value in present):
+        converted = delivered(present, dtype)
+    elif (converted := exact_array(present)) is None:
+        raise CastError("no one type holds all of its numbers without rounding an integer")
+    if not isinstance(converted, np.ndarray):
+        remaining = iter(converted)
+        return [missing if is_gap else next(remaining) for is_gap in blank]
+    filled = np.empty(len(blank), converted.dtype)
+    filled[np.logical_not(blank)] = converted
+    if any(blank):
+        filled[blank] = cast(np.array(np.nan if missing is None else missing), converted.dtype)
+    return filled

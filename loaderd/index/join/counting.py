@@ -1,0 +1,113 @@
+"""How many samples each of a field's entries holds."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from loaderd.index.match.entries import TABLE_ROW, Entries
+from loaderd.index.match.query import MatchContext
+from loaderd.index.model import NONE, Starts
+from loaderd.index.operations import CutError, Measure, measure, window_roles
+from loaderd.index.runs import expand
+from loaderd.protocol.declaration import Pick, Rows
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Entries with a measure for each of their layouts. Named rows have become entries of their own."""
+
+    entries: Entries
+    starts: tuple[Starts | None, ...]
+    measures: list[Measure]
+    named_levels: int = 0
+
+    @staticmethod
+    def of(entries: Entries, starts: tuple[Starts | None, ...], context: MatchContext) -> Measured:
+        steps, measures = list(zip(entries.spec.operations, starts, strict=True)), []
+        _check_rates(entries)
+        for number, layout in enumerate(entries.layouts.values()):
+            try:
+                measures.append(measure(layout, steps))
+            except CutError as error:
+                raise entries.error(_first_with(entries, number), str(error), "Check the field's operations") from None
+        measured = Measured(entries, starts, measures)
+        for step in entries.spec.operations:
+            if isinstance(step, Rows) and step.name:
+                measured = measured._with_rows_named(step.name, context)
+        return measured
+
+    @property
+    def levels(self) -> int:
+        """How many operations still multiply an entry's samples."""
+        steps = [step for step in self.entries.spec.operations if not isinstance(step, Pick)]
+        return sum(isinstance(step, Rows) or step.stride is not None for step in steps) - self.named_levels
+
+    @property
+    def counts(self) -> np.ndarray:
+        """(entries, levels); NONE for an absent entry."""
+        rows = [measure.counts[self.named_levels :] for measure in self.measures]
+        return self._by_entry(rows, self.levels)
+
+    @property
+    def lengths(self) -> dict[tuple[bool, int], np.ndarray]:
+        """For each kind of window, the length of the array that each entry cuts it from."""
+        roles = [role for role, _ in window_roles(self.entries.spec)]
+        return dict(zip(roles, self._by_entry([m.lengths for m in self.measures], len(roles)).T, strict=True))
+
+    @property
+    def is_long_enough(self) -> np.ndarray:
+        return np.asarray(self._by_entry([(measure.is_long_enough,) for measure in self.measures], 1)[:, 0] != 0)
+
+    def taken(self, entries: np.ndarray, skipped: np.ndarray | int = 0) -> Measured:
+        """These entries, each beginning `skipped` samples further on."""
+        taken = self.entries.taken(entries)
+        return dataclasses.replace(self, entries=dataclasses.replace(taken, first=taken.first + skipped))
+
+    def _by_entry(self, by_layout: list[tuple[int, ...]], width: int) -> np.ndarray:
+        table = np.array([*by_layout, (NONE,) * width], np.int64).reshape(len(by_layout) + 1, width)
+        return np.asarray(table[self.entries.layout])
+
+    def _with_rows_named(self, name: str, context: MatchContext) -> Measured:
+        present = self.taken(np.flatnonzero(self.entries.file != NONE))
+        counts = present.counts
+        if name in present.entries.codes:
+            raise ValueError(f"the field '{self.entries.name}' uses {name!r} both in a pattern and for its rows")
+        if name in context.table.columns:
+            owner, row = np.arange(len(counts)), _listed_rows(present.entries, counts[:, 0], name, context)
+        else:
+            owner, row = expand(counts[:, 0])
+        named = present.taken(owner, row * counts[owner, 1:].prod(axis=1))
+        if name not in context.table.columns:
+            numbers = context.vocabulary.encode(name, map(str, range(counts[:, 0].max(initial=0))))
+            named.entries.codes[name] = numbers[row]
+        return dataclasses.replace(named, named_levels=self.named_levels + 1)
+
+
+def _listed_rows(entries: Entries, counts: np.ndarray, name: str, context: MatchContext) -> np.ndarray:
+    cells = context.table.texts(name)
+    numbers = np.array([int(cell) if cell.isdecimal() and len(cell) < 19 else NONE for cell in cells])
+    rows: np.ndarray = numbers[entries.codes[TABLE_ROW]]
+    for entry in np.flatnonzero((rows == NONE) | (rows >= counts))[:1]:
+        at = entries.codes[TABLE_ROW].item(entry)
+        context.table.check_filled(at, [name], f"'{entries.name}' has no row there", "Fill it in, or drop the row")
+        cause = f"table {context.table.place(at)} asks for its row {cells[at]!r}, but it has {counts[entry]:,} rows"
+        raise entries.error(entry, cause, f"Correct the column '{name}'")
+    return rows
+
+
+def _check_rates(entries: Entries) -> None:
+    rates = [layout.rate for layout in entries.layouts.values()]
+    for number, rate in enumerate(rates):
+        if rate != rates[0]:
+            raise entries.error(
+                _first_with(entries, number),
+                f"its sample rate is {rate} Hz, but that of {entries.place(_first_with(entries, 0))} is {rates[0]} Hz",
+                "Pass rate= to resample them all",
+            )
+
+
+def _first_with(entries: Entries, layout: int) -> int:
+    return int(np.argmax(entries.layout == layout))

@@ -1,0 +1,110 @@
+"""Match each field of a part against the files and keys that its patterns name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from loaderd.formats.registry import source_type
+from loaderd.index.match.entries import LIST_ROW, STARS, Entries
+from loaderd.index.match.keys import look_inside
+from loaderd.index.match.paths import find_files
+from loaderd.index.match.query import FieldQuery, MatchContext, names_in
+from loaderd.index.model import NONE, key_from_text
+from loaderd.protocol.declaration import FileField, Key, Pick, Rows
+
+
+def match_fields(specs: Mapping[str, FileField], context: MatchContext, *, by_name: bool) -> list[Entries]:
+    """Fields that are paired by name share the names of their rows: the user's, and those that lists bring."""
+    if not by_name:
+        return [_match(name, spec, context) for name, spec in specs.items()]
+    named = [step.name for spec in specs.values() for step in spec.operations if isinstance(step, Rows) and step.name]
+    found = [_match(name, _with_rows_named(spec, named), context) for name, spec in specs.items()]
+    listed = [name for entries in found for name in entries.codes if name.startswith(LIST_ROW)]
+    return [replace(entries, spec=_with_rows_named(entries.spec, listed)) for entries in found]
+
+
+def _match(name: str, spec: FileField, context: MatchContext) -> Entries:
+    """An operation that steps into a dict or a list becomes part of the key, so the arrays there are located too."""
+    sought = FieldQuery.of(name, spec, context.table)
+    entries = find_files(sought, context)
+    if source_type(spec.format).scanned or sought.needs_shapes:
+        entries = look_inside(entries, sought, context, may_be_empty=False)
+    entries = _with_stars_as_placeholders(entries, sought, context)
+    while True:
+        containers = [layout for layout in entries.layouts.values() if layout.dtype is None]
+        first = next(iter(entries.spec.operations), None)
+        if containers and isinstance(first, Pick) and isinstance(first.index, str | int):
+            entries = _members(entries, str(first.index), context)
+        elif any(any(layout.shape) for layout in containers) and isinstance(first, Rows) and first.axis == 0:
+            entries = _list_items(entries, first.name, context)
+        else:
+            return entries
+
+
+def _members(parents: Entries, name: str, context: MatchContext) -> Entries:
+    """What each entry holds under `name`."""
+    found = _one_level_down(parents, name.replace("{", "{{").replace("}", "}}"), context)
+    number_of = {place: number for number, place in enumerate(_places(found))}
+    numbers = np.array([number_of.get((file, (*key, name)), NONE) for file, key in _places(parents)])
+    if parents.spec.missing is None and NONE in numbers:
+        remedy = "Check the index, or give the field a missing= value"
+        raise parents.error(int(numbers.argmin()), f"it has no item {name!r}", remedy)
+    return replace(found.taken(numbers), codes=parents.codes)
+
+
+def _list_items(lists: Entries, name: str | None, context: MatchContext) -> Entries:
+    """An entry for each item of each list, with its place as the placeholder `name`."""
+    name = name or f"{LIST_ROW}{sum(LIST_ROW in segment for segment in lists.spec.key) or ''}"
+    items = _one_level_down(lists, f"{{{name}}}", context)
+    places = _places(lists)
+    number_of = {place: number for number, place in enumerate(places)}
+    owners = [number_of.get((file, key[:-1]), NONE) for file, key in _places(items)]
+    # Only an empty list may have no items. An array among lists has rows, but no key reaches them.
+    is_empty = np.array([*(layout.shape[:1] == (0,) for layout in lists.layouts.values()), True])
+    is_lost = ~is_empty[lists.layout] & ~np.isin([number_of[place] for place in places], owners)
+    if is_lost.any() and NONE not in items.file:
+        cause = "its rows do not fit the field's other values, which are lists"
+        raise lists.error(int(is_lost.argmax()), cause, "Declare the two kinds apart, and add the datasets")
+    stars = {star: codes[owners] for star, codes in lists.codes.items() if star.startswith(STARS)}
+    outer = {other: items.codes[other] for other in lists.codes if other not in stars}
+    return replace(items, codes=outer | stars | items.codes)  # in this order they sort the samples
+
+
+def _one_level_down(parents: Entries, segment: str, context: MatchContext) -> Entries:
+    spec = replace(parents.spec, key=(*parents.spec.key, segment), operations=parents.spec.operations[1:])
+    sought = FieldQuery.of(parents.name, spec, context.table)
+    return look_inside(find_files(sought, context), sought, context, may_be_empty=True)
+
+
+def _places(entries: Entries) -> list[tuple[int, Key]]:
+    keys = [key_from_text(entries.keys[number]) for number in range(len(entries.keys))]
+    return [(file, keys[key]) for file, key in zip(entries.file.tolist(), entries.key.tolist(), strict=True)]
+
+
+def _with_stars_as_placeholders(entries: Entries, sought: FieldQuery, context: MatchContext) -> Entries:
+    """Identical patterns get the same placeholder, which pairs them by file or by key."""
+    codes = dict(entries.codes)
+    for role, pattern, texts, numbers in (
+        ("path", sought.path, entries.files, entries.file),
+        ("key", sought.key, entries.keys, entries.key),
+    ):
+        if pattern.has_stars:
+            name = f"{STARS}{role} {pattern.text({})}"
+            matched = (texts[number].removeprefix(texts.prefix).replace("\0", "/") for number in range(len(texts)))
+            codes[name] = context.vocabulary.encode(name, matched)[numbers]
+    return replace(entries, codes=codes)
+
+
+def _with_rows_named(spec: FileField, names: Iterable[str]) -> FileField:
+    """Unnamed rows take, in order, the names that the field does not use yet."""
+    spare = (name for name in dict.fromkeys(names) if name not in names_in(spec))
+    steps = list(spec.operations)
+    for at, step in enumerate(steps):
+        if isinstance(step, Rows) and not step.name:
+            steps[at] = Rows(step.axis, next(spare, None))
+        elif not isinstance(step, Pick | Rows):
+            break
+    return replace(spec, operations=tuple(steps))

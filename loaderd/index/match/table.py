@@ -1,0 +1,61 @@
+"""The table that selects a part's samples."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from loaderd.errors import DataError
+from loaderd.formats.csv_table import read_csv
+from loaderd.protocol.declaration import Part, TableColumns
+
+FILL_OR_MISSING = "Fill in such cells, drop those rows, or give the field a missing= value"
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # for messages
+    columns: TableColumns  # none in a part that has no table
+    lines: Sequence[int] = ()  # of a CSV file, for each row
+
+    @staticmethod
+    def of(part: Part, wanted: Collection[str]) -> Table:
+        if part.table is None:
+            return Table(part.root, {})
+        if isinstance(part.table, str):
+            columns, lines = read_csv(part.table, wanted)
+            table = Table(part.table, dict(columns), lines)
+        else:
+            table = Table("the table", part.table)
+        if not table.length:
+            raise DataError(table.name, "it has no rows", "List at least one sample")
+        return table
+
+    @property
+    def length(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def place(self, row: int) -> str:
+        """As people count, from 1. A spreadsheet shows the line, which counts the header and blank rows too."""
+        return f"row {row + 1:,}" + (f" (line {self.lines[row]:,})" if self.lines else "")
+
+    def check_filled(self, row: int, names: Iterable[str], consequence: str, remedy: str) -> None:
+        """For a row that names nothing: an empty cell among `names` is the likely cause."""
+        for name in names:
+            if name in self.columns and not self.texts(name)[row].strip():
+                raise DataError(self.name, f"it has an empty cell in {self.place(row)}, so {consequence}", remedy, name)
+
+    def texts(self, name: str) -> list[str]:
+        """A column's cells as they fill a pattern."""
+        cells = self.columns[name]
+        listed = cells.tolist() if isinstance(cells, np.ndarray) else cells
+        return [
+            os.fsdecode(cell) if isinstance(cell, bytes) else "" if is_blank(cell) else str(cell) for cell in listed
+        ]
+
+
+def is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str | float) and (cell == "" or cell != cell))

@@ -1,0 +1,124 @@
+"""Scan results kept between runs, in the user's cache folder. Losing them costs time and nothing else."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import pwd
+import time
+import uuid
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import msgpack
+
+from loaderd.errors import printable
+from loaderd.storage.local.confinement import check_allowed
+from loaderd.system.environment import variable
+
+VERSION = 1  # part of each cache file's name, so a new version simply starts afresh
+SAVE_INTERVAL_S = 10  # a scan that is killed loses this much work; more, if saving would take over a tenth of its time
+UNUSED_LIFETIME_S = 30 * 86_400
+# A file changed this recently could change again without its times moving.
+_FINE_CLOCK_TICK_NS = 20_000_000
+_COARSE_CLOCK_TICK_NS = 2_000_000_000
+_DIGEST_BYTES = 16
+
+logger = logging.getLogger("loaderd")
+
+
+class ScanCache:
+    """The results for one field. `partial` says that this run may ask for only some of its files."""
+
+    def __init__(self, identity: str, *, partial: bool) -> None:
+        folder, name = _cache_folder(), _digest(f"{VERSION} {identity}".encode()).hex()
+        self._path = folder and folder / f"{name}.index"
+        self._known = self._load()
+        self._kept = self._known if partial else {}
+        self._next_save = time.monotonic() + SAVE_INTERVAL_S
+
+    @staticmethod
+    def signature(path: str, question: str) -> bytes | None:
+        """What must be unchanged for a result to hold, or None if a change could go unseen."""
+        check_allowed(path)
+        try:
+            status = os.stat(path)
+        except OSError:
+            return None
+        tick = _FINE_CLOCK_TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_CLOCK_TICK_NS
+        if abs(time.time_ns() - status.st_ctime_ns) < tick:
+            return None
+        # The ctime and inode catch copies that keep the size and the mtime.
+        return _digest(
+            f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} {question}".encode()
+        )
+
+    def get(self, path: str, signature: bytes | None) -> bytes | None:
+        entry = self._known.get(path)
+        if entry is None or entry[:_DIGEST_BYTES] != signature:
+            return None
+        self._kept[path] = entry
+        return entry[_DIGEST_BYTES:]
+
+    def put(self, path: str, signature: bytes | None, result: bytes) -> None:
+        if signature is not None:
+            self._kept[path] = signature + result
+        if (started := time.monotonic()) >= self._next_save:
+            self.save()
+            self._next_save = started + max(SAVE_INTERVAL_S, 10 * (time.monotonic() - started))
+
+    def save(self) -> None:
+        if self._path is None:
+            _warn_uncached("this user has no home folder")
+            return
+        content = msgpack.packb(self._kept, unicode_errors="surrogatepass")
+        draft = self._path.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft.write_bytes(_digest(content) + content)
+            draft.replace(self._path)
+            _prune(self._path.parent)
+        except OSError as error:
+            _warn_uncached(f"{self._path.parent}: {error.strerror}")
+            with suppress(OSError):
+                draft.unlink()
+
+    def _load(self) -> dict[str, bytes]:
+        if self._path is None:
+            return {}
+        try:
+            data = self._path.read_bytes()
+        except OSError:
+            return {}
+        with suppress(OSError):
+            os.utime(self._path)
+        content = data[_DIGEST_BYTES:]
+        sound = data[:_DIGEST_BYTES] == _digest(content)
+        return dict(msgpack.unpackb(content, unicode_errors="surrogatepass")) if sound else {}
+
+
+def _prune(folder: Path) -> None:
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):
+            if file.stat().st_mtime < time.time() - UNUSED_LIFETIME_S:
+                file.unlink()
+
+
+def _cache_folder() -> Path | None:
+    """None for a user without a home, as containers often run."""
+    if caches := variable("XDG_CACHE_HOME"):
+        return Path(caches, "loaderd", "index")
+    with suppress(KeyError):
+        return Path(variable("HOME") or pwd.getpwuid(os.getuid()).pw_dir, ".cache", "loaderd", "index")
+    return None
+
+
+@cache  # once for each cause, not for each field
+def _warn_uncached(cause: str) -> None:
+    logger.warning("the index is not cached (%s). Point XDG_CACHE_HOME at a folder with room.", printable(cause))
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=_DIGEST_BYTES).digest()

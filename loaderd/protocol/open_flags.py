@@ -1,7 +1,0 @@
-"""Flags of open(2) that `os` lacks in a Python built for old systems, such as conda-forge's 3.11.0."""
-
-import os
-
-# The defaults are from Linux's headers. Only Alpha, PA-RISC and SPARC have others.
-O_PATH: int = getattr(os, "O_PATH", 0o10000000)
-O_TMPFILE: int = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY)

@@ -1,0 +1,97 @@
+"""Say when a field's layout makes a shuffle read or decode many times the bytes that it uses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from loaderd.arrays.extents import Extent
+from loaderd.arrays.layout import Layout, Region
+from loaderd.formats.source import RECENT_BYTES
+from loaderd.index.model import NONE, FileTable, layout_from_text
+from loaderd.protocol.declaration import Rows
+from loaderd.read.field_reader import FieldReader
+from loaderd.read.value_reader import SampleRef
+from loaderd.storage.open_files import RETAINED_BYTES, SOURCE_LIMIT
+from loaderd.storage.range_reader import SECTOR_BYTES
+from loaderd.system.sizes import format_bytes
+
+FACTOR_MATTERS = 4
+EPOCH_BYTES_MATTER = 256 * 2**20
+
+# How many samples one decoding serves, if this share of them is in no cache.
+Sharers = Callable[[float], int]
+
+
+class _Cost(NamedTuple):
+    """In bytes, for one sample that is read apart from its neighbours."""
+
+    used: int
+    spent: int
+    share: float  # of the samples, which no cache keeps
+    is_decoded: bool
+
+
+def amplification_warning(
+    name: str, field: FieldReader, pick: SampleRef, count: int, sharers: Sharers | None
+) -> str | None:
+    """Judged by one of the dataset's `count` samples. `sharers` is given in block order."""
+    cost = _cost(field, pick)
+    if cost is None or (sharers and not cost.is_decoded):  # the page cache can stand in for a window
+        return None
+    spent = cost.share * cost.spent / (sharers(cost.share) if sharers else 1)
+    if spent < FACTOR_MATTERS * cost.used or spent * count < EPOCH_BYTES_MATTER:
+        return None
+    if cost.is_decoded and _is_decoded_once(field, pick[0]):
+        return None
+    order, verb = "block order" if sharers else "an exact shuffle", "decodes" if cost.is_decoded else "reads"
+    return (
+        f"{order} of the field '{name}' {verb} {spent / cost.used:,.0f} times the bytes that it uses: a sample of "
+        f"{format_bytes(cost.used)} in {field.single.path(pick[0])} costs {format_bytes(cost.spent)}. "
+        f"{_remedy(cost, in_blocks=sharers is not None)}. Block order and the cache need num_workers above 0."
+    )
+
+
+def _remedy(cost: _Cost, *, in_blocks: bool) -> str:
+    if not cost.is_decoded:
+        return "Pass shuffle='blocks', or store each sample's bytes together"
+    room = "cache= (and a shared daemon's --cache) room for all of it, or store a sample in each chunk"
+    if in_blocks:
+        return f"Give {room}. Whole rows can do with memory for the block window instead (a shared daemon's --memory)"
+    return f"Pass shuffle='blocks', give {room}"
+
+
+def _cost(field: FieldReader, pick: SampleRef) -> _Cost | None:
+    table, group = field.table, pick[0]
+    used = layout_from_text(table.example).nbytes
+    if table.layout[group] == NONE or table.is_held[group] or not used:
+        return None
+    layout, regions = _layout(table, group), field.single.regions(pick)
+    if table.offset[group] != NONE:
+        pieces = (piece for region in regions for _, piece in Extent.of(layout, 0, region).pieces())
+        return _Cost(used, sum(piece.span + SECTOR_BYTES[0] for piece in pieces), field.routes.passing_share(), False)
+    has_rows = any(isinstance(step, Rows) for step in table.spec.operations)
+    spent = sum(_chunk_bytes(layout, region) for region in regions) if layout.chunks or has_rows else 0
+    return _Cost(used, spent, 1 - field.decoder.kept_share(), True)
+
+
+def _is_decoded_once(field: FieldReader, group: int) -> bool:
+    """Open files keep some of what they have decoded, and a row can be read alone from a chunk without filters."""
+    table, layout = field.table, _layout(field.table, group)
+    kept = RECENT_BYTES if layout.chunks else RETAINED_BYTES
+    if len(table.files) <= SOURCE_LIMIT and len(table.file) * layout.nbytes <= kept:
+        return True
+    has_whole_rows = layout.chunks is not None and layout.chunks[1:] == layout.shape[1:]
+    return has_whole_rows and not field.decoder.is_packed(group)
+
+
+def _layout(table: FileTable, group: int) -> Layout:
+    return layout_from_text(table.layouts[table.layout.item(group)])
+
+
+def _chunk_bytes(layout: Layout, region: Region) -> int:
+    assert layout.dtype is not None
+    chunks = layout.chunks or layout.shape
+    touched = (((part.stop - 1) // n - part.start // n + 1) * n for part, n in zip(region, chunks, strict=True))
+    return math.prod(touched) * layout.dtype.itemsize

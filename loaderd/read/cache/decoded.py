@@ -1,0 +1,147 @@
+"""The decoded cache: arrays that cost CPU to decode, kept as plain bytes in one sparse memfd that workers share.
+
+    │ marks │ value, in C order │ marks │ value │ ...          at the places that the index has chosen
+
+A value is decoded a unit at a time. Its mark is written last, by the worker that holds the unit's lock, and names the
+very file that the unit came from. Nothing is ever evicted or overwritten, so readers need no lock.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from loaderd.arrays.layout import Layout, Region
+from loaderd.errors import ShortageError
+from loaderd.index.cache_layout import MARK_BYTES, marks_bytes, unit_counts, unit_shape
+from loaderd.system import memfd
+from loaderd.system.limits import available_memory
+from loaderd.system.locks import locked, try_lock, unlock
+from loaderd.system.mapping import allocate_pages, map_file
+from loaderd.system.shortage import naming_shortages
+
+SPARE_BYTES = 512 * 2**20  # the cache stops growing when no more than this is available
+REVIEW_BYTES = 16 * 2**20  # are written between two looks at the available memory
+EMPTY = 0
+
+Unit = tuple[int, ...]
+Decode = Callable[[Region], np.ndarray | None]  # None if the result must not be kept
+
+
+def mark_of(status: os.stat_result) -> int:
+    """Unlike the size and mtime, these change with every rewrite."""
+    return hash((status.st_ino, status.st_ctime_ns)) or 1
+
+
+class DecodedCache:
+    def __init__(self, borrowed_fd: int, limit: int) -> None:
+        self.memory = map_file(borrowed_fd, writable=True, is_sparse=True)
+        self.fd, self.limit = os.dup(borrowed_fd), limit
+        self.is_full = False
+        self._unreviewed = REVIEW_BYTES
+        weakref.finalize(self, os.close, self.fd)
+
+    @property
+    def missing_share(self) -> float:
+        """How much of the data will never be in it, once that is known."""
+        return 1 - self._used_bytes / len(self.memory) if self.is_full else 0.0
+
+    @property
+    def _used_bytes(self) -> int:
+        return memfd.allocated_bytes(os.fstat(self.fd))
+
+    def marks_at(self, place: int, size: int) -> np.ndarray | bytes:
+        """A look through the map allocates a page, and a full cache cannot spare one for each value that it lacks."""
+        if self.is_full and size <= mmap.PAGESIZE:
+            return os.pread(self.fd, size, place)
+        return self.memory[place : place + size]
+
+    def make_room(self, size: int) -> bool:
+        self._unreviewed += size
+        if self._unreviewed >= REVIEW_BYTES and not self.is_full:
+            self._unreviewed, self.is_full = 0, available_memory() - size < SPARE_BYTES
+        self.is_full = self.is_full or self._used_bytes + size > self.limit
+        return not self.is_full
+
+
+class CachedValue:
+    def __init__(self, cache: DecodedCache, place: int, layout: Layout, mark: int) -> None:
+        """`mark` is that of the file as it is now. Units that came from another are as good as absent."""
+        self._cache, self._place, self.mark, self.memory = cache, place, mark, cache.memory
+        self.unit, self.offset = unit_shape(layout), place + marks_bytes(layout)
+        self._marks = np.ndarray(unit_counts(layout), np.int64, cache.marks_at(place, marks_bytes(layout)))
+        self._array = np.ndarray(layout.shape, layout.dtype, cache.memory, self.offset)
+
+    @property
+    def is_filled(self) -> bool:
+        return bool(self._marks.all())
+
+    def _units_of(self, region: Region) -> tuple[slice, ...]:
+        return tuple(slice(p.start // n, (p.stop - 1) // n + 1) for p, n in zip(region, self.unit, strict=True))
+
+    def holds(self, region: Region) -> bool:
+        return bool((self._marks[self._units_of(region)] == self.mark).all())
+
+    def holds_rows(self, firsts: np.ndarray, count: int) -> np.ndarray:
+        """A mask of the runs of `count` whole rows that are there."""
+        holds = np.ones(len(firsts), bool)
+        for row in {*range(0, count, self.unit[0]), count - 1}:
+            holds &= (self._marks[(firsts + row) // self.unit[0]] == self.mark).reshape(len(firsts), -1).all(axis=1)
+        return holds
+
+    def view(self, region: Region) -> np.ndarray:
+        view = self._array[region]
+        view.flags.writeable = False
+        return view
+
+    def fill(self, regions: Iterable[Region], decode: Decode) -> None:
+        """As far as there is room. Units that other workers are decoding come last, and by then are mostly done."""
+        if not self._cache.is_full:
+            with suppress(ShortageError), naming_shortages("nothing is cached"):  # the caller then decodes for itself
+                self._fill(regions, decode)
+
+    def _fill(self, regions: Iterable[Region], decode: Decode) -> None:
+        spans = ((range(part.start, part.stop) for part in self._units_of(region)) for region in regions)
+        taken = []
+        for unit in dict.fromkeys(unit for span in spans for unit in itertools.product(*span)):
+            if self._marks[unit] != EMPTY:
+                continue
+            if not try_lock(self._cache.fd, lock := self._lock_of(unit)):
+                taken.append(unit)
+                continue
+            try:
+                self._decode(unit, decode)
+            finally:
+                unlock(self._cache.fd, lock)
+        for unit in taken:
+            with locked(self._cache.fd, self._lock_of(unit)):
+                self._decode(unit, decode)
+
+    def _lock_of(self, unit: Unit) -> int:
+        return self._place + MARK_BYTES * sum(n * math.prod(self._marks.shape[a + 1 :]) for a, n in enumerate(unit))
+
+    def _decode(self, unit: Unit, decode: Decode) -> None:
+        shape = self._array.shape
+        region = tuple(
+            slice(n * size, min(n * size + size, end), 1) for n, size, end in zip(unit, self.unit, shape, strict=True)
+        )
+        target = self._array[region]
+        if self._marks[unit] != EMPTY or not self._cache.make_room(target.nbytes):
+            return
+        if (decoded := decode(region)) is None or (decoded.dtype, decoded.shape) != (target.dtype, target.shape):
+            return
+        try:
+            if target.flags.c_contiguous:
+                allocate_pages(target)
+            target[...] = decoded  # `pwrite` would hold the whole file's lock, so workers would take turns
+            # A system call, so that no processor sees the mark before the bytes.
+            os.pwrite(self._cache.fd, np.int64(self.mark).tobytes(), self._lock_of(unit))
+        except OSError:  # memory has run out
+            self._cache.is_full = True

@@ -1,0 +1,60 @@
+"""What the direct readers have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from loaderd.arrays.layout import Layout
+from loaderd.storage.prefetch import Prefetch
+
+
+class FieldSamples(NamedTuple):
+    """Samples of one field: each one's group, and its number within that group's value."""
+
+    groups: np.ndarray
+    samples: np.ndarray
+
+    def part(self, chosen: np.ndarray) -> FieldSamples:
+        return FieldSamples(self.groups[chosen], self.samples[chosen])
+
+
+class Advice(NamedTuple):
+    fetches: list[Prefetch]  # for `read`
+    others: np.ndarray  # a mask of the samples that nothing was done for
+
+
+class InPlaceReader(ABC):
+    @abstractmethod
+    def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Advice:
+        """Start bringing these samples in. With `in_blocks`, `prefetch_runs` has asked for their blocks."""
+
+    @abstractmethod
+    def form(self, groups: np.ndarray) -> Layout | None:
+        """The stored layout that all of these samples are expected to have, if there is one."""
+
+    @abstractmethod
+    def read(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray, fetches: list[Prefetch]) -> bool:
+        """Fill `out[rows]`, which has the stored layout. On False, its content is undefined."""
+
+    def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, skips_passing: bool) -> None:  # noqa: B027
+        """Ask for the samples from each of `firsts` up to and including the matching one of `lasts`."""
+
+    def passing(self, wanted: FieldSamples) -> np.ndarray:
+        """A mask of the samples that no cache keeps, so that their neighbours would be read or decoded again."""
+        return np.zeros(len(wanted.groups), bool)
+
+    def passing_share(self) -> float:
+        return 0.0
+
+    def read_passing(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray) -> bool:
+        """As `read`, for samples that are to stay out of the caches, such as blocks on their way to a window."""
+        return self.read(wanted, out, rows, [])
+
+
+def bytes_and_places(out: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    """An array as bytes, where these rows begin in them, and a row's size."""
+    size = out.nbytes // len(out)
+    return out.reshape(-1).view(np.uint8), rows * size, size

@@ -1,0 +1,129 @@
+"""Rows of arrays that a library must decode: gathered from the decoded cache, or else decoded a run at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from loaderd.arrays.extents import bytes_of
+from loaderd.arrays.layout import Layout, Region
+from loaderd.index.model import NONE, FileTable, layout_from_text
+from loaderd.index.operations import measure
+from loaderd.protocol.dtypes import is_number
+from loaderd.read.cache.decoded import CachedValue
+from loaderd.read.decoder import Decoder
+from loaderd.read.in_place.base import Advice, FieldSamples, InPlaceReader, bytes_and_places
+from loaderd.storage.byte_runs import by_value, copy_runs, run_slices
+from loaderd.storage.prefetch import FAILURES, Prefetch
+
+DECODED_AT_ONCE_BYTES = 16 * 2**20
+
+
+class _Rows(NamedTuple):
+    """Sample k of an array of this layout is its `length` rows from `start + k * step` on."""
+
+    whole: Layout
+    sample: Layout
+    start: int
+    step: int
+    length: int
+
+    def region(self, first: int, stop: int) -> Region:
+        return slice(first, stop, 1), *(slice(0, n, 1) for n in self.whole.shape[1:])
+
+
+class DecodedRowReader(InPlaceReader):
+    def __init__(self, table: FileTable, decoder: Decoder) -> None:
+        self._table, self._decoder = table, decoder
+        self._rows = lru_cache(1024)(partial(_rows_of, table))
+
+    def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Advice:
+        if self.form(wanted.groups) is None:
+            return Advice([], np.ones(len(wanted.groups), bool))
+        for group, _, rows, firsts in self._by_group(wanted) if not in_blocks else ():
+            value = self._decoder.cached(group)
+            missing = firsts if value is None else firsts[~value.holds_rows(firsts, rows.length)]
+            self._decoder.prefetch(group, (rows.region(first, first + rows.length) for first in missing.tolist()))
+        return Advice([], np.zeros(len(wanted.groups), bool))
+
+    def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, skips_passing: bool) -> None:
+        for group, own, rows, starts in self._by_group(firsts) if self.form(firsts.groups) else ():
+            value, stops = self._decoder.cached(group), rows.start + lasts[own] * rows.step + rows.length
+            missing = slice(None) if value is None else ~value.holds_rows(starts, rows.length)
+            self._decoder.prefetch(group, map(rows.region, starts[missing].tolist(), stops[missing].tolist()))
+
+    def form(self, groups: np.ndarray) -> Layout | None:
+        table = self._table
+        if (table.offset[groups] != NONE).any() or table.is_held[groups].any():
+            return None
+        forms = {rows and rows.sample for rows in map(self._rows, set(table.layout[groups].tolist()))}
+        return forms.pop() if len(forms) == 1 else None
+
+    def passing(self, wanted: FieldSamples) -> np.ndarray:
+        passing = np.ones(len(wanted.groups), bool)
+        for group, own, rows, firsts in self._by_group(wanted):
+            if (value := self._decoder.cached(group)) is not None:
+                passing[own] = ~value.holds_rows(firsts, rows.length)
+        return passing
+
+    def passing_share(self) -> float:
+        return self._decoder.uncached_share()
+
+    def read(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray, fetches: list[Prefetch]) -> bool:
+        memory, places, size = bytes_and_places(out, rows)
+        try:
+            for group, own, cut, firsts in self._by_group(wanted):
+                missing = np.ones(len(own), bool)
+                if (value := self._decoder.cached(group)) is not None:
+                    missing = ~self._fill_cache(value, group, cut, firsts)
+                    starts = value.offset + firsts[~missing] * (size // cut.length)
+                    copy_runs(value.memory, starts, memory, places[own[~missing]], size)
+                if missing.any():
+                    self._decode(group, cut, firsts[missing], memory, places[own[missing]])
+        except FAILURES:
+            return False
+        return True
+
+    def _fill_cache(self, value: CachedValue, group: int, cut: _Rows, firsts: np.ndarray) -> np.ndarray:
+        if (held := value.holds_rows(firsts, cut.length)).all():
+            return held
+        regions = (cut.region(first, first + cut.length) for first in firsts[~held].tolist())
+        value.fill(regions, partial(self._decoder.decode_to_keep, group, value.mark))
+        return value.holds_rows(firsts, cut.length)
+
+    def _decode(self, group: int, cut: _Rows, firsts: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
+        """`firsts` are sorted."""
+        row_bytes = cut.sample.nbytes // cut.length
+        stretches = firsts * row_bytes // DECODED_AT_ONCE_BYTES
+        for run in run_slices((firsts[1:] <= firsts[:-1] + cut.length) & (stretches[1:] == stretches[:-1])):
+            first = firsts.item(run.start)
+            decoded = self._decoder.decode(group, cut.region(first, firsts.item(run.stop - 1) + cut.length))
+            source = np.asarray(bytes_of(np.ascontiguousarray(decoded, cut.sample.dtype)))
+            copy_runs(source, (firsts[run] - first) * row_bytes, out, places[run], cut.sample.nbytes)
+
+    def _by_group(self, wanted: FieldSamples) -> Iterator[tuple[int, np.ndarray, _Rows, np.ndarray]]:
+        """Each group, which of the samples are its, how it is cut, and their first rows in rising order."""
+        order = np.lexsort((wanted.samples, wanted.groups))
+        for group, own in by_value(wanted.groups[order]):
+            rows = self._rows(self._table.layout.item(group))
+            assert rows is not None
+            yield group, order[own], rows, rows.start + wanted.samples[order[own]] * rows.step
+
+
+def _rows_of(table: FileTable, number: int) -> _Rows | None:
+    if number == NONE:
+        return None
+    whole = layout_from_text(table.layouts[number])
+    if whole.dtype is None or not is_number(whole.dtype) or not whole.shape or not whole.nbytes or whole.strides:
+        return None
+    measured, row_bytes = (
+        measure(whole, list(zip(table.spec.operations, table.starts, strict=True))),
+        whole.nbytes // whole.shape[0],
+    )
+    if measured.run is None or not measured.sample.nbytes:
+        return None
+    start, step, count = (divmod(size, row_bytes) for size in (*measured.run, measured.sample.nbytes))
+    return None if start[1] or step[1] or count[1] else _Rows(whole, measured.sample, start[0], step[0], count[0])

@@ -1,0 +1,48 @@
+"""Find runs in sorted arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def run_begins(continues: np.ndarray) -> np.ndarray:
+    """`continues[i]` says whether item i + 1 belongs with item i."""
+    return np.flatnonzero(np.concatenate([[True], ~continues]))
+
+
+def run_slices(continues: np.ndarray) -> list[slice]:
+    begins = run_begins(continues).tolist()
+    return list(map(slice, begins, [*begins[1:], len(continues) + 1]))
+
+
+def by_value(numbers: np.ndarray) -> Iterator[tuple[int, slice]]:
+    return ((numbers.item(run.start), run) for run in run_slices(numbers[1:] == numbers[:-1]))
+
+
+RUN_BYTES = 16 * 2**10  # from this size on, a copy of its own beats NumPy's gather
+_SLAB_BYTES = 256 * 2**10  # NumPy gathers through a buffer, which should stay in the processor's cache
+
+
+def copy_runs(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> None:
+    """Copy `size` bytes from each offset of `source` to the matching place of `out`."""
+    if not size or not len(offsets):
+        return
+    is_joined = len(offsets) > 1 and offsets[1] - offsets[0] == size == places[1] - places[0]
+    if size >= RUN_BYTES or is_joined:
+        begins = run_begins((offsets[1:] == offsets[:-1] + size) & (places[1:] == places[:-1] + size))
+        if len(begins) * RUN_BYTES <= len(offsets) * size:
+            runs = np.stack([offsets[begins], places[begins], (np.append(begins[1:], len(offsets)) - begins) * size], 1)
+            into, given = out.data, source.data
+            for offset, place, length in runs.tolist():
+                into[place : place + length] = given[offset : offset + length]
+            return
+    source, out, step = _runs_of(source, size), _runs_of(out, size), max(1, _SLAB_BYTES // size)
+    for first in range(0, len(offsets), step):
+        out[places[first : first + step]] = source[offsets[first : first + step]]
+
+
+def _runs_of(memory: np.ndarray, size: int) -> np.ndarray:
+    """Element i is the `size` bytes from byte i on."""
+    return np.ndarray(len(memory) - size + 1, f"V{size}", memory, strides=(1,))

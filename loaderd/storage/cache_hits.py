@@ -1,0 +1,33 @@
+"""Learn whether a field's data is in memory, where asking the disk for it would be wasted calls."""
+
+from __future__ import annotations
+
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+COLD_BATCHES = 4  # are asked for in full after one has had to wait
+PROVEN_BATCHES = 4  # in a row that did not wait, although ever more of their rows were not asked for
+
+
+class CacheHitProbe:
+    """Leaves one row of a batch unasked, then two, then four. A single wait starts it over."""
+
+    def __init__(self) -> None:
+        self._streak = -COLD_BATCHES
+
+    @property
+    def trusted_rows(self) -> int:
+        return 1 << min(self._streak, 32) if self._streak >= 0 else 0
+
+    @property
+    def is_proven(self) -> bool:
+        return self._streak > PROVEN_BATCHES
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around a batch's reads."""
+        sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        yield
+        has_waited = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw != sleeps
+        self._streak = -COLD_BATCHES if has_waited else self._streak + 1

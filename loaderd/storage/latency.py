@@ -1,0 +1,71 @@
+"""Learn whether a field's file system makes each call wait, so that only threads can overlap them."""
+
+from __future__ import annotations
+
+import os
+import resource
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from loaderd.errors import DataError
+from loaderd.storage.local.store import open_file
+from loaderd.system.descriptors import closing_fd
+
+# Beside a wait of this length for each sample, handing it to a thread costs next to nothing.
+SLOW_SAMPLE_S = 250e-6
+SLOW_CALL_S = 2e-3
+SLOW_BYTES_PER_S = 200e6  # large samples may take this much longer
+ROWS_PER_SLEEP = 16  # a single long sleep is a hiccup, not latency
+THREADED_BATCHES = 64  # before the worker tries reading for itself again
+PROBES = 2
+# Streaks of quick batches. The worker reads 2**streak rows of the next one itself.
+_CONVINCING, _EVERY_ROW = 8, 32
+
+
+class Latency:
+    """After a slow batch threads do all the reading. Then the worker tries one row itself, then two, then four."""
+
+    def __init__(self) -> None:
+        self._streak: int | None = None  # until it is probed; negative while threads do all the reading
+
+    @property
+    def is_high(self) -> bool:
+        return self._streak is not None and self._streak < _CONVINCING
+
+    def own_rows(self, paths: Iterable[str]) -> int:
+        """How many rows of the next batch the worker should read itself. `paths` are of that batch."""
+        if self._streak is None:
+            self._streak = -THREADED_BATCHES if all(map(_is_slow, islice(paths, PROBES))) else _EVERY_ROW
+        if self._streak >= 0:
+            return 1 << self._streak
+        self._streak += 1
+        return 0
+
+    @contextmanager
+    def watching(self, rows: int, size: int, *, is_reading: bool) -> Iterator[None]:
+        """Around the worker's own calls for so many rows of `size` bytes: those that ask ahead, or the reads."""
+        began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD)
+        yield
+        if self._streak is None or self._streak < 0 or not rows:
+            return
+        after = resource.getrusage(resource.RUSAGE_THREAD)
+        asleep_s = time.perf_counter() - began - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+        sleeps = after.ru_nvcsw - before.ru_nvcsw
+        if sleeps * ROWS_PER_SLEEP >= rows and asleep_s > SLOW_CALL_S + rows * (
+            SLOW_SAMPLE_S + size / SLOW_BYTES_PER_S
+        ):
+            self._streak = -THREADED_BATCHES
+        elif is_reading:
+            self._streak = min(self._streak + 1, _EVERY_ROW)
+
+
+def _is_slow(path: str) -> bool:
+    began, sleeps = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    try:
+        with closing_fd(fd := open_file(path)[0]):
+            os.pread(fd, 1, 0)
+    except (DataError, OSError):
+        return False
+    return time.perf_counter() - began > SLOW_CALL_S and resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > sleeps

@@ -1,0 +1,35 @@
+"""Confine a shared daemon's workers to the folders that it serves."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from loaderd.errors import DataError
+
+_roots: tuple[str, ...] = ()  # each with a trailing slash; none in a process that may read anywhere
+
+
+def confine(roots: Iterable[str]) -> None:
+    """From now on this process reads only what resolves under one of `roots`."""
+    global _roots
+    _roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
+
+
+def is_confined() -> bool:
+    return bool(_roots)
+
+
+def check_allowed(path: str) -> None:
+    """For folders, and for files that a library opens itself."""
+    if _roots:
+        check_resolved(path, os.path.realpath(path))
+
+
+def check_resolved(path: str, resolved: str) -> None:
+    if not (resolved + "/").startswith(_roots):
+        raise DataError(
+            path,
+            f"it lies outside the folders that this daemon serves ({', '.join(_roots)})",
+            "Start the daemon with a --root that contains it",
+        )

@@ -1,0 +1,18 @@
+"""Flags of open(2) that `os` lacks in a Python built for old systems, such as conda-forge's 3.11.0."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# The defaults are from Linux's headers. Only Alpha, PA-RISC and SPARC have others.
+O_PATH: int = getattr(os, "O_PATH", 0o10000000)
+O_TMPFILE: int = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY)
+
+
+@contextmanager
+def closing_fd(fd: int | None) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if fd is not None:
+            os.close(fd)

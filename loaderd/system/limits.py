@@ -1,0 +1,123 @@
+"""How much of this machine a process may use, with container limits counted."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from loaderd.system.environment import variable
+from loaderd.system.ranks import local_ranks, local_tasks
+from loaderd.system.shortage import shortage_behind
+from loaderd.system.sizes import parse_bytes
+
+WORKERS_LIMIT = 256
+LEAST_NODE_WORKERS = 2  # one waits for the disk while the other copies
+DEFAULT_WORKERS_LIMIT = 8  # this many saturate a fast disk
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+MEMINFO, VMSTAT = Path("/proc/meminfo"), Path("/proc/vmstat")
+_UNIFIED = ""  # cgroups version 2 names no controller
+
+
+def available_memory() -> int:
+    """Bytes that can be allocated before the kernel kills or throttles this process."""
+    machine = _counters(MEMINFO)
+    return max(0, min([machine.get("MemAvailable:", machine.get("MemFree:", 0)) * 1024, *_memory_left_by_cgroups()]))
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory, in any cgroup."""
+    return _counters(VMSTAT).get("oom_kill", 0)
+
+
+def resident_bytes(pid: int | None) -> int:
+    """A process's own memory, without the files and rings that it maps. 0 once it is gone."""
+    try:
+        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+    except OSError:
+        return 0
+    return (resident - shared) * mmap.PAGESIZE
+
+
+def usable_cpus(ranks: int | None = None) -> int:
+    """The CPUs of one of the node's `ranks`, which are counted if they are not given. At least one."""
+    ranks, own = ranks or local_ranks(), len(os.sched_getaffinity(0))
+    # srun and mpirun may have bound each task to CPUs of its own, and those must not be divided again.
+    node = min([own * max(1, local_tasks()), max(own, _cpuset_size()), *_cpu_quotas()])
+    return max(1, min(own, node // ranks))
+
+
+def default_workers(ranks: int) -> int:
+    """The workers of one of the node's `ranks`."""
+    return min(max(usable_cpus(ranks), LEAST_NODE_WORKERS // ranks), DEFAULT_WORKERS_LIMIT)
+
+
+def resident_limit() -> float:
+    """The most that workers keep in the page cache."""
+    try:
+        return parse_bytes(text) if (text := variable("LOADERD_RESIDENT")) else math.inf
+    except ValueError as error:
+        raise ValueError(f"LOADERD_RESIDENT is unusable: {error}") from None
+
+
+def _memory_left_by_cgroups() -> Iterator[int]:
+    """What each limit leaves, once the kernel has taken back the page cache and the inodes of closed files."""
+    for group in _groups(_UNIFIED):
+        if limits := _numbers(group / "memory.max") + _numbers(group / "memory.high"):
+            stat = _counters(group / "memory.stat")
+            reclaimable = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+            yield min(limits) - max(0, sum(_numbers(group / "memory.current")) - reclaimable)
+    for group in _groups("memory"):
+        if limits := _numbers(group / "memory.limit_in_bytes"):
+            stat = _counters(group / "memory.stat")
+            limits.append(stat.get("hierarchical_memory_limit", limits[0]))  # a container cannot see its ancestors
+            reclaimable = sum(stat.get(name, 0) for name in ("total_active_file", "total_inactive_file"))
+            reclaimable += sum(_numbers(group / "memory.kmem.usage_in_bytes"))  # not itemised, but mostly inodes
+            yield min(limits) - max(0, sum(_numbers(group / "memory.usage_in_bytes")) - reclaimable)
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """Each is a quota and its period. An unlimited one is "max" or -1."""
+    pairs = [_numbers(group / "cpu.max") for group in _groups(_UNIFIED)]
+    pairs += [_numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us") for group in _groups("cpu")]
+    return (math.ceil(pair[0] / pair[1]) for pair in pairs if len(pair) == 2 and all(pair))
+
+
+def _cpuset_size() -> int:
+    """The CPUs of this process's cgroup, which lists them as in "0-3,8"; or else of the machine."""
+    files = [group / "cpuset.cpus.effective" for group in _groups(_UNIFIED)]
+    files += [group / "cpuset.effective_cpus" for group in _groups("cpuset")]
+    spans = re.findall(r"(\d+)(?:-(\d+))?", next(filter(None, map(_read, files)), ""))
+    return sum(int(last or first) - int(first) + 1 for first, last in spans) or os.cpu_count() or 1
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors. A container sees only some of them."""
+    for line in _read(MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for mount in dict.fromkeys((controller, controllers)):  # controllers that are mounted together have either
+                yield from (CGROUPS / mount / group for group in (own, *own.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for word in _read(path).split() if word.isdecimal()]
+
+
+def _counters(path: Path) -> dict[str, int]:
+    lines = map(str.split, _read(path).splitlines())
+    return {words[0]: int(words[1]) for words in lines if len(words) > 1 and words[1].isdecimal()}
+
+
+def _read(path: Path) -> str:
+    """A kernel's file, or nothing: sandboxes hide or leave out any of them."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError as error:
+        if shortage_behind(error):
+            raise
+        return ""

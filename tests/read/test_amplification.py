@@ -1,0 +1,80 @@
+"""A layout that costs many times the bytes that are used is named once, and no other is."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import loaderd as ld
+from loaderd.read import amplification
+from read.chunked import WIDTH, compressed
+from support import Served, numbered, numbers_in
+from watching import forked
+
+COUNT, CHUNK = 8192, 32  # 16 MiB, twice what an open file keeps of its chunks
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def data(tmp_path):
+    return compressed(tmp_path, count=COUNT, chunk=CHUNK)
+
+
+def read_all(data, shuffle, **keywords):
+    with ld.Loader(data, 64, shuffle, framework="numpy", **keywords) as loader:
+        assert sorted(numbers_in(loader)) == list(range(len(data)))
+
+
+@contextmanager
+def warned_once(words):
+    with pytest.warns(RuntimeWarning, match=words) as caught:
+        yield
+    assert len(caught) == 1
+
+
+def test_small_rows_beyond_memory(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOADERD_RESIDENT", "0")
+    monkeypatch.setattr(amplification, "EPOCH_BYTES_MATTER", 0)
+    words = "'x' reads 5 times.*x_.*shuffle='blocks'"
+    with warned_once(words), forked(numbered(tmp_path, 2000, 32), 50, True) as loader:
+        numbers_in(loader)
+
+
+def test_an_exact_shuffle_of_chunks(data):
+    with warned_once("exact shuffle of the field 'x' decodes 32 times.*all.h5.*shuffle='blocks'"):
+        read_all(data, True, cache=False)
+
+
+def test_block_order_without_workers(data):
+    with warned_once("block order of the field 'x' decodes 32 times.*num_workers"):
+        read_all(data, "blocks", num_workers=0)
+
+
+def test_block_order_without_room_for_its_window(data, tmp_path):
+    options = "--workers=1", "--memory=4MiB", "--cache=0"
+    with Served(tmp_path / "daemon", tmp_path, *options) as daemon, warned_once("decodes 32 times.*--memory"):
+        read_all(data, "blocks", address=daemon.address)
+
+
+def test_block_order_of_parts_of_rows(data, tmp_path):
+    x, y = (ld.h5("all.h5", key).rows() for key in "xy")
+    with warned_once("block order of the field 'x' decodes 64 times.*cache="):
+        read_all(ld.dataset(x=x[: WIDTH // 2], y=y, root=tmp_path), "blocks", cache=False)
+
+
+@pytest.mark.parametrize("remedy", [{"shuffle": "blocks", "cache": False}, {"shuffle": True}])
+def test_the_remedies_silence_it(data, remedy):
+    read_all(data, **remedy)
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_what_is_decoded_once_is_no_waste(tmp_path, monkeypatch, shuffle):
+    monkeypatch.setattr(amplification, "EPOCH_BYTES_MATTER", 0)
+    np.savez_compressed(
+        tmp_path / "all.npz", x=np.arange(COUNT, dtype="f4").repeat(WIDTH).reshape(-1, WIDTH), y=np.arange(COUNT)
+    )
+    x, y = (ld.npz("all.npz", key).rows() for key in "xy")
+    read_all(ld.dataset(x=x, y=y, root=tmp_path), shuffle, num_workers=0)
+    read_all(compressed(tmp_path, count=COUNT // 4), shuffle, num_workers=0)
+    read_all(compressed(tmp_path, count=COUNT, compression=None), shuffle, num_workers=0)
