@@ -1,4 +1,4 @@
-"""`loaderd serve`."""
+"""`loaderd serve`: read the options of a shared daemon, and run it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ logger = logging.getLogger("loaderd")
 
 
 def _read_config(context: click.Context, _: click.Parameter, file: BinaryIO | None) -> None:
-    """The file's values become the defaults, so the command line and the environment win over them."""
+    """Load a TOML file's values as the options' defaults, so the command line and the environment win over them."""
     if file is None:
         return
     try:
@@ -133,6 +133,6 @@ def serve(
         logger.warning(
             "--memory is %s, but jobs can have only the %s available", *map(format_bytes, (memory, available))
         )
-    doors = shared.Doors(address, group, (metrics_host, metrics_port) if metrics_port else None)
+    options = shared.ListenOptions(address, group, (metrics_host, metrics_port) if metrics_port else None)
     cache = available // CACHE_SHARE if cache is None else cache
-    sys.exit(shared.serve(doors, Config(workers or default_workers(1), memory, root, max_jobs, timeout, cache)))
+    sys.exit(shared.serve(options, Config(workers or default_workers(1), memory, root, max_jobs, timeout, cache)))

@@ -1,4 +1,4 @@
-"""How a job has been doing lately, for `status`, `top` and the metrics."""
+"""A job's recent throughput and waiting time, for `status`, `top` and the metrics."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ STAGES = ("disk", "decode", "transform")
 
 
 class Activity:
+    """Collects one job's statistics from workers' Done and the client's Pace messages, and names its bottleneck."""
+
     def __init__(self) -> None:
         self.samples = 0
         self._busy_s = [0.0] * len(STAGES)
@@ -33,16 +35,18 @@ class Activity:
         self._pace, self._paced_at = pace, time.monotonic()
 
     def note_pending(self, slots: int) -> None:
+        """Track the client's read-ahead depth: the most slots that it has had submitted at once."""
         self._depth = max(self._depth, slots)
 
     def record(self, pending_slots: int) -> None:
-        """Call it once a second."""
+        """Add the current throughput and number of unfilled slots to the history. Call it once a second."""
         now = time.monotonic()
         self._rates.append((self.samples - self._counted) / (now - self._counted_at))
         self._counted, self._counted_at = self.samples, now
         self._pending.append(pending_slots)
 
     def status(self) -> dict[str, Any]:
+        """Return this job's statistics, under the keys of the status report."""
         waiting = self._pace.waiting
         if time.monotonic() - self._paced_at > 3 * PACE_INTERVAL_S:  # it takes no batches: it is starved, or busy
             waiting = float(self._pending[-1] > 0)

@@ -1,4 +1,4 @@
-"""Who may have how much shared memory. Running out of it ends in the OOM killer, so jobs are refused beforehand."""
+"""Divide shared memory among jobs. Running out of it ends in the OOM killer, so jobs are refused beforehand."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from loaderd.system.limits import available_memory
 from loaderd.system.sizes import format_bytes
 
 SMALLEST_RING_SLOTS = 2  # one is filled while the other is copied out
-HELD_SLOTS = 5  # beyond those read ahead: the client's current batch, and those that it has lent out
+CLIENT_SLOTS = 5  # beyond those read ahead: the client's current batch, and those that it has lent out
 RING_SHARE = 4  # a ring may take up to this fraction of the memory that is left
 BUNDLE_SHARE = 8  # of that memory, for a ring whose slots hold several batches each
-WINDOW_SHARE = 2
+SHUFFLE_BUFFER_SHARE = 2
 CACHE_SLACK_BYTES = 32 * 2**20  # workers look for room for a whole unit, some of whose pages may be there already
 # Workers make a slot somewhat larger than its batch.
 SLOT_FACTOR, SLOT_EXTRA_BYTES = 1.125, 24 * 2**10
@@ -23,6 +23,8 @@ SAMPLE_EXTRA_BYTES = 256  # for labels and paths, which a sample's size leaves o
 
 
 class Budget:
+    """Accounts for the rings, indexes, shuffle buffers and decoded caches of `jobs`, and admits or refuses new ones."""
+
     def __init__(self, config: Config, jobs: Mapping[int, Job]) -> None:
         self._config, self._jobs = config, jobs
 
@@ -32,28 +34,38 @@ class Budget:
 
     @property
     def caches(self) -> list[SharedFile]:
+        """The decoded caches in use. One that several jobs share is listed once."""
         return _distinct(job.cache for job in self._jobs.values())
 
     @property
     def used_bytes(self) -> int:
+        """The bytes taken or reserved for indexes, rings and shuffle buffers. Decoded caches have their own limit."""
         rings = sum(max(job.reserved_bytes, job.ring_bytes) for job in self._jobs.values())
-        return self.index_bytes + rings + sum(job.window.size for job in self._jobs.values() if job.window)
+        buffers = sum(job.shuffle_buffer.size for job in self._jobs.values() if job.shuffle_buffer)
+        return self.index_bytes + rings + buffers
 
     @property
     def cache_reserved_bytes(self) -> int:
         return sum(self._cache_reserved_bytes(file.digest) for file in self.caches)
 
     def admit(self, job: Job, indexed: Resolved | None) -> tuple[int, int]:
-        """Reserve the job's memory, its index aside. Returns the bytes that its ring and a bundle may hold."""
+        """Reserve a job's ring, and create its shuffle buffer and decoded cache. Its index is already counted.
+
+        Returns the bytes that its ring and one bundle may hold. Raises DaemonError if even the smallest ring does not
+        fit.
+        """
         if indexed is None:
             return self._grant_ring(job, 0, 0)
         granted = self._grant_ring(job, indexed.sample_bytes, indexed.samples)
-        self._grant_window(job, indexed.window_bytes)
+        self._grant_shuffle_buffer(job, indexed.window_bytes)
         self._grant_cache(job, indexed)
         return granted
 
     def check_growth(self, job: Job) -> None:
-        """Only a job that has outgrown its reservation can be at fault."""
+        """Raise DaemonError if the budget is exceeded and this job's ring has outgrown its reservation.
+
+        A job that keeps to its reservation is never at fault.
+        """
         if job.ring_bytes > job.reserved_bytes and (excess := self.used_bytes - self._config.memory_bytes) > 0:
             raise self._refusal("this job's ring has grown to", job.ring_bytes, job.ring_bytes - excess)
 
@@ -66,19 +78,19 @@ class Budget:
             raise self._refusal(what, needed + index_bytes, room + index_bytes)
         share = self._share()
         affordable = max(SMALLEST_RING_SLOTS, share // RING_SHARE // slot_bytes)
-        wanted = job.request.prefetch * self._config.workers + HELD_SLOTS
+        wanted = job.request.prefetch * self._config.workers + CLIENT_SLOTS
         epoch_bytes = samples * (sample_bytes + SAMPLE_EXTRA_BYTES)  # no bundle spans two
         bundle_bytes = max(batch_bytes, min(job.request.bundle_bytes, share // BUNDLE_SHARE // wanted, epoch_bytes))
         job.reserved_bytes = min(affordable, wanted) * _slot_bytes(bundle_bytes)
         # A ring that has all the slots it wants may use the rest of its share for batches larger than the first.
         return affordable * batch_bytes if affordable <= wanted else int(share / RING_SHARE / SLOT_FACTOR), bundle_bytes
 
-    def _grant_window(self, job: Job, wanted_bytes: int) -> None:
-        size = min(wanted_bytes, self._share() // WINDOW_SHARE) if job.request.in_blocks else 0
-        job.window = SharedFile.sparse(b"", size, size)
+    def _grant_shuffle_buffer(self, job: Job, wanted_bytes: int) -> None:
+        size = min(wanted_bytes, self._share() // SHUFFLE_BUFFER_SHARE) if job.request.in_blocks else 0
+        job.shuffle_buffer = SharedFile.sparse(b"", size, size)
 
     def _grant_cache(self, job: Job, indexed: Resolved) -> None:
-        """That of another job which decodes the same, or else a new one out of what is left."""
+        """Give the job the cache of another job that decodes the same data, or a new one out of what is left."""
         if not (asked := job.request.cache_bytes) or not indexed.decoded_bytes:
             return
         digest, length = indexed.decoded_digest, indexed.decoded_bytes
@@ -93,19 +105,19 @@ class Budget:
         job.cache_claim_bytes = indexed.reachable_bytes
 
     def _cache_reserved_bytes(self, digest: bytes) -> int:
-        """What a cache holds, or else what its jobs can come to put in it."""
+        """The bytes to set aside for a cache: what it holds, or what its jobs can still fill it to."""
         uses = [(job.cache, job.cache_claim_bytes) for job in self._jobs.values()]
         files, claims = zip(*((file, claim) for file, claim in uses if file and file.digest == digest), strict=True)
         limit = max(file.size for file in files)
         return int(max(files[0].filled_bytes, min(sum(claims), limit, files[0].length)))
 
     def _room(self) -> int:
-        """What is left of the budget and of the machine. A job that needs more is refused."""
+        """The bytes left of both the budget and the machine's memory. A job that needs more is refused."""
         promised = sum(max(0, job.reserved_bytes - job.ring_bytes) for job in self._jobs.values())
         return min(self._config.memory_bytes - self.used_bytes, available_memory() - promised)
 
     def _share(self) -> int:
-        """The part of that room on which a job may spend more than it must."""
+        """The part of `_room` that a job may spend on more than its minimum, such as deeper read-ahead."""
         if self._config.share_bytes is None:
             return self._room()
         return max(0, min(self._room(), self._config.share_bytes - self.used_bytes))

@@ -1,4 +1,4 @@
-"""What a daemon is told when it starts."""
+"""A daemon's settings, and their defaults."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ SHORTEST_SHARED_TIMEOUT_S = 1.0  # a timeout ends a worker that other jobs use t
 
 @dataclass(frozen=True)
 class Config:
+    """The workers and limits of a private or shared daemon, fixed when it starts."""
+
     workers: int
-    memory_bytes: int  # for the rings, indexes and block windows of all jobs
+    memory_bytes: int  # for the rings, indexes and shuffle buffers of all jobs
     roots: tuple[str, ...] = ()  # none for a private daemon, whose only client could read everything itself
     max_jobs: int = DEFAULT_MAX_JOBS
     timeout_s: float = 0  # for one batch of any job; 0 for none
@@ -25,7 +27,7 @@ class Config:
         return bool(self.roots)
 
     def timeout_for(self, wanted_s: float) -> float:
-        """The timeout of a job that asks for `wanted_s`."""
+        """Return the batch timeout of a job that asks for `wanted_s`, within the daemon's limits. 0 means none."""
         if wanted_s and self.is_shared:
             wanted_s = max(wanted_s, SHORTEST_SHARED_TIMEOUT_S)
         return min(filter(None, (wanted_s, self.timeout_s)), default=0)

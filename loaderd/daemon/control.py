@@ -1,4 +1,4 @@
-"""The ZeroMQ socket on which clients hand in slots and get them back."""
+"""The ZeroMQ socket on which clients request batches and hear that their slots are filled."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ BURST = 64  # messages handled before the loop's other work gets a turn
 
 
 class Control:
+    """A ROUTER socket on the event loop, which addresses each client by its token."""
+
     def __init__(self, endpoint: str, on_message: Callable[[bytes, bytes], None]) -> None:
         """`on_message` gets the sender's token and the message's bytes."""
         self._on_message, self._loop = on_message, asyncio.get_running_loop()
@@ -24,12 +26,15 @@ class Control:
         self._socket.maxmsgsize = MESSAGE_LIMIT
         self._socket.sndhwm = 2 * SLOT_LIMIT  # a client is owed at most one message a slot
         self._socket.bind(endpoint)
-        self._is_due = False
+        self._is_read_scheduled = False
         self._loop.add_reader(self._socket.fileno(), self._read)
         self._check_soon()
 
     def send(self, token: bytes, message: Message) -> bool:
-        """False if the client is unreachable, which ROUTER would otherwise keep to itself."""
+        """Send a message without blocking.
+
+        Returns False if the client is unreachable, which ROUTER hides by default.
+        """
         try:
             self._socket.send(token, zmq.DONTWAIT | zmq.SNDMORE)
             self._socket.send(message.encode(), zmq.DONTWAIT)
@@ -45,13 +50,16 @@ class Control:
         self._context.term()
 
     def _check_soon(self) -> None:
-        """The socket's descriptor signals only changes, and any call on the socket may consume the signal."""
-        if not self._is_due:
-            self._is_due = True
+        """Schedule a read.
+
+        The socket's descriptor signals only changes, and any call on the socket may consume the signal.
+        """
+        if not self._is_read_scheduled:
+            self._is_read_scheduled = True
             self._loop.call_soon(self._read)
 
     def _read(self) -> None:
-        self._is_due = False
+        self._is_read_scheduled = False
         for _ in range(BURST):
             if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & _READABLE:
                 return

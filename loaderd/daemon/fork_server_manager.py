@@ -1,4 +1,4 @@
-"""The clean fork server, which the daemon launches itself and launches again if it is lost."""
+"""Launch the fork server whose workers read declared data, and launch it again if it is lost."""
 
 from __future__ import annotations
 
@@ -17,31 +17,37 @@ logger = logging.getLogger("loaderd")
 
 
 class ForkServerManager:
-    def __init__(self, config: Config, crew: Supervisor, on_hopeless: Callable[[], None]) -> None:
-        self._config, self._crew, self._on_hopeless = config, crew, on_hopeless
+    """Keeps one clean fork server running: one that holds no user code.
+
+    It calls `on_failure` and gives up once LAUNCH_FAILURES_LIMIT of them in a row have started no worker.
+    """
+
+    def __init__(self, config: Config, supervisor: Supervisor, on_failure: Callable[[], None]) -> None:
+        self._config, self._supervisor, self._on_failure = config, supervisor, on_failure
         self._running: tuple[subprocess.Popen[bytes], Pool] | None = None
         self._failures = 0
         self._is_closed = False
 
     def pool(self, launched: Launched | None = None) -> Pool:
+        """Return the fork server's pool. If none is running, adopt `launched` or launch one, and start its workers."""
         if self._running is None:
             process, channel = launched or launch_fork_server(self._config.roots)
             self._running = process, Pool(channel, process.pid, self._on_lost, holds_user_code=False)
-            self._crew.staff(self._running[1], self._config.workers)
+            self._supervisor.start_workers(self._running[1], self._config.workers)
         return self._running[1]
 
     def check(self) -> None:
         if self._running:
             self._running[1].check()
 
-    def renew(self) -> None:
+    def restart(self) -> None:
         """Replace the fork server, and with it every worker."""
         if self._running:
             self._running[1].close()
 
     def close(self) -> None:
         self._is_closed = True
-        self.renew()
+        self.restart()
 
     def _on_lost(self, pool: Pool) -> None:
         assert self._running is not None
@@ -49,9 +55,9 @@ class ForkServerManager:
         await_exit(process)
         if self._is_closed:
             return
-        self._failures = 0 if pool.has_worked else self._failures + 1
+        self._failures = 0 if pool.has_started_worker else self._failures + 1
         if self._failures >= LAUNCH_FAILURES_LIMIT:
-            self._on_hopeless()
+            self._on_failure()
         else:
             logger.warning("the workers' fork server is gone (status %s), and is replaced", process.returncode)
             self.pool()

@@ -17,7 +17,10 @@ DECLARATION_LIMIT = 2**30  # bytes; only a table or a subset makes one large
 
 
 def check_declaration(fd: int | None) -> None:
-    """Mapping anything but memory that cannot shrink could hang or crash the indexer."""
+    """Raise unless `fd` is a sealed memfd of at most DECLARATION_LIMIT bytes.
+
+    Mapping anything but memory that cannot shrink could hang or crash the indexer.
+    """
     if fd is not None and not memfd.is_memory(fd):
         raise ProtocolError("a declaration in something other than a memfd")
     if fd is None or memfd.can_shrink(fd):
@@ -30,7 +33,10 @@ def check_declaration(fd: int | None) -> None:
 
 
 class Indexing:
-    """`report` gets any number of Progress messages, then one Resolved or Refused."""
+    """Builds one job's index in a worker of its own, and retries with crash tracing if that worker dies.
+
+    `report` gets any number of Progress messages, then one Resolved or Refused.
+    """
 
     def __init__(
         self, declaration_fd: int, pool: Callable[[], Pool], report: Callable[[Message, int | None], None]
@@ -39,16 +45,19 @@ class Indexing:
         self._pool, self._report = pool, report
         self._reading = ""
         self._deaths: list[str] = []  # the file that was being read at each
-        self._refusals = 0  # of the machine to start a worker
+        self._start_failures = 0  # of the machine to start a worker
         self._worker = pool().spawn(0, self)
 
     @property
     def is_starved(self) -> bool:
         """Whether the machine has refused to start the indexer."""
-        return self._declaration_fd is not None and self._worker.refusal is not None
+        return self._declaration_fd is not None and self._worker.start_error is not None
 
     def check(self) -> None:
-        """Indexing has no deadline, so an indexer or scanner that a signal has stopped is simply continued."""
+        """Retry an indexer that could not start, and continue an indexer or scanner that a signal has stopped.
+
+        Call it once a second. Indexing has no deadline, so a stopped process is never replaced.
+        """
         if self._declaration_fd is None:
             return
         self._worker.pool.wake()
@@ -73,12 +82,13 @@ class Indexing:
         self._report(message, fd)
 
     def on_dead(self, worker: WorkerHandle, how: str) -> None:
+        """Start another indexer, or fail the job. A file is blamed only if two indexers in a row died on it."""
         if self._declaration_fd is None:
             return
-        if worker.refusal:  # `check` tries again
-            self._refusals += 1
-            if self._refusals >= START_ATTEMPTS:
-                self._fail(worker.refusal)
+        if worker.start_error:  # `check` tries again
+            self._start_failures += 1
+            if self._start_failures >= START_ATTEMPTS:
+                self._fail(worker.start_error)
             return
         self._deaths.append(self._reading)
         self._reading = ""

@@ -1,4 +1,4 @@
-"""What the daemon keeps for one loader."""
+"""The daemon's state for one job, which is one loader: its slots, its shared memory and its statistics."""
 
 from __future__ import annotations
 
@@ -19,11 +19,14 @@ LABEL_LIMIT = 120  # characters
 
 @dataclass
 class SlotMemory:
+    """The memfd behind one slot of a job's ring. A slot has none until a worker first fills it."""
+
     serial: int = 0  # changes whenever the memory does, so that workers and the client know when to map it again
     fd: int | None = None
     size: int = 0
 
     def replace(self, borrowed_fd: int | None) -> None:
+        """Close the slot's memfd and keep a duplicate of `borrowed_fd` instead, or no memory if that is None."""
         old, self.fd = self.fd, None if borrowed_fd is None else os.dup(borrowed_fd)
         self.serial += 1
         self.size = 0 if self.fd is None else os.fstat(self.fd).st_size
@@ -32,7 +35,10 @@ class SlotMemory:
 
 
 class SharedFile(NamedTuple):
-    """Memory that workers map. Jobs whose contents have the same digest hold descriptors of one memfd."""
+    """A memfd that workers map: an index, a decoded cache or a shuffle buffer.
+
+    Jobs whose indexes or caches have the same digest hold descriptors of one memfd.
+    """
 
     digest: bytes
     fd: int
@@ -40,6 +46,10 @@ class SharedFile(NamedTuple):
 
     @staticmethod
     def sparse(digest: bytes, length: int, size: int) -> SharedFile | None:
+        """Create a sparse memfd of `length` bytes, of which at most `size` may be filled.
+
+        Returns None if `size` is not positive or a file may not be that long.
+        """
         if size <= 0:
             return None
         fd = memfd.create("loaderd-cache")
@@ -64,6 +74,8 @@ class SharedFile(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
+    """One loader's job, from its Open message until its channel closes. It owns the descriptors that it holds."""
+
     number: int
     token: bytes
     peer: Peer
@@ -72,7 +84,7 @@ class Job:
     is_open: bool = False  # indexed and admitted
     index: SharedFile | None = None
     cache: SharedFile | None = None  # of decoded data
-    window: SharedFile | None = None  # of the blocks that are being mixed
+    shuffle_buffer: SharedFile | None = None
     own_pool: Pool | None = None  # the fork server that holds its user's code
     slots: dict[int, SlotMemory] = field(default_factory=dict)
     needs_every_worker: bool = False  # each makes its own part of an iterable
@@ -84,6 +96,7 @@ class Job:
 
     @property
     def label(self) -> str:
+        """The client's name for the job, shortened and made safe to print."""
         return printable(self.request.label[:LABEL_LIMIT])
 
     @property
@@ -104,11 +117,12 @@ class Job:
         }
 
     def release(self) -> None:
+        """Close the job's shared memory, and its fork server if it has one."""
         for slot in self.slots.values():
             slot.replace(None)
-        for file in filter(None, (self.index, self.cache, self.window)):
+        for file in filter(None, (self.index, self.cache, self.shuffle_buffer)):
             os.close(file.fd)
-        self.index = self.cache = self.window = None
+        self.index = self.cache = self.shuffle_buffer = None
         if (pool := self.own_pool) is not None:
             self.own_pool = None
             pool.close()

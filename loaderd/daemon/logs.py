@@ -10,11 +10,15 @@ from loaderd.errors import printable
 
 
 class _Plain(logging.Formatter):
+    """Formats a record as its time, level and escaped message."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return f"{_time(record)} {record.levelname} {printable(record.message)}"
 
 
 class _Json(logging.Formatter):
+    """Formats a record as one JSON object, with its job and traceback if it has them."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {"time": _time(record), "level": record.levelname.lower(), "message": record.getMessage()}
         if hasattr(record, "job"):

@@ -24,7 +24,7 @@ _JOB_GAUGES = (
 
 
 def export_metrics(status: Callable[[], dict[str, Any]], host: str, port: int) -> None:
-    """Serve them from a thread that ends with the process."""
+    """Serve the report that `status` returns over HTTP, from a thread that ends with the process."""
     registry = CollectorRegistry()
     registry.register(_StatusCollector(status))
     ProcessCollector(registry=registry)
@@ -35,12 +35,14 @@ def export_metrics(status: Callable[[], dict[str, Any]], host: str, port: int) -
 
 
 class _StatusCollector(Collector):
+    """Turns the daemon's status report into Prometheus metrics at each scrape."""
+
     def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
         self._status, self._loop = status, asyncio.get_running_loop()
 
     def collect(self) -> Iterator[Metric]:
         async def ask() -> dict[str, Any]:
-            return self._status()  # only the event loop's thread may read the daemon's books
+            return self._status()  # only the event loop's thread may read the daemon's state
 
         report = asyncio.run_coroutine_threadsafe(ask(), self._loop).result(ANSWER_WAIT_S)
         yield GaugeMetricFamily("loaderd_jobs", "Open jobs", len(report["jobs"]))

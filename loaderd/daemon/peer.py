@@ -19,7 +19,10 @@ logger = logging.getLogger("loaderd")
 
 
 class Peer:
-    """`on_message` borrows the descriptor, and must duplicate one that it keeps. `on_close` is called once."""
+    """The daemon's end of a channel to a client, a worker or a fork server.
+
+    `on_message` borrows the descriptor, and must duplicate one that it keeps. `on_close` is called once.
+    """
 
     def __init__(
         self, channel: Channel, on_message: Callable[[Message, int | None], None], on_close: Callable[[], None]
@@ -27,7 +30,7 @@ class Peer:
         self._channel, self._on_message, self._on_close = channel, on_message, on_close
         self._backlog: deque[tuple[Message, int | None]] = deque()
         self._loop, self._fd = asyncio.get_running_loop(), channel.socket.fileno()
-        self._is_due = False
+        self._is_read_scheduled = False
         channel.socket.setblocking(False)
         self._loop.add_reader(self._fd, self._read)
 
@@ -36,6 +39,10 @@ class Peer:
         return self._channel.is_closed
 
     def send(self, message: Message, fd: int | None = None) -> None:
+        """Send a message, or queue it if the socket is full. The caller still owns `fd`.
+
+        A peer with BACKLOG_LIMIT messages queued is closed, and messages to a closed one are discarded.
+        """
         if self.is_closed or (not self._backlog and self._try_send(message, fd)):
             return
         if len(self._backlog) >= BACKLOG_LIMIT:
@@ -45,11 +52,12 @@ class Peer:
         self._loop.add_writer(self._fd, self._write)
 
     def drop(self, reason: Exception) -> None:
+        """Log `reason` and close the channel."""
         logger.warning("dropped a peer: %s", reason)
         self.close()
 
     def close_soon(self) -> None:
-        """For callers in the middle of their own bookkeeping, which `on_close` would disturb."""
+        """Close on the loop's next turn, for callers in the middle of an update that `on_close` would disturb."""
         self._loop.call_soon(self.close)
 
     def close(self) -> None:
@@ -74,17 +82,17 @@ class Peer:
             self.drop(error)
             return
         # After a reset uvloop calls a reader just once, so the EOF behind this message would never be seen.
-        if not self._is_due:
-            self._is_due = True
-            self._loop.call_soon(self._read_on)
+        if not self._is_read_scheduled:
+            self._is_read_scheduled = True
+            self._loop.call_soon(self._read_again)
         try:
             with closing_fd(fd):
                 self._on_message(message, fd)
         except ProtocolError as error:
             self.drop(error)
 
-    def _read_on(self) -> None:
-        self._is_due = False
+    def _read_again(self) -> None:
+        self._is_read_scheduled = False
         if not self.is_closed:
             self._read()
 
@@ -95,6 +103,7 @@ class Peer:
             self._loop.remove_writer(self._fd)
 
     def _try_send(self, message: Message, fd: int | None) -> bool:
+        """Send a message now. Returns False only if the socket is full and it must be tried again."""
         try:
             self._channel.send(message, fd)
         except BlockingIOError:

@@ -24,19 +24,26 @@ _identities = itertools.count()
 
 
 class Listener(Protocol):
+    """Receives a worker's events. `Supervisor` listens to workers that make batches, and `Indexing` to indexers."""
+
     def on_started(self, worker: WorkerHandle) -> None: ...
 
     def on_message(self, worker: WorkerHandle, message: Message, fd: int | None) -> None: ...
 
     def on_dead(self, worker: WorkerHandle, how: str) -> None:
-        """`how` completes "the worker ..."."""
+        """Handle a worker that is certainly dead, or never started. `how` completes "the worker ..."."""
 
 
 class WorkerHandle:
+    """The daemon's handle on one worker process, from the request to fork it until it has been reaped.
+
+    `number` is its place in the pool, which its replacement takes over. `identity` is never reused.
+    """
+
     def __init__(self, pool: Pool, number: int, listener: Listener, channel: Channel) -> None:
         self.identity, self.pool, self.number = next(_identities), pool, number
         self.pid: int | None = None
-        self.refusal: ShortageError | None = None  # why the machine could not start it
+        self.start_error: ShortageError | None = None  # why the machine could not start it
         self._listener = listener
         self._is_ending = False
         self._how = ""  # why the daemon ended it, if it did
@@ -45,15 +52,18 @@ class WorkerHandle:
 
     @property
     def awaits_fork_server(self) -> bool:
+        """Whether the fork server has yet to start or to reap this worker."""
         return self.pid is None or self._is_ending
 
     def end(self, how: str = "") -> None:
+        """Have the fork server kill the worker. The listener hears `how` once it is dead."""
         if not self._is_ending:
             self._is_ending, self._how = True, how
             if self.pid is not None:
                 self.pool.reap(self.pid)
 
     def reaped(self, exit_code: int | None) -> None:
+        """Remove the dead worker from its pool and tell the listener, once."""
         if not self._is_reaped:
             self._is_reaped = True
             self.peer.close()
@@ -62,13 +72,13 @@ class WorkerHandle:
 
     def _on_message(self, message: Message, fd: int | None) -> None:
         if isinstance(message, Starved) and self.pid is None:
-            self.refusal = ShortageError(message.cause)
+            self.start_error = ShortageError(message.cause)
             return
         if not isinstance(message, Started):
             if not self._is_ending:
                 self._listener.on_message(self, message, fd)
             return
-        self.pid, self.pool.has_worked, self.pool.boot_failures = message.pid, True, 0
+        self.pid, self.pool.has_started_worker, self.pool.boot_failures = message.pid, True, 0
         if self._is_ending:
             self.pool.reap(self.pid)
         else:
@@ -82,10 +92,12 @@ class WorkerHandle:
 
 
 class Pool:
+    """The connection to one fork server, and the workers forked from it. `on_lost` is called when it closes."""
+
     def __init__(self, channel: Channel, pid: int, on_lost: Callable[[Pool], None], *, holds_user_code: bool) -> None:
         self.identity, self.holds_user_code = next(_identities), holds_user_code
         self.workers: dict[int, WorkerHandle] = {}
-        self.has_worked = False
+        self.has_started_worker = False
         self.boot_failures = 0  # workers in a row that died before they had started
         self._pid, self._on_lost = pid, on_lost
         self._oom_kills = deque([oom_kills()], maxlen=OOM_CHECKS_KEPT)
@@ -96,6 +108,7 @@ class Pool:
         return not self._server.is_closed
 
     def spawn(self, number: int, listener: Listener) -> WorkerHandle:
+        """Ask the fork server for a worker. `listener` hears when it has started, or that it could not."""
         channel, theirs = Channel.pair()
         with theirs:
             self._server.send(Spawn(number), theirs.fileno())
@@ -104,16 +117,23 @@ class Pool:
         return worker
 
     def reap(self, pid: int) -> None:
+        """Ask the fork server to kill a worker and report its exit code."""
         self._server.send(Reap(pid))
 
     def check(self) -> None:
-        """Starting or ending a worker takes a moment, unless a signal has stopped somebody."""
+        """Note the kernel's count of OOM kills, and send SIGCONT if a worker is still starting or ending.
+
+        Call it once a second. Starting or ending takes a moment, unless a signal has stopped the worker or its server.
+        """
         self._oom_kills.append(oom_kills())
         if any(worker.awaits_fork_server for worker in self.workers.values()):
             self.wake()
 
     def describe_exit(self, code: int | None) -> str:
-        """Complete "the worker ...". The kernel does not say whom it has killed for memory, only how many."""
+        """Describe an exit code in words that complete "the worker ...".
+
+        An OOM kill is inferred, since the kernel does not say whom it has killed for memory, only how many.
+        """
         if code is None:
             return "died"
         if code >= 0:
@@ -124,14 +144,14 @@ class Pool:
         return f"was killed by {name}" + " (perhaps for lack of memory)" * (-code == signal.SIGKILL)
 
     def wake(self) -> None:
-        """Continue the fork server, and the process group that it leads once it has started."""
+        """Send SIGCONT to the fork server, and to the process group that it leads once it has started."""
         if self.is_alive:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGCONT)
             self._wake_group()
 
     def close(self) -> None:
-        """The fork server kills its workers and leaves. Their EOFs then report them dead."""
+        """Close the channel, so that the fork server kills its workers and exits. Their EOFs then report them dead."""
         self.wake()
         self._server.close()
 

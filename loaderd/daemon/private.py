@@ -18,6 +18,7 @@ from loaderd.system.shortage import naming_shortages
 
 
 def main(fd: int, endpoint: str, workers: int, local_ranks: int, share_bytes: int) -> None:
+    """Run a private daemon for the client on the channel `fd`, and exit. `protocol.launch` calls this."""
     allow_many_files()
     set_local_ranks(local_ranks)
     logging.basicConfig(format="loaderd: %(message)s", level=logging.WARNING)
@@ -49,7 +50,7 @@ def _serve(channel: Channel, endpoint: str, config: Config) -> int:
 
 
 def allow_many_files() -> None:
-    """Each slot, worker and open data file takes a descriptor."""
+    """Raise the soft limit on open files to the hard one. Each slot, worker and open data file takes a descriptor."""
     _, allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # a sandbox may refuse, and the soft limit then stands
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))

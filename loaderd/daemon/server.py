@@ -39,6 +39,8 @@ logger = logging.getLogger("loaderd")
 
 
 class Client:
+    """One connection to the daemon, and its job once it has opened one."""
+
     def __init__(self, daemon: Daemon, channel: Channel) -> None:
         self.token = b"\1" + secrets.token_bytes(15)  # ZeroMQ reserves identities that begin with a zero
         self.is_greeted = False
@@ -49,6 +51,11 @@ class Client:
 
 
 class Daemon:
+    """Serves clients on the running event loop, and ties together the budget, the supervisor and the fork server.
+
+    Channel messages arrive at `on_message`, and ZeroMQ messages, such as Fill, at `_on_control`.
+    """
+
     def __init__(self, config: Config, endpoint: str, fork_server: Launched | None = None) -> None:
         self._config, self._loop = config, asyncio.get_running_loop()
         self.finished: asyncio.Future[int] = self._loop.create_future()  # the exit status
@@ -56,26 +63,28 @@ class Daemon:
         self._jobs: dict[int, Job] = {}
         self._job_numbers, self._began = itertools.count(1), time.monotonic()
         self._budget = Budget(config, self._jobs)
-        self._crew = Supervisor(
+        self._supervisor = Supervisor(
             self._jobs, self._reply, self._on_grown, lambda job, error: self._refuse(job.peer, error)
         )
-        self._nursery = ForkServerManager(config, self._crew, self._give_up)
+        self._fork_servers = ForkServerManager(config, self._supervisor, self._give_up)
         self._control = Control(endpoint, self._on_control)  # before workers can take the last threads
         if config.workers:
             _require_descriptors(config.workers)
-            self._nursery.pool(fork_server)
+            self._fork_servers.pool(fork_server)
         self._loop.set_exception_handler(self._start_over)
         self._timer = self._loop.call_later(TICK_S, self._tick, 1)
 
     @property
     def _scheduler(self) -> Scheduler:
-        return self._crew.scheduler
+        return self._supervisor.scheduler
 
     @property
-    def is_staffed(self) -> bool:
-        return self._crew.size >= max(1, self._config.workers - self._crew.vacancies)
+    def is_ready(self) -> bool:
+        """Whether at least one worker runs, and every other has either started or been refused by the machine."""
+        return self._supervisor.size >= max(1, self._config.workers - self._supervisor.missing_workers)
 
     def attach(self, channel: Channel) -> None:
+        """Take on a new client's channel. It is refused if connections or descriptors have run out."""
         client = Client(self, channel)
         self._clients[client.token] = client
         try:
@@ -86,25 +95,27 @@ class Daemon:
             self._refuse(client.peer, refusal)
 
     def stop(self, status: int = 0) -> None:
+        """Resolve `finished` with this exit status. Whoever awaits it then calls `close`."""
         if not self.finished.done():
             self.finished.set_result(status)
 
     def close(self) -> None:
         self._timer.cancel()
         self._drop_clients()
-        self._nursery.close()
+        self._fork_servers.close()
         self._control.close()
 
     def status(self) -> dict[str, Any]:
+        """Build the report that `loaderd status`, `top` and the metrics show."""
         return {
             "pid": os.getpid(),
             "protocol": m.PROTOCOL_VERSION,
             "uptime_s": round(time.monotonic() - self._began, 1),
             "roots": list(self._config.roots),
-            "samples": self._crew.samples,
-            "worker_restarts": self._crew.restarts,
+            "samples": self._supervisor.samples,
+            "worker_restarts": self._supervisor.restarts,
             "jobs": [job.status() for job in self._jobs.values()],
-            "workers": self._crew.status(),
+            "workers": self._supervisor.status(),
             "memory": {
                 "budget_bytes": self._config.memory_bytes,
                 "used_bytes": self._budget.used_bytes,
@@ -117,6 +128,7 @@ class Daemon:
         }
 
     def on_message(self, client: Client, message: m.Message, fd: int | None) -> None:
+        """Handle a message from a client's channel. Raises ProtocolError if it comes out of turn."""
         try:
             match message:
                 case m.Hello():
@@ -136,18 +148,20 @@ class Daemon:
             self._refuse(client.peer, refusal)
 
     def on_gone(self, client: Client) -> None:
+        """Release everything that a disconnected client held. A private daemon then stops."""
         del self._clients[client.token]
         if client.indexing:
             client.indexing.stop()
         if job := client.job:
             del self._jobs[job.number]
             job.release()
-            self._crew.act(self._scheduler.close_job(job.number))
+            self._supervisor.apply(self._scheduler.close_job(job.number))
             logger.info("job %d ended after %d samples", job.number, job.activity.samples, extra={"job": job.number})
         if not self._config.is_shared:
             self.stop()
 
     def _open(self, client: Client, request: m.Open, declaration_fd: int | None) -> None:
+        """Register a client's job, and start indexing it if its data is declared."""
         if request.batch_size < 1 or request.prefetch < 1 or not request.timeout_s >= 0:
             raise m.ProtocolError("a job with impossible numbers")
         if declaration_fd is not None or self._config.is_shared:
@@ -166,9 +180,10 @@ class Daemon:
         if declaration_fd is None:
             self._admit(job, None)
         else:
-            client.indexing = Indexing(declaration_fd, self._nursery.pool, partial(self._on_indexing, job))
+            client.indexing = Indexing(declaration_fd, self._fork_servers.pool, partial(self._on_indexing, job))
 
     def _on_indexing(self, job: Job, message: m.Message, fd: int | None) -> None:
+        """Admit the job once its index is built, and pass progress and errors on to the client."""
         if isinstance(message, m.Resolved) and fd is not None:
             # Each job is indexed afresh, since files may have changed. Only then is an equal index used in its place.
             known = (other.index for other in self._jobs.values() if other.index)
@@ -187,10 +202,11 @@ class Daemon:
             self._refuse(job.peer, refusal)
             return
         job.is_open = True
-        self._crew.act(self._scheduler.assign_pool(job.number, COMMON_POOL if self._config.workers else None))
+        self._supervisor.apply(self._scheduler.assign_pool(job.number, COMMON_POOL if self._config.workers else None))
         job.peer.send(m.Opened(indexed.summary if indexed else b"", self._config.workers, *granted))
 
     def _on_grown(self, job: Job) -> None:
+        """Refuse a job whose slot has just grown, if memory or descriptors no longer suffice."""
         try:
             self._budget.check_growth(job)
             _require_descriptors(0)
@@ -198,6 +214,7 @@ class Daemon:
             self._refuse(job.peer, refusal)
 
     def _adopt(self, job: Job, adoption: m.Adopt, fd: int) -> None:
+        """Start workers from the fork server that holds the client's user code, and send the job's work to them."""
         self._dismiss(job)
         _require_descriptors(adoption.workers)
 
@@ -207,17 +224,20 @@ class Daemon:
 
         job.own_pool = Pool(Channel.inherit(os.dup(fd)), adoption.pid, on_lost, holds_user_code=True)
         job.needs_every_worker = not adoption.redoable
-        self._crew.staff(job.own_pool, adoption.workers)
-        self._crew.act(self._scheduler.assign_pool(job.number, job.own_pool.identity, is_redoable=adoption.redoable))
+        self._supervisor.start_workers(job.own_pool, adoption.workers)
+        actions = self._scheduler.assign_pool(job.number, job.own_pool.identity, is_redoable=adoption.redoable)
+        self._supervisor.apply(actions)
         job.peer.send(m.Adopted())
 
     def _dismiss(self, job: Job) -> None:
+        """Cancel the job's queued work and close its adopted fork server, if it has one."""
         if (pool := job.own_pool) is not None:
             job.own_pool = None
-            self._crew.act(self._scheduler.cancel(job.number) + self._scheduler.assign_pool(job.number, None))
+            self._supervisor.apply(self._scheduler.cancel(job.number) + self._scheduler.assign_pool(job.number, None))
             pool.close()
 
     def _on_control(self, token: bytes, data: bytes) -> None:
+        """Handle a ZeroMQ message. One with an unknown token is ignored, and an invalid one drops its client."""
         if (client := self._clients.get(token)) is None:
             return
         job = client.job if client.job and client.job.is_open else None
@@ -226,7 +246,7 @@ class Daemon:
                 case m.Fill(slot=n) if job and 0 <= n < m.SLOT_LIMIT and not self._scheduler.holds(job.number, n):
                     self._fill(job, message)
                 case m.Cancel() if job:
-                    self._crew.act(self._scheduler.cancel(job.number))
+                    self._supervisor.apply(self._scheduler.cancel(job.number))
                 case m.Pace() if job and 0 <= message.waiting <= 1 and 0 <= message.cached <= 1:
                     job.activity.note_pace(message)
                 case m.Ping():
@@ -237,11 +257,12 @@ class Daemon:
             client.peer.drop(error)
 
     def _fill(self, job: Job, fill: m.Fill) -> None:
+        """Submit a client's request for a batch to the scheduler."""
         slot = job.slots.setdefault(fill.slot, SlotMemory())
         if fill.fresh:
             slot.replace(None)
         worker = ANY_WORKER if self._config.is_shared else fill.worker
-        self._crew.act(self._scheduler.submit(Work(job.number, fill.slot, fill.request, worker)))
+        self._supervisor.apply(self._scheduler.submit(Work(job.number, fill.slot, fill.request, worker)))
         job.activity.note_pending(self._scheduler.pending(job.number))
 
     def _reply(self, job: Job, message: m.Message) -> None:
@@ -254,18 +275,22 @@ class Daemon:
         peer.close_soon()
 
     def _give_up(self) -> None:
+        """Refuse every client and stop, because no fork server can start a worker."""
         logger.error(reason := "workers cannot start; the daemon's error output says why")
         for client in self._clients.values():
             self._refuse(client.peer, DaemonError(reason))
         self.stop(1)
 
     def _start_over(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """A callback has failed halfway, so the books may be wrong. Clients hold their positions, and come back."""
+        """Drop every client and replace the scheduler and the workers, after an uncaught exception.
+
+        A callback has failed halfway, so the state may be wrong. Clients hold their positions, and come back.
+        """
         logger.error("an internal error; starting over with every job", exc_info=context.get("exception"))
         try:
             self._drop_clients()
-            self._crew.scheduler = Scheduler()
-            self._nursery.renew()
+            self._supervisor.scheduler = Scheduler()
+            self._fork_servers.restart()
         except Exception:
             logger.exception("starting over has failed too")
             os._exit(1)
@@ -275,15 +300,16 @@ class Daemon:
             client.peer.close()
 
     def _tick(self, number: int) -> None:
+        """Enforce deadlines, and once a second restart missing workers, record statistics and drop jobless clients."""
         self._timer = self._loop.call_later(TICK_S, self._tick, number + 1)
-        self._crew.enforce_deadlines()
+        self._supervisor.enforce_deadlines()
         if number % TICKS_PER_SECOND:
             return
-        self._nursery.check()
+        self._fork_servers.check()
         if any(client.indexing and client.indexing.is_starved for client in self._clients.values()):
-            self._crew.give_way()
+            self._supervisor.make_room_for_indexer()
         else:
-            self._crew.fill_vacancies()
+            self._supervisor.start_missing_workers()
         for client in list(self._clients.values()):
             if client.indexing:
                 client.indexing.check()

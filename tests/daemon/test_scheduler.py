@@ -41,11 +41,11 @@ class Machine(RuleBasedStateMachine):
     def apply(self, actions):
         for action in actions:
             match action:
-                case Dispatch(worker, work, is_jobs_first):
+                case Dispatch(worker, work, is_new_job):
                     assert work in self.owed and work not in self.cancelled and not self.is_held(work)
                     assert self.workers[worker][0] == self.jobs[work.job][0]
                     assert work.worker_number in (ANY_WORKER, self.workers[worker][1])
-                    assert is_jobs_first == (work.job not in self.told[worker])
+                    assert is_new_job == (work.job not in self.told[worker])
                     self.told[worker].add(work.job)
                     self.tasks[worker].append(work)
                 case Return(work, outcome):

@@ -92,7 +92,7 @@ def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
         "\n".join(f"{name} = {json.dumps(value)}" for name, value in (options | {"root": roots}).items())
     )
     variables = {f"LOADERD_{name.upper().replace('-', '_')}": str(value) for name, value in options.items()}
-    wanted = "json", "error", shared.Doors("a", 0, ("::1", 9)), Config(3, MIB, tuple(roots), 5, 2.5, 7000)
+    wanted = "json", "error", shared.ListenOptions("a", 0, ("::1", 9)), Config(3, MIB, tuple(roots), 5, 2.5, 7000)
     assert parse(*(f"--{name}={value}" for name, value in options.items()), *(f"--root={r}" for r in roots)) == wanted
     assert parse(env=variables | {"LOADERD_ROOT": ":".join(roots)}) == wanted
     assert parse("--config", config) == parse(env={"LOADERD_CONFIG": str(config)}) == wanted
@@ -124,8 +124,8 @@ def test_an_unusable_resident_limit_is_refused_at_the_start(parse, tmp_path):
 
 
 def test_the_example_configuration_is_valid(parse, tmp_path):
-    *_, doors, config = parse("--config", REPOSITORY / "deploy/loaderd.toml", "--address=a", "--root", tmp_path)
-    assert config.workers == 4 and doors.metrics is None
+    *_, options, config = parse("--config", REPOSITORY / "deploy/loaderd.toml", "--address=a", "--root", tmp_path)
+    assert config.workers == 4 and options.metrics is None
 
 
 @pytest.mark.parametrize(
@@ -220,8 +220,8 @@ def test_jobs_and_connections_are_limited(idle, tmp_path):
 def test_a_worker_that_hangs_is_replaced_after_the_timeout(tmp_path):
     """The daemon can here neither see nor continue a stopped worker, which is thus like one stuck on a dead disk."""
     program = with_patch("""
-        from loaderd.daemon import crew, pool
-        crew._state_of, pool.Pool.wake = lambda pid: "D", lambda self: None
+        from loaderd.daemon import pool, supervisor
+        supervisor._state_of, pool.Pool.wake = lambda pid: "D", lambda self: None
     """)
     with Served(tmp_path, tmp_path, "--workers=1", "--timeout=1", program=program) as daemon:
         with ld.Loader(data := numbered(tmp_path, 20), 4, address=daemon.address, **NUMPY) as loader:
