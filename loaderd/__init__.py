@@ -1,4 +1,12 @@
-"""Feed PyTorch and Keras from the files you already have, at the disk's speed."""
+"""Feed PyTorch and Keras from the files you already have, at the disk's speed.
+
+Declare where the data lies with `dataset` and fields such as `npy`, `h5` and `column`, then iterate over a `Loader`,
+which also takes any PyTorch dataset. `keras` feeds Keras, and `export` and `exported` write a dataset out and read it
+back.
+
+These names come from `loaderd_client`. The subpackages here are internal: `daemon` schedules batches, `worker` makes
+them, and `protocol` defines what the processes say to each other.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -48,7 +56,7 @@ _HOMES = {
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
 
     def __getattr__(name: str) -> object:
-        """Lazily, so that the daemon, which is in this package too, loads neither the client nor NumPy."""
+        """Import a public name on first use, so that the daemon, which lives here too, loads no client and no NumPy."""
         if name not in __all__:
             raise AttributeError(f"module 'loaderd' has no attribute {name!r}")
         home = next((module for module, names in _HOMES.items() if name in names), "loaderd_client.fields")

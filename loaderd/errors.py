@@ -22,7 +22,22 @@ class ShortageError(DaemonError):
 
 
 class DataError(LoaderError):
-    """A file does not hold what the declaration says."""
+    """A file cannot be read, or does not hold what the declaration says.
+
+    The message reads "<path>, key '<key>': <cause>. <remedy>.", with unprintable characters escaped.
+
+    Args:
+        path: The file, pattern or table at fault.
+        cause: What is wrong with it, without a final period.
+        remedy: What the user can do about it, without a final period.
+        key: The place inside the file, or the table's column, if the fault lies in one.
+
+    Attributes:
+        path: As given, not escaped, so that a program can open or exclude the file.
+        cause: As given.
+        remedy: As given.
+        key: As given, or None if it was empty.
+    """
 
     def __init__(self, path: str, cause: str, remedy: str, key: str | None = None) -> None:
         place = f"{path}, key '{key}'" if key else path
@@ -39,7 +54,7 @@ def printable(text: str) -> str:
 
 
 def examples(items: Iterable[object], count: int, most: int = EXAMPLES_SHOWN) -> str:
-    """The first few of `count` items, for a message."""
+    """Join the first `most` of `count` items for an error message, and say how many more there are."""
     shown = "; ".join(map(str, islice(items, most)))
     return shown if count <= most else f"{shown}; and {count - most:,} more"
 
@@ -50,7 +65,10 @@ _PORTABLE: dict[str, type[Exception]] = {
 
 
 def error_to_wire(error: Exception) -> list[str]:
-    """Plain strings, so that reading an error from a shared daemon runs no code."""
+    """Encode an error as plain strings, so that reading one from a shared daemon runs no code.
+
+    An error of a type that `error_from_wire` does not know becomes a DaemonError.
+    """
     if isinstance(error, DataError):
         return ["DataError", error.path, error.cause, error.remedy, error.key or ""]
     if isinstance(error, DaemonError):
@@ -61,4 +79,5 @@ def error_to_wire(error: Exception) -> list[str]:
 
 
 def error_from_wire(wire: list[str]) -> Exception:
+    """Rebuild the exception that `error_to_wire` encoded."""
     return _PORTABLE[wire[0]](*wire[1:])

@@ -17,7 +17,7 @@ LANE_BYTES = MOST_LANE_BLOCKS * BLOCK_BYTES  # what is being mixed must stay in 
 
 
 class Purpose(IntEnum):
-    """Keeps the random streams that share a seed apart."""
+    """What a random stream is for. It goes into the key, so that streams which share a seed are independent."""
 
     SHUFFLE = 0
     LANE = 1
@@ -28,6 +28,7 @@ class Purpose(IntEnum):
 
 
 def samples_at(order: Order, epoch: int, positions: np.ndarray) -> np.ndarray:
+    """Return the index of the sample at each of an epoch's `positions`. Those past its end wrap around."""
     positions = np.asarray(positions % order.size)
     if not order.shuffle:
         return positions
@@ -37,7 +38,11 @@ def samples_at(order: Order, epoch: int, positions: np.ndarray) -> np.ndarray:
 
 
 def choose_blocks(count: int, bytes_per_sample: int, chunk_length: int) -> tuple[int, int]:
-    """The block length and the blocks a lane mixes, for samples that are decoded `chunk_length` at a time."""
+    """Choose the samples in a block, and the blocks that a lane mixes at a time, for block order.
+
+    A block is a whole number of the `chunk_length` samples that are decoded together, unless that leaves the dataset
+    too few blocks to mix.
+    """
     chunk_bytes = max(1, bytes_per_sample) * chunk_length
     length = max(1, min(chunk_length * max(1, BLOCK_BYTES // chunk_bytes), count // MIXED_BLOCKS))
     affordable = LANE_BYTES // max(1, length * bytes_per_sample)
@@ -45,7 +50,11 @@ def choose_blocks(count: int, bytes_per_sample: int, chunk_length: int) -> tuple
 
 
 def _place_in_lanes(order: Order, epoch: int, positions: np.ndarray) -> np.ndarray:
-    """Deal positions to lanes. Each lane owns one stretch of the blocks, and shuffles it a window at a time."""
+    """Map positions to places in the sequence of shuffled blocks.
+
+    Positions go to the lanes in turn. Each lane owns one stretch of that sequence, and shuffles it one window of
+    `lane_blocks` blocks at a time.
+    """
     turn, lane = np.divmod(positions, LANES)
     share, longer_lanes = divmod(order.size, LANES)
     lane_start, lane_length = lane * share + np.minimum(lane, longer_lanes), share + (lane < longer_lanes)
@@ -62,6 +71,7 @@ def _place_in_lanes(order: Order, epoch: int, positions: np.ndarray) -> np.ndarr
 
 
 def _in_shuffled_blocks(order: Order, epoch: int, places: np.ndarray) -> np.ndarray:
+    """Return the sample at each place of the sequence in which whole blocks are shuffled."""
     whole_blocks = order.size // order.block_length
     # The incomplete last block is not permuted; turning the whole sequence moves it about.
     turned_by = int(derive(Purpose.ROTATION, order.seed, epoch)[0]) % (whole_blocks + 1) * order.block_length

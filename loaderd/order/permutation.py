@@ -19,7 +19,7 @@ _Words = TypeVar("_Words", int, np.ndarray)
 
 
 def derive(*parts: int | np.ndarray) -> np.ndarray:
-    """64-bit keys, one for each element of the parts broadcast together."""
+    """Hash integers into 64-bit keys, one for each element of the parts broadcast together."""
     key: Any = 0  # a Python integer for as long as the parts are: NumPy takes ten times as long over one number
     for part in parts:
         word = part.astype(np.uint64) if isinstance(part, np.ndarray) else _wrapped(int(part))
@@ -28,7 +28,7 @@ def derive(*parts: int | np.ndarray) -> np.ndarray:
 
 
 def permute(positions: np.ndarray, count: int | np.ndarray, key: np.ndarray) -> np.ndarray:
-    """Where `positions` go under the permutation of range(count) that `key` selects. All three broadcast.
+    """Map `positions` through the permutation of range(count) that `key` selects. All three broadcast.
 
     A Feistel network permutes a grid of just over `count` cells. What lands beyond `count` goes through it again.
     """
@@ -53,7 +53,7 @@ def _feistel(cells: np.ndarray, sides: np.ndarray, keys: np.ndarray) -> np.ndarr
 
 
 def _permute_by_table(positions: np.ndarray, count: int, shifts: np.ndarray) -> np.ndarray:
-    """The same, with each round's shift for every half looked up. It takes a fifth of the NumPy calls."""
+    """Compute `permute` with each round's shift for every half looked up. It takes a fifth of the NumPy calls."""
     side, shifts = shifts.shape[1], shifts.astype(np.int64)
     modulo = np.arange(2 * side) % side
 

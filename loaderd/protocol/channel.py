@@ -21,7 +21,10 @@ _FD_SPACE = socket.CMSG_SPACE(_FD_LIMIT * 4)
 
 
 class Channel:
-    """Closed in forked children, so that the peer's EOF means that this very process is gone."""
+    """One end of a Unix socket that carries whole messages, each with at most one descriptor.
+
+    Every channel is closed in forked children, so that the peer's EOF means that this very process is gone.
+    """
 
     _all: ClassVar[weakref.WeakSet[Channel]] = weakref.WeakSet()
 
@@ -31,12 +34,13 @@ class Channel:
 
     @staticmethod
     def pair() -> tuple[Channel, socket.socket]:
-        """A channel, and the other end to hand to a new process."""
+        """Create a channel, and the socket at its other end to hand to a new process."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         return Channel(ours), theirs
 
     @staticmethod
     def inherit(fd: int) -> Channel:
+        """Wrap a socket descriptor from another process as a blocking channel, which then owns it."""
         os.set_inheritable(fd, False)
         inherited = socket.socket(fileno=fd)
         inherited.setblocking(True)
@@ -47,7 +51,10 @@ class Channel:
         return self.socket.fileno() < 0
 
     def send(self, message: Message, fd: int | None = None) -> None:
-        """The caller still owns `fd`."""
+        """Send a message, and a copy of `fd` if one is given. The caller still owns `fd`.
+
+        A message longer than a packet travels in a memfd. Raises ValueError if it is over MESSAGE_LIMIT.
+        """
         data, fds = message.encode(), [] if fd is None else [fd]
         if len(data) <= PACKET_BYTES:
             self._send_packet(data, fds)
@@ -59,7 +66,11 @@ class Channel:
             self._send_packet(_SPILLED, [*fds, spill.fileno()])
 
     def receive(self, *, wait: bool = True) -> tuple[Message, int | None]:
-        """The next message and its descriptor, which the caller closes. Raises EOFError or BlockingIOError."""
+        """Return the next message and its descriptor, which the caller closes.
+
+        Raises EOFError once the peer is gone, BlockingIOError if nothing has arrived and `wait` is false, ProtocolError
+        for an invalid message, and ShortageError if this process had no room for the descriptor.
+        """
         flags = socket.MSG_CMSG_CLOEXEC | (0 if wait else socket.MSG_DONTWAIT)
         data, ancillary, outcome, _ = self._receive_packet(flags)
         fds = [fd for _, _, packed in ancillary for fd in array.array("i", packed)]
@@ -98,7 +109,7 @@ _TRUNCATED = int(socket.MSG_TRUNC | socket.MSG_CTRUNC)
 
 
 def path_through(folder_fd: int, name: str) -> str:
-    """A short path to a socket in an open folder: socket paths end at 107 bytes, and folders' paths do not."""
+    """Return a short path to a socket in an open folder: socket paths end at 107 bytes, and folders' paths do not."""
     return f"/proc/self/fd/{folder_fd}/{name}"
 
 

@@ -18,7 +18,7 @@ IMAGE_CHANNELS = {"L": 1, "P": 1, "LA": 2, "RGB": 3, "YCbCr": 3, "HSV": 3, "RGBA
 @portable
 @dataclass(frozen=True)
 class Pick:
-    """`field[index]`."""
+    """The operation `field[index]`, which takes a part of each value."""
 
     index: Any
 
@@ -26,6 +26,11 @@ class Pick:
 @portable
 @dataclass(frozen=True)
 class Rows:
+    """The operation `field.rows()`, which makes a sample of each slice along `axis`.
+
+    With a `name`, the row's number becomes a placeholder on which fields and the table can be paired.
+    """
+
     axis: int
     name: str | None
 
@@ -33,7 +38,11 @@ class Rows:
 @portable
 @dataclass(frozen=True)
 class Windows:
-    """`stride` is None for a single window at a random start."""
+    """The operation that cuts windows of `length` along `axis`, one every `stride`, each moved by `shift`.
+
+    `stride` is None for a single window at a random start. `edge` says whether a window that overhangs is dropped, or
+    how it is padded.
+    """
 
     length: int
     stride: int | None
@@ -48,6 +57,8 @@ Operation = Pick | Rows | Windows
 @portable
 @dataclass(frozen=True)
 class FileField:
+    """A field that is read from files: their format, patterns for the path and the key, and operations to apply."""
+
     format: str
     path: str
     key: Key
@@ -65,6 +76,8 @@ class FileField:
 @portable
 @dataclass(frozen=True)
 class ColumnField:
+    """A field from `ld.column`: a placeholder or a column of the table, optionally encoded as class numbers."""
+
     name: str
     encode: bool
     classes: list[Any] | None
@@ -75,6 +88,8 @@ class ColumnField:
 @portable
 @dataclass(frozen=True)
 class PathField:
+    """A field from `ld.path`: the path of the file from which another field is read."""
+
     field: str
 
 
@@ -96,13 +111,15 @@ class Part:
 @portable
 @dataclass(frozen=True)
 class Concat:
+    """Datasets joined end to end with `+`."""
+
     members: tuple[Declaration, ...]
 
 
 @portable
 @dataclass(frozen=True)
 class Subset:
-    """Runs of consecutive samples. A negative start counts from the end."""
+    """The samples that `subset` chose, as runs of consecutive ones. A negative start counts from the end."""
 
     of: Declaration
     starts: np.ndarray
@@ -113,6 +130,11 @@ class Subset:
 @portable
 @dataclass(frozen=True)
 class Split:
+    """One side of a seeded random `split`: `fraction` of the samples, or with `rest` all the others.
+
+    Samples that agree in the columns `by` stay on the same side.
+    """
+
     of: Declaration
     fraction: float
     seed: int
@@ -124,7 +146,7 @@ Declaration = Part | Concat | Subset | Split
 
 
 def parts_of(declaration: Declaration) -> list[Part]:
-    """Every part, in the order in which the index numbers them."""
+    """List every part of a declaration, in the order in which the index numbers them."""
     if isinstance(declaration, Part):
         return [declaration]
     if isinstance(declaration, Concat):

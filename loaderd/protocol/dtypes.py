@@ -1,4 +1,4 @@
-"""NumPy dtypes as text, for messages and caches."""
+"""Write NumPy dtypes as text for messages and caches, read them back, and tell their kinds apart."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _INTEGERS = int | np.integer
 
 @lru_cache(maxsize=256)
 def dtype_to_text(dtype: np.dtype) -> str:
+    """Spell a dtype so that `dtype_from_text` rebuilds it exactly, with its byte order and field offsets."""
     if dtype.name in TENSOR_ONLY:
         return dtype.name
     return repr(_spell_out(dtype)) if dtype.names else dtype.str
@@ -25,12 +26,14 @@ def dtype_to_text(dtype: np.dtype) -> str:
 
 @lru_cache(maxsize=256)
 def dtype_from_text(text: str) -> np.dtype:
+    """Rebuild a dtype from `dtype_to_text`'s spelling. The TENSOR_ONLY types need ml_dtypes."""
     spelling = getattr(require("ml_dtypes", extra="tensors"), text) if text in TENSOR_ONLY else text
     dtype: np.dtype = np.dtype(ast.literal_eval(text) if text.startswith("{") else spelling)
     return dtype
 
 
 def native(dtype: np.dtype) -> np.dtype:
+    """Return the same dtype in this machine's byte order."""
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
@@ -44,7 +47,10 @@ def is_array_type(dtype: np.dtype) -> bool:
 
 
 def exact_array(numbers: Sequence[Any]) -> np.ndarray | None:
-    """Python numbers as one array, or None if that would round an integer, as np.array([2**63 + 1, 1]) does."""
+    """Convert Python numbers to one array.
+
+    Returns None if that would round an integer, as np.array([2**63 + 1, 1]) does.
+    """
     array = np.array(numbers)
     if array.dtype.kind not in "fc":
         return None if array.dtype.hasobject else array
@@ -55,7 +61,7 @@ def exact_array(numbers: Sequence[Any]) -> np.ndarray | None:
 
 
 def _spell_out(dtype: np.dtype) -> object:
-    """Plain data from which np.dtype builds the same type. Unlike `descr`, it keeps any field offsets."""
+    """Describe a dtype as plain data from which np.dtype rebuilds it. Unlike `descr`, it keeps any field offsets."""
     if dtype.subdtype:
         return _spell_out(dtype.subdtype[0]), dtype.subdtype[1]
     if dtype.names is None or dtype.fields is None:

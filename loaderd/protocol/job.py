@@ -1,4 +1,4 @@
-"""What a loader asks of workers. The daemon passes these on as bytes, unread."""
+"""The records that a loader and its workers exchange. The daemon never reads them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Settings:
 @portable
 @dataclass(frozen=True)
 class Summary:
-    """What a loader must know of its dataset."""
+    """What the indexer tells a loader about its dataset: its length, fingerprints, block sizes and warnings."""
 
     count: int
     fingerprint: str
@@ -40,7 +40,7 @@ class Summary:
 
 
 class Order(NamedTuple):
-    """Everything but the epoch that decides which sample stands at which position."""
+    """The parameters of a sample order. With an epoch, they decide which sample stands at which position."""
 
     size: int  # of the dataset
     seed: int
@@ -50,7 +50,10 @@ class Order(NamedTuple):
 
 
 class Request(NamedTuple):
-    """One batch: `range(start, stop, step)` of an epoch's positions. Those past its end wrap around."""
+    """A loader's request for one batch: `range(start, stop, step)` of an epoch's positions.
+
+    Positions past the epoch's end wrap around.
+    """
 
     order: Order
     epoch: int
@@ -62,6 +65,7 @@ class Request(NamedTuple):
 
     @property
     def is_in_blocks(self) -> bool:
+        """Whether the samples come in block order, as opposed to an exact shuffle or a sampler's choice."""
         return self.order.block_length > 1 and self.indices is None
 
     @property
@@ -78,7 +82,7 @@ class Request(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What making a batch took. It travels in the slot, beside the batch."""
+    """A worker's statistics, skipped samples and warnings for one batch. It travels in the slot, beside the batch."""
 
     samples: int
     disk_s: float
@@ -96,6 +100,7 @@ NO_WORK = Report(0, 0.0, 0.0, 0.0, 0, 0, [], [], False)
 
 
 def output_names(output: Any) -> list[str]:
+    """List the field names in a loader's `output=`, depth first. Raises TypeError if it holds anything else."""
     if isinstance(output, str):
         return [output]
     if isinstance(output, dict | tuple | list) and output:

@@ -36,7 +36,10 @@ _REUSED_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRES
 
 
 def launch(entry: str, **arguments: Any) -> Launched:
-    """Run the function `entry` with the channel's other end. Its own session keeps Ctrl-C from reaching it."""
+    """Call `entry` ("module:function") in a new interpreter, with the channel's descriptor and `arguments`.
+
+    Returns the process and this end of the channel. The process has its own session, so Ctrl-C does not reach it.
+    """
     with starting_process("one of loaderd's processes"), ExitStack() as on_failure:
         channel, theirs = Channel.pair()
         on_failure.callback(channel.close)
@@ -47,11 +50,12 @@ def launch(entry: str, **arguments: Any) -> Launched:
 
 
 def launch_fork_server(roots: Sequence[str]) -> Launched:
+    """Launch a fork server that holds no user code. If there are `roots`, its workers read only below them."""
     return launch("loaderd.worker.fork_server:serve_declarations", roots=roots)
 
 
 def await_exit(process: subprocess.Popen[bytes]) -> None:
-    """For a launched process whose channel has been closed."""
+    """Wait for a launched process whose channel has been closed, and kill it after EXIT_WAIT_S."""
     process.send_signal(signal.SIGCONT)
     try:
         process.wait(EXIT_WAIT_S)

@@ -32,6 +32,8 @@ class ProtocolError(Exception):
 
 @dataclass_transform(frozen_default=True)
 class Message:
+    """The base of all messages. A subclass becomes a dataclass, sent as its name and its fields in msgpack."""
+
     _kinds: ClassVar[dict[str, tuple[type["Message"], tuple[type, ...]]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -51,6 +53,7 @@ class Message:
 
     @staticmethod
     def decode(data: bytes) -> "Message":
+        """Parse a message and check its fields' types. Raises ProtocolError if it is not a valid one."""
         try:
             name, *values = msgpack.unpackb(data, unicode_errors="surrogatepass")
             kind, types = Message._kinds[name]
@@ -63,20 +66,32 @@ class Message:
 
 # Hello, Welcome and Refused keep their fields in every version, so that a mismatch can be reported.
 class Hello(Message):
+    """Client to daemon, first of all: states its protocol version. The answer is Welcome."""
+
     version: int
 
 
 class Welcome(Message):
+    """Daemon to client: states its own protocol version, and gives the client its token."""
+
     version: int
     token: bytes  # the identity that the client's ZeroMQ socket must have
 
 
 class Refused(Message):
+    """Daemon to client, or worker to daemon: the connection, job, index or task has failed with this error.
+
+    `error_from_wire` rebuilds the exception.
+    """
+
     error: list[str]
 
 
 class Open(Message):
-    """+fd: the declaration's parcel, if the data is declared."""
+    """Client to daemon: start a job. The answer is Opened or Refused.
+
+    +fd: the declaration's parcel, if the data is declared.
+    """
 
     label: str
     settings: bytes
@@ -89,12 +104,16 @@ class Open(Message):
 
 
 class Progress(Message):
+    """Indexer to daemon, and on to the client: how many files have been scanned."""
+
     label: str
     done: int
     total: int
 
 
 class Opened(Message):
+    """Daemon to client: the job is indexed and admitted, with this much memory, and may send Fills."""
+
     summary: bytes
     workers: int
     ring_bytes: int  # how much the job's slots may hold
@@ -102,7 +121,10 @@ class Opened(Message):
 
 
 class Adopt(Message):
-    """+fd: a fork server that holds the user's code. It replaces the job's earlier one."""
+    """Client to private daemon: run this job on workers that hold the user's code. The answer is Adopted.
+
+    +fd: the channel to their fork server. It replaces the job's earlier one.
+    """
 
     pid: int
     workers: int
@@ -110,30 +132,35 @@ class Adopt(Message):
 
 
 class Adopted(Message):
-    pass
+    """Daemon to client: the job's tasks now go to the adopted fork server's workers."""
 
 
 class Dismiss(Message):
-    """End the adopted fork server."""
+    """Client to private daemon: cancel the job's queued work, and end its adopted fork server."""
 
 
 class AskStatus(Message):
-    pass
+    """Client to daemon: asks for a Status."""
 
 
 class Status(Message):
+    """Daemon to client: its jobs, workers and memory, as `loaderd status --json` prints them."""
+
     report: dict[str, Any]
 
 
 class Buffer(Message):
-    """+fd: a slot's new memory. It is sent before the Filled that first uses it."""
+    """Daemon to client: a slot has new memory. It is sent before the Filled that first uses it. +fd: that memory."""
 
     slot: int
     serial: int
 
 
 class Fill(Message):
-    """Hands a slot to the daemon, which answers with exactly one of Filled, Failed and Cancelled."""
+    """Client to daemon: make the requested batch in this slot.
+
+    The slot is the daemon's until it answers, with exactly one of Filled, Failed and Cancelled.
+    """
 
     slot: int
     request: bytes
@@ -142,121 +169,153 @@ class Fill(Message):
 
 
 class Cancel(Message):
-    """Return every slot that no worker has begun."""
+    """Client to daemon: give back every slot that no worker holds yet. The others come back when they are done."""
 
 
 class Pace(Message):
-    """How the client has fared since its last such message."""
+    """Client to daemon: its waiting time and cache hits since its last Pace, for the status report."""
 
     waiting: float  # the share of its time that it spent waiting for batches
     cached: float  # the share of their bytes that did not come from storage
 
 
 class Ping(Message):
-    """Its Pong comes over the channel, which shows that both sockets work."""
+    """Client to daemon, over ZeroMQ: asks for a Pong.
+
+    That comes over the channel, which shows that both sockets work.
+    """
 
 
 class Pong(Message):
-    pass
+    """Daemon to client: its Ping has arrived."""
 
 
 class Filled(Message):
+    """Daemon to client: the batch is ready in this slot, in the memory that `serial` names."""
+
     slot: int
     serial: int
     restarts: int  # of workers, since the job began
 
 
 class Failed(Message):
+    """Daemon to client: this slot's batch could not be made, and why."""
+
     slot: int
     error: list[str]
     fatal_position: int  # of a sample that kept killing workers; or else NO_CULPRIT or SHORTAGE
 
 
 class Cancelled(Message):
+    """Daemon to client: this slot comes back without a batch, after a Cancel or the end of an adopted fork server."""
+
     slot: int
 
 
 class Spawn(Message):
-    """+fd: the new worker's channel, which gets a Starved if the machine cannot start one."""
+    """Daemon to fork server: fork a worker.
+
+    +fd: the new worker's channel, which gets a Starved if the machine cannot start one.
+    """
 
     number: int
 
 
 class Reap(Message):
-    """Kill this worker if it lives, and wait for it."""
+    """Daemon to fork server: kill this worker if it lives, and wait for it. The answer is Reaped."""
 
     pid: int
 
 
 class Reaped(Message):
+    """Fork server to daemon: this worker is dead. A negative exit code is the signal that killed it."""
+
     pid: int
     exit_code: int
 
 
 class Started(Message):
+    """Worker to daemon, first of all: it is ready for work."""
+
     pid: int
 
 
 class Resolve(Message):
-    """+fd: a declaration."""
+    """Daemon to worker: build an index. The answer is Resolved or Refused. +fd: the declaration.
+
+    `careful` turns on crash tracing: the worker sends Reading before it scans each file.
+    """
 
     careful: bool
 
 
 class Resolved(Message):
-    """+fd: its index."""
+    """Indexer to daemon: the index is built, and the job has these memory needs. +fd: the index."""
 
     summary: bytes
     digest: bytes  # of the index
     decoded_digest: bytes  # of what the decoded cache would hold
     sample_bytes: int
     decoded_bytes: int
-    window_bytes: int  # for block order
+    window_bytes: int  # of the shuffle buffer that block order needs
     samples: int
     reachable_bytes: int  # the part of `decoded_bytes` that those samples can fill
 
 
 class Share(Message):
-    """+fd: sparse memory that all workers use for the job which the next Serve names."""
+    """Daemon to worker: use this shuffle buffer or decoded cache for the job that the next Serve names.
 
-    is_window: bool  # or else the decoded cache
+    +fd: its sparse memory, which all of the job's workers map.
+    """
+
+    is_window: bool  # True for the shuffle buffer, False for the decoded cache
     limit: int  # on the bytes that may be filled
 
 
 class Serve(Message):
-    """+fd: the job's index, if it has one. Precedes the job's first task."""
+    """Daemon to worker, before a job's first Task: set up for this job. +fd: its index, if it has one."""
 
     job: int
     settings: bytes
 
 
 class Task(Message):
-    """+fd: the slot's memory, if it has any yet. A worker answers its tasks in order: Done, Refused or Starved."""
+    """Daemon to worker: make the requested batch in this slot. +fd: the slot's memory, if it has any yet.
+
+    A worker answers its tasks in order, each with Done, Refused or Starved.
+    """
 
     job: int
     slot: int
     serial: int
     request: bytes
-    careful: bool  # a worker died with this task: send Reading before each step
+    careful: bool  # crash tracing, since a worker died with this task: send Reading before each step
 
 
 class Forget(Message):
+    """Daemon to worker: this job has ended, so release its index, slots and files."""
+
     job: int
 
 
 class Reading(Message):
+    """Worker to daemon, under crash tracing: what it is about to work on, which is blamed if it dies."""
+
     what: str
     position: int  # or -1
 
 
 class Starved(Message):
-    """The machine is short of something that a task, or a new worker, needs."""
+    """Worker or fork server to daemon: the machine is short of something that a task, or a new worker, needs."""
 
     cause: str
 
 
 class Done(Message):
-    """+fd: larger memory, if the slot's was too small."""
+    """Worker to daemon: the batch of its oldest task is in the slot.
+
+    +fd: larger memory, if the slot's was too small.
+    """
 
     samples: int
     busy_s: list[float]  # on disk, decoding and user code

@@ -37,6 +37,8 @@ MakeArray = Callable[[int, str, list[int], bool], Any]
 
 
 class _Tag(IntEnum):
+    """The msgpack extension types of a manifest."""
+
     ARRAY = 1
     TUPLE = 2
     DATACLASS = 3
@@ -83,13 +85,14 @@ class ParcelWriter:
             self.memory[: len(written)] = written
 
     def place(self, dtype: np.dtype, shape: tuple[int, ...]) -> Placed:
-        """Room for an array, which the caller must fill through `view`."""
+        """Allocate room for an array in the parcel. The caller must fill it through `view`."""
         placed = Placed(self.end, dtype, shape)
         self.reserve(_aligned(placed.nbytes))
         self.end += _aligned(placed.nbytes)
         return placed
 
     def view(self, placed: Placed) -> np.ndarray:
+        """Return a writable view of a placed array. It is stale once the parcel has moved to larger memory."""
         return np.ndarray(placed.shape, placed.dtype, self.memory, placed.offset)
 
     def finish(self, tree: object) -> int:
@@ -114,7 +117,7 @@ class ParcelWriter:
 
 
 def read_parcel(memory: np.ndarray, make_array: MakeArray | None = None) -> Any:
-    """The tree in `memory`. By default its arrays are views."""
+    """Decode the tree in `memory`. Its arrays are views of that memory, unless `make_array` builds something else."""
     manifest_at, length = _HEADER.unpack_from(memory.data)
     return _unpack(memory.data[manifest_at : manifest_at + length], make_array or partial(array_at, memory))
 
@@ -124,6 +127,7 @@ def parcel_size(memory: np.ndarray) -> int:
 
 
 def array_at(memory: np.ndarray, offset: int, dtype: str, shape: list[int], stays_numpy: bool = True) -> np.ndarray:
+    """Return a view of one of a parcel's arrays. This is the default `MakeArray`."""
     if (parsed := dtype_from_text(dtype)).hasobject:
         raise ValueError("a parcel cannot hold an array of objects")
     return np.ndarray(shape, parsed, memory, offset)
@@ -140,7 +144,7 @@ def from_parcel_bytes(data: bytes) -> Any:
 
 
 def parcel_memfd(tree: object) -> int:
-    """A new memfd that holds `tree`. The caller closes it."""
+    """Write `tree` as a parcel into a new sealed memfd, and return its descriptor. The caller closes it."""
     created: list[int] = []
 
     def allocate(size: int) -> np.ndarray:

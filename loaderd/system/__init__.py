@@ -1,1 +1,6 @@
-"""."""
+"""What every process needs from Linux and from its environment. Nothing here knows about datasets or messages.
+
+Start with `limits` for the memory and CPUs that a process may use, and `shortage` for what happens when they run out.
+`ranks` finds a process's place in a distributed run. `memfd`, `mapping`, `locks` and `descriptors` wrap system calls,
+and `environment`, `sizes` and `extras` read variables, byte sizes and optional libraries.
+"""

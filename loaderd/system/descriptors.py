@@ -1,4 +1,7 @@
-"""Flags of open(2) that `os` lacks in a Python built for old systems, such as conda-forge's 3.11.0."""
+"""Helpers for file descriptors: closing one after a block, and flags of open(2).
+
+`os` lacks these flags in a Python built for old systems, such as conda-forge's 3.11.0.
+"""
 
 import os
 from collections.abc import Iterator
@@ -11,6 +14,7 @@ O_TMPFILE: int = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY)
 
 @contextmanager
 def closing_fd(fd: int | None) -> Iterator[None]:
+    """Close `fd` when the block ends, unless it is None."""
     try:
         yield
     finally:

@@ -6,6 +6,7 @@ import os
 
 
 def variable(name: str) -> str | None:
+    """Return an environment variable's value, or None if it is unset or blank."""
     value = os.environ.get(name, "")
     return value if value.strip() else None
 

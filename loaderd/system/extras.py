@@ -9,6 +9,7 @@ from loaderd.errors import LoaderError
 
 
 def require(module: str, *, extra: str) -> Any:
+    """Import an optional module. If it is not installed, raise a LoaderError that names the `extra` which has it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

@@ -34,7 +34,7 @@ def oom_kills() -> int:
 
 
 def resident_bytes(pid: int | None) -> int:
-    """A process's own memory, without the files and rings that it maps. 0 once it is gone."""
+    """Return a process's resident memory, without the files and rings that it maps. 0 once it is gone."""
     try:
         _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
     except OSError:
@@ -43,7 +43,7 @@ def resident_bytes(pid: int | None) -> int:
 
 
 def usable_cpus(ranks: int | None = None) -> int:
-    """The CPUs of one of the node's `ranks`, which are counted if they are not given. At least one."""
+    """Count the CPUs that one of the node's `ranks` may use, at least one. The ranks are counted if not given."""
     ranks, own = ranks or local_ranks(), len(os.sched_getaffinity(0))
     # srun and mpirun may have bound each task to CPUs of its own, and those must not be divided again.
     node = min([own * max(1, local_tasks()), max(own, _cpuset_size()), *_cpu_quotas()])
@@ -51,12 +51,12 @@ def usable_cpus(ranks: int | None = None) -> int:
 
 
 def default_workers(ranks: int) -> int:
-    """The workers of one of the node's `ranks`."""
+    """Choose how many workers each of the node's `ranks` gets by default: one for each of its CPUs, within limits."""
     return min(max(usable_cpus(ranks), LEAST_NODE_WORKERS // ranks), DEFAULT_WORKERS_LIMIT)
 
 
 def resident_limit() -> float:
-    """The most that workers keep in the page cache."""
+    """Return the most bytes that workers may keep in the page cache: LOADERD_RESIDENT, or else infinity."""
     try:
         return parse_bytes(text) if (text := variable("LOADERD_RESIDENT")) else math.inf
     except ValueError as error:
@@ -64,7 +64,7 @@ def resident_limit() -> float:
 
 
 def _memory_left_by_cgroups() -> Iterator[int]:
-    """What each limit leaves, once the kernel has taken back the page cache and the inodes of closed files."""
+    """Yield the bytes left under each cgroup limit, counting the page cache and closed files' inodes as free."""
     for group in _groups(_UNIFIED):
         if limits := _numbers(group / "memory.max") + _numbers(group / "memory.high"):
             stat = _counters(group / "memory.stat")
@@ -80,14 +80,14 @@ def _memory_left_by_cgroups() -> Iterator[int]:
 
 
 def _cpu_quotas() -> Iterator[int]:
-    """Each is a quota and its period. An unlimited one is "max" or -1."""
+    """Yield each cgroup's CPU quota in whole CPUs. An unlimited one, written "max" or -1, is left out."""
     pairs = [_numbers(group / "cpu.max") for group in _groups(_UNIFIED)]
     pairs += [_numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us") for group in _groups("cpu")]
     return (math.ceil(pair[0] / pair[1]) for pair in pairs if len(pair) == 2 and all(pair))
 
 
 def _cpuset_size() -> int:
-    """The CPUs of this process's cgroup, which lists them as in "0-3,8"; or else of the machine."""
+    """Count the CPUs of this process's cgroup, which lists them as in "0-3,8"; or else those of the machine."""
     files = [group / "cpuset.cpus.effective" for group in _groups(_UNIFIED)]
     files += [group / "cpuset.effective_cpus" for group in _groups("cpuset")]
     spans = re.findall(r"(\d+)(?:-(\d+))?", next(filter(None, map(_read, files)), ""))
@@ -114,7 +114,7 @@ def _counters(path: Path) -> dict[str, int]:
 
 
 def _read(path: Path) -> str:
-    """A kernel's file, or nothing: sandboxes hide or leave out any of them."""
+    """Read one of the kernel's files, or return "" if that fails: sandboxes hide or leave out any of them."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError as error:

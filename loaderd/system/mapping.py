@@ -1,4 +1,7 @@
-"""Anonymous shared memory. A memfd has no name to go stale, and the kernel frees it with its last user."""
+"""Map files and shared memory as NumPy arrays, and allocate that memory.
+
+Shared memory is a memfd, which has no name to go stale, and which the kernel frees with its last user.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,10 @@ class _Mapping:
 
 
 def map_file(fd: int, *, writable: bool = False, is_sparse: bool = False) -> np.ndarray:
-    """The whole file as bytes. The caller still owns `fd`, and may close it at once."""
+    """Map a whole file as an array of bytes. The caller still owns `fd`, and may close it at once.
+
+    A writable mapping is faulted in at once, unless `is_sparse`.
+    """
     size = os.fstat(fd).st_size
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     # Slots are touched whole: one call is cheaper than a fault a page.
@@ -56,7 +62,7 @@ def map_file(fd: int, *, writable: bool = False, is_sparse: bool = False) -> np.
 
 
 def allocate_pages(part: np.ndarray) -> None:
-    """For a contiguous part of a sparse file's map, in one call instead of a fault a page."""
+    """Allocate the pages under a contiguous part of a sparse file's mapping, in one call instead of a fault a page."""
     before = address_of(part) % mmap.PAGESIZE
     failed = _libc.madvise(address_of(part) - before, before + part.nbytes, _MADV_POPULATE_WRITE)
     if failed and (code := ctypes.get_errno()) != errno.EINVAL:  # before Linux 5.14 it is left to the faults
@@ -64,12 +70,15 @@ def allocate_pages(part: np.ndarray) -> None:
 
 
 def reserve_addresses(size: int) -> np.ndarray:
-    """Bytes that must not be touched until `map_into` has put a file there."""
+    """Reserve `size` bytes of address space. They must not be touched until `map_into` has put a file there."""
     return np.asarray(_Mapping(_map(None, size, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1), size, False))
 
 
 def map_into(reserved: np.ndarray, fd: int) -> None:
-    """A miss then reads its own page only. By default the kernel would read far around it."""
+    """Map a file read-only over reserved addresses, with read-around off.
+
+    A miss then reads its own page only. By default the kernel would read far around it.
+    """
     address = _map(address_of(reserved), len(reserved), mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd)
     _libc.madvise(address, len(reserved), mmap.MADV_RANDOM)
 
@@ -82,7 +91,10 @@ def _map(at: int | None, size: int, protection: int, flags: int, fd: int) -> int
 
 
 def create_memfd(size: int) -> int:
-    """A memfd whose pages exist and whose size is sealed, so that no mapping of it can fault."""
+    """Create a memfd whose pages are allocated and whose size is sealed, so that no mapping of it can fault.
+
+    The caller closes it. Raises ShortageError if memory stays short for a second or two.
+    """
     return wait_out(partial(_allocate, size))
 
 

@@ -49,7 +49,7 @@ def allocated_bytes(status: os.stat_result) -> int:
 
 
 def allocated_by(pid: int) -> int:
-    """The bytes that a process's open memfds take. 0 once it is gone."""
+    """Sum the bytes that a process's open memfds take. 0 once it is gone."""
     sizes = {}
     with suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():

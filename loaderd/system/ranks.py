@@ -15,12 +15,14 @@ Ranks = tuple[int, int]  # this process's rank, and the world size
 
 
 class _Process(NamedTuple):
+    """A process that runs the same command as this one, and so may be another rank."""
+
     parent: int
     started_with: bytes  # its arguments and its environment, which a fork inherits
 
 
 def torch_ranks() -> Ranks | None:
-    """The ranks from torch.distributed, or else from the variables that torchrun sets."""
+    """Return the rank and world size from torch.distributed, or else from torchrun's variables, or else None."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
@@ -28,7 +30,10 @@ def torch_ranks() -> Ranks | None:
 
 
 def task_ranks() -> Ranks | None:
-    """The ranks from mpirun or srun. MPI comes first, since under SLURM it starts its own daemons with srun."""
+    """Return the rank and world size from mpirun or srun, or None.
+
+    MPI comes first, since under SLURM it starts its own daemons with srun.
+    """
     ranks = _ranks_in("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE") or _ranks_in("PMI_RANK", "PMI_SIZE")
     if ranks is None and _is_srun_task():
         ranks = _ranks_in("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") or _ranks_in("SLURM_PROCID", "SLURM_NTASKS")
@@ -68,13 +73,16 @@ def _ranks_in(rank_name: str, size_name: str) -> Ranks | None:
 
 
 def _is_srun_task() -> bool:
-    """A batch script has a rank and the job's number of tasks too, though it runs alone. It belongs to no step."""
+    """Whether SLURM's rank variables, if there are any, come from srun and not from a batch script.
+
+    A batch script has a rank and the job's number of tasks too, though it runs alone. It belongs to no step.
+    """
     is_in_step = any(map(variable, ("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE")))
     return is_in_step or not variable("SLURM_JOB_ID")
 
 
 def _srun_tasks_here() -> int:
-    """SLURM lists each node's tasks, as in "8(x2),4"."""
+    """Count srun's tasks on this node. SLURM lists each node's tasks, as in "8(x2),4"."""
     names = "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"
     listed = re.findall(r"(\d+)(?:\(x(\d+)\))?", next(filter(None, map(variable, names)), ""))
     by_node = [int(tasks) for tasks, nodes in listed for _ in range(int(nodes or 1))]

@@ -111,7 +111,10 @@ def wait_out(attempt: Callable[[], _Result], make_room: Callable[[], None] = lam
 
 
 def descriptor_load(new_fd: int) -> float:
-    """The least share of this process's descriptors that is in use: the kernel hands out the lowest free number."""
+    """Estimate the share of this process's descriptor limit that is in use, from one that was just opened.
+
+    It is a lower bound: the kernel hands out the lowest free number.
+    """
     return new_fd / resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
@@ -157,6 +160,7 @@ def _is_handled_outside(earlier: BaseException, error: BaseException) -> bool:
 
 
 def _lack_named_by(error: BaseException) -> str | None:
+    """Return the message for the resource that this one exception says has run out, or None."""
     if isinstance(error, MemoryError):
         return None if isinstance(error, ExcessiveRequest) else NO_MEMORY
     if isinstance(error, OSError) and error.errno:

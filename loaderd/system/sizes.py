@@ -8,7 +8,7 @@ SMALLEST_SIZE, LARGEST_SIZE = 1000, 2**62  # a smaller one, except 0, has lost i
 
 
 def parse_bytes(text: str) -> int:
-    """Sizes such as "2GB" (powers of 1000) and "512MiB" (powers of 1024)."""
+    """Parse a size such as "2GB" (powers of 1000) or "512MiB" (powers of 1024). Raises ValueError if it is none."""
     if not (size := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([KMGT])(I?))?B?\s*", text.upper())):
         raise ValueError(f"{text!r} is no size; write it like '2GB' or '512MiB'")
     count = float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index(size[2] or " ")
