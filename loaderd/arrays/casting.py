@@ -1,4 +1,4 @@
-"""From what a file stores to what a user receives: casts that lose nothing, and one form for each kind of value."""
+"""Convert stored values to what users receive: checked casts, and one form for each kind of value."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ class CastError(ValueError):
 
 
 def delivered(value: Any, dtype: np.dtype | None = None) -> Any:
-    """Numbers as C-contiguous native arrays or NumPy scalars, strings as lists, compound types as dicts."""
+    """Convert a value to the form in which users receive it, cast to `dtype` if one is given.
+
+    Numbers become C-contiguous native arrays or NumPy scalars, arrays of strings lists, and compound types dicts.
+    Containers are converted item by item.
+    """
     if isinstance(value, dict):
         return {name: delivered(item, dtype) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -36,7 +40,10 @@ def delivered(value: Any, dtype: np.dtype | None = None) -> Any:
 
 
 def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Never rescales. Floats may be rounded; nothing may overflow, and no fraction may be dropped."""
+    """Cast an array to `dtype`, or raise CastError if a value does not fit. Text is parsed.
+
+    It never rescales. Floats may be rounded; nothing may overflow, and no fraction may be dropped.
+    """
     if array.dtype.kind in "SU" or dtype.kind in "SU":
         return _cast_text(array, dtype)
     try:
@@ -53,6 +60,7 @@ def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _misfits(array: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """Return a mask of the values that the cast from `array` to `result` has changed by more than rounding."""
     if result.dtype.kind in "biu" or array.dtype.kind in "mM":
         wrong = result.astype(array.dtype) != array
         if array.dtype.kind in "mM":
@@ -96,7 +104,7 @@ def _cast_text(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _parse_number(text: str) -> Decimal:
-    """Not a float, which would round large integers."""
+    """Parse a number, "true" or "false" as a Decimal, since a float would round large integers."""
     if (word := text.strip().lower()) in ("true", "false"):
         return Decimal(word == "true")
     with suppress(InvalidOperation):
@@ -122,7 +130,7 @@ def _delivered_array(array: np.ndarray, dtype: np.dtype | None) -> Any:
 
 
 def _array_of(items: list[Any] | tuple[Any, ...]) -> np.ndarray:
-    """Python values, ready for a cast. Those that no one dtype holds exactly go by way of their text."""
+    """Convert Python values to an array for a cast. Those that no one dtype holds exactly go by way of their text."""
     array = exact_array(items)
     return np.array([str(item) for item in items]) if array is None else array
 

@@ -33,7 +33,7 @@ class Layout:
 
 
 def last_axes(array: np.ndarray, region: Region) -> np.ndarray:
-    """A region of the array's last axes. Even a 0-d result stays an array."""
+    """Slice a region out of the array's last axes. Even a 0-d result stays an array."""
     index: Any = (..., *region)
     return np.asarray(array[index])
 
@@ -47,5 +47,5 @@ def fortran_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
-    """The bytes from an array's first element to the end of its last."""
+    """Count the bytes from an array's first element to the end of its last, gaps included."""
     return 0 if 0 in shape else itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))

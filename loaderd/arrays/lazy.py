@@ -14,22 +14,27 @@ ReadRegion = Callable[[Region], np.ndarray]
 
 
 class _Axis(NamedTuple):
+    """The indices that are selected along one axis."""
+
     picked: range | int  # an int has removed the axis from the shape
     stored: bool = True  # False for an axis that None added
 
 
 class LazyArray:
+    """A view of a stored array that supports NumPy indexing. Only `load` reads, by calling `fetch` with a region."""
+
     def __init__(self, fetch: ReadRegion, dtype: np.dtype, axes: list[_Axis]) -> None:
         self.fetch, self.dtype, self._axes = fetch, dtype, axes
         self.shape = tuple(len(axis.picked) for axis in axes if isinstance(axis.picked, range))
 
     @staticmethod
     def whole(fetch: ReadRegion, dtype: np.dtype, shape: tuple[int, ...]) -> LazyArray:
+        """Make a view of all of a stored array."""
         return LazyArray(fetch, dtype, [_Axis(range(n)) for n in shape])
 
     @property
     def region(self) -> Region:
-        """What `load` will ask of `fetch`."""
+        """The region of the stored array that `load` will ask of `fetch`."""
         return tuple(_as_slice(picked) for picked, stored in self._axes if stored)
 
     def load(self) -> np.ndarray:
@@ -44,7 +49,7 @@ class LazyArray:
         return self._gathered(index, items)
 
     def _one_item_an_axis(self, index: Any) -> list[Any]:
-        """Ints, slices, None and arrays of ints, checked against the shape."""
+        """Normalise an index to ints, slices, None and arrays of ints, and check it against the shape."""
         given = [np.asarray(i) if isinstance(i, list | tuple) else i for i in _as_tuple(index)]
         spare = len(self.shape) - sum(map(_axes_indexed, given))
         if spare < 0:
@@ -67,6 +72,7 @@ class LazyArray:
         return items
 
     def _narrowed(self, items: list[Any]) -> LazyArray:
+        """Apply ints, forward slices and None, which only narrow the region to read."""
         remaining, axes = iter(self._axes), []
         for item in items:
             if item is None:
@@ -78,7 +84,7 @@ class LazyArray:
         return LazyArray(self.fetch, self.dtype, [*axes, *remaining])
 
     def _member(self, name: str | list[str]) -> LazyArray:
-        """Fields of a compound type. One that is itself an array adds axes."""
+        """Select fields of a compound type. One that is itself an array adds axes."""
         example, outer = np.empty(0, self.dtype)[name], len(self.shape)
 
         def fetch(region: Region) -> np.ndarray:
@@ -88,7 +94,7 @@ class LazyArray:
         return LazyArray.whole(fetch, example.dtype, self.shape + example.shape[1:])
 
     def _gathered(self, index: Any, items: list[Any]) -> LazyArray:
-        """Index arrays and backward slices: read the box around what a region needs, and index that."""
+        """Apply index arrays and backward slices, by reading the box around what a region needs and indexing that."""
         listed = [at for at, item in enumerate(items) if item is not None and not isinstance(item, slice)]
         block = np.broadcast_shapes(*(np.shape(items[at]) for at in listed))
         # NumPy puts the axes of index arrays where they stood if they are adjacent, and otherwise first.

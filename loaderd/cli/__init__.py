@@ -1,4 +1,8 @@
-"""The `loaderd` command."""
+"""The `loaderd` command.
+
+Start with `main`, below. Each public module defines the subcommand of its name: `serve`, `status`, `top`, `inspect` and
+`demo`. `_dashboard` draws the table for `status` and `top`, and `_inspection` does the work of `inspect`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ _COMMANDS = [module.name for module in iter_modules(__path__) if not module.name
 
 
 class _Commands(click.Group):
-    """Imports only the command that runs, so that the daemon does not load NumPy."""
+    """A click group that imports only the command that runs, so that the daemon does not load NumPy."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS

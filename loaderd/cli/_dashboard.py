@@ -15,7 +15,10 @@ PIPED_WIDTH = 200  # a log or a pipe should get whole labels
 
 
 def console() -> Console:
-    """Labels come from clients, so nothing in them may be taken for markup."""
+    """Make a console that prints text literally.
+
+    Labels come from clients, so nothing in them may be taken for markup.
+    """
     plain = Console(markup=False, emoji=False, highlight=False)
     if not plain.is_terminal:
         plain.width = PIPED_WIDTH
@@ -23,6 +26,7 @@ def console() -> Console:
 
 
 def dashboard(report: dict[str, Any]) -> Group:
+    """Render a status report as a heading, and a table with a row for each job."""
     memory, workers, jobs = report["memory"], report["workers"], report["jobs"]
     busy = sum(worker["job"] is not None for worker in workers)
     heading = (

@@ -1,4 +1,4 @@
-"""`loaderd demo`. The model is plain NumPy, so that the demo needs no framework."""
+"""`loaderd demo`: train on generated data. The model is plain NumPy, so that the demo needs no framework."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _write_data(folder: Path, samples: int) -> None:
 
 
 def _train_epoch(weights: np.ndarray, loader: ld.Loader) -> float:
-    """Softmax regression by gradient descent. Returns the mean loss."""
+    """Train softmax regression for one epoch by gradient descent. Returns the mean loss."""
     losses = []
     for x, y in loader:
         logits = _logits(weights, x)

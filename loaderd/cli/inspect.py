@@ -1,4 +1,4 @@
-"""`loaderd inspect`."""
+"""`loaderd inspect`: describe the data under a path, and propose a declaration for it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`loaderd status`."""
+"""`loaderd status`: print a daemon's status report once."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ def status(address: str, as_json: bool) -> None:
 
 
 def ask(address: str) -> dict[str, Any]:
+    """Fetch the status report of the daemon at `address`. Raises DaemonError if it does not answer."""
     try:
         with closing(Connection(address, advice=_ADVICE)) as connection:
             connection.tell(AskStatus())

@@ -1,4 +1,4 @@
-"""`loaderd top`."""
+"""`loaderd top`: show a daemon's status report, refreshed every second."""
 
 from __future__ import annotations
 

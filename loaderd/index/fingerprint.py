@@ -1,4 +1,4 @@
-"""Names a dataset by what its samples are, so that a saved position is never applied to other samples.
+"""Hash what a dataset's samples are, so that a saved position is never applied to other samples.
 
 Saved states hold these fingerprints, so their recipe must not change. It leaves out what may change harmlessly: the
 folder that the data lies in, the times and the contents of its files, and their casts.
@@ -22,10 +22,12 @@ from loaderd.protocol.declaration import Operation, Pick, Rows
 
 
 def part_fingerprint(part: PartIndex) -> str:
+    """Hash a part's sample counts and its fields' names, paths, keys and operations; without files, its values."""
     return _digest(_ingredients(part))
 
 
 def dataset_fingerprint(parts: Sequence[str], selection: Runs) -> str:
+    """Hash the parts' fingerprints together with the selection of their samples."""
     return _digest([*parts, selection.starts, selection.bounds])
 
 
@@ -58,7 +60,7 @@ def _plain_index(item: Any) -> Any:
 
 
 def _path_sums(files: Texts) -> np.ndarray:
-    """Of each path below the folder that holds them all."""
+    """Compute the CRC-32 of each path, relative to the folder that holds them all."""
     paths, prefix = files.encoded(), files.prefix.encode(errors="surrogatepass")
     if (files.blob[files.bounds[:-1]] == ord("/")).any():  # otherwise all share the prefix, so it would be cut anyway
         paths = [path if path.startswith(b"/") else prefix + path for path in paths]

@@ -25,6 +25,8 @@ class CutError(ValueError):
 
 @dataclass(frozen=True)
 class Measure:
+    """What a field's operations make of one layout: how many samples, of which layout, and where their bytes lie."""
+
     counts: tuple[int, ...]  # for each operation that makes samples, how many; `random_window` makes none
     lengths: tuple[int, ...]  # for each kind of window, the length of what it is cut from
     is_long_enough: bool  # False if a random window must be dropped
@@ -33,7 +35,10 @@ class Measure:
 
 
 class Cut:
-    """The sample of `value` at these coordinates. `draw` is a random number that places random windows."""
+    """Applies a field's operations to `value`, and leaves the resulting sample in its own `value`.
+
+    `coordinates` choose the row or window at each level. `draw` is a random number that places random windows.
+    """
 
     def __init__(self, value: Any, steps: Steps, coordinates: Sequence[int], draw: int) -> None:
         self.value = value
@@ -53,7 +58,7 @@ class Cut:
                 self._window(operation, starts)
 
     def mask(self) -> np.ndarray:
-        """True along each padded window where the data is real."""
+        """Return the sample's padding mask, which is True along each padded window where the data is real."""
         varying = [any(strides) for strides in zip(*(mask.strides for mask in self._masks), strict=True)]
         index = tuple(slice(None) if varies else 0 for varies in varying)
         return np.array(np.logical_and.reduce([mask[index] for mask in self._masks]))
@@ -112,6 +117,7 @@ class Cut:
         self._masks = [_resized(mask, axis, nearest) for mask in self._masks]
 
     def _blank(self, axis: int, length: int) -> None:
+        """Replace the value by a dummy with `length` along `axis`, for where there is no data to cut."""
         shape = _shape(self.value)
         shape = (*shape[:axis], length, *shape[axis + 1 :])
         if isinstance(self.value, list | tuple):
@@ -134,6 +140,10 @@ class Cut:
 
 
 def measure(layout: Layout, steps: Steps) -> Measure:
+    """Work out the samples that `steps` make of a value with this layout, without reading it.
+
+    Raises CutError if an operation does not apply.
+    """
     if layout.dtype is None:
         cut = Cut([_Unknown()] * layout.shape[0] if layout.shape else _Unknown(), steps, (), 0)
         return Measure(tuple(cut.counts), tuple(cut.lengths), cut.is_long_enough, Layout(None), None)
@@ -157,7 +167,7 @@ def measure(layout: Layout, steps: Steps) -> Measure:
 
 
 def shared_starts(fields: Sequence[FileField]) -> list[tuple[Starts | None, ...]]:
-    """For each operation of each field, where its windows start. Every field's n-th windows are paired."""
+    """Work out where windows may start, for each operation of each field. Every field's n-th windows are paired."""
     paired: dict[tuple[bool, int], list[Windows]] = {}
     for field in fields:
         for role, windows in window_roles(field):
@@ -171,7 +181,7 @@ def shared_starts(fields: Sequence[FileField]) -> list[tuple[Starts | None, ...]
 
 
 def window_roles(field: FileField) -> Iterator[tuple[tuple[bool, int], Windows]]:
-    """Each of a field's windows, with whether it is random and how many of its kind come before it."""
+    """Yield each of a field's windows after its role: whether it is random, and how many of its kind come before it."""
     seen = {False: 0, True: 0}
     for step in field.operations:
         if isinstance(step, Windows):
@@ -206,7 +216,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 class _Unknown:
-    """Stands for a value that the index has not loaded. Whether an index applies shows when it is read."""
+    """A stand-in for a value that the index has not loaded. It accepts any index: a wrong one shows when it is read."""
 
     def __getitem__(self, index: Any) -> _Unknown:
         return self

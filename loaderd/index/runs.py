@@ -13,7 +13,10 @@ from loaderd.protocol.parcel import portable
 @portable
 @dataclass(frozen=True)
 class Runs:
-    """Run r fills places bounds[r] to bounds[r + 1] of the sequence, with the numbers from starts[r] on."""
+    """A run-length encoded sequence of integers.
+
+    Run r fills places bounds[r] to bounds[r + 1] of the sequence, with the numbers from starts[r] on.
+    """
 
     starts: np.ndarray
     bounds: np.ndarray
@@ -24,7 +27,7 @@ class Runs:
 
     @staticmethod
     def end_to_end(lengths: Sequence[int] | np.ndarray) -> Runs:
-        """The numbers from 0 on, divided into runs."""
+        """Divide the numbers from 0 on into runs of these lengths."""
         bounds = Runs.of([], lengths).bounds
         return Runs(bounds[:-1], bounds)
 
@@ -37,17 +40,18 @@ class Runs:
         return np.diff(self.bounds)
 
     def locate(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The run of each place, and how far into that run it is."""
+        """Find the run of each place, and how far into that run it is."""
         run = self.bounds.searchsorted(places, "right") - 1
         return run, places - self.bounds[run]
 
     def at(self, places: np.ndarray) -> np.ndarray:
+        """Return the number at each place of the sequence."""
         run, within = self.locate(places)
         numbers: np.ndarray = self.starts[run] + within
         return numbers
 
     def take(self, places: Runs) -> Runs:
-        """The numbers at `places`. No run of the result spans two of this sequence."""
+        """Select the numbers at `places`, as runs. No run of the result spans two of this sequence."""
         starts, lengths = places.starts[places.lengths > 0], places.lengths[places.lengths > 0]
         first, last = self.locate(starts)[0], self.locate(starts + lengths - 1)[0]
         owner, nth = expand(last - first + 1)
@@ -66,6 +70,6 @@ class Runs:
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every pair (i, k) with k < counts[i], as two arrays."""
+    """List every pair (i, k) with k < counts[i], as two arrays."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

@@ -17,17 +17,21 @@ SPLIT_UNITS = 2**22  # a longer dataset is split in runs of neighbours, so that 
 
 
 class Selector:
-    """Samples are numbered through the parts laid end to end, and so are groups."""
+    """Evaluates `+`, `subset` and `split` to runs of sample numbers.
+
+    Samples are numbered through the parts laid end to end, and so are groups.
+    """
 
     def __init__(self, parts: Sequence[PartIndex]) -> None:
         self._parts = parts
         self.part_runs = Runs.end_to_end([part.groups.count for part in parts])
 
     def select(self, declaration: Declaration) -> Runs:
+        """Return the samples that a declaration holds, in its order."""
         return self._select(declaration, iter(range(len(self._parts))))
 
     def values(self, selection: Runs, name: str) -> tuple[list[Any], Runs]:
-        """A column over `selection`: one value for each run of the second result."""
+        """Look up the column `name` over `selection`. Returns values, and the run of samples that has each."""
         groups = Runs.end_to_end(np.concatenate([part.groups.lengths for part in self._parts]))
         pieces = groups.take(selection)
         values = [value for part in self._parts for value in _listed(column_named(part, name), part)]
@@ -46,6 +50,7 @@ class Selector:
         return self._split(declaration, whole).merged()
 
     def _split(self, split: Split, whole: Runs) -> Runs:
+        """Select one side of a split: random samples, or with `by` whole random groups, to about the fraction."""
         key, wanted = derive(Purpose.SPLIT, split.seed), round(split.fraction * whole.count)
         if not whole.count:
             return whole
@@ -72,6 +77,7 @@ class Selector:
 
 
 def subset_places(subset: Subset, count: int) -> Runs:
+    """Turn a subset into runs of places among `count` samples. Raises IndexError if an index or mask does not fit."""
     if subset.mask_length not in (None, count):
         raise IndexError(f"subset got a mask of {subset.mask_length:,} for a dataset of {count:,} samples")
     starts = np.where(subset.starts < 0, subset.starts + count, subset.starts)
@@ -82,7 +88,7 @@ def subset_places(subset: Subset, count: int) -> Runs:
 
 
 def column_named(part: PartIndex, name: str) -> Column:
-    """A placeholder or a table column; failing that, a field's values, or its paths if it is read from files."""
+    """Find a placeholder or table column by name; failing that, a field's values, or its paths if it reads files."""
     found = part.columns.get(name) or part.fields.get(name)
     if found is None:
         raise ValueError(f"there is no column '{name}'; there are: {', '.join({**part.columns, **part.fields})}")

@@ -40,12 +40,16 @@ _SEPARATOR = re.compile(f"[{_SEPARATORS}]")
 
 
 class NameSegment(NamedTuple):
+    """The pattern for one segment of a family's names: fixed text, or an id between a prefix and a suffix."""
+
     prefix: str
     suffix: str | None = None  # None where every name has just the prefix; else an id stands between the two
 
 
 @dataclass(frozen=True)
 class Family:
+    """Names that differ only in their ids, and the pattern that matches them all."""
+
     segments: tuple[NameSegment, ...]
     names: list[Name]
 
@@ -64,11 +68,15 @@ class Family:
 
 
 def words(text: str) -> set[str]:
+    """Split text into its lower-case words, at changes of case too."""
     return {word.lower() for word in _WORD.findall(text)}
 
 
 def overlap(a: Collection[Ids], b: Collection[Ids]) -> bool:
-    """Most ids suffice: a missing partner should be reported, not taken to mean that the two are unrelated."""
+    """Whether most ids of the smaller collection are in the larger.
+
+    Most suffice: a missing partner should be reported, not taken to mean that the two are unrelated.
+    """
     smaller, larger = sorted((a, b), key=len)
     return 2 * sum(ids in larger for ids in smaller) > len(smaller)
 
@@ -81,6 +89,7 @@ class Sorter:
     kind: Literal["keys", "files", "media"]
 
     def families(self, names: list[Name]) -> Iterator[Family]:
+        """Divide names by data split, field or position for as long as one applies, and yield the families."""
         groups = _by_split(names) or self._by_field(names) or self._by_position(names)
         if groups is None:
             yield Family.of(names)
@@ -89,6 +98,7 @@ class Sorter:
                 yield from self.families(group)
 
     def _by_field(self, names: list[Name]) -> NameGroups | None:
+        """Group names by the part of a segment that best seems to name a field, or return None if none does."""
         scored = []
         for at in range(len(names[0])):
             tried: list[list[list[Name]]] = []
@@ -100,7 +110,10 @@ class Sorter:
         return best if any(evidence) else None
 
     def _by_position(self, names: list[Name]) -> NameGroups | None:
-        """A few numbered things of different sorts are fields, as in a pickled tuple of images and labels."""
+        """Group names by a whole segment, if it tells a few values of different kinds or numbers of axes apart.
+
+        Those are fields even if they are only numbered, as in a pickled tuple of images and labels.
+        """
         for at in range(len(names[0])):
             if (groups := _grouped(names, at, str)) and len(groups) <= ALIKE_FIELD_LIMIT:
                 forms = map(self._form, groups.values())
@@ -109,7 +122,7 @@ class Sorter:
         return None
 
     def _evidence(self, groups: NameGroups, at: int) -> tuple[bool, ...]:
-        """The reasons to take these groups for different things, the strongest first."""
+        """Test the reasons to take these groups for different fields, the strongest first."""
         sizes = sorted(map(len, groups.values()))
         depth = len(next(iter(groups.values()))[0]) - (self.kind != "keys")  # an extension is no part of an id
         first, *others = (set(Family.of(group).ids(depth)) for group in groups.values())
@@ -129,7 +142,7 @@ class Sorter:
         )
 
     def _form(self, names: list[Name]) -> dict[object, object]:
-        """What these values agree on: their type, their number of axes, and the lengths of some."""
+        """Find what these values agree on: their type, their number of axes, and the lengths of some."""
         layouts = {layout for name in names if (layout := self.layouts[name])}
         traits = list(map(_traits, layouts))
         form: dict[object, object] = dict(set.intersection(*traits)) if traits else {}
@@ -150,7 +163,7 @@ def _forms_differ(forms: Sequence[Mapping[object, object]]) -> bool:
 
 
 def _by_split(names: list[Name]) -> NameGroups | None:
-    """No pattern may match both training and held-out data."""
+    """Group names into training and held-out data, if they say which they are. No pattern may match both."""
     for at in range(len(names[0])):
         texts = {name[at] for name in names}
         if len(texts) > 1 and any("train" in text.lower() and words(text) & TRAINING for text in texts):
@@ -162,7 +175,7 @@ def _by_split(names: list[Name]) -> NameGroups | None:
 
 
 def _grouped(names: list[Name], at: int, label_of: Callable[[str], str]) -> NameGroups | None:
-    """The names by the label of one segment, if there are several labels but few enough to be fields."""
+    """Group names by the label of one segment, if there are several labels but few enough to be fields."""
     groups: NameGroups = {}
     text = label = None
     for name in names:
@@ -194,7 +207,10 @@ def _generalised(texts: set[str]) -> NameSegment:
 
 
 def _common_start(texts: Iterable[str]) -> str:
-    """It ends at a separator or before a number, never inside a word or a number, and leaves each text something."""
+    """Find the texts' common prefix.
+
+    It ends at a separator or before a number, never inside a word or a number, and leaves each text something.
+    """
     listed = list(texts)
     common = os.path.commonprefix([text[:-1] for text in listed])  # noqa: RUF071  (these are names, not paths)
     common = common.rstrip("0123456789")

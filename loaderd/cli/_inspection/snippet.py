@@ -13,7 +13,7 @@ import loaderd as ld
 
 @dataclass(frozen=True)
 class FieldCall:
-    """A field, such as `ld.npy(path, dtype=...).rows()`."""
+    """The call that declares one field, such as `ld.npy(path, dtype=...).rows()`. It can be printed or made."""
 
     function: str
     arguments: tuple[object, ...]
@@ -31,6 +31,8 @@ class FieldCall:
 
 @dataclass(frozen=True)
 class Snippet:
+    """A proposed declaration. `lines` gives its source code, and `build` the dataset that this code makes."""
+
     root: str
     table: str | None
     parts: list[dict[str, FieldCall]]  # the fields of datasets that are added together
@@ -54,7 +56,7 @@ class Snippet:
 
 
 def _literal(value: object) -> str:
-    """Python source, in double quotes where that needs no further escapes."""
+    """Write a value as Python source, in double quotes where that needs no further escapes."""
     if isinstance(value, tuple):
         return f"({', '.join(map(_literal, value))})"
     text = repr(value)

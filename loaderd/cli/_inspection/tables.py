@@ -26,6 +26,8 @@ Affixes = tuple[str, str]  # what stands before and after a cell in a path
 
 @dataclass(frozen=True)
 class FoundTable:
+    """A CSV table that the survey found, and the files that its columns name."""
+
     path: str
     columns: dict[str, list[str]]
     files: list[FileSet]  # those that its cells name
@@ -33,6 +35,7 @@ class FoundTable:
 
     @staticmethod
     def read(path: str, found: Survey) -> FoundTable:
+        """Read a table, and work out which of its columns name surveyed files."""
         columns = read_csv(os.path.join(found.root, path), ()).columns
         files = {file.path: file for file in found.files}
         links = [
@@ -60,13 +63,14 @@ class FoundTable:
         return len(next(iter(self.columns.values())))
 
     def fields(self) -> Iterator[tuple[str, FieldCall]]:
+        """Propose an `ld.column` field for each column that names no files."""
         for name, cells in self.columns.items():
             if name not in self.naming:
                 yield name, FieldCall("column", (name,), _reading_of(cells))
 
 
 def _ways_to_name(cells: Sequence[str], files: Mapping[str, FoundFile]) -> Iterator[tuple[Affixes, float]]:
-    """The affixes that turn most of the cells into paths of files, and for what share of them."""
+    """Yield the affixes that turn most of the cells into paths of files, and for what share of them."""
     checked = cells[:: len(cells) // CELLS_CHECKED + 1]
     ways: dict[Affixes, None] = {}
     for cell in filter(None, cells[:CELLS_TRIED]):
@@ -83,6 +87,7 @@ def _are_numbers(cells: Sequence[str]) -> bool:
 
 
 def _reading_of(cells: Sequence[str]) -> dict[str, object]:
+    """Choose the arguments of `ld.column` for these cells: a dtype for numbers, or encoding for repeated labels."""
     if all(map(_INTEGER.fullmatch, cells)):
         return {"dtype": "int64"}
     if all(map(_DECIMAL.fullmatch, cells)):

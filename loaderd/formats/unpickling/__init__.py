@@ -1,6 +1,7 @@
 """Read pickles without running them.
 
-`recorder` turns opcodes into inert `nodes`, seeking over array bytes. `meanings`, `arrays` and `tensors` say what the
-few known calls stand for, from checked arguments and only when a value is asked for. `walkers` follow keys, and
-`tree` serves them to a Source: under trust=True it turns to the real library for the rest.
+Start with `recorder`, which turns opcodes into inert `nodes`, seeking over array bytes. `meanings`, `arrays` and
+`tensors` interpret the few known calls, from checked arguments and only when a value is asked for. `walkers` follow
+keys, and `packing` makes arrays of lists of scalars. `tree` serves the keys to a Source: under trust=True it turns to
+the real library for the rest.
 """

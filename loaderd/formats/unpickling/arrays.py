@@ -1,4 +1,4 @@
-"""What NumPy's pickled calls stand for.
+"""Interpret the calls with which NumPy pickles dtypes, arrays and scalars.
 
 NumPy's own `__setstate__` methods believe their arguments, to the point of taking raw bytes for object pointers. So
 each dtype is described afresh to the public constructor, and no array of objects is ever made.
@@ -41,6 +41,7 @@ _PLAIN_CLASSES = ("ndarray", "memmap", "matrix", "recarray", "chararray")
 
 
 def dtype_of(node: Any) -> np.dtype:
+    """Build the dtype that a recorded call describes. Raises NeedsTrust if the call is not NumPy's own."""
     if not isinstance(node, Call):
         raise ValueError("its dtype is missing")
     if node.name == _STRING_DTYPE:
@@ -54,6 +55,7 @@ def dtype_of(node: Any) -> np.dtype:
 
 
 def layout_of(dtype_node: Any, shape_node: Any, order: Any) -> Layout:
+    """Build an array's layout from its recorded dtype, shape and memory order."""
     dtype, shape = dtype_of(dtype_node), as_sizes(shape_node)
     if dtype.subdtype:
         raise ValueError("its dtype has a shape")
@@ -66,6 +68,7 @@ def holds_objects(layout: Layout) -> bool:
 
 
 def filled(layout: Layout, data: Any) -> Array:
+    """Make the Array node for a layout and its bytes. Raises ValueError if their sizes differ or it holds objects."""
     size = layout.nbytes
     if holds_objects(layout):
         raise ValueError("it passes raw bytes off as Python objects")
@@ -75,7 +78,7 @@ def filled(layout: Layout, data: Any) -> Array:
 
 
 def reconstructed(call: Call) -> Any:
-    """An empty array that then receives its state: the form of every array up to protocol 4."""
+    """Interpret `_reconstruct`, which makes an empty array and then sets its state: every array up to protocol 4."""
     subclass = call.args[0].name
     if not subclass.startswith("numpy.") or subclass.rpartition(".")[2] not in _PLAIN_CLASSES:
         raise NeedsTrust(subclass)
@@ -89,7 +92,7 @@ def reconstructed(call: Call) -> Any:
 
 
 def from_buffer(call: Call) -> Array:
-    """Protocol 5's form. Newer NumPy stores any permutation of the axes as it lies in memory."""
+    """Interpret `_frombuffer`, protocol 5's form. Newer NumPy stores any permutation of axes as it lies in memory."""
     data, dtype, shape, order, *permutation = call.args
     layout = layout_of(dtype, shape, order)
     if as_text(order) == "K":
@@ -101,6 +104,7 @@ def from_buffer(call: Call) -> Array:
 
 
 def scalar(call: Call) -> Any:
+    """Interpret a pickled NumPy scalar. A long one stays in the file, as an Array without axes."""
     dtype, data = call.args
     layout = layout_of(dtype, (), "C")
     array = filled(layout, data)
@@ -110,6 +114,7 @@ def scalar(call: Call) -> Any:
 
 
 def _described_dtype(code: Any, state: Any) -> np.dtype:
+    """Build a dtype from its pickled type code and state, through the public constructor."""
     if isinstance(code, Global):
         module, _, name = code.name.rpartition(".")
         if module == "ml_dtypes" and name in TENSOR_ONLY:

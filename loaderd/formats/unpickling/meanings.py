@@ -12,26 +12,29 @@ from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.unpickling import arrays, tensors
 from loaderd.formats.unpickling.nodes import (
     SHORT_BYTES,
-    Bag,
     Call,
     DictNode,
     Encoded,
     Global,
     NeedsTrust,
+    SetNode,
     Unsupported,
     as_sizes,
 )
 from loaderd.formats.unpickling.recorder import PERSISTENT
 
 
-def resolve(node: Any, doubted: Container[int] = ()) -> Any:
-    """What a node stands for, one level deep. The result is never a Call or a Global."""
-    if id(node) in doubted:
+def resolve(node: Any, exposed_ids: Container[int] = ()) -> Any:
+    """Interpret a recorded node, one level deep. The result is never a Call or a Global.
+
+    Raises NeedsTrust if that would take running code, or if the node is among `exposed_ids`.
+    """
+    if id(node) in exposed_ids:
         raise NeedsTrust("a value that another class may change")
     if isinstance(node, Call):
         if node.meaning is None:
             node.meaning = _meaning(node)
-        return resolve(node.meaning, doubted)
+        return resolve(node.meaning, exposed_ids)
     if isinstance(node, Global):
         raise NeedsTrust(node.name)
     if isinstance(node, Blob | Encoded) and (node if isinstance(node, Blob) else node.blob).size <= SHORT_BYTES:
@@ -40,7 +43,7 @@ def resolve(node: Any, doubted: Container[int] = ()) -> Any:
 
 
 def exposed(calls: Iterable[Call]) -> set[int]:
-    """The ids of the lists and calls that unknown code receives. If it ran, it could change them."""
+    """Find the ids of the lists and calls that unknown code receives. If it ran, it could change them."""
     seen: dict[int, Any] = {}
     waiting: list[Any] = [call for call in calls if call.name not in _MEANINGS]
     while waiting:
@@ -66,8 +69,8 @@ def _meaning(call: Call) -> Any:
         raise ValueError(f"its arguments for {call.name} are malformed") from error
 
 
-def _table(call: Call) -> Any:
-    """A Counter is made from a dict, and Python 2's OrderedDict from a list of pairs."""
+def _dict_node(call: Call) -> Any:
+    """Interpret a call that makes a dict. A Counter is made from a dict, and Python 2's OrderedDict from pairs."""
     if not call.args:
         return DictNode(call.pairs)
     (content,) = call.args
@@ -87,12 +90,12 @@ def _complex(call: Call) -> complex:
 
 
 _MEANINGS: dict[str, Callable[[Call], Any]] = {
-    "builtins.dict": _table,
-    "builtins.set": lambda call: Bag(set, _items(call)),
-    "builtins.frozenset": lambda call: Bag(frozenset, _items(call)),
+    "builtins.dict": _dict_node,
+    "builtins.set": lambda call: SetNode(set, _items(call)),
+    "builtins.frozenset": lambda call: SetNode(frozenset, _items(call)),
     "builtins.complex": _complex,
-    "collections.OrderedDict": _table,
-    "collections.Counter": _table,
+    "collections.OrderedDict": _dict_node,
+    "collections.Counter": _dict_node,
     "collections.defaultdict": lambda call: DictNode(call.pairs),  # a plain dict, so its factory never runs
     "collections.deque": _items,
     "numpy.dtype": arrays.dtype_of,

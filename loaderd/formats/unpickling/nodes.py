@@ -20,13 +20,15 @@ MAX_AXES = 64  # as in NumPy
 
 
 class Unsupported(Exception):
-    """A sound value that cannot be delivered. Whoever catches this knows the path and the key."""
+    """A value is not damaged, but cannot be delivered. Whoever catches this adds the path and the key."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         self.cause, self.remedy = cause, remedy
 
 
 class NeedsTrust(Unsupported):
+    """Loading a value would run code from the pickle, which only trust=True allows."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
             f"loading it would run code: it uses {name}",
@@ -37,14 +39,14 @@ class NeedsTrust(Unsupported):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Global:
-    """A class or a function, never imported."""
+    """A reference to a class or a function, by name. It is never imported."""
 
     name: str
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Call:
-    """A call that was never made, and what the pickle then did to its result."""
+    """A call that the pickle asks for, recorded and never made, with the state and items that it adds to the result."""
 
     name: str
     args: tuple[Any, ...] = ()
@@ -64,7 +66,7 @@ class Call:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Encoded:
-    """What `decode` makes of a blob: text, bytes or a bytearray."""
+    """Text, bytes or a bytearray that is left in its blob until `load` decodes it."""
 
     blob: Blob
     decode: Callable[[bytes], Any]
@@ -76,14 +78,14 @@ class Encoded:
 
 @dataclass(slots=True, eq=False, repr=False)
 class DictNode:
-    """A dict."""
+    """A dict, as a sequence of pairs, so that no key is hashed."""
 
     pairs: Sequence[tuple[Any, Any]]
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Bag:
-    """A set or a frozenset."""
+class SetNode:
+    """A set or a frozenset, as a sequence of items, so that none is hashed."""
 
     kind: Callable[[Iterable[Any]], Any]
     items: Sequence[Any]
@@ -132,7 +134,7 @@ def objects(items: Sequence[Any], shape: tuple[int, ...], fields: tuple[str, ...
 
 
 def as_blob(node: Any, size: int | None = None) -> Blob:
-    """The bytes that a node stands for. Knowing their `size` lets any decoding wait until they are read."""
+    """Return the bytes that a node stands for. Knowing their `size` lets any decoding wait until they are read."""
     match node:
         case Blob():
             return node
@@ -156,14 +158,14 @@ def as_size(node: Any) -> int:
 
 
 def as_sizes(node: Any) -> tuple[int, ...]:
-    """A shape or strides."""
+    """Check that a node is a valid shape or tuple of strides, and return it."""
     if type(node) is not tuple or len(node) > MAX_AXES:
         raise ValueError("its shape is invalid")
     return tuple(map(as_size, node))
 
 
 def as_fields(node: Any) -> dict[str, Any]:
-    """A dict with text for keys, such as an object's state."""
+    """Convert a recorded dict with text keys, such as an object's state, to a real one. Its values stay nodes."""
     if not isinstance(node, Call):
         raise ValueError("a dict is missing")
     return {as_text(name): value for name, value in node.pairs}

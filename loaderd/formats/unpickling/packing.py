@@ -1,4 +1,4 @@
-"""Python's numbers and strings as one array, where that loses nothing."""
+"""Convert a list of Python numbers or strings to one array, where that loses nothing."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ def is_scalar_type(kind: type) -> bool:
 
 
 def packed(scalars: Sequence[Any]) -> np.ndarray | None:
+    """Convert scalars to one array.
+
+    Returns None if there are none, a value would change, or text would be too large.
+    """
     kinds = set(map(type, scalars))
     if not kinds:
         return None
@@ -33,16 +37,16 @@ def packed(scalars: Sequence[Any]) -> np.ndarray | None:
     # Integers that fit no one type become objects or floats.
     if array.dtype.kind not in ("biu" if all(np.dtype(kind).kind in "biu" for kind in kinds) else "fc"):
         return None
-    return array if len(kinds) == 1 or all(map(_survived, scalars, array.tolist())) else None
+    return array if len(kinds) == 1 or all(map(_is_unchanged, scalars, array.tolist())) else None
 
 
 def _packed_strings(strings: Sequence[Any], nul: str | bytes, char_bytes: int) -> np.ndarray | None:
-    """NumPy takes NULs at the end of a string for padding."""
+    """Convert strings to one array, unless it would be too large or one ends in NUL, which NumPy takes for padding."""
     if len(strings) * max(map(len, strings)) * char_bytes > MAX_TEXT_BYTES or any(s.endswith(nul) for s in strings):
         return None
     return np.array(strings)
 
 
-def _survived(before: Any, after: Any) -> bool:
-    """Python compares integers with floats exactly; NumPy does not."""
+def _is_unchanged(before: Any, after: Any) -> bool:
+    """Whether an integer kept its value in an array. Python compares integers with floats exactly; NumPy does not."""
     return not isinstance(before, int | np.integer) or int(before) == after

@@ -40,11 +40,15 @@ class Recorder(pickle._Unpickler):
 
     @property
     def rest(self) -> Blob:
+        """The part of the blob that has not been read yet."""
         position = self._stream.tell()
         return self._blob.part(position, self._blob.size - position)
 
     def load(self) -> Any:
-        """The next dump. Frames only batch reads, so reading straight through them keeps every offset true."""
+        """Record the next dump and return its root node. Raises ValueError if it is truncated or malformed.
+
+        Frames only batch reads, so reading straight through them keeps every offset true.
+        """
         self.memo, self._skipped_bytes = {}, 0
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
@@ -73,7 +77,10 @@ class Recorder(pickle._Unpickler):
         return call
 
     def _instantiate(self, callee: Any, args: Any) -> None:
-        """The standard library's hook for INST and OBJ, through which the other calls pass too."""
+        """Record a call.
+
+        This is the standard library's hook for INST and OBJ, and the other calls pass through it too.
+        """
         if not isinstance(callee, Global | Call) or not isinstance(args, tuple | list):
             raise pickle.UnpicklingError
         name = callee.name if isinstance(callee, Global) else "the result of another call"
@@ -84,7 +91,10 @@ class Recorder(pickle._Unpickler):
             self.append(call)
 
     def _spelled_bytes(self, kind: type, args: Any) -> Encoded | None:
-        """Older protocols have no opcodes for bytes and bytearrays, and spell them as calls on Latin-1 text."""
+        """Recognise a call that only makes bytes or a bytearray, or return None.
+
+        Older protocols have no opcodes for those, and spell them as calls on Latin-1 text.
+        """
         match args:
             case ():
                 return Encoded(Blob.holding(self._blob.source, b""), kind)
@@ -104,6 +114,7 @@ class Recorder(pickle._Unpickler):
         return int.from_bytes(self.read(width), "little")
 
     def _take(self, size: int) -> Blob:
+        """Consume the next `size` bytes as a blob. Short ones are read, and longer ones are skipped."""
         blob = self._blob.part(self._stream.tell(), size)
         if size <= SHORT_BYTES:
             blob.known = self.read(size)
@@ -152,7 +163,10 @@ class Recorder(pickle._Unpickler):
             self.stack[-1] = self._joblib_array(as_fields(state))
 
     def _joblib_array(self, wrapper: dict[str, Any]) -> Any:
-        """joblib interrupts the pickle after each wrapper with the array's bytes, or a whole pickle of its objects."""
+        """Record the array that follows a joblib wrapper.
+
+        joblib interrupts the pickle after each wrapper with the array's bytes, or a whole pickle of its objects.
+        """
         self.uses_joblib = True
         layout = arrays.layout_of(wrapper["dtype"], wrapper["shape"], wrapper["order"])
         if arrays.holds_objects(layout):
@@ -190,7 +204,7 @@ def _text(data: bytes) -> str:
 
 
 def _python2_text(data: bytes) -> str | bytes:
-    """Python 2 had one type for both text and bytes."""
+    """Decode a Python 2 string as UTF-8, or else keep its bytes: Python 2 had one type for both."""
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""What PyTorch's pickled calls stand for, without PyTorch. A tensor is a strided view of a storage."""
+"""Interpret the calls with which PyTorch pickles tensors, without PyTorch. A tensor is a strided view of a storage."""
 
 from __future__ import annotations
 
@@ -66,20 +66,24 @@ NOT_ARRAYS = {
 
 @dataclass(slots=True, eq=False, repr=False)
 class Storage:
-    """The state of a persistent id, once the file's reader has found its bytes."""
+    """The bytes of a tensor storage. It becomes the state of a persistent id once the file's reader has found them."""
 
     blob: Blob
     big_endian: bool
 
 
 def attach_storages(calls: Iterable[Call], find: Callable[[str], Blob], big_endian: bool = False) -> None:
+    """Give each persistent id that names a storage its bytes, which `find` looks up by the storage's key."""
     for call in calls:
         if call.name == PERSISTENT and (key := _storage_key(call)) is not None:
             call.state = Storage(find(key), big_endian)
 
 
 def read_legacy(file: Blob) -> tuple[Any, list[Call]]:
-    """Five pickles, of which the fourth is the value and the fifth lists the storages that follow."""
+    """Record a file in torch.save's format from before PyTorch 1.6. Returns its root node and its calls.
+
+    It holds five pickles, of which the fourth is the value and the fifth lists the storages that follow.
+    """
     recorder = Recorder(file)
     if recorder.load() != LEGACY_MAGIC:
         raise file.source.error("it is a pickle that torch.save did not write", "Read it with ld.pickle")
@@ -99,7 +103,7 @@ def read_legacy(file: Blob) -> tuple[Any, list[Call]]:
 
 
 def storage(call: Call) -> Array:
-    """All of a storage as a flat array, or the part that a file from before PyTorch 0.4 names."""
+    """Interpret a persistent id as a flat array: its whole storage, or the part that a file from before 0.4 names."""
     if not isinstance(call.state, Storage):
         raise Unsupported("it refers to data outside the pickle", "If torch.save wrote it, read it with ld.pt")
     _, kind, _key, _device, count, *view = call.args[0]
@@ -110,12 +114,13 @@ def storage(call: Call) -> Array:
 
 
 def embedded_storage(call: Call) -> Array:
-    """Under pickle.dump, a storage becomes the bytes of a whole legacy file."""
+    """Interpret a storage that pickle.dump wrote, which it does as the bytes of a whole legacy file."""
     value, _ = read_legacy(as_blob(*call.args))
     return storage(value)
 
 
 def tensor(call: Call, resolve: Callable[[Any], Any]) -> Array:
+    """Interpret a `_rebuild_tensor` call as a strided view of its storage."""
     flat, first = resolve(call.args[0]), as_size(call.args[1])
     shape, steps = map(as_sizes, call.args[2:4])
     dtype, extras = flat.layout.dtype, list(call.args[6:])
@@ -132,7 +137,10 @@ def tensor(call: Call, resolve: Callable[[Any], Any]) -> Array:
 
 
 def with_attributes(call: Call) -> Call:
-    """A tensor of a subclass, or one with Python attributes. Those are no part of its values."""
+    """Unwrap a tensor that was saved with its class and Python attributes, which are no part of its values.
+
+    Any class but Tensor and Parameter needs trust.
+    """
     rebuild, subclass, args, _attributes = call.args
     if subclass.name not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
         raise NeedsTrust(subclass.name)
@@ -140,11 +148,12 @@ def with_attributes(call: Call) -> Call:
 
 
 def is_live_tensor(value: Any) -> bool:
+    """Whether `value` is a real torch.Tensor. It does not import torch."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def live_array(value: Any) -> np.ndarray:
-    """The values of a tensor that PyTorch itself loaded."""
+    """Convert a tensor that PyTorch itself loaded to a NumPy array. Raises Unsupported if no array can hold it."""
     torch = sys.modules["torch"]
     for found, refusal in (
         (value.is_nested, _NESTED),
@@ -174,7 +183,7 @@ def _storage_type(kind: Global) -> str:
 
 
 def _itemsize(name: str) -> int:
-    """Needs no ml_dtypes, so that one tensor's type does not stand in the way of the others."""
+    """Return a type's size without ml_dtypes, so that one tensor's type does not keep others from being read."""
     return _dtype(TENSOR_ONLY.get(name, name)).itemsize
 
 

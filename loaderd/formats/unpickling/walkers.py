@@ -15,7 +15,7 @@ from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.source import Source, Stored
 from loaderd.formats.unpickling import meanings, tensors
-from loaderd.formats.unpickling.nodes import Array, Bag, DictNode, Encoded, Grid, NeedsTrust, Unsupported, objects
+from loaderd.formats.unpickling.nodes import Array, DictNode, Encoded, Grid, NeedsTrust, SetNode, Unsupported, objects
 from loaderd.formats.unpickling.packing import is_scalar_type, packed
 from loaderd.protocol.declaration import Key
 
@@ -35,7 +35,7 @@ class _Names:
 
 
 class Walker:
-    """Walks a recorded value. It will not vouch for the nodes whose ids are `exposed`."""
+    """Looks up keys in a recorded pickle, and builds the values there. Nodes whose ids are `exposed` need trust."""
 
     def __init__(self, source: Source, root: Any, exposed: set[int]) -> None:
         self._source, self._root, self._exposed = source, root, exposed
@@ -43,6 +43,7 @@ class Walker:
         self._arrays: dict[Key, np.ndarray | None] = {}
 
     def children(self, group: Key) -> Iterable[str]:
+        """List the keys of the dict, or the indices of the sequence, at `group`."""
         node = self._find(group)
         if isinstance(node, DictNode):
             if (names := self._names_of(node)).unnamed:
@@ -51,6 +52,7 @@ class Walker:
         return map(str, range(len(node))) if isinstance(node, _SEQUENCES) else ()
 
     def locate(self, key: Key) -> Stored | None:
+        """Describe the value at `key`, with its offset if it lies in the file as plain bytes. None if there is none."""
         node = self._find(key)
         if node is _ABSENT:
             return None
@@ -66,12 +68,13 @@ class Walker:
         return Stored(Layout(None, (len(node),) if isinstance(node, _SEQUENCES) else ()))
 
     def read(self, key: Key, region: Region) -> Any:
+        """Read `region` of the array at `key`, or the whole value if it is no array."""
         node = self._find(key)
         if node is _ABSENT:
             raise Unsupported("there is no such key", "If the file has changed, declare the dataset again")
         if isinstance(node, Array):
             return node.read(region)
-        array = node if type(node) is np.ndarray else self._kept(key, node)
+        array = node if type(node) is np.ndarray else self._packed_once(key, node)
         return self._value(node) if array is None else array[region or ...]
 
     def whole(self) -> Any:
@@ -117,6 +120,7 @@ class Walker:
         return self._names[table]
 
     def _packed(self, node: Any) -> np.ndarray | None:
+        """Convert a scalar, or a sequence of them, to an array. Returns None for anything else, or if that is lossy."""
         if is_scalar_type(type(node)):
             array = packed([node])
             return None if array is None else array.reshape(())
@@ -136,8 +140,8 @@ class Walker:
                 return None
         return packed(scalars)
 
-    def _kept(self, key: Key, node: Any) -> np.ndarray | None:
-        """A list is packed once, however many of its regions are read."""
+    def _packed_once(self, key: Key, node: Any) -> np.ndarray | None:
+        """Like `_packed`, but cached, so that a list is packed once however many of its regions are read."""
         if not isinstance(node, _SEQUENCES):
             return self._packed(node)
         if key not in self._arrays:
@@ -148,14 +152,17 @@ class Walker:
         return self._arrays[key]
 
     def _value(self, node: Any) -> Any:
-        """Fresh containers with real arrays in them."""
+        """Build a node's value as fresh containers with real arrays in them, after checking its size."""
         self._measure(node, {})
         return self._build(node, {})
 
     def _measure(self, node: Any, sizes: dict[int, tuple[Any, int | None]]) -> int:
-        """The size once every shared part is copied out: a short pickle can double that at each level."""
+        """Estimate a value's bytes with every shared part copied out, and raise if it is too large or cyclic.
+
+        A short pickle can double that size at each level.
+        """
         node = self._resolve(node)
-        if not isinstance(node, (DictNode, Bag, *_SEQUENCES)):
+        if not isinstance(node, (DictNode, SetNode, *_SEQUENCES)):
             size = ITEM_BYTES + _data_bytes(node)
         elif id(node) in sizes:
             if (known := sizes[id(node)][1]) is None:
@@ -180,7 +187,7 @@ class Walker:
         match node:
             case DictNode():
                 return {self._build(key, built): self._build(value, built) for key, value in node.pairs}
-            case Bag():
+            case SetNode():
                 return node.kind(self._build(item, built) for item in node.items)
             case tuple():
                 return tuple(self._build(item, built) for item in node)
@@ -194,7 +201,7 @@ class Walker:
 
 
 class LiveWalker(Walker):
-    """Walks the objects that the real library made."""
+    """Looks up keys in the objects that the real library loaded, under trust=True."""
 
     def __init__(self, source: Source, root: Any) -> None:
         super().__init__(source, root, set())
@@ -226,7 +233,7 @@ def _spelling(key: Any) -> str:
 def _parts(node: Any) -> Iterator[Any]:
     if isinstance(node, DictNode):
         return chain.from_iterable(node.pairs)
-    return iter(node.items if isinstance(node, Bag) else node)
+    return iter(node.items if isinstance(node, SetNode) else node)
 
 
 def _data_bytes(node: Any) -> int:

@@ -19,7 +19,7 @@ from loaderd.protocol.dtypes import dtype_from_text, exact_array
 
 
 def group_columns(codes: dict[str, np.ndarray], context: MatchContext) -> dict[str, Column]:
-    """Every placeholder and every column of the table, for each group."""
+    """Build a Column, with a value for each group, from every placeholder and every column of the table."""
     columns = {}
     for name, own in codes.items():
         if not name.startswith(OWN):
@@ -37,7 +37,7 @@ def group_columns(codes: dict[str, np.ndarray], context: MatchContext) -> dict[s
 
 
 def distinct_values(column: Column) -> list[Any]:
-    """What a column's codes stand for, as Python values."""
+    """List the Python values that a column's codes stand for, in the order of the codes."""
     values = column.values
     if isinstance(values, Texts):
         return [values[code] for code in range(len(values))]
@@ -45,7 +45,10 @@ def distinct_values(column: Column) -> list[Any]:
 
 
 def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]]) -> dict[Any, int]:
-    """The code of each class. `uses` holds the field of every part, so that their codes agree."""
+    """Number the classes of an encoded field: in the order of `classes=`, or else sorted.
+
+    `uses` holds the field of every part, so that their numbers agree.
+    """
     classes = uses[0][0].classes
     if any(spec.classes != classes for spec, _ in uses):
         raise ValueError(f"the datasets that were added give '{name}' different classes; pass the same classes= to all")
@@ -59,7 +62,10 @@ def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]]) -> dict
 
 
 def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | None, table: Table) -> Column:
-    """The column encoded, cast and with blanks filled."""
+    """Build an `ld.column` field's values: encode its classes, cast it, and fill its blanks.
+
+    Raises DataError for a cell that is blank without a fill value, unlisted in `classes=`, or unfit for the dtype.
+    """
     dtype = dtype_from_text(spec.dtype) if spec.dtype else None
     is_text = isinstance(column.values, Texts) and (dtype is None or dtype.kind == "U")
     if classes is None and spec.missing is None and is_text:
@@ -88,7 +94,7 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
 
 
 def _is_gap(value: Any, dtype: np.dtype | None) -> bool:
-    """Spaces may be a text or a class, but never a number or a time."""
+    """Whether a cell counts as blank. Spaces may be a text or a class, but never a number or a time."""
     return is_blank(value) or (
         dtype is not None and dtype.kind not in "SU" and isinstance(value, str) and value.isspace()
     )
@@ -99,7 +105,7 @@ def _first_place(column: Column, code: int, table: Table) -> str:
 
 
 def _first_misfit(spec: ColumnField, column: Column, dtype: np.dtype | None) -> tuple[int, CastError] | None:
-    """The code of the first cell that cannot be cast, and why. Halving finds it at the cost of one more cast."""
+    """Find the code of the first cell that cannot be cast, and why. Bisection keeps that to about one more cast."""
     values = column.values if isinstance(column.values, np.ndarray) else distinct_values(column)
 
     def search(first: int, stop: int) -> tuple[int, CastError] | None:
@@ -117,7 +123,10 @@ def _first_misfit(spec: ColumnField, column: Column, dtype: np.dtype | None) -> 
 
 
 def _check_visibly_distinct(classes: Iterable[Any], name: str, origin: str) -> None:
-    """A space or a combining accent that nobody sees in a spreadsheet would make a class of its own."""
+    """Raise DataError if two classes differ only in surrounding spaces or in how accents are encoded.
+
+    Nobody sees that in a spreadsheet, yet it would make a class of its own.
+    """
     seen: dict[str, str] = {}
     for label in classes:
         if not isinstance(label, str):
@@ -135,7 +144,7 @@ def _encoded(values: list[Any], classes: dict[Any, int], name: str, origin: str)
 
 
 def _with_nan_filled(values: np.ndarray, missing: Any, dtype: np.dtype | None) -> Any:
-    """In a column of numbers or times, a blank is NaN or NaT."""
+    """Cast a column of numbers or times, and put `missing` in its blanks, which are NaN or NaT."""
     blank = values != values
     if missing is None or not blank.any():
         return delivered(values, dtype)

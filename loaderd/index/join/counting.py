@@ -1,4 +1,4 @@
-"""How many samples each of a field's entries holds."""
+"""Count the samples that each of a field's entries holds, once its operations are applied."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from loaderd.protocol.declaration import Pick, Rows
 
 @dataclass(frozen=True)
 class Measured:
-    """Entries with a measure for each of their layouts. Named rows have become entries of their own."""
+    """A field's entries, with a Measure for each of their layouts. Named rows have become entries of their own."""
 
     entries: Entries
     starts: tuple[Starts | None, ...]
@@ -26,6 +26,7 @@ class Measured:
 
     @staticmethod
     def of(entries: Entries, starts: tuple[Starts | None, ...], context: MatchContext) -> Measured:
+        """Measure a field's entries. Raises DataError if an operation does not apply, or sample rates differ."""
         steps, measures = list(zip(entries.spec.operations, starts, strict=True)), []
         _check_rates(entries)
         for number, layout in enumerate(entries.layouts.values()):
@@ -47,7 +48,7 @@ class Measured:
 
     @property
     def counts(self) -> np.ndarray:
-        """(entries, levels); NONE for an absent entry."""
+        """The rows or windows of each entry at each level, of shape (entries, levels). NONE for an absent entry."""
         rows = [measure.counts[self.named_levels :] for measure in self.measures]
         return self._by_entry(rows, self.levels)
 
@@ -59,10 +60,11 @@ class Measured:
 
     @property
     def is_long_enough(self) -> np.ndarray:
+        """A mask that is False for entries that are dropped as too short for their random window."""
         return np.asarray(self._by_entry([(measure.is_long_enough,) for measure in self.measures], 1)[:, 0] != 0)
 
     def taken(self, entries: np.ndarray, skipped: np.ndarray | int = 0) -> Measured:
-        """These entries, each beginning `skipped` samples further on."""
+        """Select these entries, each beginning `skipped` samples further on."""
         taken = self.entries.taken(entries)
         return dataclasses.replace(self, entries=dataclasses.replace(taken, first=taken.first + skipped))
 
@@ -71,6 +73,7 @@ class Measured:
         return np.asarray(table[self.entries.layout])
 
     def _with_rows_named(self, name: str, context: MatchContext) -> Measured:
+        """Make an entry of each row, or of each that the table lists, with its number as the placeholder `name`."""
         present = self.taken(np.flatnonzero(self.entries.file != NONE))
         counts = present.counts
         if name in present.entries.codes:

@@ -22,6 +22,8 @@ _BY_POSITION = "pass pair='position' to pair them in their own order"
 
 @dataclass(frozen=True)
 class Groups:
+    """The result of pairing. A group has one entry of each field, and holds `counts` samples."""
+
     fields: list[Measured]  # with one entry for each group
     repeats: list[np.ndarray]  # for each field and group, how many samples share one of the field's
     counts: np.ndarray
@@ -29,7 +31,10 @@ class Groups:
 
 
 def pair_by_name(fields: Sequence[Measured], context: MatchContext) -> Groups:
-    """Whatever has every placeholder decides which groups there are. The other fields are looked up in those."""
+    """Join the fields and the table on the values of their placeholders. Raises DataError if a partner is missing.
+
+    Whatever has every placeholder decides which groups there are. The other fields are looked up in those.
+    """
     rows, vocabulary = context.table.length, context.vocabulary
     table = [Relation({TABLE_ROW: np.arange(rows)}, rows)] if rows else []
     relations = _without_needless_stars(fields, table, vocabulary)
@@ -58,7 +63,7 @@ def pair_by_name(fields: Sequence[Measured], context: MatchContext) -> Groups:
 
 
 def pair_by_position(fields: Sequence[Measured], context: MatchContext) -> Groups:
-    """Each field's samples are laid end to end in its own natural order."""
+    """Pair the n-th samples of all fields, with each field's samples laid end to end in its own natural order."""
     ordered = [field.taken(_relation(field).natural_order(context.vocabulary)) for field in fields]
     runs = [Runs.end_to_end(np.abs(field.counts).prod(axis=1)) for field in ordered]
     totals = {f"'{field.entries.name}'": own.count for field, own in zip(ordered, runs, strict=True)}
@@ -92,7 +97,7 @@ def _named(relation: Relation) -> set[str]:
 def _without_needless_stars(
     fields: Sequence[Measured], table: list[Relation], vocabulary: Vocabulary
 ) -> list[Relation]:
-    """What a star matched tells entries apart only where their placeholders do not."""
+    """Build each field's relation. What a star matched is kept only where placeholders do not tell entries apart."""
     relations, needed = [_relation(field) for field in fields], set[str]()
     for field, relation in zip(fields, relations, strict=True):
         named = relation.only(_named(relation))
@@ -114,6 +119,8 @@ def _without_needless_stars(
 
 
 def _unrelated(fields: Sequence[Measured], relations: Sequence[Relation], columns: Collection[str]) -> DataError:
+    """Build the error for fields whose placeholders do not say how they pair up."""
+
     def listed(own: Relation) -> str:
         names = [name for name in own.codes if not name.startswith(OWN)]
         shown = ["the table's columns"] * (TABLE_ROW in own.codes) + [f"{{{name}}}" for name in names]
@@ -132,7 +139,7 @@ def _unrelated(fields: Sequence[Measured], relations: Sequence[Relation], column
 def _lacking(
     field: Entries, groups: Relation, leaders: Sequence[tuple[Measured, Relation]], vocabulary: Vocabulary
 ) -> DataError:
-    """The error for `groups` in which `field` has no value. It names a file that asks for the first of them."""
+    """Build the error for `groups` in which `field` has no value. It names a file that asks for the first of them."""
     values = examples((vocabulary.describe(groups.codes, group) for group in range(groups.length)), groups.length)
     cause = f"it has no partner in '{field.name}' ({field.pattern}), which lacks {values}"
     remedy = f"Add what is missing, select samples with a table, or give '{field.name}' a missing= value"
@@ -156,7 +163,7 @@ def _not_among(numbers: np.ndarray, count: int) -> np.ndarray:
 
 
 def _shared_counts(fields: Sequence[Measured], groups: int) -> np.ndarray:
-    """(groups, levels): the number of rows or windows, on which the fields that have them must agree."""
+    """Count the rows or windows, of shape (groups, levels). The fields that have them must agree."""
     sizes = np.ones((groups, max((field.levels for field in fields), default=0)), np.int64)
     for level in range(sizes.shape[1]):
         having = [field for field in fields if field.levels > level]
@@ -173,6 +180,7 @@ def _check_window_lengths(fields: Sequence[Measured]) -> None:
 
 
 def _agree(fields: Sequence[Measured], numbers: Sequence[np.ndarray], unit: str) -> np.ndarray:
+    """Return the number that the fields share in each group, absent entries aside. Raises DataError if they differ."""
     largest: np.ndarray = np.max(numbers, axis=0)
     for field, own in zip(fields, numbers, strict=True):
         differing = np.flatnonzero((own != largest) & (own != NONE))
