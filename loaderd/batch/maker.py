@@ -10,7 +10,7 @@ from loaderd.batch.collate import Collator, arrange
 from loaderd.batch.fetchers import BatchPlan, DeclaredFetcher, Fetcher, MapFetcher, name_batch
 from loaderd.batch.gathering import Announce, Gatherer
 from loaderd.batch.iterables import IterableFetcher
-from loaderd.batch.seeding import Seeder, Stage, StreamSeeder, seed_all, seed_at, worker_seed
+from loaderd.batch.seeding import IterableSeeder, Seeder, Stage, seed_all, seed_at, worker_seed
 from loaderd.batch.user_code import UserCode, explain
 from loaderd.errors import DataError
 from loaderd.index.model import Index
@@ -32,7 +32,7 @@ class BatchMaker:
         self._skippable = () if not settings.skip_errors else (Exception,) if code else (DataError,)
         self._is_declared = index is not None
         self._is_as_stored = self._is_declared and transform is None
-        self._seeder = (StreamSeeder if code and code.is_stream else Seeder)(in_caller=worker is None)
+        self._seeder = (IterableSeeder if code and code.is_stream else Seeder)(in_caller=worker is None)
         self.supply: Fetcher
         if index is not None:
             is_narrowed = settings.output is not None and transform is None
@@ -57,7 +57,7 @@ class BatchMaker:
                 return self._read_in_place(plan, sink)
 
         if self._code:
-            indices, content = self._seeder.run(self._gather, plan, announce)
+            indices, content = self._seeder.run(lambda: self._gather(plan, announce))
             plan.meter.charge_user_code()
         else:
             indices, content = self._gather(plan, announce)

@@ -7,19 +7,26 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from functools import lru_cache
 from itertools import count
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar
 
-from loaderd.batch.random_state import TORCH, Generator, SavedStates, Watch, loaded_generators
+from loaderd.batch.random_state import (
+    TORCH,
+    WATCHED,
+    GlobalGenerator,
+    SavedStates,
+    loaded_generators,
+    restore_states,
+    save_states,
+)
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
 from loaderd.protocol.job import Request
 
 # Seeding costs more than a tiny sample does. A generator that this many samples left alone is only watched.
-TRIAL_SAMPLES = 16
+WARMUP_SAMPLES = 16
 # NumPy and torch use 32 bits of a seed. Steps of an odd size give 2**32 positions in a row different ones.
 SEED_STEP = 0x9E3779B9
-_Result = TypeVar("_Result")
-_Arguments = TypeVarTuple("_Arguments")
+_Batch = TypeVar("_Batch")
 
 
 class Stage(IntEnum):
@@ -49,94 +56,110 @@ def seed_all(seed: int) -> None:
 
 
 class Seeder:
-    """Seeds the generators that user code draws from. If it draws from another after all, the batch is made again."""
+    """Seeds the global generators that user code draws from.
+
+    torch's is always seeded: that is quick, and draws under `fork_rng()` would not show in its state. Those of `random`
+    and NumPy are seeded for the first `WARMUP_SAMPLES`, and then only if they were used. An unused one's state is
+    compared before and after each batch. If it has changed, the batch is made again with that generator seeded too.
+    With `in_caller`, the states are put back after each batch, since the caller's model draws from the same generators.
+    """
 
     def __init__(self, *, in_caller: bool) -> None:
-        """The caller's model draws from the same generators, and must not notice."""
-        self._callers = SavedStates() if in_caller else None
-        self._all = loaded_generators()
-        self._used: list[Generator] = []
-        self._watched = Watch()  # at least the others, each as it was last seen
-        self._trials_left = TRIAL_SAMPLES
+        self._in_caller = in_caller
+        self._used = [TORCH] if "torch" in sys.modules else []
+        self._unused = list(WATCHED)
+        self._warmup_left = WARMUP_SAMPLES
+        self._warmup_seed: int | None = None  # the last one that the unused generators got in this batch
 
     def seed(self, seed: int) -> None:
-        """For the user code that runs next, inside `run`."""
-        if not self._trials_left:
-            for generator in self._used:
+        """Seed the generators for the user code that runs next. Call it only inside `run`."""
+        if self._warmup_left:
+            self._warmup_left -= 1
+            if self._warmup_seed is not None:
+                self._mark_used(self._drawn_since(self._warmup_seed))
+            self._warmup_seed = seed
+            for generator in self._unused:
                 generator.seed(seed)
-            return
-        self._trials_left -= 1
-        self._notice_use()
-        for generator in self._all:
+        for generator in self._used:
             generator.seed(seed)
-        self._watch()
 
-    def for_batch(self) -> Callable[[int], None] | None:
-        """The quickest way to `seed` throughout one batch. None if there is nothing to do."""
-        if self._trials_left or len(self._used) > 1:
+    def for_batch(self) -> Callable[[int], object] | None:
+        """Return the quickest equivalent of `seed` for one batch, or None if there is nothing to seed."""
+        if self._warmup_left or len(self._used) > 1:
             return self.seed
         return self._used[0].seed if self._used else None
 
-    def run(self, make: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
-        """`make(*arguments)`, from a call in which every generator that it drew from had been seeded."""
-        callers, seeds_all = self._callers, self._trials_left
-        if callers:
-            callers.update()
-            self._watched = callers
-        else:
-            self._watch()
+    def run(self, make: Callable[[], _Batch]) -> _Batch:
+        """Call `make`, and again if it drew from an unseeded generator. Only the last call's result or error counts."""
+        before = save_states(loaded_generators() if self._in_caller else self._unused)
+        self._warmup_seed, seeds_all = None, self._warmup_left > 0
         try:
             while True:
                 try:
-                    result = make(*arguments)
+                    result = make()
                 except Exception:
-                    if self._was_sound():
+                    if self._check_seeded(before):
                         raise
                 else:
-                    if self._was_sound():
+                    if self._check_seeded(before):
                         return result
         finally:
-            if callers and (seeds_all or self._used):
-                callers.restore(None if seeds_all else self._used)
+            if self._in_caller:
+                restore_states({each: state for each, state in before.items() if seeds_all or each in self._used})
 
-    def _was_sound(self) -> bool:
-        is_sound = not self._notice_use() or self._trials_left > 0
-        if TORCH not in self._all and "torch" in sys.modules:  # user code was the first to import it
-            self._all.append(TORCH)
-            self._used = [*dict.fromkeys([*self._used, TORCH])]
+    def _check_seeded(self, before: SavedStates) -> bool:
+        """Mark the generators that the batch drew from as used, and say whether all of them had been seeded."""
+        after = save_states(self._unused)
+        if self._warmup_seed is None:
+            drawn = [generator for generator, state in after.items() if state != before[generator]]
+        else:
+            drawn = self._drawn_since(self._warmup_seed)
+            restore_states(after)
+        self._mark_used(drawn)
+        if "torch" in sys.modules and TORCH not in self._used:  # user code was the first to import it
+            self._used.append(TORCH)
             return False
-        return is_sound
+        return not drawn or self._warmup_left > 0
 
-    def _watch(self) -> None:
-        self._watched = Watch(generator for generator in self._all if generator not in self._used)
+    def _drawn_since(self, seed: int) -> list[GlobalGenerator]:
+        """Find the unused generators that have moved since they got `seed`. This spoils the states of all unused ones.
 
-    def _notice_use(self) -> bool:
-        is_noticed = False
-        for generator in self._watched.changed():
-            if generator not in self._used:
-                self._used.append(generator)
-                is_noticed = True
-        return is_noticed
+        NumPy takes 25 times as long to give its state as to be seeded, which is too long to spend on each sample.
+        """
+        drawn = []
+        for generator in self._unused:
+            found = WATCHED[generator]()
+            generator.seed(seed)
+            if found != WATCHED[generator]():
+                drawn.append(generator)
+        return drawn
+
+    def _mark_used(self, generators: list[GlobalGenerator]) -> None:
+        self._used += generators
+        self._unused = [generator for generator in self._unused if generator not in generators]
 
 
-class StreamSeeder(Seeder):
-    """An iterable is seeded once a pass: it cannot be redone, and seeding it again could break its sharding."""
+class IterableSeeder(Seeder):
+    """Keeps an iterable's random states apart from the caller's, and seeds nothing itself.
+
+    `IterableFetcher` seeds once a pass: a batch cannot be redone, and seeding again could break the sharding.
+    """
 
     def __init__(self, *, in_caller: bool) -> None:
         super().__init__(in_caller=in_caller)
-        self._trials_left = 0
-        self._own = SavedStates()  # in the caller, the stream's states between its batches
+        self._used, self._warmup_left = [], 0
+        self._own: SavedStates = {}  # in the caller, the iterable's states between its batches
 
-    def run(self, make: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
-        if not self._callers:
-            return make(*arguments)
-        self._callers.update()
-        self._own.restore()
+    def run(self, make: Callable[[], _Batch]) -> _Batch:
+        if not self._in_caller:
+            return make()
+        callers = save_states(loaded_generators())
+        restore_states(self._own)
         try:
-            return make(*arguments)
+            return make()
         finally:
-            self._own.update()
-            self._callers.restore()
+            self._own = save_states(loaded_generators())
+            restore_states(callers)
 
 
 @lru_cache(maxsize=16)

@@ -185,3 +185,16 @@ def test_a_generator_object_is_warned_of():
     holder.rng = torch.default_generator
     with warnings.catch_warnings(action="error"):
         ld.Loader(holder, num_workers=1).close()
+
+
+@pytest.mark.parametrize("batch_size", [1, 4, 40])
+@pytest.mark.parametrize("source", [random.gauss, np.random.normal], ids=["random", "numpy"])
+def test_no_batch_is_made_twice_for_a_generator_that_one_early_sample_used(source, batch_size):
+    calls = []
+
+    def sample(index):
+        calls.append(index)
+        return source() if index in (3, 30) else 0.0
+
+    epochs(Made(sample, 40), batch_size, count=1)
+    assert calls == [*range(40)]
