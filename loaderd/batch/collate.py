@@ -37,7 +37,7 @@ class Collator:
 
     def fields(self, columns: Mapping[str, Stacked | Sequence[Any]]) -> dict[str, Any]:
         """A declared dataset's fields. Lists stay lists, and no dtype is promoted."""
-        return self._named(columns, self._pad, "", self._stored)
+        return self._collate_columns(columns, self._pad, "", self._collate_stored)
 
     def samples(self, samples: Sequence[Any]) -> Any:
         if self._pad is not None and not isinstance(samples[0], Mapping):
@@ -47,7 +47,7 @@ class Collator:
             )
         if isinstance(self._pad, dict) and (unknown := self._pad.keys() - samples[0].keys()):
             raise ValueError(f"pad names {sorted(unknown)}, but the samples have {list(samples[0])}")
-        return self._returned(list(samples), self._pad, "")
+        return self._collate_default(list(samples), self._pad, "")
 
     def single(self, value: Any) -> Any:
         """An unbatched sample, or an item of a list."""
@@ -59,7 +59,7 @@ class Collator:
             return _like_sequence(value, [self.single(item) for item in value])
         return value
 
-    def _named(
+    def _collate_columns(
         self, columns: Mapping[Any, Any], pad: Any, field: str, collate: Callable[[Sequence[Any], Any, str], Any]
     ) -> dict[Any, Any]:
         batch = {}
@@ -88,13 +88,13 @@ class Collator:
             _check_dtypes(arrays, describe)
         return stacking.stack_padded(arrays, fill, self._sink, describe)
 
-    def _stored(self, values: Sequence[Any], pad: Any, field: str) -> Any:
+    def _collate_stored(self, values: Sequence[Any], pad: Any, field: str) -> Any:
         describe = partial(self._describe_field, field)
         if all(isinstance(value, _NUMPY) for value in values):
             _check_dtypes(values, describe)
             return stacking.stack_arrays(values, self._sink, describe).handle
         if all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
-            return self._named(_columns(values), pad, field, self._stored)
+            return self._collate_columns(_columns(values), pad, field, self._collate_stored)
         if any(isinstance(value, _NUMPY) for value in values):
             kinds = ["numbers" if isinstance(value, _NUMPY) else f"a {type(value).__name__}" for value in values]
             odd, usual = stacking.odd_one_out(kinds)
@@ -102,7 +102,7 @@ class Collator:
             raise DataError(describe(odd), cause, "Correct the sample, or give the field a dtype=")
         return self.single(list(values))
 
-    def _returned(self, values: Sequence[Any], pad: Any, field: str) -> Any:
+    def _collate_default(self, values: Sequence[Any], pad: Any, field: str) -> Any:
         first, describe = values[0], partial(self._describe_field, field)
         if (kind := type(first)) is tuple or kind is list:  # by far the most usual sequences, and quick to tell
             if not (self._keeps_text_lists and _is_text_list(first)):
@@ -130,7 +130,7 @@ class Collator:
                 alike = [isinstance(value, Mapping) and value.keys() >= first.keys() for value in values]
                 stacking.check_alike(alike, "keys", describe)
                 raise
-            return _like_mapping(first, self._named(columns, pad, field, self._returned))
+            return _like_mapping(first, self._collate_columns(columns, pad, field, self._collate_default))
         return [value.tolist() for value in values] if isinstance(first, np.ndarray) else values
 
     def _transposed(self, sequences: Sequence[Any], field: str, describe: stacking.Describe) -> list[Any]:
@@ -139,7 +139,7 @@ class Collator:
         except ValueError:
             stacking.check_alike([len(sequence) == len(sequences[0]) for sequence in sequences], "length", describe)
             raise
-        return [self._returned(column, None, field) for column in columns]
+        return [self._collate_default(column, None, field) for column in columns]
 
     def _promoted(self, values: Sequence[Any], describe: stacking.Describe) -> Any:
         """Numbers of different types."""
@@ -154,7 +154,7 @@ class Collator:
         return self._describe(row, field)
 
 
-def arrange(batch: Any, output: Any) -> Any:
+def select_output(batch: Any, output: Any) -> Any:
     if output is None:
         return batch
     if not isinstance(batch, Mapping):
@@ -164,8 +164,8 @@ def arrange(batch: Any, output: Any) -> Any:
             raise ValueError(f"output names {output!r}, but there are only {list(batch)}")
         return batch[output]
     if isinstance(output, dict):
-        return {key: arrange(batch, inner) for key, inner in output.items()}
-    return type(output)(arrange(batch, inner) for inner in output)
+        return {key: select_output(batch, inner) for key, inner in output.items()}
+    return type(output)(select_output(batch, inner) for inner in output)
 
 
 def _columns(mappings: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.batch.positions import Positions
+from loaderd.batch.positions import IndexResolver
 from loaderd.batch.seeding import Seeder, Stage, sample_seeds, seed_at
-from loaderd.batch.timing import Meter
-from loaderd.batch.user_code import explain
+from loaderd.batch.timing import BatchStats
+from loaderd.batch.user_code import note_origin
 from loaderd.errors import ShortageError, examples
 from loaderd.index.model import FileTable, Index
 from loaderd.protocol.job import Request
@@ -36,26 +36,26 @@ class BatchPlan:
     request: Request
     indices: list[Any]
     located: Located | None = None
-    meter: Meter = field(default_factory=Meter)
+    stats: BatchStats = field(default_factory=BatchStats)
 
 
 class Fetcher(ABC):
     is_stream = False
-    reads_alike = True  # `together` is only a quicker way to what `reader` gives
+    has_getitems = False  # if so, `fetch_batch` runs other code than `sample_getter`, and may give other samples
     masks: frozenset[str] = frozenset()  # the fields that say which part of a window is real
 
     @abstractmethod
     def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan: ...
 
     @abstractmethod
-    def together(self, plan: BatchPlan) -> Sequence[Any] | None:
+    def fetch_batch(self, plan: BatchPlan) -> Sequence[Any] | None:
         """All of the plan's samples at once, where that is quicker or the only way."""
 
-    def reader(self, plan: BatchPlan) -> Callable[[Any], Any]:
+    def sample_getter(self, plan: BatchPlan) -> Callable[[Any], Any]:
         """The function from an index to its sample."""
         raise NotImplementedError
 
-    def identify(self, index: Any) -> int | str:
+    def sample_id(self, index: Any) -> int | str:
         """What the statistics call this sample."""
         return int(index) if isinstance(index, Integral) else str(index)
 
@@ -64,42 +64,42 @@ class Fetcher(ABC):
 
 
 class DeclaredFetcher(Fetcher):
-    def __init__(self, index: Index, means: Resources, names: list[str] | None) -> None:
-        self._reader = DatasetReader(index, means, names)
-        self._has_judged_layout = False
-        self._count, self._positions = index.summary.count, Positions(may_unpickle=False)
+    def __init__(self, index: Index, resources: Resources, names: list[str] | None) -> None:
+        self._reader = DatasetReader(index, resources, names)
+        self._has_checked_amplification = False
+        self._count, self._resolver = index.summary.count, IndexResolver(may_unpickle=False)
         tables = index.parts[0].fields.items()
         self.masks = frozenset(f"{name}_mask" for name, of in tables if isinstance(of, FileTable) and of.spec.masked)
 
     def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
         if request.order.size != self._count:
             raise ValueError(f"a request for a dataset of {request.order.size:,} samples, which has {self._count:,}")
-        (meter := Meter()).resume()
-        indices = self._checked(self._positions.indices(request))
+        (stats := BatchStats()).resume()
+        indices = self._checked(self._resolver.indices(request))
         located = self._reader.locate(indices, request.order.seed, request.epoch)
         if read_ahead:
             with suppress(ShortageError), naming_shortages("nothing is read ahead"):  # reading needs none of this
-                self._read_ahead(located, request, meter)
-        meter.charge_reading(decoded=False)
-        return BatchPlan(request, indices.tolist(), located, meter)
+                self._read_ahead(located, request, stats)
+        stats.charge_reading(decoded=False)
+        return BatchPlan(request, indices.tolist(), located, stats)
 
     def columns(self, plan: BatchPlan, sink: Sink, *, may_lend: bool = False) -> dict[str, Stacked | list[Any]]:
         """With `may_lend`, the caller only copies the values."""
         assert plan.located is not None
         columns = self._reader.read(plan.located, sink, may_lend=may_lend)
-        plan.meter.charge_reading(decoded=self._reader.used_library())
+        plan.stats.charge_reading(decoded=self._reader.used_library())
         return columns
 
-    def together(self, plan: BatchPlan) -> Sequence[Any]:
+    def fetch_batch(self, plan: BatchPlan) -> Sequence[Any]:
         columns = self.columns(plan, PrivateSink())
         listed = [column.handle if isinstance(column, Stacked) else column for column in columns.values()]
         return [dict(zip(columns, values, strict=True)) for values in zip(*listed, strict=True)]
 
-    def reader(self, plan: BatchPlan) -> Callable[[Any], Any]:
+    def sample_getter(self, plan: BatchPlan) -> Callable[[Any], Any]:
         def read(index: int) -> Any:
-            plan.meter.charge_user_code()
+            plan.stats.charge_user_code()
             sample = self._reader.sample(index, plan.request.order.seed, plan.request.epoch)
-            plan.meter.charge_reading(decoded=self._reader.used_library())
+            plan.stats.charge_reading(decoded=self._reader.used_library())
             return sample
 
         return read
@@ -107,45 +107,48 @@ class DeclaredFetcher(Fetcher):
     def describe(self, index: int, name: str = "") -> str:
         return self._reader.describe(index, name)
 
-    def _read_ahead(self, located: Located, request: Request, meter: Meter) -> None:
+    def _read_ahead(self, located: Located, request: Request, stats: BatchStats) -> None:
         if request.is_in_blocks:
-            self._reader.prefetch_blocks(located, self._positions.new_blocks(request, located.indices), request)
+            self._reader.prefetch_blocks(located, self._resolver.new_blocks(request, located.indices), request)
         else:
             self._reader.prefetch(located)
-        if request.order.shuffle and not self._has_judged_layout:
-            self._has_judged_layout, meter.warnings = True, list(self._reader.amplification_warnings(located, request))
+        if request.order.shuffle and not self._has_checked_amplification:
+            self._has_checked_amplification, stats.warnings = (
+                True,
+                list(self._reader.amplification_warnings(located, request)),
+            )
 
-    def _checked(self, chosen: np.ndarray | list[Any]) -> np.ndarray:
-        if isinstance(chosen, np.ndarray):
-            return chosen
-        indices = np.array(chosen, np.int64)
+    def _checked(self, sampled: np.ndarray | list[Any]) -> np.ndarray:
+        if isinstance(sampled, np.ndarray):
+            return sampled
+        indices = np.array(sampled, np.int64)
         for outside in indices[(indices < -self._count) | (indices >= self._count)][:1]:
             raise IndexError(f"the sampler gave the index {outside} for a dataset of {self._count:,} samples")
         return indices % self._count
 
 
 class MapFetcher(Fetcher):
-    def __init__(self, dataset: Any, seeder: Seeder, *, batched: bool, only_fetches: bool) -> None:
-        """`only_fetches` says that no sample is transformed or skipped."""
-        self._dataset, self._seeder, self._positions = dataset, seeder, Positions(may_unpickle=True)
-        self._get_many = _batch_getter(dataset) if batched else None
-        self.reads_alike, self._only_fetches = self._get_many is None, only_fetches
+    def __init__(self, dataset: Any, seeder: Seeder, *, batched: bool, fetch_only: bool) -> None:
+        """`fetch_only` says that no sample is transformed or skipped."""
+        self._dataset, self._seeder, self._resolver = dataset, seeder, IndexResolver(may_unpickle=True)
+        self._getitems = _find_getitems(dataset) if batched else None
+        self.has_getitems, self._fetch_only = self._getitems is not None, fetch_only
 
     def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
-        indices = self._positions.indices(request)
+        indices = self._resolver.indices(request)
         return BatchPlan(request, indices if isinstance(indices, list) else indices.tolist())
 
-    def together(self, plan: BatchPlan) -> Sequence[Any] | None:
-        if self._get_many is None:
-            return self._fetch_each(plan) if self._only_fetches else None
+    def fetch_batch(self, plan: BatchPlan) -> Sequence[Any] | None:
+        if self._getitems is None:
+            return self._fetch_each(plan) if self._fetch_only else None
         self._seeder.seed(seed_at(plan.request, Stage.GETITEMS, plan.request.start))
         try:
-            return self._get_many(plan.indices.copy())
+            return self._getitems(plan.indices.copy())
         except Exception as error:
-            explain(error, f"__getitems__ for {name_batch(plan.indices)}")
+            note_origin(error, f"__getitems__ for {describe_batch(plan.indices)}")
             raise
 
-    def reader(self, plan: BatchPlan) -> Callable[[Any], Any]:
+    def sample_getter(self, plan: BatchPlan) -> Callable[[Any], Any]:
         return partial(getitem, self._dataset)
 
     def _fetch_each(self, plan: BatchPlan) -> list[Any]:
@@ -160,16 +163,16 @@ class MapFetcher(Fetcher):
                 for index in plan.indices:
                     samples.append(dataset[index])
         except Exception as error:
-            explain(error, self.describe(plan.indices[len(samples)]))
+            note_origin(error, self.describe(plan.indices[len(samples)]))
             raise
         return samples
 
 
-def name_batch(indices: Sequence[Any]) -> str:
+def describe_batch(indices: Sequence[Any]) -> str:
     return f"the samples {examples(map(repr, indices), len(indices), NAMED_SAMPLES)}"
 
 
-def _batch_getter(dataset: Any) -> Callable[[list[Any]], Sequence[Any]] | None:
+def _find_getitems(dataset: Any) -> Callable[[list[Any]], Sequence[Any]] | None:
     """torch's Subset always has `__getitems__`, but mostly just loops, which would hide the samples from seeding."""
     inner, torch = dataset, sys.modules.get("torch")
     while torch and getattr(type(inner), "__getitems__", None) is torch.utils.data.Subset.__getitems__:

@@ -8,7 +8,7 @@ from typing import Any
 
 from loaderd.batch.fetchers import BatchPlan, Fetcher
 from loaderd.batch.seeding import seed_all, worker_seed
-from loaderd.batch.user_code import UserCode, explain
+from loaderd.batch.user_code import UserCode, note_origin
 from loaderd.errors import DaemonError
 from loaderd.protocol.job import Order, Request
 
@@ -22,27 +22,27 @@ class IterableFetcher(Fetcher):
         self._code, self._worker = code, worker or 0
         self._is_seeded = worker is not None  # a worker's start does it, and worker_init_fn may then seed anew
         self._stream: Iterator[Any] = iter(())
-        self._due: tuple[Order, int, int] | None = None  # the order, epoch and start of the request that follows
+        self._expected: tuple[Order, int, int] | None = None  # the order, epoch and start of the request that follows
 
     def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
         return BatchPlan(request, list(request.positions))
 
-    def together(self, plan: BatchPlan) -> Sequence[Any]:
+    def fetch_batch(self, plan: BatchPlan) -> Sequence[Any]:
         """Shortens the plan to the samples that there are."""
         request, samples, wanted = plan.request, list[Any](), len(plan.indices)
         # Starting again and skipping ahead would double or lose samples, unless the iterable repeats itself exactly.
-        if request.start and request[:3] != self._due:
+        if request.start and request[:3] != self._expected:
             raise DaemonError(
                 "the iterable's place was lost: its worker or daemon died, it was interrupted, or another pass over "
                 "this loader began. An iterable's batches cannot be redone, so this pass cannot go on."
             )
-        self._due = request.order, request.epoch, request.stop
+        self._expected = request.order, request.epoch, request.stop
         try:
             if not request.start:
                 self._restart(request)
             samples.extend(islice(self._stream, wanted))
         except Exception as error:
-            explain(error, f"the iterable, for {self.describe(request.start + len(samples))}")
+            note_origin(error, f"the iterable, for {self.describe(request.start + len(samples))}")
             raise
         if len(samples) < wanted:
             self._stream = iter(())  # some iterators start again when they are asked after their end
@@ -51,11 +51,11 @@ class IterableFetcher(Fetcher):
             del plan.indices[len(samples) :]
         return samples
 
-    def identify(self, index: Any) -> int | str:
+    def sample_id(self, index: Any) -> int | str:
         return int(index) if self._code.workers <= 1 else f"{index} of worker {self._worker}"
 
     def describe(self, index: Any, name: str = "") -> str:
-        return f"sample {self.identify(index)}" + f", field '{name}'" * bool(name)
+        return f"sample {self.sample_id(index)}" + f", field '{name}'" * bool(name)
 
     def _restart(self, request: Request) -> None:
         if not self._is_seeded:

@@ -1,4 +1,4 @@
-"""Make the batch that a request names: read, cast, transform, arrange, collate."""
+"""Make the batch that a request names: read, cast, transform, select the output fields, collate."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from loaderd.batch.collate import Collator, arrange
-from loaderd.batch.fetchers import BatchPlan, DeclaredFetcher, Fetcher, MapFetcher, name_batch
-from loaderd.batch.gathering import Announce, Gatherer
+from loaderd.batch.collate import Collator, select_output
+from loaderd.batch.fetchers import BatchPlan, DeclaredFetcher, Fetcher, MapFetcher, describe_batch
+from loaderd.batch.gathering import CrashTracer, Gatherer
 from loaderd.batch.iterables import IterableFetcher
 from loaderd.batch.seeding import IterableSeeder, Seeder, Stage, seed_all, seed_at, worker_seed
-from loaderd.batch.user_code import UserCode, explain
+from loaderd.batch.user_code import UserCode, note_origin
 from loaderd.errors import DataError
 from loaderd.index.model import Index
 from loaderd.protocol.job import Report, Request, Settings, output_names
@@ -23,7 +23,7 @@ class BatchMaker:
     """For declared and map-style data a batch is a pure function of its request, so any worker can make it."""
 
     def __init__(
-        self, settings: Settings, index: Index | None, code: UserCode | None, means: Resources, worker: int | None
+        self, settings: Settings, index: Index | None, code: UserCode | None, resources: Resources, worker: int | None
     ) -> None:
         """`worker` is None in the caller's own process."""
         self._settings, self._code = settings, code
@@ -31,66 +31,66 @@ class BatchMaker:
         transform, self._collate_fn = (code.transform, code.collate_fn) if code else (None, None)
         self._skippable = () if not settings.skip_errors else (Exception,) if code else (DataError,)
         self._is_declared = index is not None
-        self._is_as_stored = self._is_declared and transform is None
+        self._is_untransformed = self._is_declared and transform is None
         self._seeder = (IterableSeeder if code and code.is_stream else Seeder)(in_caller=worker is None)
-        self.supply: Fetcher
+        self.fetcher: Fetcher
         if index is not None:
             is_narrowed = settings.output is not None and transform is None
-            self.supply = DeclaredFetcher(index, means, output_names(settings.output) if is_narrowed else None)
+            self.fetcher = DeclaredFetcher(index, resources, output_names(settings.output) if is_narrowed else None)
         elif code is None:
             raise ValueError("a job needs a declared dataset or user code")
         elif code.is_stream:
-            self.supply = IterableFetcher(code, worker)
+            self.fetcher = IterableFetcher(code, worker)
         else:
-            only_fetches = transform is None and not settings.skip_errors
-            self.supply = MapFetcher(code.dataset, self._seeder, batched=settings.batched, only_fetches=only_fetches)
+            fetch_only = transform is None and not settings.skip_errors
+            self.fetcher = MapFetcher(code.dataset, self._seeder, batched=settings.batched, fetch_only=fetch_only)
         seeder = self._seeder if code else None
-        self._gatherer = Gatherer(self.supply, transform, seeder, self._skippable, substitutes=settings.substitutes)
+        self._gatherer = Gatherer(self.fetcher, transform, seeder, self._skippable, substitutes=settings.substitutes)
 
-    def make(self, plan: BatchPlan, sink: Sink, announce: Announce | None = None) -> tuple[Any, Report]:
-        """With `announce`, samples are read one by one, so that a crash can be traced to one."""
+    def make(self, plan: BatchPlan, sink: Sink, trace: CrashTracer | None = None) -> tuple[Any, Report]:
+        """With `trace`, samples are read one by one, so that a crash can be traced to one."""
         if self._code and self._unstarted_worker is not None:
-            self._start_worker(self._code, self._unstarted_worker, plan.request, announce)
-        plan.meter.resume()
-        if self._reads_in_place(plan, announce):
+            self._start_worker(self._code, self._unstarted_worker, plan.request, trace)
+        plan.stats.resume()
+        if self._reads_in_place(plan, trace):
             with suppress(*self._skippable):
                 return self._read_in_place(plan, sink)
 
         if self._code:
-            indices, content = self._seeder.run(lambda: self._gather(plan, announce))
-            plan.meter.charge_user_code()
+            indices, content = self._seeder.run(lambda: self._gather(plan, trace))
+            plan.stats.charge_user_code()
         else:
-            indices, content = self._gather(plan, announce)
+            indices, content = self._gather(plan, trace)
         if not indices:
-            return None, plan.meter.report(0, 0, is_exhausted=not plan.meter.skipped)
+            return None, plan.stats.report(0, 0, is_exhausted=not plan.stats.skipped)
         if self._collate_fn is None:
-            content = arrange(self._collate(indices, content, sink), self._settings.output)
-            plan.meter.charge_collation()
-        return content, plan.meter.report(len(indices), sink.nbytes)
+            content = select_output(self._collate(indices, content, sink), self._settings.output)
+            plan.stats.charge_collation()
+        return content, plan.stats.report(len(indices), sink.nbytes)
 
-    def _start_worker(self, code: UserCode, worker: int, request: Request, announce: Announce | None) -> None:
-        if announce:
-            announce("worker_init_fn", -1)
+    def _start_worker(self, code: UserCode, worker: int, request: Request, trace: CrashTracer | None) -> None:
+        if trace:
+            trace("worker_init_fn", -1)
         seed_all(seed := worker_seed(request, code.rank, worker))
         code.start_worker(worker, seed)
         self._unstarted_worker = None
 
-    def _reads_in_place(self, plan: BatchPlan, announce: Announce | None) -> bool:
-        is_careful = announce is not None or bool(plan.request.fatal)
-        return self._is_as_stored and self._collate_fn is None and self._settings.batched and not is_careful
+    def _reads_in_place(self, plan: BatchPlan, trace: CrashTracer | None) -> bool:
+        traces_crashes = trace is not None or bool(plan.request.fatal)
+        return self._is_untransformed and self._collate_fn is None and self._settings.batched and not traces_crashes
 
     def _read_in_place(self, plan: BatchPlan, sink: Sink) -> tuple[Any, Report]:
         """From the files straight into the batch, with no sample in between."""
-        assert isinstance(self.supply, DeclaredFetcher)
-        batch = self._collator(plan.indices, sink).fields(self.supply.columns(plan, sink, may_lend=True))
-        plan.meter.charge_collation()
-        return arrange(batch, self._settings.output), plan.meter.report(len(plan.indices), sink.nbytes)
+        assert isinstance(self.fetcher, DeclaredFetcher)
+        batch = self._collator(plan.indices, sink).fields(self.fetcher.columns(plan, sink, may_lend=True))
+        plan.stats.charge_collation()
+        return select_output(batch, self._settings.output), plan.stats.report(len(plan.indices), sink.nbytes)
 
-    def _gather(self, plan: BatchPlan, announce: Announce | None) -> tuple[list[Any], Any]:
+    def _gather(self, plan: BatchPlan, trace: CrashTracer | None) -> tuple[list[Any], Any]:
         """The indices that are left after skipping, and their samples or what `collate_fn` made of those."""
-        indices, samples = self._gatherer.gather(plan, announce)
-        if announce:
-            announce(f"collating {name_batch(indices)}", -1)
+        indices, samples = self._gatherer.gather(plan, trace)
+        if trace:
+            trace(f"collating {describe_batch(indices)}", -1)
         if indices and self._collate_fn is not None:
             return indices, self._call_collate_fn(self._collate_fn, plan.request, indices, samples)
         return indices, samples
@@ -99,13 +99,13 @@ class BatchMaker:
         self, collate_fn: Callable[[Any], Any], request: Request, indices: list[Any], samples: Sequence[Any]
     ) -> Any:
         if self._settings.output is not None:
-            samples = [arrange(sample, self._settings.output) for sample in samples]
+            samples = [select_output(sample, self._settings.output) for sample in samples]
         if reseed := self._seeder.for_batch():
             reseed(seed_at(request, Stage.COLLATE, request.start))
         try:
             return collate_fn(samples if self._settings.batched else samples[0])
         except Exception as error:
-            explain(error, f"collate_fn for {name_batch(indices)}")
+            note_origin(error, f"collate_fn for {describe_batch(indices)}")
             raise
 
     def _collate(self, indices: list[Any], samples: Sequence[Any], sink: Sink) -> Any:
@@ -113,15 +113,15 @@ class BatchMaker:
         try:
             if not self._settings.batched:
                 return collator.single(samples[0])
-            if self._is_as_stored:
+            if self._is_untransformed:
                 return collator.fields({name: [sample[name] for sample in samples] for name in samples[0]})
             return collator.samples(samples)
         except Exception as error:
-            explain(error, f"collating {name_batch(indices)}")
+            note_origin(error, f"collating {describe_batch(indices)}")
             raise
 
     def _collator(self, indices: list[Any], sink: Sink) -> Collator:
         def describe(row: int, name: str) -> str:
-            return self.supply.describe(indices[row], name)
+            return self.fetcher.describe(indices[row], name)
 
-        return Collator(sink, self._settings.pad, describe, self.supply.masks, keeps_text_lists=self._is_declared)
+        return Collator(sink, self._settings.pad, describe, self.fetcher.masks, keeps_text_lists=self._is_declared)

@@ -11,32 +11,32 @@ from loaderd.index.runs import Runs
 from loaderd.order.epoch import samples_at
 from loaderd.protocol.job import BATCH_LIMIT, Order, Request
 
-# Computing the order has a fixed cost of some hundred NumPy calls, so small requests share a longer stretch of it.
+# Computing the order has a fixed cost of some hundred NumPy calls, so small requests share a longer chunk of it.
 SMALL_REQUEST = 1024
-STRETCH_POSITIONS = 8192
+CHUNK_POSITIONS = 8192
 _REMEMBERED_BLOCKS = 2**16  # many more than are ever mixed at once
 _NONE = np.zeros(0, np.int64)
 
 
-class Positions:
+class IndexResolver:
     def __init__(self, *, may_unpickle: bool) -> None:
         self._may_unpickle = may_unpickle
         self._epoch: tuple[Order, int] | None = None
-        self._start, self._step, self._samples = 0, 1, _NONE  # a stretch of the epoch's order
+        self._start, self._step, self._samples = 0, 1, _NONE  # a chunk of the epoch's order
         self._blocks_seen: np.ndarray | None = None
 
     def indices(self, request: Request) -> np.ndarray | list[Any]:
-        order, epoch, start, stop, step, chosen, _ = request
+        order, epoch, start, stop, step, sampled, _ = request
         if not 0 < (count := len(range(start, stop, step))) <= BATCH_LIMIT:
             raise ValueError(f"a batch of {count:,} samples is empty, or over the limit of {BATCH_LIMIT:,}")
-        if chosen is not None:
-            return list(pickle.loads(chosen) if isinstance(chosen, bytes) and self._may_unpickle else chosen)
+        if sampled is not None:
+            return list(pickle.loads(sampled) if isinstance(sampled, bytes) and self._may_unpickle else sampled)
         if self._epoch != (order, epoch):
             self._epoch, self._samples, self._blocks_seen = (order, epoch), _NONE, None
         first, between = divmod(start - self._start, step)
         if between or step != self._step or not 0 <= first <= len(self._samples) - count:
-            ahead = len(range(start, order.size, step)[:STRETCH_POSITIONS]) if count < SMALL_REQUEST else 0
-            self._samples = _NONE  # an interrupt must not leave the old stretch at the new start
+            ahead = len(range(start, order.size, step)[:CHUNK_POSITIONS]) if count < SMALL_REQUEST else 0
+            self._samples = _NONE  # an interrupt must not leave the old chunk at the new start
             self._start, self._step, first = start, step, 0
             self._samples = samples_at(order, epoch, np.arange(start, start + max(count, ahead) * step, step))
         return self._samples[first : first + count]

@@ -43,14 +43,14 @@ def stack_tensors(tensors: Sequence[Any], sink: Sink, describe: Describe) -> Any
             else:
                 out[...] = list(map(torch.Tensor.item, tensors))  # torch.stack would first make a view of each
             return stacked.handle
-        apart = torch.stack(tensors)
+        unplaced = torch.stack(tensors)
     except (RuntimeError, TypeError, AttributeError):
         check_alike(list(map(is_tensor, tensors)), "type", describe)
         check_shapes([tuple(tensor.shape) for tensor in tensors], describe)
         raise
     if is_private:  # in a worker, pickling the batch copies it into the slot and counts it
         sink.nbytes += nbytes
-    return apart
+    return unplaced
 
 
 def _can_place(tensors: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ _BLOCK_BYTES = 512  # the unit of ru_inblock
 _BRIEF_S = 2e-5  # too short a time to have waited for storage in
 
 
-class Meter:
+class BatchStats:
     def __init__(self) -> None:
         """`resume` starts it."""
         self.skipped: list[tuple[int | str, str]] = []

@@ -50,7 +50,7 @@ class UserCode:
             try:
                 self.worker_init_fn(number)
             except Exception as error:
-                explain(error, f"worker_init_fn in worker {number}")
+                note_origin(error, f"worker_init_fn in worker {number}")
                 raise
 
 
@@ -96,7 +96,7 @@ def reopen(offsets: dict[int, int]) -> None:
             os.close(own)
 
 
-def explain(error: Exception, what: str) -> None:
+def note_origin(error: Exception, what: str) -> None:
     """Say on an exception which work it came from."""
     error.add_note(f"Raised by {what}.")
     if isinstance(error, StopIteration):  # it would end the caller's loop as if the epoch were over

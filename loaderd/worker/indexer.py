@@ -28,7 +28,7 @@ from loaderd.system.ranks import local_ranks
 from loaderd.system.shortage import shortage_behind
 from loaderd.worker.scan_pool import ScannerDied, scan_in_parallel
 
-ALONE_S = 0.1  # a scan that ends within this time is not worth starting processes for
+SERIAL_SCAN_S = 0.1  # a scan that ends within this time is not worth starting processes for
 PROGRESS_INTERVAL_S = 0.1
 SCANNERS_LIMIT = 16
 WAITING_SCANNERS_LIMIT = 64  # where they mostly wait, as for a network file system
@@ -36,15 +36,15 @@ SCANNER_BYTES = 8 * 2**20  # what a fork costs before it opens a file
 OBJECTS_PER_COLLECTION = 10_000  # nearly all of them stay alive, so frequent collections find nothing
 
 
-def resolve(channel: Channel, declaration_fd: int, *, careful: bool) -> None:
+def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> None:
     gc.set_threshold(OBJECTS_PER_COLLECTION)
     try:
         declaration = read_parcel(map_file(declaration_fd))
         _refuse_trust(declaration)
-        index = build_index(declaration, _Scans(channel, careful))
+        index = build_index(declaration, _FileScans(channel, trace_crashes))
         index_fd = parcel_memfd(index)
     except ScannerDied:
-        os._exit(1)  # a file crashed its library; the daemon tries again, carefully
+        os._exit(1)  # a file crashed its library; the daemon tries again with crash tracing
     except Exception as error:
         channel.send(Refused(error_to_wire(shortage_behind(error, "the dataset cannot be indexed") or error)))
         return
@@ -66,9 +66,9 @@ def _refuse_trust(declaration: Declaration) -> None:
                 )
 
 
-class _Scans:
-    def __init__(self, channel: Channel, careful: bool) -> None:
-        self._channel, self._careful = channel, careful
+class _FileScans:
+    def __init__(self, channel: Channel, trace_crashes: bool) -> None:
+        self._channel, self._trace_crashes = channel, trace_crashes
 
     def __call__(self, requests: Sequence[ScanRequest], label: str) -> Iterator[tuple[bytes, bool]]:
         self._channel.send(Progress(label, 0, len(requests)))
@@ -80,12 +80,12 @@ class _Scans:
             yield result
 
     def _results(self, requests: Sequence[ScanRequest]) -> Iterator[tuple[bytes, bool]]:
-        if self._careful:
+        if self._trace_crashes:
             for request in requests:
                 self._channel.send(Reading(request.path, -1))
                 yield scan_file(request)
             return
-        stopwatch, peak, deadline = Stopwatch(), _peak_bytes(), time.monotonic() + ALONE_S
+        stopwatch, peak, deadline = Stopwatch(), _peak_bytes(), time.monotonic() + SERIAL_SCAN_S
         done = 0
         with suppress(Overdue):  # the other files must not wait for all of one that has many keys
             while done < len(requests) - 1 and time.monotonic() < deadline:

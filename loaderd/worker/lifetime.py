@@ -43,7 +43,7 @@ def release_free_heap() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_CEILING)
 
 
-class Growth:
+class MemoryGrowth:
     """A worker's private memory beyond what it had after its first batch, which loads libraries and fills caches."""
 
     def __init__(self, limit: int) -> None:

@@ -40,7 +40,7 @@ from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import create_memfd, map_file
 from loaderd.system.shortage import shortage_behind
 from loaderd.worker.indexer import resolve
-from loaderd.worker.lifetime import Growth
+from loaderd.worker.lifetime import MemoryGrowth
 
 SLOT_HEADROOM = 1.125  # batches vary a little, and the next one should fit too
 SLOT_SPARE_BYTES = 16 * 2**10  # for the manifest and small fields
@@ -56,12 +56,12 @@ class _ServedJob:
 class Worker:
     def __init__(self, channel: Channel, number: int, code: UserCode | None) -> None:
         self._channel, self._number, self._code = channel, number, code
-        self._means = Resources.for_worker()
-        self._shared = ExitStack()  # what the next job is lent
-        self._next_means = self._means
+        self._resources = Resources.for_worker()
+        self._next_job_fds = ExitStack()  # what the next job is lent
+        self._next_resources = self._resources
         self._jobs: dict[int, _ServedJob | Exception] = {}  # an error, if its settings were unusable
         self._queue: deque[tuple[Task, tuple[_ServedJob, BatchPlan] | Exception]] = deque()
-        self._growth: Growth | None = None
+        self._growth: MemoryGrowth | None = None
         self._is_retiring = self._is_stopping = False
 
     def run(self) -> None:
@@ -93,33 +93,33 @@ class Worker:
             case Task():
                 self._queue.append((message, self._plan(message, fd)))
             case Share() if fd is not None:
-                self._accept(message, fd)
+                self._attach_shared_memory(message, fd)
             case Serve():
-                with self._shared:
-                    means, self._next_means = self._next_means, self._means
-                    self._jobs[message.job] = self._open_job(message, fd, means)
+                with self._next_job_fds:
+                    resources, self._next_resources = self._next_resources, self._resources
+                    self._jobs[message.job] = self._open_job(message, fd, resources)
             case Forget():
                 del self._jobs[message.job]
-                self._means.close_files()
+                self._resources.close_files()
                 gc.collect()  # a reader holds cycles, and with them the job's index and slots
             case Resolve() if fd is not None:
-                resolve(self._channel, fd, careful=message.careful)
+                resolve(self._channel, fd, trace_crashes=message.careful)
 
-    def _accept(self, share: Share, fd: int) -> None:
+    def _attach_shared_memory(self, share: Share, fd: int) -> None:
         with suppress(OSError):  # addresses or descriptors are short, and the job can do without
             if share.is_window:
-                self._shared.callback(os.close, kept := os.dup(fd))
-                self._next_means = replace(self._next_means, shuffle_buffer_fd=kept)
+                self._next_job_fds.callback(os.close, kept := os.dup(fd))
+                self._next_resources = replace(self._next_resources, shuffle_buffer_fd=kept)
             else:
-                self._next_means = replace(self._next_means, cache=DecodedCache(fd, share.limit))
+                self._next_resources = replace(self._next_resources, cache=DecodedCache(fd, share.limit))
 
-    def _open_job(self, serve: Serve, index_fd: int | None, means: Resources) -> _ServedJob | Exception:
+    def _open_job(self, serve: Serve, index_fd: int | None, resources: Resources) -> _ServedJob | Exception:
         try:
             settings = from_parcel_bytes(serve.settings)
             index = None if index_fd is None else read_parcel(map_file(index_fd))
             if self._code and settings.max_growth:
-                self._growth = Growth(settings.max_growth)
-            return _ServedJob(BatchMaker(settings, index, self._code, means, self._number))
+                self._growth = MemoryGrowth(settings.max_growth)
+            return _ServedJob(BatchMaker(settings, index, self._code, resources, self._number))
         except Exception as error:
             return error  # other jobs' batches depend on this worker
 
@@ -129,7 +129,7 @@ class Worker:
         try:
             if job.slots.get(task.slot, (None,))[0] != task.serial:
                 job.slots[task.slot] = task.serial, _NO_MEMORY if slot_fd is None else map_file(slot_fd, writable=True)
-            return job, job.maker.supply.plan(Request.from_bytes(task.request), read_ahead=not task.careful)
+            return job, job.maker.fetcher.plan(Request.from_bytes(task.request), read_ahead=not task.careful)
         except Exception as error:
             return error  # tasks are answered in order
 
@@ -160,15 +160,15 @@ class Worker:
                 os.close(fd)
 
     def _write(self, job: _ServedJob, task: Task, plan: BatchPlan, writer: ParcelWriter) -> Report:
-        sink, announce = SlotSink(writer), self._announce if task.careful else None
+        sink, trace = SlotSink(writer), self._trace if task.careful else None
         if self._code is None:
-            batch, report = job.maker.make(plan, sink, announce)
+            batch, report = job.maker.make(plan, sink, trace)
         else:
             try:
-                batch, report = job.maker.make(plan, sink, announce)
+                batch, report = job.maker.make(plan, sink, trace)
                 batch, report = Pickled.of(batch, sink), report._replace(bytes_used=sink.nbytes)
             except Exception as error:
-                batch, report = Pickled.of_error(error), plan.meter.report(0, 0)
+                batch, report = Pickled.of_error(error), plan.stats.report(0, 0)
             self._watch_growth(report, self._code)
             for stream in (sys.stdout, sys.stderr):  # a worker that is killed would lose the user's prints
                 with suppress(AttributeError, OSError, ValueError):
@@ -186,5 +186,5 @@ class Worker:
         shortage = shortage_behind(error, "a batch cannot be made")
         self._channel.send(Starved(str(shortage)) if shortage else Refused(error_to_wire(error)))
 
-    def _announce(self, what: str, position: int) -> None:
+    def _trace(self, what: str, position: int) -> None:
         self._channel.send(Reading(what, position))

@@ -44,7 +44,7 @@ def scan_in_parallel(requests: Sequence[ScanRequest], scanners: int) -> Iterator
         if not pipes:
             yield from map(scan_file, requests)
             return
-        for results in _deal(len(chunks), pipes):
+        for results in _dispatch(len(chunks), pipes):
             if isinstance(results, Exception):
                 raise results
             yield from results
@@ -62,18 +62,18 @@ def _start(chunks: _Chunks, running: ExitStack) -> Connection:
     return ours
 
 
-def _deal(count: int, pipes: list[Connection]) -> Iterator[_Results | Exception]:
+def _dispatch(count: int, pipes: list[Connection]) -> Iterator[_Results | Exception]:
     """Hand each chunk's number to a scanner that is free, and yield the outcomes in order."""
-    undealt, outcomes = iter(range(count)), dict[int, _Results | Exception]()
+    unsent, outcomes = iter(range(count)), dict[int, _Results | Exception]()
     try:
-        for pipe, number in zip(pipes * CHUNKS_AHEAD, undealt, strict=False):
+        for pipe, number in zip(pipes * CHUNKS_AHEAD, unsent, strict=False):
             pipe.send(number)
         for due in range(count):
             while due not in outcomes:
                 ready = wait(pipes)
                 for pipe in (pipe for pipe in pipes if pipe in ready):
                     done, outcomes[done] = pipe.recv()
-                    if (following := next(undealt, None)) is not None:
+                    if (following := next(unsent, None)) is not None:
                         pipe.send(following)
             yield outcomes.pop(due)
     except (EOFError, OSError):

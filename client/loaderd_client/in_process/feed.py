@@ -27,7 +27,7 @@ class LocalFeed:
         self._maker = BatchMaker(job.settings, index, job.code, self._resources, worker=None)
 
     def get(self, step: Step, following: Following) -> tuple[Any, Report]:
-        plan = self._maker.supply.plan(step.request, read_ahead=True)
+        plan = self._maker.fetcher.plan(step.request, read_ahead=True)
         batch, report = self._maker.make(plan, PrivateSink(self._delivery.wrap))
         if self._converts_tensors and "torch" in sys.modules:
             from loaderd_client.devices.nested import map_tensors
