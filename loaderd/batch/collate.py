@@ -20,7 +20,15 @@ _USUAL_TYPES = {dict, int, float, str, np.ndarray}
 
 
 class Collator:
-    """`describe(row, field)` names a sample's field. `pad` is None, a fill value, or a dict of them."""
+    """Joins one batch's samples, and writes its arrays into a sink.
+
+    Args:
+        sink: Where the batch's arrays are allocated.
+        pad: None, a fill value, or a dict of them by field.
+        describe: `describe(row, field)` names a sample's field for an error message.
+        masks: The mask fields that go with windows. Padding adds no length for them, unless `pad` names them.
+        keeps_text_lists: Leave each sample's list of strings whole, where `default_collate` would transpose it.
+    """
 
     def __init__(
         self,
@@ -31,15 +39,15 @@ class Collator:
         *,
         keeps_text_lists: bool,
     ) -> None:
-        """`masks` are the fields that go with windows. They get no length, unless `pad` names them."""
         self._sink, self._pad, self._describe = sink, pad, describe
         self._masks, self._keeps_text_lists = masks, keeps_text_lists
 
     def fields(self, columns: Mapping[str, Stacked | Sequence[Any]]) -> dict[str, Any]:
-        """A declared dataset's fields. Lists stay lists, and no dtype is promoted."""
+        """Collate a declared dataset's fields. Lists stay lists, and no dtype is promoted."""
         return self._collate_columns(columns, self._pad, "", self._collate_stored)
 
     def samples(self, samples: Sequence[Any]) -> Any:
+        """Collate what user code returned, as torch's `default_collate` would, with padding if asked for."""
         if self._pad is not None and not isinstance(samples[0], Mapping):
             raise TypeError(
                 f"pad needs samples that are dicts, to name their lengths; got {type(samples[0]).__name__}. "
@@ -50,7 +58,7 @@ class Collator:
         return self._collate_default(list(samples), self._pad, "")
 
     def single(self, value: Any) -> Any:
-        """An unbatched sample, or an item of a list."""
+        """Copy the arrays of an unbatched sample, or of a list's item, into the sink, and keep its structure."""
         if isinstance(value, _NUMPY):
             return stacking.place(np.asarray(value), self._sink).handle if is_array_type(value.dtype) else value
         if isinstance(value, Mapping):
@@ -62,6 +70,7 @@ class Collator:
     def _collate_columns(
         self, columns: Mapping[Any, Any], pad: Any, field: str, collate: Callable[[Sequence[Any], Any, str], Any]
     ) -> dict[Any, Any]:
+        """Pad or `collate` each column of a dict. A padded column gets a `<name>_length` beside it."""
         batch = {}
         for name, column in columns.items():
             fill, own = pad.get(name) if isinstance(pad, dict) else pad, field or str(name)
@@ -77,6 +86,7 @@ class Collator:
         return batch
 
     def _padded(self, column: Stacked | Sequence[Any], fill: Any, field: str) -> tuple[Stacked, Stacked] | None:
+        """Return the padded column and its samples' lengths, or None if it holds nothing that can be padded."""
         if isinstance(column, Stacked):
             shapes = np.tile(column.shape[1:], (column.shape[0], 1))
             return (column, stacking.place_lengths(shapes, self._sink)) if column.shape[1:] else None
@@ -142,7 +152,7 @@ class Collator:
         return [self._collate_default(column, None, field) for column in columns]
 
     def _promoted(self, values: Sequence[Any], describe: stacking.Describe) -> Any:
-        """Numbers of different types."""
+        """Stack numbers of different types, promoted to a common dtype."""
         are_numbers = [isinstance(value, int | float) or _as_numbers(value) is not None for value in values]
         stacking.check_alike(are_numbers, "type", describe)
         stacking.check_shapes([tuple(np.shape(value)) for value in values], describe)
@@ -155,6 +165,7 @@ class Collator:
 
 
 def select_output(batch: Any, output: Any) -> Any:
+    """Pick the fields that `output=` names from a batch or a sample, in the structure that it gives."""
     if output is None:
         return batch
     if not isinstance(batch, Mapping):
@@ -173,6 +184,7 @@ def _columns(mappings: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
 
 
 def _like_mapping(example: Mapping[Any, Any], content: dict[Any, Any]) -> Any:
+    """Return `content` in the type of `example`, or as a dict if that type cannot be built."""
     try:
         if type(example) is dict:
             return content
@@ -186,6 +198,7 @@ def _like_mapping(example: Mapping[Any, Any], content: dict[Any, Any]) -> Any:
 
 
 def _like_sequence(example: Any, content: list[Any]) -> Any:
+    """Return `content` in the type of `example`, or as a list for a plain tuple or a type that cannot be built."""
     if isinstance(example, tuple) and hasattr(example, "_fields"):
         return type(example)(*content)
     try:
@@ -210,7 +223,7 @@ def _is_text_list(value: Any) -> bool:
 
 
 def _is_registered(kind: type, torch: Any) -> bool:
-    """Whether the user has told default_collate how to collate this type."""
+    """Say whether the user has told `default_collate` how to collate this type."""
     collate = torch.utils.data._utils.collate
     return any(
         function.__module__ != collate.__name__ and known is not torch.Tensor and issubclass(kind, known)
@@ -219,7 +232,7 @@ def _is_registered(kind: type, torch: Any) -> bool:
 
 
 def _as_numbers(value: Any) -> Any:
-    """The value as an array that can be padded, or None."""
+    """Return the value as an array that can be padded, or None."""
     if stacking.is_tensor(value):
         return stacking.tensor_values(value)
     if isinstance(value, list) and all(isinstance(item, int | float) for item in value):

@@ -1,4 +1,4 @@
-"""Where samples come from: a declared dataset or a map-style one. Iterables are in `streams`."""
+"""Fetch a batch's samples from a declared dataset or a map-style one. The fetcher for iterables is in `iterables`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ NAMED_SAMPLES = 128  # of a batch that failed as a whole, so that the user can m
 
 @dataclass
 class BatchPlan:
-    """A request whose samples are known, and whose data has been asked for."""
+    """A request with its dataset indices worked out. Declared data has also been located, and perhaps prefetched."""
 
     request: Request
     indices: list[Any]
@@ -40,30 +40,36 @@ class BatchPlan:
 
 
 class Fetcher(ABC):
+    """Reads samples from one kind of dataset, a batch at a time or one by one."""
+
     is_stream = False
     has_getitems = False  # if so, `fetch_batch` runs other code than `sample_getter`, and may give other samples
     masks: frozenset[str] = frozenset()  # the fields that say which part of a window is real
 
     @abstractmethod
-    def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan: ...
+    def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
+        """Work out a request's indices. With `read_ahead`, also ask the disk for their data, where that can be done."""
 
     @abstractmethod
     def fetch_batch(self, plan: BatchPlan) -> Sequence[Any] | None:
-        """All of the plan's samples at once, where that is quicker or the only way."""
+        """Return all of the plan's samples at once, or None if they are to be fetched one by one."""
 
     def sample_getter(self, plan: BatchPlan) -> Callable[[Any], Any]:
-        """The function from an index to its sample."""
+        """Return the function from an index to its sample. An iterable has none."""
         raise NotImplementedError
 
     def sample_id(self, index: Any) -> int | str:
-        """What the statistics call this sample."""
+        """Return what the loader's statistics call this sample."""
         return int(index) if isinstance(index, Integral) else str(index)
 
     def describe(self, index: Any, name: str = "") -> str:
+        """Name a sample, or its field `name`, for an error message."""
         return f"sample {index!r}" + f", field '{name}'" * bool(name)
 
 
 class DeclaredFetcher(Fetcher):
+    """Reads a declared dataset's files through its index: the fields in `names`, or all of them if that is None."""
+
     def __init__(self, index: Index, resources: Resources, names: list[str] | None) -> None:
         self._reader = DatasetReader(index, resources, names)
         self._has_checked_amplification = False
@@ -84,7 +90,10 @@ class DeclaredFetcher(Fetcher):
         return BatchPlan(request, indices.tolist(), located, stats)
 
     def columns(self, plan: BatchPlan, sink: Sink, *, may_lend: bool = False) -> dict[str, Stacked | list[Any]]:
-        """With `may_lend`, the caller only copies the values."""
+        """Read each field for the whole batch, as one array in `sink` where it can be, and else as a list of values.
+
+        Pass `may_lend` only if the values will just be copied: they may then be read-only views of the decoded cache.
+        """
         assert plan.located is not None
         columns = self._reader.read(plan.located, sink, may_lend=may_lend)
         plan.stats.charge_reading(decoded=self._reader.used_library())
@@ -113,10 +122,8 @@ class DeclaredFetcher(Fetcher):
         else:
             self._reader.prefetch(located)
         if request.order.shuffle and not self._has_checked_amplification:
-            self._has_checked_amplification, stats.warnings = (
-                True,
-                list(self._reader.amplification_warnings(located, request)),
-            )
+            stats.warnings = list(self._reader.amplification_warnings(located, request))
+            self._has_checked_amplification = True
 
     def _checked(self, sampled: np.ndarray | list[Any]) -> np.ndarray:
         if isinstance(sampled, np.ndarray):
@@ -128,8 +135,12 @@ class DeclaredFetcher(Fetcher):
 
 
 class MapFetcher(Fetcher):
+    """Fetches from a map-style dataset, through `__getitems__` if it has one and the loader is `batched`.
+
+    `fetch_only` says that no sample is transformed or skipped, which allows a quicker loop.
+    """
+
     def __init__(self, dataset: Any, seeder: Seeder, *, batched: bool, fetch_only: bool) -> None:
-        """`fetch_only` says that no sample is transformed or skipped."""
         self._dataset, self._seeder, self._resolver = dataset, seeder, IndexResolver(may_unpickle=True)
         self._getitems = _find_getitems(dataset) if batched else None
         self.has_getitems, self._fetch_only = self._getitems is not None, fetch_only
@@ -152,7 +163,7 @@ class MapFetcher(Fetcher):
         return partial(getitem, self._dataset)
 
     def _fetch_each(self, plan: BatchPlan) -> list[Any]:
-        """The gatherer's own loop costs more than reading a tiny sample does."""
+        """Seed and fetch each sample in a bare loop, since the gatherer's costs more than a tiny sample does."""
         dataset, samples = self._dataset, []
         try:
             if reseed := self._seeder.for_batch():
@@ -173,7 +184,10 @@ def describe_batch(indices: Sequence[Any]) -> str:
 
 
 def _find_getitems(dataset: Any) -> Callable[[list[Any]], Sequence[Any]] | None:
-    """torch's Subset always has `__getitems__`, but mostly just loops, which would hide the samples from seeding."""
+    """Return the dataset's `__getitems__`, or None if it has none worth calling.
+
+    torch's Subset always has one, but mostly just loops, which would hide the samples from seeding.
+    """
     inner, torch = dataset, sys.modules.get("torch")
     while torch and getattr(type(inner), "__getitems__", None) is torch.utils.data.Subset.__getitems__:
         inner = inner.dataset

@@ -13,10 +13,20 @@ from loaderd.protocol.job import Request
 from loaderd.system.shortage import shortage_behind
 
 SUBSTITUTE_ATTEMPTS = 1000
-CrashTracer = Callable[[str, int], None]  # what is about to be done, and for which position (or -1)
+CrashTracer = Callable[[str, int], None]  # tells the daemon what is about to be done, and for which position (or -1)
 
 
 class Gatherer:
+    """Fetches and transforms a batch's samples, and leaves out those that fail.
+
+    Args:
+        fetcher: Where the samples come from.
+        transform: The user's function for each sample, if any.
+        seeder: Seeds each sample's user code. None if there is no user code.
+        skippable: The exceptions that skip a sample. Any other is raised, and so is a shortage of the machine's.
+        substitutes: Replace a batch that has lost all of its samples. Ignored for an iterable or a sampler's batch.
+    """
+
     def __init__(
         self,
         fetcher: Fetcher,
@@ -26,12 +36,11 @@ class Gatherer:
         *,
         substitutes: bool,
     ) -> None:
-        """Without user code there is no `seeder`."""
         self._fetcher, self._transform, self._seeder, self._skippable = fetcher, transform, seeder, skippable
         self._substitutes = substitutes and not fetcher.is_stream
 
     def gather(self, plan: BatchPlan, trace: CrashTracer | None) -> tuple[list[Any], Sequence[Any]]:
-        """The indices that are left after skipping, and their samples. `trace` precedes each step."""
+        """Return the indices that are left after skipping, and their samples. `trace` is called before each step."""
         plan.stats.forget_samples()  # the seeder may have asked for this batch before
         read = self._fetch_batch(plan, trace)
         if read is not None and self._transform is None:
@@ -43,7 +52,7 @@ class Gatherer:
         return self._substitute(plan, trace)
 
     def _fetch_batch(self, plan: BatchPlan, trace: CrashTracer | None) -> Sequence[Any] | None:
-        """None if the samples are to be read one by one, so that only the culprits are blamed or lost."""
+        """Fetch all samples at once. Returns None to have them fetched singly, so only culprits are blamed or lost."""
         if self._fetcher.is_stream:
             return self._fetcher.fetch_batch(plan)
         if plan.request.fatal or (trace and not self._fetcher.has_getitems):
@@ -58,6 +67,7 @@ class Gatherer:
     def _fetch_samples(
         self, plan: BatchPlan, read: Sequence[Any] | None, trace: CrashTracer | None
     ) -> tuple[list[Any], list[Any]]:
+        """Seed, fetch and transform each sample in turn. `read` holds the samples, if they are already fetched."""
         request, transform = plan.request, self._transform
         fetch = self._fetcher.sample_getter(plan) if read is None else None
         reseed = self._seeder.for_batch() if self._seeder else None
@@ -81,6 +91,7 @@ class Gatherer:
         return indices, samples
 
     def _may_try(self, plan: BatchPlan, index: Any, position: int, trace: CrashTracer | None) -> bool:
+        """Skip a sample that keeps killing workers, or else tell the crash tracer that it comes next."""
         if position in plan.request.fatal:
             plan.stats.skip(self._fetcher.sample_id(index), f"{self._fetcher.describe(index)} keeps killing workers")
             return False
@@ -89,7 +100,7 @@ class Gatherer:
         return True
 
     def _substitute(self, plan: BatchPlan, trace: CrashTracer | None) -> tuple[list[Any], list[Any]]:
-        """One sound sample for a batch that lost all of its own, so that every rank still takes this step."""
+        """Find one good sample for a batch that lost all of its own, so that every rank still takes this step."""
         request, size = plan.request, plan.request.order.size
         # Spread over the epoch, since the neighbours of a broken sample are likely to be broken too.
         for offset in range(0, size, max(1, size // SUBSTITUTE_ATTEMPTS)):

@@ -1,4 +1,4 @@
-"""Samples from an iterable, which can only go forwards."""
+"""Fetch samples from an `IterableDataset` or a generator function, which can only go forwards."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from loaderd.protocol.job import Order, Request
 
 
 class IterableFetcher(Fetcher):
-    """A request's positions count this worker's own samples."""
+    """Takes each batch from this worker's own iterator, which starts again at position 0.
+
+    A request's positions count this worker's samples only. Requests must follow each other without a gap.
+    """
 
     is_stream = True
 
@@ -28,7 +31,7 @@ class IterableFetcher(Fetcher):
         return BatchPlan(request, list(request.positions))
 
     def fetch_batch(self, plan: BatchPlan) -> Sequence[Any]:
-        """Shortens the plan to the samples that there are."""
+        """Take the next samples. At the iterable's end, the plan is shortened to those that there are."""
         request, samples, wanted = plan.request, list[Any](), len(plan.indices)
         # Starting again and skipping ahead would double or lose samples, unless the iterable repeats itself exactly.
         if request.start and request[:3] != self._expected:

@@ -20,18 +20,27 @@ from loaderd.read.sinks import Sink
 
 
 class BatchMaker:
-    """For declared and map-style data a batch is a pure function of its request, so any worker can make it."""
+    """Makes one job's batches: `fetcher.plan` prepares a request, and `make` turns that plan into a batch.
+
+    For declared and map-style data a batch is a pure function of its request, so any worker can make it.
+
+    Args:
+        settings: How samples become batches.
+        index: The declared dataset's index, or None if the samples come from `code`.
+        code: The user's dataset and functions, if any.
+        resources: The open files, caches and I/O engines for reading declared data.
+        worker: This worker's id, or None in the caller's own process.
+    """
 
     def __init__(
         self, settings: Settings, index: Index | None, code: UserCode | None, resources: Resources, worker: int | None
     ) -> None:
-        """`worker` is None in the caller's own process."""
         self._settings, self._code = settings, code
         self._unstarted_worker = worker
         transform, self._collate_fn = (code.transform, code.collate_fn) if code else (None, None)
         self._skippable = () if not settings.skip_errors else (Exception,) if code else (DataError,)
         self._is_declared = index is not None
-        self._is_untransformed = self._is_declared and transform is None
+        self._is_as_stored = self._is_declared and transform is None  # no user code changes the samples
         self._seeder = (IterableSeeder if code and code.is_stream else Seeder)(in_caller=worker is None)
         self.fetcher: Fetcher
         if index is not None:
@@ -48,7 +57,10 @@ class BatchMaker:
         self._gatherer = Gatherer(self.fetcher, transform, seeder, self._skippable, substitutes=settings.substitutes)
 
     def make(self, plan: BatchPlan, sink: Sink, trace: CrashTracer | None = None) -> tuple[Any, Report]:
-        """With `trace`, samples are read one by one, so that a crash can be traced to one."""
+        """Make the batch, with its arrays in `sink`, and report what that took. The batch is None if no sample is left.
+
+        With `trace`, samples are read one by one, so that a crash can be traced to one.
+        """
         if self._code and self._unstarted_worker is not None:
             self._start_worker(self._code, self._unstarted_worker, plan.request, trace)
         plan.stats.resume()
@@ -69,6 +81,7 @@ class BatchMaker:
         return content, plan.stats.report(len(indices), sink.nbytes)
 
     def _start_worker(self, code: UserCode, worker: int, request: Request, trace: CrashTracer | None) -> None:
+        """Seed this worker and run `worker_init_fn`. This needs the first request, for its seed and epoch."""
         if trace:
             trace("worker_init_fn", -1)
         seed_all(seed := worker_seed(request, code.rank, worker))
@@ -77,17 +90,17 @@ class BatchMaker:
 
     def _reads_in_place(self, plan: BatchPlan, trace: CrashTracer | None) -> bool:
         traces_crashes = trace is not None or bool(plan.request.fatal)
-        return self._is_untransformed and self._collate_fn is None and self._settings.batched and not traces_crashes
+        return self._is_as_stored and self._collate_fn is None and self._settings.batched and not traces_crashes
 
     def _read_in_place(self, plan: BatchPlan, sink: Sink) -> tuple[Any, Report]:
-        """From the files straight into the batch, with no sample in between."""
+        """Read from the files straight into the batch, with no sample in between."""
         assert isinstance(self.fetcher, DeclaredFetcher)
         batch = self._collator(plan.indices, sink).fields(self.fetcher.columns(plan, sink, may_lend=True))
         plan.stats.charge_collation()
         return select_output(batch, self._settings.output), plan.stats.report(len(plan.indices), sink.nbytes)
 
     def _gather(self, plan: BatchPlan, trace: CrashTracer | None) -> tuple[list[Any], Any]:
-        """The indices that are left after skipping, and their samples or what `collate_fn` made of those."""
+        """Return the indices that are left after skipping, and their samples or what `collate_fn` made of those."""
         indices, samples = self._gatherer.gather(plan, trace)
         if trace:
             trace(f"collating {describe_batch(indices)}", -1)
@@ -113,7 +126,7 @@ class BatchMaker:
         try:
             if not self._settings.batched:
                 return collator.single(samples[0])
-            if self._is_untransformed:
+            if self._is_as_stored:
                 return collator.fields({name: [sample[name] for sample in samples] for name in samples[0]})
             return collator.samples(samples)
         except Exception as error:

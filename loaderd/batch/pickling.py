@@ -29,7 +29,10 @@ _CUDA_ADVICE = (
 @portable
 @dataclass(frozen=True)
 class Pickled:
-    """Receiving one runs nothing. A feed calls `load` only if its job has user code, and so a private daemon."""
+    """A batch or an exception from user code, pickled, with its arrays beside it in the slot.
+
+    Receiving one runs nothing. A feed calls `load` only if its job has user code, and so a private daemon.
+    """
 
     data: bytes
     arrays: list[Any]
@@ -37,6 +40,7 @@ class Pickled:
 
     @staticmethod
     def of(batch: Any, sink: SlotSink) -> Pickled:
+        """Pickle a batch. Its plain tensors and larger arrays go into `sink` instead of the pickle."""
         pickler = _Pickler(stream := io.BytesIO(), sink)
         try:
             pickler.dump(batch)
@@ -47,7 +51,10 @@ class Pickled:
 
     @staticmethod
     def of_error(error: Exception) -> Pickled:
-        """The exception as its own type. Many cannot be rebuilt from their args, so each way is tried here first."""
+        """Pickle an exception as its own type, with the worker's traceback as a note.
+
+        Many cannot be rebuilt from their args, so each way is tried here first. The last resort is a `LoaderError`.
+        """
         notes = getattr(error, "__notes__", [])
         if "CUDA" in str(error) and ("fork" in str(error) or "initialization" in str(error)):
             notes = [*notes, _CUDA_ADVICE]
@@ -65,7 +72,7 @@ class Pickled:
         return Pickled(pickle.dumps((LoaderError(f"{type(error).__name__}: {error}"), notes)), [], is_error=True)
 
     def load(self) -> Any:
-        """The batch; or raises what the worker raised."""
+        """Return the batch, or raise what the worker raised."""
         content = _Unpickler(io.BytesIO(self.data), self.arrays).load()
         if not self.is_error:
             return content
@@ -74,6 +81,8 @@ class Pickled:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles an array as its number in `arrays`, and a class that cannot be imported as its address."""
+
     def __init__(self, stream: io.BytesIO, sink: SlotSink | None) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self._sink = sink
@@ -103,6 +112,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Turns the array numbers that `_Pickler` wrote back into arrays."""
+
     def __init__(self, stream: io.BytesIO, arrays: list[Any]) -> None:
         super().__init__(stream)
         self._arrays = arrays
@@ -112,6 +123,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Call:
+    """An object that unpickles as `function(*arguments)`."""
+
     def __init__(self, function: Any, *arguments: Any) -> None:
         self._reduced = function, arguments
 
@@ -120,7 +133,7 @@ class _Call:
 
 
 def _packed_sequence(kind: Any, data: Any, batch_sizes: list[int], *indices: Any) -> Any:
-    """Its sizes must stay on the CPU, wherever the batch's tensors are moved."""
+    """Rebuild a PackedSequence. Its sizes must stay on the CPU, wherever the batch's tensors are moved."""
     return kind._make((data, sys.modules["torch"].tensor(batch_sizes, device="cpu"), *indices))
 
 
@@ -144,7 +157,7 @@ def _is_importable(kind: type) -> bool:
 
 @lru_cache(maxsize=256)
 def _inherited_class(address: int, name: str) -> type:
-    """A class that was defined in a function, or defined again in a notebook. A fork keeps its address."""
+    """Find a class by its address, which a fork keeps: one defined in a function, or defined again in a notebook."""
     pending, seen = [object], set()
     while pending:
         if id(kind := pending.pop()) == address and kind.__qualname__ == name:

@@ -1,4 +1,4 @@
-"""From a request's positions to samples, and to the blocks that those lie in."""
+"""Turn a request's positions in the epoch into dataset indices, and find the blocks that those lie in."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ _NONE = np.zeros(0, np.int64)
 
 
 class IndexResolver:
+    """Finds each request's dataset indices, and keeps a chunk of the epoch's order for the requests that follow.
+
+    `may_unpickle` allows a sampler's indices to come pickled. Only workers that run the user's code may do that.
+    """
+
     def __init__(self, *, may_unpickle: bool) -> None:
         self._may_unpickle = may_unpickle
         self._epoch: tuple[Order, int] | None = None
@@ -26,6 +31,7 @@ class IndexResolver:
         self._blocks_seen: np.ndarray | None = None
 
     def indices(self, request: Request) -> np.ndarray | list[Any]:
+        """Return the sampler's indices as a list if the request has any, and else the epoch's own as an array."""
         order, epoch, start, stop, step, sampled, _ = request
         if not 0 < (count := len(range(start, stop, step))) <= BATCH_LIMIT:
             raise ValueError(f"a batch of {count:,} samples is empty, or over the limit of {BATCH_LIMIT:,}")
@@ -42,7 +48,7 @@ class IndexResolver:
         return self._samples[first : first + count]
 
     def new_blocks(self, request: Request, indices: np.ndarray) -> Runs:
-        """The blocks of these samples that this worker has not yet met in their epoch."""
+        """Return the blocks of these samples that this worker has not yet met in their epoch."""
         if self._blocks_seen is None:
             self._blocks_seen = np.full(_REMEMBERED_BLOCKS, -1)
         length = request.order.block_length

@@ -22,7 +22,7 @@ from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
 from loaderd.protocol.job import Request
 
-# Seeding costs more than a tiny sample does. A generator that this many samples left alone is only watched.
+# Seeding costs more than a tiny sample does. `random` and NumPy are only watched if this many leave them alone.
 WARMUP_SAMPLES = 16
 # NumPy and torch use 32 bits of a seed. Steps of an odd size give 2**32 positions in a row different ones.
 SEED_STEP = 0x9E3779B9
@@ -30,6 +30,8 @@ _Batch = TypeVar("_Batch")
 
 
 class Stage(IntEnum):
+    """The kinds of user code, each of which has a sequence of seeds of its own."""
+
     SAMPLE = 0
     GETITEMS = 1
     COLLATE = 2
@@ -37,16 +39,20 @@ class Stage(IntEnum):
 
 
 def seed_at(request: Request, stage: Stage, position: int) -> int:
+    """Return the seed for this stage and position, which otherwise depends only on the loader's seed and the epoch."""
     return _first_seed(request.order.seed, request.epoch, stage) + position * SEED_STEP
 
 
 def sample_seeds(request: Request) -> Iterator[int]:
-    """For its positions in turn."""
+    """Yield the seed of each of the request's samples in turn, without end."""
     return count(seed_at(request, Stage.SAMPLE, request.start), request.step * SEED_STEP)
 
 
 def worker_seed(request: Request, rank: int, worker: int) -> int:
-    """As under DataLoader, `seed - id` is the same in all workers: iterables use it to agree on a shuffle."""
+    """Return the seed that a worker starts with.
+
+    As under DataLoader, `seed - id` is the same in all workers: iterables use it to agree on a shuffle.
+    """
     return seed_at(request, Stage.WORKER, rank) + worker
 
 

@@ -19,7 +19,7 @@ Describe = Callable[[int], str]  # names the sample in a row of the batch
 
 
 def stack_arrays(arrays: Sequence[Any], sink: Sink, describe: Describe) -> Stacked:
-    """NumPy arrays or scalars of one dtype."""
+    """Stack NumPy arrays or scalars into the sink. They must all have one dtype."""
     first = arrays[0]
     check_shapes([array.shape for array in arrays], describe)
     stacked, out = sink.allocate(native(first.dtype), (len(arrays), *first.shape))
@@ -31,7 +31,7 @@ def stack_arrays(arrays: Sequence[Any], sink: Sink, describe: Describe) -> Stack
 
 
 def stack_tensors(tensors: Sequence[Any], sink: Sink, describe: Describe) -> Any:
-    """Returns what stands for the result in the batch."""
+    """Stack tensors, and return what stands for them in the batch: the sink's handle, or a tensor of torch's own."""
     torch, first, is_private = sys.modules["torch"], tensors[0], type(sink) is PrivateSink
     try:
         nbytes = first.numel() * first.itemsize * len(tensors)
@@ -59,7 +59,7 @@ def _can_place(tensors: Sequence[Any]) -> bool:
 
 
 def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: Describe) -> tuple[Stacked, Stacked]:
-    """The batch, and each sample's own shape."""
+    """Stack arrays, each padded to the longest along every axis. Returns the batch, and each sample's own shape."""
     for row, array in enumerate(arrays):
         if array.ndim != arrays[0].ndim:
             cause = f"its shape is {array.shape}, but that of {describe(0)} is {arrays[0].shape}"
@@ -79,10 +79,12 @@ def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: 
 
 
 def place_lengths(shapes: np.ndarray, sink: Sink) -> Stacked:
+    """Copy the samples' shapes into the sink: one number each if they have one axis, and else one row each."""
     return place(shapes[:, 0] if shapes.shape[1] == 1 else shapes, sink)
 
 
 def place(array: np.ndarray, sink: Sink) -> Stacked:
+    """Copy an array into the sink, in the machine's byte order."""
     stacked, out = sink.allocate(native(array.dtype), array.shape)
     out[...] = array
     return stacked
@@ -96,6 +98,7 @@ def fill_value(fill: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def check_shapes(shapes: Sequence[tuple[int, ...]], describe: Describe) -> None:
+    """Raise a `DataError` that names the odd sample, unless all shapes are equal."""
     if shapes.count(shapes[0]) != len(shapes):
         odd, usual = odd_one_out(shapes)
         cause = f"its shape is {shapes[odd]}, but that of {describe(usual)} is {shapes[usual]}"
@@ -103,14 +106,14 @@ def check_shapes(shapes: Sequence[tuple[int, ...]], describe: Describe) -> None:
 
 
 def check_alike(alike: list[bool], what: str, describe: Describe) -> None:
-    """`alike` says of each sample whether it is like the first."""
+    """Raise a `DataError` for the first sample that differs in `what`. `alike` says of each if it is like the first."""
     if not all(alike):
         cause = f"it differs from {describe(0)} in its {what}"
         raise DataError(describe(alike.index(False)), cause, "Make them alike, or pass a collate_fn") from None
 
 
 def odd_one_out(items: Sequence[Any]) -> tuple[int, int]:
-    """The place of an item that differs from the most common one, and a place of that."""
+    """Return the place of an item that differs from the most common one, and a place of that one."""
     usual = max(dict.fromkeys(items), key=items.count)
     return next(at for at, item in enumerate(items) if item != usual), items.index(usual)
 
@@ -124,7 +127,7 @@ def is_packed_sequence(value: Any) -> bool:
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether its shape, dtype and values are all that there is to it."""
+    """Say whether this is a dense CPU tensor whose shape, dtype and values are all that there is to it."""
     torch = sys.modules.get("torch")
     if torch is None or type(value) is not torch.Tensor or value.is_nested:
         return False
@@ -133,11 +136,12 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def tensor_only_name(tensor: Any) -> str:
+    """Return the name of a tensor's dtype if NumPy lacks it, as it does bfloat16, and else an empty string."""
     return _tensor_only_name(tensor.dtype)
 
 
 def tensor_bits(tensor: Any) -> np.ndarray:
-    """A tensor's values in NumPy; as integers, if only tensors have their dtype."""
+    """Return a tensor's values as a NumPy array; as integers of the same width, if NumPy lacks their dtype."""
     if name := tensor_only_name(tensor):
         tensor = tensor.view(getattr(sys.modules["torch"], TENSOR_ONLY[name]))
     array: np.ndarray = tensor.numpy(force=True)
@@ -145,6 +149,7 @@ def tensor_bits(tensor: Any) -> np.ndarray:
 
 
 def tensor_values(tensor: Any) -> np.ndarray:
+    """Return a tensor's values as a NumPy array, through ml_dtypes if NumPy lacks their dtype."""
     name = tensor_only_name(tensor)
     return tensor_bits(tensor).view(dtype_from_text(name)) if name else tensor_bits(tensor)
 

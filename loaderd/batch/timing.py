@@ -1,4 +1,4 @@
-"""Where a batch's time went: waiting for the disk, decoding, or user code."""
+"""Measure where a batch's time went: waiting for the disk, decoding, or user code."""
 
 from __future__ import annotations
 
@@ -12,8 +12,12 @@ _BRIEF_S = 2e-5  # too short a time to have waited for storage in
 
 
 class BatchStats:
+    """Collects one batch's timings, skipped samples and warnings for its `Report`.
+
+    Each `charge_` method books the time since the last charge or `resume`. Call `resume` first.
+    """
+
     def __init__(self) -> None:
-        """`resume` starts it."""
         self.skipped: list[tuple[int | str, str]] = []
         self.warnings: list[tuple[str, str]] = []
         self._disk_s = self._copy_s = self._decode_s = self._transform_s = 0.0
@@ -21,7 +25,7 @@ class BatchStats:
         self.is_substitute = False
 
     def resume(self) -> None:
-        """The time since the last charge belongs to another batch."""
+        """Start the clock. The time since the last charge is dropped, since it belongs to another batch."""
         self._time, self._usage = perf_counter(), getrusage(RUSAGE_THREAD)
 
     def skip(self, sample: int | str, reason: str) -> None:
@@ -32,18 +36,20 @@ class BatchStats:
         self.warnings.append(("", f"every sample of a batch was skipped, so sample {sample} is a substitute for them"))
 
     def forget_samples(self) -> None:
-        """The batch is begun again."""
+        """Drop the record of skips and substitutes, for a batch that is begun again."""
         if self.skipped:
             self.skipped, self.is_substitute = [], False
             self.warnings = [warning for warning in self.warnings if warning[0]]
 
     def charge_reading(self, *, decoded: bool) -> None:
+        """Book time asleep to the disk, and the rest to decoding if `decoded`, or else to copying."""
         wall, asleep, _ = self._lap()
         self._disk_s += asleep
         self._decode_s += wall - asleep if decoded else 0
         self._copy_s += 0 if decoded else wall - asleep
 
     def charge_user_code(self) -> None:
+        """Book the time to user code, less its sleep if it read from storage."""
         wall, asleep, read_storage = self._lap(_BRIEF_S)
         self._disk_s += asleep if read_storage else 0
         self._transform_s += wall - asleep if read_storage else wall
@@ -67,7 +73,10 @@ class BatchStats:
         )
 
     def _lap(self, brief_s: float = 0.0) -> tuple[float, float, bool]:
-        """Its length, the part spent asleep, and whether it read storage. The kernel is not asked about a brief one."""
+        """End a lap, and return its length, the part spent asleep, and whether it read storage.
+
+        The kernel is not asked about a lap shorter than `brief_s`.
+        """
         began, self._time = self._time, perf_counter()
         if (wall := self._time - began) < brief_s:
             return wall, 0.0, False

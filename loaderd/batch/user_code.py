@@ -19,7 +19,10 @@ from loaderd.system.shortage import naming_shortages
 
 @dataclass
 class UserCode:
-    """Reaches workers by fork, never through the daemon."""
+    """The user's dataset and functions, with the loader's settings that they need.
+
+    It reaches workers by fork, never through the daemon.
+    """
 
     kind: Literal["declared", "map", "iterable", "generator"]
     dataset: Any
@@ -36,10 +39,12 @@ class UserCode:
         return self.kind in ("iterable", "generator")
 
     def stream(self) -> Iterator[Any]:
+        """Start a new pass over the iterable, or call the generator function for this shard."""
         samples: Iterable[Any] = self.dataset(**self.shard) if self.kind == "generator" else self.dataset
         return iter(samples)
 
     def start_worker(self, number: int, seed: int) -> None:
+        """Set what torch's `get_worker_info()` returns, and call `worker_init_fn`."""
         if "torch" in sys.modules:
             from torch.utils.data._utils import worker  # get_worker_info() has no public setter
 
@@ -55,7 +60,10 @@ class UserCode:
 
 
 def limit_threads() -> None:
-    """Workers are the parallelism. After a fork, OpenMP would also hang on the parent's missing threads."""
+    """Limit OpenMP, BLAS, torch and OpenCV to one thread, and keep `default_collate` out of shared memory.
+
+    Workers are the parallelism. After a fork, OpenMP would also hang on the parent's missing threads.
+    """
     threadpool_limits(1)
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
     if torch := sys.modules.get("torch"):
@@ -69,7 +77,10 @@ def limit_threads() -> None:
 
 
 def readable_files() -> dict[int, int]:
-    """The offset of each file that this process can read. Workers must not print over each other, so not its output."""
+    """Return the offset of each file that this process has open for reading, by descriptor, for `reopen`.
+
+    Its standard output and error are left out, since workers must not print over each other.
+    """
     offsets, outputs = {}, list(_output_files())
     for fd in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
@@ -87,7 +98,10 @@ def _output_files() -> Iterator[os.stat_result]:
 
 
 def reopen(offsets: dict[int, int]) -> None:
-    """Forked processes share their files' offsets, so one's seek would corrupt another's read."""
+    """Open these descriptors' files again, so that this process has offsets of its own.
+
+    Forked processes share their files' offsets, so one's seek would corrupt another's read.
+    """
     for fd, offset in offsets.items():
         with suppress(OSError), naming_shortages("a worker cannot open the trainer's files"):
             own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | O_TMPFILE))
@@ -97,7 +111,7 @@ def reopen(offsets: dict[int, int]) -> None:
 
 
 def note_origin(error: Exception, what: str) -> None:
-    """Say on an exception which work it came from."""
+    """Add a note to an exception that says which work raised it. For StopIteration, raise a RuntimeError instead."""
     error.add_note(f"Raised by {what}.")
     if isinstance(error, StopIteration):  # it would end the caller's loop as if the epoch were over
         raise RuntimeError(f"{what} raised StopIteration") from error

@@ -1,1 +1,9 @@
-"""Filling one slot: reading, user code and collation, and the processes that do it."""
+"""The worker processes: how they are forked, what they do with the daemon's messages, and how they end.
+
+Start at `Worker.run` in `process`. The batches themselves are made by `loaderd.batch`.
+
+fork_server   forks and reaps workers for the daemon
+process       takes tasks, and fills their slots
+indexer       builds a dataset's index, with `scan_pool` to scan its files in parallel
+lifetime      ends a worker with its parent, and measures its memory growth
+"""

@@ -28,7 +28,7 @@ STOP_GRACE_S = 1.0  # for a worker to finish its batch when the pass has ended
 
 
 def serve_declarations(fd: int, roots: list[str]) -> None:
-    """The entry of the clean process that a daemon launches."""
+    """Run the fork server for declared data, confined to `roots`. A daemon launches it as a clean process."""
     die_with_parent(os.getppid())
     confine(roots)
     _serve(Channel.inherit(fd), None, {})
@@ -36,7 +36,10 @@ def serve_declarations(fd: int, roots: list[str]) -> None:
 
 
 def serve_user_code(connection: socket.socket, code: UserCode, offsets: dict[int, int]) -> None:
-    """The entry of the process that a loader forks from its trainer."""
+    """Run the fork server for user code, in a process that a loader has forked from its trainer.
+
+    `offsets` is what `readable_files` returned in the trainer.
+    """
     continue_without_parent()  # SIGKILL would not do: it also comes when the thread that forked ends
     gc.freeze()  # collecting the trainer's garbage here would run its finalizers twice, and copy its pages
     os.setsid()  # Ctrl-C is for the trainer to handle
@@ -52,6 +55,7 @@ def serve_user_code(connection: socket.socket, code: UserCode, offsets: dict[int
 
 def _serve(channel: Channel, code: UserCode | None, offsets: dict[int, int]) -> None:
     # multiprocessing's fork, since it gives the managers and queues in a user's dataset connections of their own.
+    """Fork and reap workers as the daemon asks, and end them all when its channel closes."""
     context = multiprocessing.get_context("fork")
     workers: dict[int | None, BaseProcess] = {}
     try:
@@ -93,7 +97,10 @@ def _work(fd: int, number: int, code: UserCode | None, offsets: dict[int, int], 
 
 
 def _ask_to_stop(workers: list[BaseProcess]) -> None:
-    """Killed at once, they could keep a lock of the user's for ever, or lose what they have put on a queue."""
+    """Signal the workers to stop after their batch, and wait up to `STOP_GRACE_S` for them.
+
+    Killed at once, they could keep a lock of the user's for ever, or lose what they have put on a queue.
+    """
     for worker in workers:
         if worker.pid is not None and worker.is_alive():
             os.kill(worker.pid, STOP_SIGNAL)
@@ -103,6 +110,7 @@ def _ask_to_stop(workers: list[BaseProcess]) -> None:
 
 
 def _end(workers: list[BaseProcess]) -> list[int]:
+    """Kill the workers, and return their exit codes."""
     for worker in workers:
         worker.kill()
     for worker in workers:

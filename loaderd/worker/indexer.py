@@ -1,4 +1,4 @@
-"""Build an index in a worker that ends afterwards, and takes the memory that building it used along."""
+"""Build a dataset's index in a worker that ends afterwards, which frees the memory that building it took."""
 
 from __future__ import annotations
 
@@ -37,6 +37,10 @@ OBJECTS_PER_COLLECTION = 10_000  # nearly all of them stay alive, so frequent co
 
 
 def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> None:
+    """Build the index of the declaration in `declaration_fd`, and answer the daemon with `Resolved` or `Refused`.
+
+    With `trace_crashes`, files are scanned one by one and each is named to the daemon first.
+    """
     gc.set_threshold(OBJECTS_PER_COLLECTION)
     try:
         declaration = read_parcel(map_file(declaration_fd))
@@ -56,7 +60,10 @@ def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> No
 
 
 def _refuse_trust(declaration: Declaration) -> None:
-    """Opening a file checks this too, but an index that comes from the cache opens none."""
+    """Raise if a shared daemon is asked for a field with `trust=True`.
+
+    Opening a file checks this too, but an index that comes from the cache opens none.
+    """
     for part in parts_of(declaration) if is_confined() else ():
         for name, field in part.fields.items():
             if isinstance(field, FileField) and field.options.get("trust"):
@@ -67,6 +74,8 @@ def _refuse_trust(declaration: Declaration) -> None:
 
 
 class _FileScans:
+    """Scans files for `build_index` and reports progress. It starts alone, and forks scanners if that takes long."""
+
     def __init__(self, channel: Channel, trace_crashes: bool) -> None:
         self._channel, self._trace_crashes = channel, trace_crashes
 
@@ -98,7 +107,7 @@ class _FileScans:
 
 
 def _scanners(waited: float, computed: float, used_bytes: int) -> int:
-    """Enough to keep this rank's CPUs busy, to judge by how the first files went."""
+    """Choose enough scanner processes to keep this rank's CPUs busy, to judge by how the first files went."""
     cpus = usable_cpus()
     busy = round(cpus * (waited + computed) / max(computed, 1e-6))
     affordable = available_memory() // local_ranks() // 4 // (used_bytes + SCANNER_BYTES)

@@ -1,4 +1,4 @@
-"""What ends a worker: its parent's death, or its own growth."""
+"""End a worker when its parent dies, and measure whether its memory has grown too much."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _TRIMMING_FREE_BYTES = 2**16  # freeing less does not make it look at the heap's
 
 
 def die_with_parent(parent: int) -> None:
-    """The kernel does it, so it works for a process that is stuck in a library too."""
+    """Have the kernel kill this process when its parent dies, which works even if it is stuck in a library."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
@@ -28,7 +28,10 @@ def continue_without_parent() -> None:
 
 
 def release_free_heap() -> None:
-    """A trainer's freed memory is resident in its forks too, so a leak could fill it without showing as growth."""
+    """Return the heap's free memory to the kernel.
+
+    A trainer's freed memory is resident in its forks too, so a leak could fill it without showing as growth.
+    """
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "malloc_trim"):  # glibc's; musl keeps little free memory
         return
@@ -44,7 +47,10 @@ def release_free_heap() -> None:
 
 
 class MemoryGrowth:
-    """A worker's private memory beyond what it had after its first batch, which loads libraries and fills caches."""
+    """Checks a worker's private memory for growth of more than `limit` bytes.
+
+    Growth counts from the end of the first batch, which loads libraries and fills caches.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit, self._statm = limit, os.open("/proc/self/statm", os.O_RDONLY)
@@ -52,7 +58,7 @@ class MemoryGrowth:
         self._samples = 0
 
     def after_batch(self, samples: int) -> str:
-        """How much the worker has grown, if that is over the limit."""
+        """Return a warning if the worker has grown by more than the limit, and else an empty string."""
         _, resident, shared, *_ = map(int, os.pread(self._statm, 256, 0).split())
         private = (resident - shared) * mmap.PAGESIZE
         if self._baseline is None:

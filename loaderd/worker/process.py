@@ -1,4 +1,4 @@
-"""A worker's life: take tasks from the daemon, ask the disk for all of them, and fill their slots in order."""
+"""A worker's main loop: take tasks from the daemon, prefetch the data of all of them, and fill their slots in order."""
 
 from __future__ import annotations
 
@@ -49,15 +49,22 @@ _NO_MEMORY = np.zeros(0, np.uint8)
 
 @dataclass
 class _ServedJob:
+    """What a worker keeps for one job: its batch maker, and the slots that it has mapped."""
+
     maker: BatchMaker
     slots: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # each with the serial of its memory
 
 
 class Worker:
+    """Answers the daemon's messages on `channel`, with one reply for each task, in order.
+
+    `number` is its worker id. `code` is None unless it was forked from a trainer to run user code.
+    """
+
     def __init__(self, channel: Channel, number: int, code: UserCode | None) -> None:
         self._channel, self._number, self._code = channel, number, code
         self._resources = Resources.for_worker()
-        self._next_job_fds = ExitStack()  # what the next job is lent
+        self._next_job_fds = ExitStack()  # open only while that job is set up
         self._next_resources = self._resources
         self._jobs: dict[int, _ServedJob | Exception] = {}  # an error, if its settings were unusable
         self._queue: deque[tuple[Task, tuple[_ServedJob, BatchPlan] | Exception]] = deque()
@@ -65,6 +72,7 @@ class Worker:
         self._is_retiring = self._is_stopping = False
 
     def run(self) -> None:
+        """Serve until the channel closes. Waiting messages come before queued tasks, so that reads start early."""
         with suppress(EOFError, ConnectionError):
             self._channel.send(Started(os.getpid()))
             while not (self._is_retiring or self._is_stopping):
@@ -77,12 +85,15 @@ class Worker:
                 self._channel.receive()
 
     def stop(self) -> None:
-        """For a signal handler. User code is not interrupted: it may hold a lock that the trainer shares."""
+        """Make `run` return after the current batch. Safe to call from a signal handler.
+
+        User code is not interrupted: it may hold a lock that the trainer shares.
+        """
         self._is_stopping = True
         self._channel.socket.shutdown(socket.SHUT_RD)  # an exception could land in a finalizer, and be lost
 
     def _receive(self) -> tuple[Message, int | None] | None:
-        """None if there is no message, but a task to fill."""
+        """Return the next message, or None if there is none yet but there is a task to fill."""
         try:
             return self._channel.receive(wait=not self._queue)
         except BlockingIOError:
@@ -106,6 +117,7 @@ class Worker:
                 resolve(self._channel, fd, trace_crashes=message.careful)
 
     def _attach_shared_memory(self, share: Share, fd: int) -> None:
+        """Keep a shuffle buffer or decoded cache for the job that the next `Serve` names."""
         with suppress(OSError):  # addresses or descriptors are short, and the job can do without
             if share.is_window:
                 self._next_job_fds.callback(os.close, kept := os.dup(fd))
@@ -124,6 +136,7 @@ class Worker:
             return error  # other jobs' batches depend on this worker
 
     def _plan(self, task: Task, slot_fd: int | None) -> tuple[_ServedJob, BatchPlan] | Exception:
+        """Map a task's slot and start its reads. An error is returned, to be reported in the task's turn."""
         if isinstance(job := self._jobs[task.job], Exception):
             return job
         try:
@@ -131,9 +144,10 @@ class Worker:
                 job.slots[task.slot] = task.serial, _NO_MEMORY if slot_fd is None else map_file(slot_fd, writable=True)
             return job, job.maker.fetcher.plan(Request.from_bytes(task.request), read_ahead=not task.careful)
         except Exception as error:
-            return error  # tasks are answered in order
+            return error
 
     def _fill(self, task: Task, planned: tuple[_ServedJob, BatchPlan] | Exception) -> None:
+        """Make a task's batch in its slot, and reply. A slot that is too small is replaced by a larger one."""
         if isinstance(planned, Exception):
             self._refuse(planned)
             return
@@ -160,6 +174,7 @@ class Worker:
                 os.close(fd)
 
     def _write(self, job: _ServedJob, task: Task, plan: BatchPlan, writer: ParcelWriter) -> Report:
+        """Write the batch and its report into the slot. User code's exception takes the batch's place."""
         sink, trace = SlotSink(writer), self._trace if task.careful else None
         if self._code is None:
             batch, report = job.maker.make(plan, sink, trace)

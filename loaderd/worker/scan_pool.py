@@ -26,7 +26,7 @@ _Results = list[tuple[bytes, bool]]
 
 
 class ScannerDied(Exception):
-    """A file has crashed its library, or the kernel has killed a scanner."""
+    """A scanner process has ended: a file crashed its library, or the kernel killed it."""
 
 
 def scan_in_parallel(requests: Sequence[ScanRequest], scanners: int) -> Iterator[tuple[bytes, bool]]:
