@@ -6,45 +6,47 @@ from time import perf_counter
 from typing import Any
 
 from loaderd.protocol.job import Report
-from loaderd_client.loader_state import LoaderState
-from loaderd_client.sampling.passes import Route, StreamRoute
+from loaderd_client.loader_state import LoaderState, Position
+from loaderd_client.passes import IterablePass, Pass
 from loaderd_client.sampling.plans import IterablePlan
 
 
 class LoaderIterator:
     """Not a generator, which would end for good at its first error: a caller may catch one and go on."""
 
-    def __init__(self, course: LoaderState, detour: tuple[int, int] | None = None, *, read_ahead: bool = True) -> None:
-        """A `detour` starts at that epoch and cursor, and leaves the loader's position and workers alone."""
-        self._course, self._detour, self._read_ahead = course, detour, read_ahead
+    def __init__(self, state: LoaderState, start: Position | None = None, *, read_ahead: bool = True) -> None:
+        """Given a `start`, it leaves the loader's own position and its workers alone."""
+        self._state, self._start, self._read_ahead, self._moves_loader = state, start, read_ahead, start is None
+        self.plan = state.plan  # may be replaced until the first next()
         self.report: Report | None = None  # of the batch that was handed out last
-        self._route: Route | None = None  # None until the first next() binds the epoch
+        self._pass: Pass | None = None  # None until the first next() binds the epoch
         self._handed_out_at: float | None = None
 
     def __iter__(self) -> LoaderIterator:
         return self
 
     def __len__(self) -> int:
-        return len(self._course)
+        return len(self._state)
 
     def __next__(self) -> Any:
-        asked_at, course = perf_counter(), self._course
-        route = self._route or self._begin()
-        route.ensure_planned()
-        while route.current is not None:
-            batch, report = route.take()
-            course.reached(self, route.position())
-            course.recorder.add_report(report)
+        asked_at, state = perf_counter(), self._state
+        this_pass = self._pass or self._begin()
+        while not this_pass.is_over:
+            batch, report = this_pass.take()
+            state.reached(self, this_pass.position())
+            state.recorder.add_report(report)
             if report.samples:
                 step_s = None if self._handed_out_at is None else asked_at - self._handed_out_at
                 self.report, self._handed_out_at = report, perf_counter()
-                course.recorder.add_step(step_s, self._handed_out_at - asked_at)
+                state.recorder.add_step(step_s, self._handed_out_at - asked_at)
                 return batch
-        course.reached(self, route.position())
+        state.reached(self, this_pass.position())
         raise StopIteration
 
-    def _begin(self) -> Route:
-        kind = StreamRoute if isinstance(self._course.plan, IterablePlan) else Route
-        epoch, cursor = self._detour or self._course.begin_pass(self)
-        self._route = kind(self._course, epoch, cursor, read_ahead=self._read_ahead, ends_pass=self._detour is None)
-        return self._route
+    def _begin(self) -> Pass:
+        self._start = self._start or self._state.begin_pass(self)  # once, even if Ctrl-C interrupts what follows
+        kind = IterablePass if isinstance(self.plan, IterablePlan) else Pass
+        self._pass = kind(
+            self._state, self.plan, self._start, read_ahead=self._read_ahead, ends_pass=self._moves_loader
+        )
+        return self._pass

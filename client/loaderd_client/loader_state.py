@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sized
-from itertools import count
+from collections.abc import Callable, Collection, Mapping, Sized
+from itertools import chain, count
 from typing import Any, Literal, NamedTuple
 
 from loaderd.protocol.job import Order
 from loaderd_client.devices.host import Delivery
 from loaderd_client.sampling.plans import Plan, ShardedPlan
+from loaderd_client.sampling.request_queue import RequestQueue
 from loaderd_client.state_dict import SavedState, StateError
 from loaderd_client.stats import Stats, StatsRecorder
 from loaderd_client.transport.bundling import daemon_feed
 from loaderd_client.transport.feed import Feed, JobSpec
-from loaderd_client.transport.ring import Step
 
 # Nothing tells how large a map-style dataset's samples are, so its blocks have a fixed length.
 USER_BLOCK_LENGTH, USER_LANE_BLOCKS, USER_LEAST_BLOCKS = 64, 16, 1024
@@ -41,7 +41,8 @@ class LoaderState:
         self._dataset, self._seed, self._make_delivery = dataset, seed, make_delivery
         self._saved_blocks: tuple[int, int] | None = None  # a loaded state's, which outrank this release's choice
         self._next_start = Position(0, 0)
-        self._position: tuple[int, int] = self._next_start
+        self.leftover_queue: RequestQueue | None = None  # a finished pass's, which may reach into the next epoch
+        self.position: tuple[int, int] = self._next_start
         self._leading_pass: weakref.ref[object] | None = None  # the latest to begin; only it moves the position
         self._is_closed = False
         self._feed: Feed | None = None
@@ -53,7 +54,7 @@ class LoaderState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process starts a daemon of its own."""
-        return vars(self) | dict.fromkeys(("_feed", "_close_feed", "_leading_pass"))
+        return vars(self) | dict.fromkeys(("_feed", "_close_feed", "_leading_pass", "leftover_queue"))
 
     @property
     def next_epoch(self) -> int:
@@ -94,20 +95,23 @@ class LoaderState:
 
     def begin_pass(self, begun: object) -> Position:
         self.open_feed().end_pass()
-        self._position = start = self._next_start
+        self.position = start = self._next_start
         self._next_start, self._leading_pass = Position(start.epoch + 1, 0), weakref.ref(begun)
         return start
 
     def reached(self, by: object, position: tuple[int, int]) -> None:
         if self._leading_pass and self._leading_pass() is by:
-            self._position = position
+            self.position = position
 
-    def steps_after(self, epoch: int) -> Iterator[Step]:
-        """Declared data is read on into later epochs. User code and samplers may be changed before those begin."""
-        if self.job.code or not isinstance(self.plan, ShardedPlan) or not len(self):
-            return iter(())
-        plan, order = self.plan, self.order()  # not `self`, which the read-ahead must not keep alive
-        return (move.step for later in count(epoch + 1) for move in plan.moves(order, later, 0))
+    def queue_from(self, plan: Plan, epoch: int, cursor: int, exhausted: Collection[int]) -> RequestQueue:
+        """Return the queue for a pass: the last pass's if that has run on into this epoch, or else a new one."""
+        order, queue, self.leftover_queue = self.order(), self.leftover_queue, None
+        if queue and not cursor and (head := queue.peek(0)) and head.request[:2] == (order, epoch):
+            return queue
+        # Only declared data is read on into later epochs. User code and samplers may be changed before those begin.
+        later = count(epoch + 1) if not self.job.code and isinstance(plan, ShardedPlan) and plan.length(order) else ()
+        later_requests = (planned for number in later for planned in plan.requests(order, number, 0))
+        return RequestQueue(chain(plan.requests(order, epoch, cursor, exhausted), later_requests))
 
     def set_epoch(self, epoch: int) -> None:
         self._start_at(self._next_start if epoch == self._next_start.epoch else Position(epoch, 0))
@@ -120,7 +124,7 @@ class LoaderState:
 
     def state(self) -> SavedState:
         order, summary = self.order(), (self._feed or self.open_feed()).summary
-        (epoch, cursor), sampler = self._position, self.plan.sampler_form()
+        (epoch, cursor), sampler = self.position, self.plan.sampler_form()
         return SavedState(
             summary.fingerprint if summary else getattr(self._dataset, "__name__", type(self._dataset).__name__),
             order.size,
@@ -148,7 +152,7 @@ class LoaderState:
         return state
 
     def _start_at(self, start: Position) -> None:
-        self._position = self._next_start = start
+        self.position = self._next_start = start
         self._leading_pass = None
 
     def _new_feed(self) -> Feed:

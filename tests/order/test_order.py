@@ -108,17 +108,17 @@ def test_in_block_order_any_sample_may_come_first_or_last():
         assert 3000 in samples, "the incomplete block never gets there"
 
 
-def positions_of(moves):
-    return [move.step.request.positions for move in moves]
+def positions_of(requests):
+    return [planned.request.positions for planned in requests]
 
 
 @given(st.integers(0, 200), st.integers(0, 200), st.integers(1, 9), st.integers(1, 9), st.booleans(), st.booleans())
 def test_dealing_covers_what_is_left(size, cursor, batch_size, world, drop_last, equal_steps):
     order, left = Order(size, 0), max(0, size - cursor)
     plans = [ShardedPlan(Shard(batch_size, drop_last, rank, world, equal_steps)) for rank in range(world)]
-    shares = [positions_of(plan.moves(order, 0, cursor)) for plan in plans]
+    shares = [positions_of(plan.requests(order, 0, cursor)) for plan in plans]
     dealt = sorted(position for share in shares for batch in share for position in batch)
-    assert [plan.length(order) for plan in plans] == [len(list(plan.moves(order, 0, 0))) for plan in plans]
+    assert [plan.length(order) for plan in plans] == [len(list(plan.requests(order, 0, 0))) for plan in plans]
     if equal_steps:
         assert len({tuple(map(len, share)) for share in shares}) == 1
         count = left - left % (batch_size * world) if drop_last else left + -left % world
@@ -139,7 +139,7 @@ def test_1024_ranks_share_a_billion_samples(order):
     samples = []
     for step in (0, 1, last // 2, last - 1, last):
         cursor = plans[0].cursor_after(step)
-        batches = [batch for plan in plans for batch in positions_of(islice(plan.moves(order, 0, cursor), 1))]
+        batches = [batch for plan in plans for batch in positions_of(islice(plan.requests(order, 0, cursor), 1))]
         positions = np.concatenate([np.arange(batch.start, batch.stop, batch.step) for batch in batches])
         assert (np.sort(positions) == np.arange(cursor, min(cursor + world * batch_size, BILLION))).all()
         samples.append(samples_at(order, 0, positions))
@@ -155,7 +155,7 @@ def test_a_rank_needs_no_more_memory_for_more_samples(block_length):
         order, plan = Order(size, 7, True, block_length, 16), ShardedPlan(Shard(64, False, 1023, 1024, True))
         tracemalloc.start()
         try:
-            for batch in positions_of(islice(plan.moves(order, 0, size // 2), 10)):
+            for batch in positions_of(islice(plan.requests(order, 0, size // 2), 10)):
                 samples_at(order, 0, np.array(batch))
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -61,27 +61,23 @@ class Epoch:
 
     def batches(self) -> Generator[Batch, None, None]:
         """The rest of the epoch."""
-        course, draws = self._loader._course, _Draws(())
-        try:
-            if isinstance(self._plan, SamplerPlan):
-                sampler = map(list, self._plan.sampler) if self._plan.is_batched else self._plan.sampler
-                for_loader, for_digest = tee(sampler)
-                course.plan, draws = dataclasses.replace(self._plan, sampler=for_loader), _Draws(for_digest)
-            if draws.digest(self.start.state["cursor"]) != self.start.draws:
-                raise StateError(
-                    f"{self._folder} was begun with a sampler that drew other indices, so samples would be lost or "
-                    f"doubled. A sampler needs a fixed seed to be continued; shuffle=True does not. {_OTHER_FOLDER}"
-                )
-            steps = cast(LoaderIterator, iter(self._loader))
-            for number, content in enumerate(steps, self.start.batches + 1):
-                assert steps.report is not None
-                now = course.state()  # but not its sampler's epoch, which the tee hides
-                state = self.start.state | {"epoch": now.epoch, "cursor": now.cursor}
-                is_last = now.epoch != self.start.state["epoch"]
-                position = ExportPosition(state, number, "" if is_last else draws.digest(now.cursor))
-                yield Batch(content, 0 if steps.report.is_substitute else steps.report.samples, position)
-        finally:
-            course.plan = self._plan
+        plan, draws = self._plan, _Draws(())
+        if isinstance(plan, SamplerPlan):  # it is drawn from once, for both the pass and the digest
+            for_pass, for_digest = tee(map(list, plan.sampler) if plan.is_batched else plan.sampler)
+            plan, draws = dataclasses.replace(plan, sampler=for_pass), _Draws(for_digest)
+        if draws.digest(self.start.state["cursor"]) != self.start.draws:
+            raise StateError(
+                f"{self._folder} was begun with a sampler that drew other indices, so samples would be lost or "
+                f"doubled. A sampler needs a fixed seed to be continued; shuffle=True does not. {_OTHER_FOLDER}"
+            )
+        iterator = cast(LoaderIterator, iter(self._loader))
+        iterator.plan = plan
+        for number, content in enumerate(iterator, self.start.batches + 1):
+            assert iterator.report is not None
+            epoch, cursor = self._loader._course.position
+            state, is_last = self.start.state | {"epoch": epoch, "cursor": cursor}, epoch != self.start.state["epoch"]
+            position = ExportPosition(state, number, "" if is_last else draws.digest(cursor))
+            yield Batch(content, 0 if iterator.report.is_substitute else iterator.report.samples, position)
 
 
 class _Draws:

@@ -12,8 +12,8 @@ from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink
 from loaderd_client.devices.host import Delivery, TorchDelivery
 from loaderd_client.in_process.dataset import index_here
+from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport.feed import JobSpec
-from loaderd_client.transport.ring import Following, Step
 
 
 class LocalFeed:
@@ -26,8 +26,8 @@ class LocalFeed:
         self._converts_tensors = job.code is not None and not isinstance(delivery, TorchDelivery)
         self._maker = BatchMaker(job.settings, index, job.code, self._resources, worker=None)
 
-    def get(self, step: Step, following: Following) -> tuple[Any, Report]:
-        plan = self._maker.fetcher.plan(step.request, read_ahead=True)
+    def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]:
+        plan = self._maker.fetcher.plan(head.request, read_ahead=True)
         batch, report = self._maker.make(plan, PrivateSink(self._delivery.wrap))
         if self._converts_tensors and "torch" in sys.modules:
             from loaderd_client.devices.nested import map_tensors

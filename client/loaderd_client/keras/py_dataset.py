@@ -22,7 +22,7 @@ import numpy as np
 from loaderd.errors import LoaderError
 from loaderd_client.checks import whole
 from loaderd_client.iterator import LoaderIterator
-from loaderd_client.loader_state import LoaderState
+from loaderd_client.loader_state import LoaderState, Position
 from loaderd_client.stats import Stats
 
 _ENDED = object()
@@ -107,9 +107,8 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         is_in_turn = number in (0, self._next_number)
         batches = self._pass if number == self._next_number else None
         if batches is None:
-            batches = LoaderIterator(
-                self._course, (self._epoch, self._course.plan.cursor_after(number)), read_ahead=is_in_turn
-            )
+            start = Position(self._epoch, self._course.plan.cursor_after(number))
+            batches = LoaderIterator(self._course, start, read_ahead=is_in_turn)
         self._pass, self._next_number = batches if is_in_turn else None, number + 1
         if (batch := next(batches, _ENDED)) is _ENDED:
             raise LoaderError(f"the data ended after {number} of an epoch's {self._steps} batches. Lower steps=.")

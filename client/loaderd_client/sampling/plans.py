@@ -13,15 +13,10 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from loaderd.protocol.job import Order, Request
-from loaderd_client.transport.ring import Step
+from loaderd_client.sampling.request_queue import PlannedRequest
 
 _REPLICA_COUNTS = "num_replicas", "world_size", "num_processes"  # what samplers that shard call theirs
 _WRAPPED_SAMPLERS = 4  # followed from the outermost
-
-
-class Move(NamedTuple):
-    step: Step
-    cursor: int  # after it
 
 
 @dataclass(frozen=True)
@@ -45,8 +40,8 @@ class SamplerForm(NamedTuple):
 
 class Plan(ABC):
     @abstractmethod
-    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
-        """`exhausted` grows during the pass, by each worker whose iterable has ended."""
+    def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
+        """`done` grows during the pass, by each worker whose iterable has ended."""
 
     @abstractmethod
     def cursor_after(self, batches: int) -> int: ...
@@ -76,13 +71,13 @@ class ShardedPlan(Plan):
 
     share: Shard
 
-    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+    def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
         size, world = self.share.batch_size, self.share.world_size
         own = self.positions(order.size, cursor)
         for start in own[::size]:
             cursor += size * world
             stop = min(start + size * world, own.stop) - world + 1
-            yield Move(Step(Request(order, epoch, start, stop, world)), cursor)
+            yield PlannedRequest(Request(order, epoch, start, stop, world), cursor)
 
     def cursor_after(self, batches: int) -> int:
         return batches * self.share.batch_size * self.share.world_size
@@ -112,7 +107,7 @@ class SamplerPlan(Plan):
     is_batched: bool
     needs_integers: bool
 
-    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+    def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
         drawn = 0
         for number, indices in enumerate(self._batches(cursor), 1):
             drawn += len(indices)
@@ -121,9 +116,9 @@ class SamplerPlan(Plan):
             start, world = first * self.share.world_size + self.share.rank, self.share.world_size
             request = Request(order, epoch, start, start + len(indices) * world, world, self._encode(indices))
             if not self.is_batched:
-                yield Move(Step(request), cursor + drawn)
+                yield PlannedRequest(request, cursor + drawn)
             elif number > cursor:
-                yield Move(Step(request), number)
+                yield PlannedRequest(request, number)
 
     def cursor_after(self, batches: int) -> int:
         return batches if self.is_batched else batches * self.share.batch_size
@@ -192,20 +187,20 @@ class SamplerPlan(Plan):
 
 @dataclass(frozen=True)
 class IterablePlan(Plan):
-    """Workers take turns until each has run out. The cursor counts turns; see `StreamRoute` for a saved one."""
+    """Workers take turns until each has run out. The cursor counts turns; see `IterablePass` for a saved one."""
 
     share: Shard
     workers: int
     source: object
 
-    def moves(self, order: Order, epoch: int, cursor: int, exhausted: Collection[int] = ()) -> Iterator[Move]:
+    def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
         size = self.share.batch_size
         for turn in count(cursor):
-            if len(exhausted) == self.workers:
+            if len(done) == self.workers:
                 return
-            if (worker := turn % self.workers) not in exhausted:
+            if (worker := turn % self.workers) not in done:
                 start = turn // self.workers * size
-                yield Move(Step(Request(order, epoch, start, start + size, 1), worker), turn + 1)
+                yield PlannedRequest(Request(order, epoch, start, start + size, 1), turn + 1, worker)
 
     def cursor_after(self, batches: int) -> int:
         return batches

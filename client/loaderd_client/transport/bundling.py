@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, tee
 from typing import Any
 
 import numpy as np
@@ -17,8 +15,9 @@ from loaderd.protocol.dtypes import TENSOR_ONLY
 from loaderd.protocol.job import NO_WORK, Report, Summary
 from loaderd.protocol.parcel import parcel_size
 from loaderd_client.devices.host import COPY_BYTES, Delivery, NumpyDelivery, TorchDelivery
+from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport.feed import DaemonFeed, Feed, JobSpec
-from loaderd_client.transport.ring import Following, Ring, Slot, Step
+from loaderd_client.transport.ring import Ring, Slot
 
 # A bundle grows until it reaches one of these.
 BUNDLE_S = 0.05  # of a worker's time; some twenty times the fixed cost of a request in block order
@@ -71,8 +70,9 @@ class BundlingFeed:
         self._uncut, self._delivery, self._output = _Uncut(delivery), delivery, job.settings.output
         self._inner = DaemonFeed(job, self._uncut, BUNDLE_BYTES)
         self._samples, self._limit = 0.0, BUNDLE_BATCHES  # in samples, since an epoch's last batch may be short
-        self._bundles: Iterator[list[Step]] = iter(())  # those that were read ahead
-        self._steps: deque[Step] = deque()  # what is left of the current one
+        self._queue = self._bundles = RequestQueue(())  # the pass's, and the ring's: one merged request for each bundle
+        self._runs: deque[list[PlannedRequest]] = deque()  # the pass's requests that each of `_bundles` stands for
+        self._rest: deque[PlannedRequest] = deque()  # what is left of the bundle in hand
         self._batch: Any = None
         self._row = self._requests = 0
 
@@ -84,12 +84,12 @@ class BundlingFeed:
     def worker_restarts(self) -> int:
         return self._inner.worker_restarts
 
-    def get(self, step: Step, following: Following) -> tuple[Any, Report]:
-        report = NO_WORK if self._steps and self._steps[0] == step else self._fetch(step, following)
-        rows = slice(self._row, self._row + len(step.request.positions))
+    def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]:
+        report = NO_WORK if self._rest and self._rest[0] == head else self._fetch(head, queue)
+        rows = slice(self._row, self._row + len(head.request.positions))
         batch = self._delivery.move(self._cut(self._batch, self._output, rows))
-        self._steps.popleft()
-        self._row, self._batch = rows.stop, self._batch if self._steps else None
+        self._rest.popleft()
+        self._row, self._batch = rows.stop, self._batch if self._rest else None
         return batch, report._replace(samples=rows.stop - rows.start)
 
     def end_pass(self) -> None:
@@ -97,24 +97,29 @@ class BundlingFeed:
         self._inner.end_pass()
 
     def close(self) -> None:
-        self._steps, self._batch = deque(), None
+        self._rest, self._batch = deque(), None
         self._inner.close()
 
-    def _fetch(self, step: Step, following: Following) -> Report:
-        self._steps, self._batch = deque(), None
-        if (bundle := next(self._bundles, None)) is None or bundle[0] != step:
-            [self._bundles] = tee(self._bundled(chain([step], following())), 1)
-            bundle = next(self._bundles)
+    def _fetch(self, head: PlannedRequest, queue: RequestQueue) -> Report:
+        self._rest, self._batch, self._queue = deque(), None, queue
+        if not self._runs or self._runs[0][0] != head or self._bundles.is_broken:
+            self._runs, self._bundles = deque(), RequestQueue(self._merge_runs())
+        merged, bundle = self._bundles.peek(0), self._runs[0]
+        assert merged is not None
         try:
-            batch, report = self._inner.get(_merged(bundle), lambda: map(_merged, copy.copy(self._bundles)))
+            batch, report = self._inner.get(merged, self._bundles)
         except LoaderError:
             if len(bundle) == 1:
                 raise
-            # The fault belongs to one of the batches, or to none: shapes may differ between them.
-            return self._fetch_singly(step, following)
-        if len(bundle) > 1 and _lists_dicts(batch):  # within one batch their keys may agree, and then they are stacked
-            return self._fetch_singly(step, following)
-        self._steps, self._batch, self._row = deque(bundle), batch, 0
+            batch = None  # the fault belongs to one of the batches, or to none: shapes may differ between them
+        finally:
+            self._runs.popleft()
+            self._bundles.pop()
+        # Within one batch the keys of dicts may agree, and then they are stacked.
+        if len(bundle) > 1 and (batch is None or _lists_dicts(batch)):
+            self._limit, self._runs = 1, deque()
+            return self._fetch(head, queue)
+        self._rest, self._batch, self._row = deque(bundle), batch, 0
         self._resize_bundles(report)
         return report
 
@@ -124,23 +129,19 @@ class BundlingFeed:
         most_bytes, seconds = min([self._inner.bundle_bytes, *early]), last.disk_s + last.decode_s
         self._samples = last.samples * min(BUNDLE_S / max(seconds, 1e-9), most_bytes / self._uncut.received_bytes)
 
-    def _fetch_singly(self, step: Step, following: Following) -> Report:
-        self._limit, self._bundles = 1, iter(())
-        return self._fetch(step, following)
+    def _merge_runs(self) -> Iterator[PlannedRequest]:
+        """Yield one request for each run of neighbours in the pass's queue, behind those already bundled."""
+        while first := self._queue.peek(start := sum(map(len, self._runs))):
+            run = [first]
+            while self._has_room(run) and (more := self._queue.peek(start + len(run))) and _continues(run[-1], more):
+                run.append(more)
+            self._runs.append(run)
+            yield PlannedRequest(first.request._replace(stop=run[-1].request.stop), run[-1].cursor)
 
-    def _bundled(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
-        bundle: list[Step] = []
-        for step in steps:
-            if bundle and not _continues(bundle[-1], step):
-                yield bundle
-                bundle = []
-            bundle.append(step)
-            is_full = len(bundle) >= self._limit or (len(bundle) + 1) * len(step.request.positions) > self._samples
-            if is_full or step.request.indices is not None:  # a sampler is never drawn from early
-                yield bundle
-                bundle = []
-        if bundle:
-            yield bundle
+    def _has_room(self, run: list[PlannedRequest]) -> bool:
+        """Say whether one more batch may join. A sampler's never does, since it must not be drawn from early."""
+        last, batches = run[-1].request, len(run) + 1
+        return last.indices is None and batches <= self._limit and batches * len(last.positions) <= self._samples
 
     def _cut(self, batch: Any, output: Any, rows: slice) -> Any:
         """`output` tells the lists that arrange fields from those that hold a field's values."""
@@ -177,10 +178,6 @@ def _lists_dicts(value: Any) -> bool:
     return any(map(_lists_dicts, items))
 
 
-def _continues(last: Step, step: Step) -> bool:
-    before, request = last.request, step.request
+def _continues(last: PlannedRequest, planned: PlannedRequest) -> bool:
+    before, request = last.request, planned.request
     return before[:2] == request[:2] and before.positions[-1] + before.step == request.start
-
-
-def _merged(bundle: list[Step]) -> Step:
-    return Step(bundle[0].request._replace(stop=bundle[-1].request.stop))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from loaderd.errors import DaemonError, DataError, ShortageError, error_from_wire
 from loaderd.protocol.declaration import Declaration
-from loaderd.protocol.job import Report, Settings, Summary
+from loaderd.protocol.job import Report, Request, Settings, Summary
 from loaderd.protocol.messages import (
     SHORTAGE,
     Adopt,
@@ -32,10 +32,11 @@ from loaderd.system.descriptors import closing_fd
 from loaderd.system.shortage import shortage_behind, wait_out
 from loaderd_client.devices.host import Delivery
 from loaderd_client.progress import ProgressBar
+from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport import memory_share
 from loaderd_client.transport.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, patience
 from loaderd_client.transport.pacing import Pacer
-from loaderd_client.transport.ring import Following, Ring, Slot, Step
+from loaderd_client.transport.ring import Ring, Slot
 
 if TYPE_CHECKING:
     from loaderd.batch.user_code import UserCode
@@ -85,7 +86,7 @@ class Feed(Protocol):
     @property
     def worker_restarts(self) -> int: ...
 
-    def get(self, step: Step, following: Following) -> tuple[Any, Report]: ...
+    def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]: ...
 
     def end_pass(self) -> None:
         """The user may change the dataset before the next batch is asked for."""
@@ -105,9 +106,9 @@ class DaemonFeed:
         self._pacer = Pacer()
         self._persist(self._connect)
 
-    def get(self, step: Step, following: Following) -> tuple[Any, Report]:
+    def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]:
         try:
-            received = self._persist(lambda: self._receive(step, following))
+            received = self._persist(lambda: self._receive(head, queue))
         except (DaemonError, OSError) as error:
             raise RetryableError(error) from None
         if isinstance(received, Failed):
@@ -158,10 +159,10 @@ class DaemonFeed:
                 raise
         raise DaemonError(f"{where} was lost {LOSSES_LIMIT} times in a row; its error output says why")
 
-    def _receive(self, step: Step, following: Following) -> tuple[Any, Report] | Failed:
+    def _receive(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report] | Failed:
         connection, ring = self._staffed_link()
         asked_at = time.monotonic()
-        slot = self._take(ring, step, following)
+        slot = self._take(ring, head, queue)
         waited_s = time.monotonic() - asked_at
         if isinstance(answer := slot.answer, Failed):
             ring.release(slot)
@@ -184,13 +185,13 @@ class DaemonFeed:
             raise RetryableError(error) from None
         return link
 
-    def _take(self, ring: Ring, step: Step, following: Following) -> Slot:
+    def _take(self, ring: Ring, head: PlannedRequest, queue: RequestQueue) -> Slot:
         """Under on_error="skip", a batch is asked for again without each sample that kills workers."""
-        slot = ring.take(step, following)
-        while isinstance(slot.answer, Failed) and self._may_skip(slot.answer, step):
-            fatal = (*step.request.fatal, slot.answer.fatal_position)
-            ring.redo(slot, step := step._replace(request=step.request._replace(fatal=fatal)))
-            slot = ring.take(step, following)
+        slot, request = ring.take(head, queue), head.request
+        while isinstance(slot.answer, Failed) and self._may_skip(slot.answer, request) and head.worker < 0:
+            request = request._replace(fatal=(*request.fatal, slot.answer.fatal_position))
+            ring.redo(slot, request)
+            slot = ring.take(head, queue)
         return slot
 
     def _connect(self) -> tuple[Connection, Ring]:
@@ -258,9 +259,9 @@ class DaemonFeed:
         if server:
             server.await_exit()
 
-    def _may_skip(self, failure: Failed, step: Step) -> bool:
-        is_new = failure.fatal_position >= 0 and failure.fatal_position not in step.request.fatal
-        return is_new and self._job.settings.skip_errors and step.worker < 0
+    def _may_skip(self, failure: Failed, request: Request) -> bool:
+        is_new = failure.fatal_position >= 0 and failure.fatal_position not in request.fatal
+        return is_new and self._job.settings.skip_errors
 
 
 def _reservation(connection: Connection) -> tuple[int, int]:

@@ -12,8 +12,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any, ClassVar, NamedTuple, Protocol
+from itertools import islice
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -21,20 +21,13 @@ from loaderd.protocol.job import Request
 from loaderd.protocol.messages import SLOT_LIMIT, Buffer, Cancel, Cancelled, Failed, Fill, Filled, Message
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import address_of, map_file
+from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport.connection import Connection
 
 LEASE_LIMIT = 4  # a loop holds two batches at a time; a user who keeps more gets copies
 COOLING_LIMIT = 2
 OVERSIZE_FACTOR = 8  # a slot that grew for one huge batch is given up again
 OVERSIZE_BYTES = 64 * 2**20
-
-
-class Step(NamedTuple):
-    request: Request
-    worker: int = -1  # the one that must make it
-
-
-Following = Callable[[], Iterator[Step]]
 
 
 class Fence(Protocol):
@@ -51,7 +44,7 @@ class Slot:
     memory: np.ndarray | None = None
     serial: int = -1
     is_spoilt: bool = False  # its memory must not be used again
-    step: Step | None = None
+    planned: PlannedRequest | None = None  # what it was last handed in for
     answer: Message | None = None
     fence: Fence | None = None
     upload: Any = None  # its batch, on the way to a device
@@ -90,21 +83,22 @@ class Ring:
         self._abandoned: set[Slot] = set()
         self._cooling: deque[Slot] = deque()
         self._leased: dict[Slot, weakref.ref[Lease]] = {}
-        self._upcoming: Iterator[Step] = iter(())
         self._fit_to(batch_bytes)
         Ring._all.add(self)
 
-    def take(self, step: Step, following: Following) -> Slot:
-        """Wait for this step's answer. `following` is called if the step is not the one that was read ahead."""
-        if not self._requested or self._requested[0].step != step:
+    def take(self, head: PlannedRequest, queue: RequestQueue) -> Slot:
+        """Wait for the answer to `head`, the first of `queue`, and keep the requests behind it in flight.
+
+        What was read ahead is abandoned unless it begins with `head`. The slot must then be released or lent.
+        """
+        if self._requested and self._requested[0].planned != head:
             self.abandon()
-            self._upcoming = chain([step], following())
-        self._request_more()
+        self._request_more(queue, 0)
         while not self._requested or self._requested[0].answer is None:
             self._receive(wait=True)
-            self._request_more()
+            self._request_more(queue, 0)
         slot = self._requested.popleft()
-        self._request_more()
+        self._request_more(queue, 1)
         return slot
 
     def filled_ahead(self, count: int) -> Iterator[Slot]:
@@ -113,9 +107,10 @@ class Ring:
             pass
         return (slot for slot in islice(self._requested, count) if isinstance(slot.answer, Filled))
 
-    def redo(self, slot: Slot, step: Step) -> None:
-        """Ask again, differently, in a taken slot's place."""
-        self._submit(slot, step)
+    def redo(self, slot: Slot, request: Request) -> None:
+        """Ask for a taken slot's batch again, with a changed request. `take` still knows it as the planned one."""
+        assert slot.planned is not None
+        self._submit(slot, slot.planned, request)
         self._requested.appendleft(slot)
 
     def release(self, slot: Slot, used_bytes: int = 0) -> None:
@@ -134,7 +129,6 @@ class Ring:
 
     def abandon(self) -> None:
         """Forget what was read ahead."""
-        self._upcoming = iter(())
         pending = {slot for slot in self._requested if slot.answer is None}
         while self._requested:
             if (slot := self._requested.pop()) not in pending:
@@ -158,7 +152,8 @@ class Ring:
             slot.is_spoilt |= len(slot.memory) > max(OVERSIZE_BYTES, OVERSIZE_FACTOR * used_bytes)
             self._fit_to(used_bytes)
 
-    def _request_more(self) -> None:
+    def _reclaim(self) -> None:
+        """Free the slots whose views have died, and those whose copy to a GPU is done."""
         for slot in [slot for slot, lease in self._leased.items() if lease() is None]:
             del self._leased[slot]
             self._free.append(slot)
@@ -169,18 +164,24 @@ class Ring:
                 break
             self._cooling[0].fence = None
             self._free.append(self._cooling.popleft())
-        while len(self._requested) + len(self._abandoned) < self._depth and (step := next(self._upcoming, None)):
+
+    def _request_more(self, queue: RequestQueue, taken: int) -> None:
+        """Fill the ring to its depth. The slots in flight stand for the requests behind the first `taken`, in order."""
+        self._reclaim()
+        while len(self._requested) + len(self._abandoned) < self._depth:
+            if (planned := queue.peek(taken + len(self._requested))) is None:
+                return
             if not self._free:
                 self._slots.append(Slot(len(self._slots)))
                 self._free.append(self._slots[-1])
             self._requested.append(self._free.pop())
-            self._submit(self._requested[-1], step)
+            self._submit(self._requested[-1], planned, planned.request)
 
-    def _submit(self, slot: Slot, step: Step) -> None:
+    def _submit(self, slot: Slot, planned: PlannedRequest, request: Request) -> None:
         if slot.is_spoilt:
             slot.drop_memory()
-        self._connection.send(Fill(slot.number, step.request.to_bytes(), slot.is_spoilt, step.worker))
-        slot.step, slot.answer, slot.is_spoilt = step, None, False
+        self._connection.send(Fill(slot.number, request.to_bytes(), slot.is_spoilt, planned.worker))
+        slot.planned, slot.answer, slot.is_spoilt = planned, None, False
 
     def _receive(self, *, wait: bool) -> bool:
         if (received := self._connection.receive(wait=wait)) is None:
