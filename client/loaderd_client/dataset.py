@@ -24,12 +24,12 @@ from loaderd.protocol.declaration import (
     parts_of,
 )
 from loaderd.protocol.job import Summary
-from loaderd_client.checks import one_of, whole
+from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.fields import Field, PathLike
 from loaderd_client.tables import plain_table
 
 if TYPE_CHECKING:
-    from loaderd_client.in_process.dataset import LocalView
+    from loaderd_client.in_process.dataset import IndexedDataset
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Dataset:
 
     def __init__(self, declaration: Declaration, sights: Sequence[_FirstSight], *, selects: bool = False) -> None:
         self._declaration, self._sights, self._selects = declaration, list(sights), selects
-        self._view: LocalView | None = None
+        self._view: IndexedDataset | None = None
         self._count: int | None = None  # from a daemon, which may see files that this process cannot
 
     def __len__(self) -> int:
@@ -101,29 +101,21 @@ class Dataset:
                 "the windows overlap, so a random split would put the same data on both sides. "
                 "Pass by= a placeholder that names their files, or take ranges with subset()."
             )
-        first, rest = (
-            Dataset(
-                Split(self._declaration, float(fraction), whole("seed", seed) % 2**64, names, rest),
-                self._sights,
-                selects=True,
-            )
-            for rest in (False, True)
-        )
+        seed = integer("seed", seed) % 2**64
+        sides = (Split(self._declaration, float(fraction), seed, names, is_rest) for is_rest in (False, True))
+        first, rest = (Dataset(side, self._sights, selects=True) for side in sides)
         return first, rest
 
     def _names(self) -> list[str]:
         """The keys of a sample."""
         fields = parts_of(self._declaration)[0].fields
-        return [
-            *fields,
-            *(f"{name}_mask" for name, spec in fields.items() if isinstance(spec, FileField) and spec.masked),
-        ]
+        masks = (f"{name}_mask" for name, spec in fields.items() if isinstance(spec, FileField) and spec.masked)
+        return [*fields, *masks]
 
     def _confirm(self, summary: Summary) -> None:
         """Indices and splits mean other samples once files are added or removed, and validation data would leak."""
-        for part, sight, found in zip(
-            parts_of(self._declaration), self._sights, summary.part_fingerprints, strict=True
-        ):
+        parts = parts_of(self._declaration)
+        for part, sight, found in zip(parts, self._sights, summary.part_fingerprints, strict=True):
             sight.fingerprint = sight.fingerprint or found
             if self._selects and sight.fingerprint != found:
                 raise DataError(
@@ -133,11 +125,11 @@ class Dataset:
                 )
         self._count = summary.count
 
-    def _local(self) -> LocalView:
+    def _local(self) -> IndexedDataset:
         if self._view is None:
-            from loaderd_client.in_process.dataset import LocalView
+            from loaderd_client.in_process.dataset import IndexedDataset
 
-            view = LocalView(self._declaration)
+            view = IndexedDataset(self._declaration)
             self._confirm(view.index.summary)
             self._view = view
         return self._view
@@ -176,12 +168,8 @@ def dataset(
 
 def _subset(of: Declaration, indices: Sequence[int] | np.ndarray) -> Subset:
     if isinstance(indices, range) and indices.step == 1 and indices.start >= 0:
-        return Subset(
-            of,
-            np.array([indices.start] if indices else [], np.int64),
-            np.array([len(indices)] * bool(indices), np.int64),
-            None,
-        )
+        first, length = ([indices.start], [len(indices)]) if indices else ([], [])
+        return Subset(of, np.array(first, np.int64), np.array(length, np.int64), None)
     given = np.asarray(indices)
     if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
         raise TypeError(f"subset takes a sequence of integers or a boolean mask, not {indices!r:.80}")
@@ -191,5 +179,5 @@ def _subset(of: Declaration, indices: Sequence[int] | np.ndarray) -> Subset:
 
 
 def _has_overlapping_windows(part: Part) -> bool:
-    steps = (step for spec in part.fields.values() if isinstance(spec, FileField) for step in spec.operations)
-    return any(isinstance(step, Windows) and (step.stride or step.length) < step.length for step in steps)
+    operations = (op for spec in part.fields.values() if isinstance(spec, FileField) for op in spec.operations)
+    return any(isinstance(op, Windows) and (op.stride or op.length) < op.length for op in operations)

@@ -23,7 +23,7 @@ from loaderd.protocol.declaration import (
     Windows,
 )
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_to_text, is_number, native
-from loaderd_client.checks import one_of, whole
+from loaderd_client.argument_checks import integer, one_of
 
 PathLike = str | os.PathLike[str]
 Edge = Literal["drop", "zero", "repeat"]
@@ -50,14 +50,14 @@ class Field:
         """Each row of an array or a list is a sample. `name` makes its number a placeholder."""
         if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"name must be text, not {name!r}")
-        earlier = [step for step in self._file.operations if not isinstance(step, Pick)]
-        if name and not all(isinstance(step, Rows) and step.name for step in earlier):
+        earlier = [op for op in self._file.operations if not isinstance(op, Pick)]
+        if name and not all(isinstance(op, Rows) and op.name for op in earlier):
             raise ValueError("rows can be named only if all earlier rows are, and not after windows")
-        return self._then(Rows(whole("axis", axis), name))
+        return self._then(Rows(integer("axis", axis), name))
 
     def windows(self, length: int, *, stride: int, shift: int = 0, axis: int = 0, edge: Edge = "drop") -> Field:
         """Each window is a sample. An `edge` that pads adds the field `<name>_mask`, True where data is real."""
-        return self._windows(length, whole("stride", stride, least=1), shift, axis, edge)
+        return self._windows(length, integer("stride", stride, least=1), shift, axis, edge)
 
     def random_window(self, length: int, shift: int = 0, axis: int = 0, edge: Edge = "zero") -> Field:
         """One window for each sample and epoch, at a start that the sample's fields share."""
@@ -74,9 +74,8 @@ class Field:
 
     def _windows(self, length: int, stride: int | None, shift: int, axis: int, edge: Edge) -> Field:
         one_of("edge", edge, ("drop", "zero", "repeat"))
-        return self._then(
-            Windows(whole("length", length, least=1), stride, whole("shift", shift), whole("axis", axis), edge)
-        )
+        length = integer("length", length, least=1)
+        return self._then(Windows(length, stride, integer("shift", shift), integer("axis", axis), edge))
 
     def _then(self, operation: Operation) -> Field:
         return Field(dataclasses.replace(self._file, operations=(*self._file.operations, operation)))
@@ -131,13 +130,13 @@ def raw(
     missing: Any = None,
 ) -> Field:
     """An array of as many `shape`d items as the file holds."""
-    lengths = tuple(whole("shape", n, least=1) for n in (shape if isinstance(shape, Iterable) else (shape,)))
+    lengths = tuple(integer("shape", n, least=1) for n in (shape if isinstance(shape, Iterable) else (shape,)))
     if not (name := _tensor_only(stored_dtype)):
         stored = np.dtype(stored_dtype)
         if stored.hasobject or not stored.itemsize or stored.subdtype:
             raise ValueError(f"stored_dtype must have a fixed size and no shape of its own, unlike {stored}")
         name = dtype_to_text(stored)
-    header_bytes = whole("header_bytes", header_bytes, least=0)
+    header_bytes = integer("header_bytes", header_bytes, least=0)
     return _file_field("raw", path, (), dtype, missing, stored_dtype=name, shape=lengths, header_bytes=header_bytes)
 
 
@@ -145,7 +144,7 @@ def audio(
     path: PathLike, rate: int | None = None, mono: bool = False, *, dtype: DTypeLike | None = None, missing: Any = None
 ) -> Field:
     """float32 samples: `(frames,)` if `mono`, else `(channels, frames)`."""
-    rate = None if rate is None else whole("rate", rate, least=1)
+    rate = None if rate is None else integer("rate", rate, least=1)
     return _file_field("audio", path, (), dtype, missing, rate=rate, mono=bool(mono))
 
 
@@ -160,7 +159,7 @@ def image(
     """uint8 `(height, width, channels)`, stretched to `size` if that is given."""
     if size is not None and not (isinstance(size, Sequence) and len(size) == 2):
         raise TypeError(f"size must be (height, width), not {size!r}")
-    lengths = size and tuple(whole("size", n, least=1) for n in size)
+    lengths = size and tuple(integer("size", n, least=1) for n in size)
     return _file_field("image", path, (), dtype, missing, mode=one_of("mode", mode, IMAGE_CHANNELS), size=lengths)
 
 
@@ -213,14 +212,7 @@ def _tensor_only(dtype: DTypeLike) -> str:
 
 def _nested(key: NestedKey) -> Key:
     levels = () if key is None else key if isinstance(key, tuple) else (key,)
-    return tuple(
-        level
-        if isinstance(level, str)
-        else os.fsdecode(level)
-        if isinstance(level, bytes)
-        else str(whole("key", level))
-        for level in levels
-    )
+    return tuple(os.fsdecode(k) if isinstance(k, str | bytes) else str(integer("key", k)) for k in levels)
 
 
 def _index_item(item: Any) -> Any:
@@ -229,12 +221,12 @@ def _index_item(item: Any) -> Any:
     if isinstance(item, slice):
         if item.step == 0:
             raise ValueError("a slice's step cannot be zero")
-        bounds = (None if part is None else whole("a slice", part) for part in (item.start, item.stop, item.step))
+        bounds = (None if part is None else integer("a slice", part) for part in (item.start, item.stop, item.step))
         return slice(*bounds)
     if isinstance(item, list) and item and all(isinstance(name, str) for name in item):
         return item
     if not np.ndim(item):
-        return whole("an index", item)
+        return integer("an index", item)
     array = np.array(item)
     if array.size and array.dtype.kind not in "biu":
         raise TypeError(f"an index must hold integers or booleans, not {array.dtype}")

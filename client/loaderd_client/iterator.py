@@ -33,14 +33,14 @@ class LoaderIterator:
         this_pass = self._pass or self._begin()
         while not this_pass.is_over:
             batch, report = this_pass.take()
-            state.reached(self, this_pass.position())
+            state.record_position(self, this_pass.position())
             state.recorder.add_report(report)
             if report.samples:
                 step_s = None if self._handed_out_at is None else asked_at - self._handed_out_at
                 self.report, self._handed_out_at = report, perf_counter()
                 state.recorder.add_step(step_s, self._handed_out_at - asked_at)
                 return batch
-        state.reached(self, this_pass.position())
+        state.record_position(self, this_pass.position())
         raise StopIteration
 
     def _begin(self) -> Pass:

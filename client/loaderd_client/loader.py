@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from loaderd.protocol.job import BATCH_LIMIT, Settings
 from loaderd.system.ranks import local_ranks, torch_ranks
-from loaderd_client import options
-from loaderd_client.checks import one_of, whole
+from loaderd_client import loader_options as options
+from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.iterator import LoaderIterator
 from loaderd_client.loader_state import LoaderState
 from loaderd_client.sampling.plans import IterablePlan, Plan, SamplerPlan, Shard, ShardedPlan
-from loaderd_client.sampling.sampler_view import EpochSetter, OwnSampler
+from loaderd_client.sampling.sampler_view import EpochSetter, SamplerView
 from loaderd_client.stats import Stats
 from loaderd_client.transport.feed import JobSpec
 
@@ -75,9 +75,8 @@ class Loader:
         kind = options.kind_of(dataset)
         one_of("shuffle", shuffle, (None, False, True, "blocks"))
         is_batched = batch_size is not None or batch_sampler is not None
-        options.check_sampling(
-            kind in ("iterable", "generator"), batch_size, shuffle, drop_last, sampler, batch_sampler
-        )
+        is_stream = kind in ("iterable", "generator")
+        options.check_sampling(is_stream, batch_size, shuffle, drop_last, sampler, batch_sampler)
         options.check_batching(dataset, is_batched, output, pad, transform, collate_fn)
 
         shards_itself = sampler is not None or batch_sampler is not None or kind == "iterable"
@@ -86,8 +85,8 @@ class Loader:
         if self._assumes_one_rank:
             options.refuse_several_ranks()
             options.warn_of_several_tasks()
-        place = ranks or (torch_ranks() if shards_itself else None) or (0, 1)
-        ranks_here = local_ranks(place[1])
+        own_ranks = ranks or (torch_ranks() if shards_itself else None) or (0, 1)
+        ranks_here = local_ranks(own_ranks[1])
 
         # Training frameworks read these, as they would a DataLoader's.
         self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
@@ -98,9 +97,9 @@ class Loader:
         self.multiprocessing_context, self.worker_init_fn = multiprocessing_context, worker_init_fn
         self._sampler = sampler
 
-        self._share = share = Shard(_checked_batch_size(batch_size), self.drop_last, *place, bool(equal_steps))
-        plan = self._choose_plan(kind, share)
-        if ranks and share.world_size > 1 and isinstance(plan, SamplerPlan) and not plan.shards():
+        self._shard = shard = Shard(_checked_batch_size(batch_size), self.drop_last, *own_ranks, bool(equal_steps))
+        plan = self._choose_plan(kind, shard)
+        if ranks and shard.world_size > 1 and isinstance(plan, SamplerPlan) and not plan.shards_itself():
             warnings.warn(
                 "a sampler is never divided among ranks, and this one has no num_replicas, so every rank may get the "
                 "same samples. Use a DistributedSampler, or shuffle= in place of the sampler. If it does shard, give "
@@ -109,18 +108,18 @@ class Loader:
             )
         seed = options.choose_seed(seed, generator, is_distributed=ranks is not None)
 
-        code = self._user_code(kind, transform, worker_init_fn, share.rank, ranks)
+        code = self._user_code(kind, transform, worker_init_fn, shard.rank, ranks)
         skip_errors = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         # An iterable has no length to keep, so only other ranks need its steps.
-        substitutes = skip_errors and share.equal_steps and (share.world_size > 1 or not isinstance(plan, IterablePlan))
+        substitutes = skip_errors and shard.equal_steps and (shard.world_size > 1 or not is_stream)
         max_growth = options.choose_growth(max_worker_growth, workers, ranks_here)
         job = JobSpec(
             declaration=dataset._declaration if kind == "declared" else None,
             code=code,
             settings=Settings(output, pad, is_batched, skip_errors, max_growth, substitutes),
-            batch_size=share.batch_size,
+            batch_size=shard.batch_size,
             workers=workers,
-            world_size=share.world_size,
+            world_size=shard.world_size,
             prefetch=self.prefetch_factor,
             timeout_s=self.timeout,
             address=options.choose_address(address, has_code=code is not None, workers=workers),
@@ -130,27 +129,27 @@ class Loader:
             start_method=options.start_method(multiprocessing_context),
         )
         make_delivery = partial(options.choose_delivery, framework, device, pin_memory)
-        self._course = LoaderState(dataset, job, plan, shuffle or False, seed, make_delivery)
+        self._state = LoaderState(dataset, job, plan, shuffle or False, seed, make_delivery)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Assigning one of DataLoader's attributes either takes effect or is an error."""
-        if "_course" in vars(self):
+        if "_state" in vars(self):
             if name in _FIXED:
                 if value is getattr(self, name):
                     return
                 raise ValueError(f"a Loader's {name} cannot be changed once it is made. Make a new Loader.")
-            if name == "worker_init_fn" and self._course.job.code:  # Lightning assigns it
-                self._course.job.code.worker_init_fn = value
+            if name == "worker_init_fn" and self._state.job.code:  # Lightning assigns it
+                self._state.job.code.worker_init_fn = value
         super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:
         if self._assumes_one_rank:  # Lightning, for one, starts its ranks after the script has built its loaders
             options.refuse_several_ranks()
-        self._course.open_feed()
-        return LoaderIterator(self._course)
+        self._state.open_feed()
+        return LoaderIterator(self._state)
 
     def __len__(self) -> int:
-        return len(self._course)
+        return len(self._state)
 
     def __enter__(self) -> Self:
         return self
@@ -163,31 +162,31 @@ class Loader:
         """The user's sampler, or else a view of the loader's own order."""
         if self._sampler is not None:
             return self._sampler
-        if isinstance(self._course.plan, IterablePlan):
+        if isinstance(self._state.plan, IterablePlan):
             return EpochSetter(self.set_epoch)
-        share = self._share if self.batch_sampler is None else Shard(1, False, 0, 1, True)  # as under DataLoader
-        return OwnSampler(self.set_epoch, self._course, share)
+        shard = self._shard if self.batch_sampler is None else Shard(1, False, 0, 1, True)  # as under DataLoader
+        return SamplerView(self.set_epoch, self._state, shard)
 
     def set_epoch(self, epoch: int, *, skip_batches: int | None = None) -> None:
         """The epoch of the next pass. A loaded position in that very epoch is kept.
 
         `skip_batches` is for trainers that resume from a count of steps: the pass begins after that many batches.
         """
-        epoch = whole("epoch", epoch, least=0)
+        epoch = integer("epoch", epoch, least=0)
         if skip_batches is None:
-            self._course.set_epoch(epoch)
+            self._state.set_epoch(epoch)
         else:
-            self._course.skip_to(epoch, whole("skip_batches", skip_batches, least=0))
-        self._course.plan.set_sampler_epoch(epoch)
+            self._state.skip_to(epoch, integer("skip_batches", skip_batches, least=0))
+        self._state.plan.set_sampler_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out."""
-        return self._course.state().to_dict()
+        return self._state.saved_state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass finishes the saved epoch, with the saved seed."""
-        saved, plan = self._course.restore(state), self._course.plan
-        if saved.cursor and isinstance(plan, SamplerPlan) and plan.draws_anew():
+        saved, plan = self._state.restore(state), self._state.plan
+        if saved.cursor and isinstance(plan, SamplerPlan) and plan.is_unrepeatable():
             warnings.warn(
                 "the sampler draws a new order each time, so the rest of this epoch may repeat or miss samples. "
                 "Use shuffle=True, or a sampler whose order follows from set_epoch.",
@@ -195,22 +194,22 @@ class Loader:
             )
 
     def stats(self) -> Stats:
-        return self._course.stats()
+        return self._state.stats()
 
     def close(self) -> None:
         """End the workers and any private daemon. Batches that were handed out stay valid."""
-        self._course.close()
+        self._state.close()
 
-    def _choose_plan(self, kind: options.Kind, share: Shard) -> Plan:
+    def _choose_plan(self, kind: options.Kind, shard: Shard) -> Plan:
         if self.batch_sampler is not None:
-            return SamplerPlan(share, self.batch_sampler, is_batched=True, needs_integers=kind == "declared")
+            return SamplerPlan(shard, self.batch_sampler, is_batched=True, needs_integers=kind == "declared")
         if self._sampler is not None:
-            return SamplerPlan(share, self._sampler, is_batched=False, needs_integers=kind == "declared")
+            return SamplerPlan(shard, self._sampler, is_batched=False, needs_integers=kind == "declared")
         if kind in ("iterable", "generator"):
-            return IterablePlan(share, max(1, self.num_workers), self.dataset)
+            return IterablePlan(shard, max(1, self.num_workers), self.dataset)
         if not isinstance(self.dataset, Sized):
             raise TypeError(f"a {type(self.dataset).__name__} has no __len__, so it needs a sampler")
-        return ShardedPlan(share)
+        return ShardedPlan(shard)
 
     def _user_code(
         self, kind: options.Kind, transform: Any, worker_init_fn: Any, rank: int, ranks: tuple[int, int] | None
@@ -227,7 +226,7 @@ class Loader:
 
 
 def _checked_batch_size(batch_size: int | None) -> int:
-    size = 1 if batch_size is None else whole("batch_size", batch_size, least=1)
+    size = 1 if batch_size is None else integer("batch_size", batch_size, least=1)
     if size > BATCH_LIMIT:
         raise ValueError(f"batch_size {size:,} is over the limit of {BATCH_LIMIT:,}")
     return size
@@ -242,4 +241,4 @@ def _checked_timeout(timeout: float) -> float:
 def _choose_prefetch(prefetch_factor: int | None, kind: options.Kind) -> int:
     if prefetch_factor is None:
         return DECLARED_PREFETCH if kind == "declared" else USER_CODE_PREFETCH
-    return whole("prefetch_factor", prefetch_factor, least=1)
+    return integer("prefetch_factor", prefetch_factor, least=1)

@@ -43,7 +43,7 @@ class LoaderState:
         self._next_start = Position(0, 0)
         self.leftover_queue: RequestQueue | None = None  # a finished pass's, which may reach into the next epoch
         self.position: tuple[int, int] = self._next_start
-        self._leading_pass: weakref.ref[object] | None = None  # the latest to begin; only it moves the position
+        self._latest_pass: weakref.ref[object] | None = None  # the latest to begin; only it moves the position
         self._is_closed = False
         self._feed: Feed | None = None
         self._close_feed: Callable[[], object] | None = None
@@ -54,7 +54,7 @@ class LoaderState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process starts a daemon of its own."""
-        return vars(self) | dict.fromkeys(("_feed", "_close_feed", "_leading_pass", "leftover_queue"))
+        return vars(self) | dict.fromkeys(("_feed", "_close_feed", "_latest_pass", "leftover_queue"))
 
     @property
     def next_epoch(self) -> int:
@@ -96,11 +96,11 @@ class LoaderState:
     def begin_pass(self, begun: object) -> Position:
         self.open_feed().end_pass()
         self.position = start = self._next_start
-        self._next_start, self._leading_pass = Position(start.epoch + 1, 0), weakref.ref(begun)
+        self._next_start, self._latest_pass = Position(start.epoch + 1, 0), weakref.ref(begun)
         return start
 
-    def reached(self, by: object, position: tuple[int, int]) -> None:
-        if self._leading_pass and self._leading_pass() is by:
+    def record_position(self, by: object, position: tuple[int, int]) -> None:
+        if self._latest_pass and self._latest_pass() is by:
             self.position = position
 
     def queue_from(self, plan: Plan, epoch: int, cursor: int, exhausted: Collection[int]) -> RequestQueue:
@@ -118,13 +118,12 @@ class LoaderState:
 
     def skip_to(self, epoch: int, batches: int) -> None:
         cursor = self.plan.cursor_after(batches)
-        self._start_at(
-            Position(epoch, min(cursor, self.order().size) if isinstance(self.plan, ShardedPlan) else cursor)
-        )
+        is_sharded = isinstance(self.plan, ShardedPlan)
+        self._start_at(Position(epoch, min(cursor, self.order().size) if is_sharded else cursor))
 
-    def state(self) -> SavedState:
+    def saved_state(self) -> SavedState:
         order, summary = self.order(), (self._feed or self.open_feed()).summary
-        (epoch, cursor), sampler = self.position, self.plan.sampler_form()
+        (epoch, cursor), sampler = self.position, self.plan.sampler_signature()
         return SavedState(
             summary.fingerprint if summary else getattr(self._dataset, "__name__", type(self._dataset).__name__),
             order.size,
@@ -140,10 +139,10 @@ class LoaderState:
         )
 
     def restore(self, saved: Mapping[str, Any]) -> SavedState:
-        state = (before := self.state()).continued_from(saved)
+        state = (before := self.saved_state()).continued_from(saved)
         self.plan.set_sampler_epoch(state.sampler_epoch)  # a sampler's length may depend on it
         try:
-            state.check_sampler(self.plan.sampler_form())
+            state.check_sampler(self.plan.sampler_signature())
         except StateError:
             self.plan.set_sampler_epoch(before.sampler_epoch)
             raise
@@ -153,11 +152,11 @@ class LoaderState:
 
     def _start_at(self, start: Position) -> None:
         self.position = self._next_start = start
-        self._leading_pass = None
+        self._latest_pass = None
 
     def _new_feed(self) -> Feed:
         if self.job.workers:
             return daemon_feed(self.job, self._make_delivery())
-        from loaderd_client.in_process.feed import LocalFeed
+        from loaderd_client.in_process.feed import InProcessFeed
 
-        return LocalFeed(self.job, self._make_delivery())
+        return InProcessFeed(self.job, self._make_delivery())

@@ -139,10 +139,10 @@ class IterablePass(Pass):
         if report.is_exhausted:
             self._exhausted.add(head.worker)
         elif self._state.job.settings.substitutes:
-            self._provide_for_losses(batch, report)
+            self._prepare_substitutes(batch, report)
         return batch, report
 
-    def _provide_for_losses(self, batch: Any, report: Report) -> None:
+    def _prepare_substitutes(self, batch: Any, report: Report) -> None:
         if not report.samples:
             self._lost.append(report)
         elif self._spare is None:

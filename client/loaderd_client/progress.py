@@ -23,10 +23,8 @@ class ProgressBar:
             return
         if progress.label != self._label:
             self.close()
-            self._bar, self._label = (
-                bar(f"indexing {progress.label}", progress.total, "file", progress.done),
-                progress.label,
-            )
+            self._bar = bar(f"indexing {progress.label}", progress.total, "file", progress.done)
+            self._label = progress.label
         self._bar.update(progress.done - self._bar.n)
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from loaderd.errors import LoaderError
-from loaderd_client.sampling.plans import SamplerForm
+from loaderd_client.sampling.plans import SamplerSignature
 
 VERSION = 1
 _ALLOWED = {"seed": range(2**64), "block_length": range(1, 2**40), "lane_blocks": range(1, 2**16)}
@@ -48,7 +48,7 @@ class SavedState:
                 raise StateError(f"the state is damaged: its {field.name} is {value!r}")
         state = SavedState(**{field.name: saved[field.name] for field in fields(self)})
         if (state.dataset, state.samples) != (self.dataset, self.samples):
-            raise StateError(f"the state belongs to another dataset{state._unlike(self)}.")
+            raise StateError(f"the state belongs to another dataset{state._difference_from(self)}.")
         if state.order != self.order:
             raise StateError(
                 f"the state is a position in the order '{state.order}', but this loader's is '{self.order}'. "
@@ -58,26 +58,27 @@ class SavedState:
             raise StateError(f"the state is damaged: its cursor is {state.cursor:,} of {state.samples:,} samples")
         return state
 
-    def check_sampler(self, form: SamplerForm) -> None:
+    def check_sampler(self, signature: SamplerSignature) -> None:
         """Inside an epoch, a count of one sampler's draws would skip or repeat another's."""
-        is_alike = self.sampler == form.settings and abs(self.sampler_length - form.length) <= form.is_shared_out
+        is_alike = (
+            self.sampler == signature.settings and abs(self.sampler_length - signature.length) <= signature.is_sharded
+        )
         if self.cursor and not is_alike:
-            saved, own = _form(self.sampler, self.sampler_length), _form(form.settings, form.length)
+            saved = _sampler_text(self.sampler, self.sampler_length)
+            own = _sampler_text(signature.settings, signature.length)
             raise StateError(
                 f"the state was saved inside an epoch of another sampler ({saved}) than this loader's ({own}), "
                 "so samples would be lost or doubled. "
                 "Build the sampler as the saved one was, or start an epoch afresh with set_epoch."
             )
 
-    def _unlike(self, other: SavedState) -> str:
+    def _difference_from(self, other: SavedState) -> str:
         remedy = "Files, fields or the selection differ"
         if self.samples == other.samples != 0:
             return f" with as many samples: {self.dataset}, not {other.dataset}. {remedy}"
-        saved, own = (
-            state.dataset + f" with {state.samples:,} samples" * bool(state.samples) for state in (self, other)
-        )
+        saved, own = (one.dataset + f" with {one.samples:,} samples" * bool(one.samples) for one in (self, other))
         return f": {saved}, not {own}" + f". {remedy}" * bool(self.samples and other.samples)
 
 
-def _form(settings: str, length: int) -> str:
+def _sampler_text(settings: str, length: int) -> str:
     return ", ".join(filter(None, [settings, f"length {length:,}" if length else "no length"]))

@@ -120,7 +120,7 @@ class StatsRecorder:
     def __init__(self) -> None:
         self._samples = self._batches = self._bytes_read = self._bytes_used = 0
         self._startup_s = self._wait_s = self._step_s = 0.0
-        self._disk_s = self._decode_s = self._transform_s = 0.0
+        self._worker_s: dict[Bottleneck, float] = {"disk": 0.0, "decode": 0.0, "transform": 0.0}
         self._skipped: dict[Any, str] = {}
         self._warned: set[str] = set()
         self._first: list[tuple[float, float]] = []  # each a step's time, and the workers' time on a sample
@@ -132,14 +132,14 @@ class StatsRecorder:
         self._samples += samples
         self._bytes_read += bytes_read
         self._bytes_used += bytes_used
-        self._disk_s += disk_s
-        self._decode_s += decode_s
-        self._transform_s += transform_s
+        self._worker_s["disk"] += disk_s
+        self._worker_s["decode"] += decode_s
+        self._worker_s["transform"] += transform_s
         self._sample_s = (disk_s + decode_s + transform_s) / (samples or 1)
         if skipped or warned_of:
-            self._tell(report)
+            self._log_and_warn(report)
 
-    def _tell(self, report: Report) -> None:
+    def _log_and_warn(self, report: Report) -> None:
         for sample, error in report.skipped:
             if sample not in self._skipped:
                 logger.warning("skipped sample %s: %s", printable(str(sample)), printable(error))
@@ -168,11 +168,6 @@ class StatsRecorder:
     def stats(self, worker_restarts: int) -> Stats:
         loop_s = self._wait_s + self._step_s
         waiting = self._wait_s / loop_s if loop_s else 0.0
-        worker_s: dict[Bottleneck, float] = {
-            "disk": self._disk_s,
-            "decode": self._decode_s,
-            "transform": self._transform_s,
-        }
         is_waiting = waiting >= WAITING_MATTERS or self._batches > self._timed == 0
         return Stats(
             self._samples,
@@ -180,8 +175,8 @@ class StatsRecorder:
             self._samples / (loop_s + self._startup_s) if self._batches else 0.0,
             waiting,
             self._startup_s,
-            max(worker_s, key=worker_s.__getitem__) if is_waiting else "consumer",
-            {str(stage): seconds for stage, seconds in worker_s.items()},
+            max(self._worker_s, key=self._worker_s.__getitem__) if is_waiting else "consumer",
+            {str(stage): seconds for stage, seconds in self._worker_s.items()},
             self._bytes_read,
             self._bytes_used,
             worker_restarts,

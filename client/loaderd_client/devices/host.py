@@ -22,7 +22,7 @@ class Delivery(Protocol):
     def wrap(self, array: np.ndarray) -> Any:
         """For batches made in this process: the user's kind of array, on the same memory."""
 
-    def move(self, batch: Any) -> Any:
+    def to_device(self, batch: Any) -> Any:
         """Finishes such a batch."""
 
 
@@ -56,7 +56,7 @@ class NumpyDelivery:
     def wrap(self, array: np.ndarray) -> Any:
         return array
 
-    def move(self, batch: Any) -> Any:
+    def to_device(self, batch: Any) -> Any:
         return batch
 
 
@@ -83,9 +83,9 @@ class TorchDelivery(NumpyDelivery):
         name = array.dtype.name if array.dtype.isbuiltin == 2 else ""  # 2: a type that another package added
         return self.as_tensor(array.view(TENSOR_ONLY[name]) if name else array, name)
 
-    def move(self, batch: Any) -> Any:
+    def to_device(self, batch: Any) -> Any:
         if self._finish is None:
             return batch
-        from loaderd_client.devices.nested import map_tensors
+        from loaderd_client.devices.map_tensors import map_tensors
 
         return map_tensors(self._finish, batch)

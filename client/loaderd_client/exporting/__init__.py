@@ -13,10 +13,10 @@ from loaderd.errors import DataError, printable
 from loaderd.protocol.declaration import FileField
 from loaderd_client import progress
 from loaderd_client.dataset import Dataset, dataset
-from loaderd_client.exporting.columns import Splitter
-from loaderd_client.exporting.epoch import Epoch
-from loaderd_client.exporting.folder import Folder, claimed
+from loaderd_client.exporting.columns import ColumnSplitter
+from loaderd_client.exporting.folder import ExportFolder, claimed
 from loaderd_client.exporting.manifest import Manifest, shard_label, shard_name
+from loaderd_client.exporting.resumable_epoch import ResumableEpoch
 from loaderd_client.fields import Field, PathLike
 from loaderd_client.loader import Loader
 
@@ -32,7 +32,7 @@ def export(loader: Loader, folder: PathLike, batch_fn: Callable[[Any], Any] | No
         raise TypeError(f"export takes an ld.Loader, not a {type(loader).__module__}.{type(loader).__name__}")
     if batch_fn is not None and not callable(batch_fn):
         raise TypeError(f"batch_fn must be callable, not a {type(batch_fn).__name__}")
-    epoch, splitter = Epoch(loader, has_batch_fn=batch_fn is not None), Splitter(loader, batch_fn)
+    epoch, splitter = ResumableEpoch(loader, has_batch_fn=batch_fn is not None), ColumnSplitter(loader, batch_fn)
     with claimed(_absolute(folder), Manifest(epoch.settings, epoch.start)) as target:
         epoch.continue_from(target.manifest, target.path)
         if target.manifest.finished:
@@ -68,7 +68,7 @@ def _check_shards(path: Path, manifest: Manifest) -> None:
                 raise DataError(str(path / name), "this shard of the export is missing", remedy)
 
 
-def _write(epoch: Epoch, splitter: Splitter, target: Folder) -> None:
+def _write(epoch: ResumableEpoch, splitter: ColumnSplitter, target: ExportFolder) -> None:
     bar = progress.bar(f"exporting {target.path.name}", epoch.length, "batch", target.manifest.position.batches)
     with closing(bar), closing(epoch.batches()) as batches:
         try:

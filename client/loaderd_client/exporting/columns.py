@@ -13,10 +13,10 @@ from loaderd.batch.stacking import is_tensor, tensor_values
 from loaderd.protocol.dtypes import dtype_to_text, is_array_type, native
 from loaderd.protocol.job import output_names
 from loaderd_client.dataset import Dataset
-from loaderd_client.exporting.manifest import FieldForm
+from loaderd_client.exporting.manifest import FieldSchema
 from loaderd_client.loader import Loader
 
-LONE_NAME = "value"  # of a batch that is a single array
+LONE_FIELD = "value"  # of a batch that is a single array
 _PYTHON_NUMBERS: set[type] = {bool, int, float, complex}
 _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     "bytes": bytes,
@@ -32,9 +32,9 @@ class ExportColumn:
     data: np.ndarray  # the samples end to end, in C order
 
 
-class Splitter:
+class ColumnSplitter:
     def __init__(self, loader: Loader, batch_fn: Callable[[Any], Any] | None) -> None:
-        settings, code = loader._course.job.settings, loader._course.job.code
+        settings, code = loader._state.job.settings, loader._state.job.code
         self._batch_fn, self._is_batched = batch_fn, settings.batched
         self._is_default_collation = loader.collate_fn is None
         self._nests_in_lists = not isinstance(loader.dataset, Dataset) or bool(code and code.transform)
@@ -46,7 +46,7 @@ class Splitter:
         if names and not any(name.endswith("_length") for name in names):
             raise ValueError("output leaves out the `<field>_length` of pad, so the padding would be exported as data")
 
-    def columns(self, batch: Any, count: int, known: Mapping[str, FieldForm]) -> dict[str, ExportColumn]:
+    def columns(self, batch: Any, count: int, known: Mapping[str, FieldSchema]) -> dict[str, ExportColumn]:
         """The loader's `batch` has `count` samples. `known` holds the fields of earlier ones. Empty if none is left."""
         result = batch if self._batch_fn is None else self._batch_fn(batch)
         if result is None:
@@ -67,30 +67,30 @@ class Splitter:
         return {name: _column(name, rows, known[name].type if name in known else None) for name, rows in values.items()}
 
     def _leaves(
-        self, value: Any, path: str, count: int, known: Mapping[str, FieldForm], is_collated: bool
+        self, value: Any, path: str, count: int, known: Mapping[str, FieldSchema], is_collated: bool
     ) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Mapping):
             members: Any = value.items()
         elif isinstance(value, tuple | list) and self._holds_fields(value, path, count, known, is_collated):
             members = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
         else:
-            yield path or LONE_NAME, value
+            yield path or LONE_FIELD, value
             return
         for key, member in members:
             yield from self._leaves(member, f"{path}.{key}" if path else str(key), count, known, is_collated)
 
     def _holds_fields(
-        self, items: Sequence[Any], path: str, count: int, known: Mapping[str, FieldForm], is_collated: bool
+        self, items: Sequence[Any], path: str, count: int, known: Mapping[str, FieldSchema], is_collated: bool
     ) -> bool:
         """Or else samples. Default collation makes lists of both kinds, and tuples too."""
         if not self._is_batched:
             return not path or isinstance(items, tuple)
-        if all(map(_is_atom, items)):
+        if all(map(_is_scalar, items)):
             return False
         if isinstance(items, tuple):
             return True
         if known:
-            return any(name.startswith(f"{path}.") for name in known) if path else LONE_NAME not in known
+            return any(name.startswith(f"{path}.") for name in known) if path else LONE_FIELD not in known
         if not all(_is_batch_of(count, item) for item in items):
             return False
         if len(items) != count:
@@ -98,7 +98,7 @@ class Splitter:
         if is_collated:
             return self._nests_in_lists and not all(isinstance(item, list) for item in items)
         raise ValueError(
-            f"'{path or LONE_NAME}' is a list of {count} items of length {count}, which could be fields or samples. "
+            f"'{path or LONE_FIELD}' is a list of {count} items of length {count}, which could be fields or samples. "
             "Return fields as a tuple or a dict, and samples as one array."
         )
 
@@ -112,12 +112,12 @@ def _by_output(output: Any, batch: Any) -> Iterator[tuple[str, Any]]:
         yield from _by_output(output[key], batch[key])
 
 
-def _is_atom(value: Any) -> bool:
+def _is_scalar(value: Any) -> bool:
     return isinstance(value, str | bytes) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
 
 
 def _is_batch_of(count: int, value: Any) -> bool:
-    if _is_atom(value):
+    if _is_scalar(value):
         return False
     if isinstance(value, Mapping):
         return all(_is_batch_of(count, member) for member in value.values())
@@ -126,7 +126,7 @@ def _is_batch_of(count: int, value: Any) -> bool:
 
 
 def _rows(name: str, value: Any) -> np.ndarray | list[Any]:
-    if _is_atom(value) or not (is_tensor(value) or isinstance(value, Sequence) or hasattr(value, "__array__")):
+    if _is_scalar(value) or not (is_tensor(value) or isinstance(value, Sequence) or hasattr(value, "__array__")):
         raise TypeError(
             f"'{name}' is a single {type(value).__name__}, but a field is an array or a list with a row for each sample"
         )
@@ -145,7 +145,7 @@ def _common_count(values: Mapping[str, np.ndarray | list[Any]], given: int) -> i
     counts = {len(rows) for rows in values.values()}
     if counts in ({given}, {0}):
         return counts.pop()
-    if len(counts) == 1 and len(values) > 1 and any(_is_atom(rows[0]) for rows in values.values()):
+    if len(counts) == 1 and len(values) > 1 and any(_is_scalar(rows[0]) for rows in values.values()):
         return counts.pop()
     found = ", ".join(f"'{name}' has {len(rows)} rows" for name, rows in values.items()) or "there is no field"
     raise ValueError(
@@ -182,9 +182,8 @@ def _unpadded(name: str, padded: np.ndarray, lengths: np.ndarray) -> np.ndarray 
 def _column(name: str, rows: np.ndarray | list[Any], earlier_type: str | None) -> ExportColumn:
     if isinstance(rows, np.ndarray):
         data = np.ascontiguousarray(rows, native(rows.dtype))
-        return ExportColumn(
-            dtype_to_text(data.dtype), np.tile(np.array(rows.shape[1:], np.int64), (len(rows), 1)), data
-        )
+        shapes = np.tile(np.array(rows.shape[1:], np.int64), (len(rows), 1))
+        return ExportColumn(dtype_to_text(data.dtype), shapes, data)
     if earlier_type == "json":  # even if this batch happens to hold only strings or numbers
         return _encoded(name, "json", rows)
     for type, kind in (("text", str), ("bytes", bytes | bytearray)):
@@ -223,6 +222,5 @@ def _encoded(name: str, type: str, rows: list[Any]) -> ExportColumn:
             f"'{name}' cannot be stored ({error}). A field holds arrays, numbers, strings, bytes or plain JSON values; "
             "turn a list of dicts of arrays into a dict of lists."
         ) from None
-    return ExportColumn(
-        type, np.array([[len(data)] for data in encoded], np.int64), np.frombuffer(b"".join(encoded), "u1")
-    )
+    shapes = np.array([[len(data)] for data in encoded], np.int64)
+    return ExportColumn(type, shapes, np.frombuffer(b"".join(encoded), "u1"))

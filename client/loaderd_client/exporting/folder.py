@@ -25,13 +25,13 @@ from loaderd_client.exporting.columns import ExportColumn
 from loaderd_client.exporting.manifest import (
     NAME,
     ExportPosition,
-    FieldForm,
+    FieldSchema,
     Manifest,
     new_stem,
     shard_label,
     shard_name,
 )
-from loaderd_client.exporting.shards import ShardWriter, write_at
+from loaderd_client.exporting.shard_writer import ShardWriter, write_at
 
 LOCK_NAME, DRAFT_NAME = "export.lock", "export.draft"
 SHARD_BYTES = 256 * 2**20
@@ -52,19 +52,19 @@ class WriteError(LoaderError, OSError):
     """The disk is full, or refuses writes."""
 
 
-class Folder:
+class ExportFolder:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, self.manifest = path, manifest  # as committed
         self.fields = dict(manifest.fields)
         self._position = manifest.position
         self._writers: dict[str, ShardWriter] = {}
         self._samples = self._bytes = 0  # of the open shard
-        self._is_torn = False  # the open shard may not end at `_position`
+        self._is_partial = False  # the open shard may not end at `_position`
         self._began = self._committed_at = time.monotonic()
 
     def append(self, columns: Mapping[str, ExportColumn], position: ExportPosition) -> None:
         fields = _widened(self.fields, columns) if columns else self.fields
-        self._is_torn = True
+        self._is_partial = True
         self.fields, self._position = fields, position
         with _writing(self.path):
             for name, column in columns.items():
@@ -74,7 +74,7 @@ class Folder:
                 self._writers[name].append(column)
         self._bytes += sum(column.data.nbytes for column in columns.values())
         self._samples += max((len(column.shapes) for column in columns.values()), default=0)
-        self._is_torn = False
+        self._is_partial = False
         redo_s = min(max(REDO_SHARE * (self._committed_at - self._began), LEAST_REDO_S), MOST_REDO_S)
         is_full = self._bytes >= SHARD_BYTES or self._samples >= SHARD_SAMPLES
         if is_full or time.monotonic() - self._committed_at >= redo_s:
@@ -91,18 +91,18 @@ class Folder:
             shards=before.shards + bool(self._samples),
             fields=self.fields,
         )
-        self._is_torn = True
+        self._is_partial = True
         with _writing(self.path):
             for writer in self._writers.values():
                 writer.finish()
             _publish(self.path, after)
         self.manifest, self._writers, self._samples, self._bytes = after, {}, 0, 0
-        self._is_torn, self._committed_at = False, time.monotonic()
+        self._is_partial, self._committed_at = False, time.monotonic()
 
     def salvage(self) -> None:
         """After an error or Ctrl-C, keep the batches that are whole, or else give their space back."""
         with suppress(OSError):  # the error that led here is the one to report
-            if not self._is_torn and self._position is not self.manifest.position:
+            if not self._is_partial and self._position is not self.manifest.position:
                 self.commit()
         with suppress(OSError, LoaderError):
             saved = Manifest.read(self.path)  # an interrupted commit may have got as far as the disk
@@ -112,7 +112,7 @@ class Folder:
 
 
 @contextmanager
-def claimed(path: Path, fresh: Manifest) -> Iterator[Folder]:
+def claimed(path: Path, fresh: Manifest) -> Iterator[ExportFolder]:
     """The folder, locked against other exports, with its own manifest or else with `fresh`."""
     with _writing(path):
         _make(path)
@@ -128,7 +128,7 @@ def claimed(path: Path, fresh: Manifest) -> Iterator[Folder]:
             if not (path / NAME).exists():
                 _publish(path, fresh)
             _remove_leftovers(path, manifest := Manifest.read(path))
-        yield Folder(path, manifest)
+        yield ExportFolder(path, manifest)
 
 
 @contextmanager
@@ -191,13 +191,13 @@ def _sync(folder: Path) -> None:
 
 def _remove_leftovers(path: Path, manifest: Manifest) -> None:
     # Until the first commit, the manifest does not know the fields.
-    for stem in [] if manifest.finished else [form.stem for form in manifest.fields.values()] or ["*"]:
+    for stem in [] if manifest.finished else [schema.stem for schema in manifest.fields.values()] or ["*"]:
         shard = shard_name(stem, shard_label(manifest.shards))
         for file in (*path.glob(shard), *path.glob(index_path(shard))):
             file.unlink()
 
 
-def _widened(fields: Mapping[str, FieldForm], columns: Mapping[str, ExportColumn]) -> dict[str, FieldForm]:
+def _widened(fields: Mapping[str, FieldSchema], columns: Mapping[str, ExportColumn]) -> dict[str, FieldSchema]:
     """The fields, once they hold these samples too. Only the lengths of axes may change."""
     if fields and fields.keys() != columns.keys():
         raise ValueError(f"this batch has the fields {list(columns)}, but earlier ones had {list(fields)}")
@@ -205,14 +205,14 @@ def _widened(fields: Mapping[str, FieldForm], columns: Mapping[str, ExportColumn
     for name, column in columns.items():
         bounds = zip(column.shapes.min(axis=0).tolist(), column.shapes.max(axis=0).tolist(), strict=True)
         shape = tuple(least if least == most and column.type not in DECODERS else None for least, most in bounds)
-        form = fields.get(name) or FieldForm(new_stem(name, [f.stem for f in widened.values()]), column.type, shape)
-        if (form.type, len(form.shape)) != (column.type, len(shape)):
+        schema = fields.get(name) or FieldSchema(new_stem(name, [f.stem for f in widened.values()]), column.type, shape)
+        if (schema.type, len(schema.shape)) != (column.type, len(shape)):
             raise ValueError(
                 f"the samples of '{name}' are {_describe(column.type, shape)} in this batch, but were "
-                f"{_describe(form.type, form.shape)} in earlier ones. Convert them to that in batch_fn."
+                f"{_describe(schema.type, schema.shape)} in earlier ones. Convert them to that in batch_fn."
             )
-        common = tuple(old if old == new else None for old, new in zip(form.shape, shape, strict=True))
-        widened[name] = FieldForm(form.stem, form.type, common)
+        common = tuple(old if old == new else None for old, new in zip(schema.shape, shape, strict=True))
+        widened[name] = FieldSchema(schema.stem, schema.type, common)
     return widened
 
 

@@ -21,7 +21,7 @@ _NOT_IN_STEMS = re.compile(r"[^a-z0-9_]")
 
 
 @dataclass(frozen=True)
-class FieldForm:
+class FieldSchema:
     stem: str  # of its files' names
     type: str  # a dtype, "text", "bytes" or "json"
     shape: tuple[int | None, ...]  # of a sample; None for an axis whose length varies
@@ -41,7 +41,7 @@ class Manifest:
     finished: bool = False
     samples: int = 0
     shards: int = 0
-    fields: dict[str, FieldForm] = field(default_factory=dict)
+    fields: dict[str, FieldSchema] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1).encode()
@@ -82,10 +82,10 @@ def new_stem(name: str, taken: Collection[str]) -> str:
 
 
 def _from_version_1(content: dict[str, Any]) -> Manifest:
-    fields = {name: FieldForm(f["stem"], f["type"], tuple(f["shape"])) for name, f in content["fields"].items()}
-    for form in fields.values():
-        if not re.fullmatch(r"[a-z0-9_-]+", form.stem) or stored_dtype(form.type).hasobject:
-            raise ValueError(f"no field can be {form}")
+    fields = {name: FieldSchema(f["stem"], f["type"], tuple(f["shape"])) for name, f in content["fields"].items()}
+    for schema in fields.values():
+        if not re.fullmatch(r"[a-z0-9_-]+", schema.stem) or stored_dtype(schema.type).hasobject:
+            raise ValueError(f"no field can be {schema}")
     finished, samples, shards = content["finished"], content["samples"], content["shards"]
     if (type(finished), type(samples), type(shards)) != (bool, int, int) or not bool(samples) <= shards <= samples:
         raise ValueError(f"finished={finished!r}, samples={samples!r} and shards={shards!r} do not fit together")

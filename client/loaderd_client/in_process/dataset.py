@@ -26,7 +26,7 @@ SAMPLES_SHOWN = 3
 logger = logging.getLogger("loaderd")
 
 
-class LocalView:
+class IndexedDataset:
     def __init__(self, declaration: Declaration) -> None:
         self.index = index_here(declaration)
 
@@ -41,9 +41,8 @@ class LocalView:
     def column(self, name: str) -> np.ndarray:
         values, runs = Selector(self.index.parts).values(self.index.selection, name)
         is_mixed = len(set(map(type, values))) > 1  # NumPy would turn numbers among text into text
-        is_ragged = (
-            any(isinstance(value, list) for value in values) or len({getattr(v, "shape", ()) for v in values}) > 1
-        )
+        shapes = {getattr(value, "shape", ()) for value in values}
+        is_ragged = len(shapes) > 1 or any(isinstance(value, list) for value in values)
         array = np.fromiter(values, object) if is_mixed or is_ragged else np.array(values)
         return np.repeat(array, runs.lengths, axis=0)
 
@@ -52,19 +51,16 @@ class LocalView:
 
     def describe(self) -> str:
         summary, fields = self.index.summary, self.index.parts[0].fields
-        lines = [
-            f"loaderd.Dataset of {summary.count} samples, about {format_bytes(summary.count * summary.sample_bytes)}"
-        ]
+        size = format_bytes(summary.count * summary.sample_bytes)
+        lines = [f"loaderd.Dataset of {summary.count} samples, about {size}"]
         for name, field in fields.items():
             if isinstance(field, Column):
-                values = field.values
-                lines.append(
-                    f"  {name}: {f'{values.dtype} {values.shape[1:]}' if isinstance(values, np.ndarray) else 'text'}"
-                )
-                continue
-            example = field.delivered
-            form = "objects" if example.dtype is None else f"{example.dtype.name} {example.shape}"
-            lines.append(f"  {name}: {form} from {len(field.files)} file(s), {field.spec.path}")
+                form = f"{field.values.dtype} {field.values.shape[1:]}" if isinstance(field.values, np.ndarray) else ""
+                lines.append(f"  {name}: {form or 'text'}")
+            else:
+                example = field.delivered
+                form = "objects" if example.dtype is None else f"{example.dtype.name} {example.shape}"
+                lines.append(f"  {name}: {form} from {len(field.files)} file(s), {field.spec.path}")
         reader = DatasetReader(self.index, Resources())
         lines += [f"  {reader.describe(number, '')}" for number in range(min(SAMPLES_SHOWN, summary.count))]
         return "\n".join(map(printable, lines))

@@ -16,7 +16,7 @@ from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport.feed import JobSpec
 
 
-class LocalFeed:
+class InProcessFeed:
     worker_restarts = 0
 
     def __init__(self, job: JobSpec, delivery: Delivery) -> None:
@@ -30,10 +30,10 @@ class LocalFeed:
         plan = self._maker.fetcher.plan(head.request, read_ahead=True)
         batch, report = self._maker.make(plan, PrivateSink(self._delivery.wrap))
         if self._converts_tensors and "torch" in sys.modules:
-            from loaderd_client.devices.nested import map_tensors
+            from loaderd_client.devices.map_tensors import map_tensors
 
             batch = map_tensors(stacking.tensor_values, batch)
-        return self._delivery.move(batch), report
+        return self._delivery.to_device(batch), report
 
     def end_pass(self) -> None:
         self._resources.close_files()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from loaderd.system.extras import require
-from loaderd_client.checks import whole
+from loaderd_client.argument_checks import integer
 from loaderd_client.loader import Loader
 from loaderd_client.loader_state import LoaderState
 
@@ -28,22 +28,22 @@ def keras(dataset: Any, batch_size: int, *, output: Any, steps: int | None = Non
     require("keras", extra="keras")
     from loaderd_client.keras.py_dataset import KerasData
 
-    course = Loader(dataset, batch_size, output=output, framework="numpy", **keywords)._course
+    state = Loader(dataset, batch_size, output=output, framework="numpy", **keywords)._state
     try:
-        return KerasData(course, _choose_steps(course, steps))
+        return KerasData(state, _choose_steps(state, steps))
     except BaseException:
-        course.close()
+        state.close()
         raise
 
 
-def _choose_steps(course: LoaderState, steps: int | None) -> int:
+def _choose_steps(state: LoaderState, steps: int | None) -> int:
     try:
-        batches = len(course)
+        batches = len(state)
     except TypeError as error:
         if steps is None:
             raise TypeError(f"{error}. Pass steps=, the number of batches in an epoch.") from None
-        return whole("steps", steps, least=1)
-    if steps is not None and whole("steps", steps, least=1) > batches:
+        return integer("steps", steps, least=1)
+    if steps is not None and integer("steps", steps, least=1) > batches:
         raise ValueError(f"steps={steps}, but an epoch has only {batches} batches")
     if not batches:
         raise ValueError("an epoch has no batches: the dataset is empty, or drop_last leaves nothing of it")

@@ -20,7 +20,7 @@ import keras
 import numpy as np
 
 from loaderd.errors import LoaderError
-from loaderd_client.checks import whole
+from loaderd_client.argument_checks import integer
 from loaderd_client.iterator import LoaderIterator
 from loaderd_client.loader_state import LoaderState, Position
 from loaderd_client.stats import Stats
@@ -29,10 +29,10 @@ _ENDED = object()
 
 
 class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
-    def __init__(self, course: LoaderState, steps: int) -> None:
+    def __init__(self, state: LoaderState, steps: int) -> None:
         super().__init__()
-        self._course, self._steps = course, steps
-        self._is_sequential = course.plan.unit(course.shuffle) == "sequential"
+        self._state, self._steps = state, steps
+        self._is_sequential = state.plan.unit(state.shuffle) == "sequential"
         self._lock = threading.Lock()  # TensorFlow calls from threads of its own
         self._epoch, self._is_in_epoch = 0, False
         self._asked: set[int] = set()  # the numbers, in this epoch
@@ -50,8 +50,8 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
             self._asked.add(number := int(number) % self._steps)
             batch = self._batch(self._next_number if self._is_in_epoch and not self._is_sequential else number)
             is_probe = not self._is_in_epoch and number == 1
-            if is_probe and keras.backend.backend() == "tensorflow" and self._course.job.settings.pad is not None:
-                batch = self._unlike(self._batch(0), batch)
+            if is_probe and keras.backend.backend() == "tensorflow" and self._state.job.settings.pad is not None:
+                batch = self._padded_further(self._batch(0), batch)
         # The other backends read ahead from NumPy's memory without keeping its owner alive.
         return batch if keras.backend.backend() == "torch" else keras.tree.map_structure(_copied, batch)
 
@@ -89,34 +89,34 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Call it with `fit`'s `initial_epoch`, which Keras does not pass on."""
         with self._lock:
-            self._epoch, self._asked_before = whole("epoch", epoch, least=0), set()
+            self._epoch, self._asked_before = integer("epoch", epoch, least=0), set()
             self._rewind()
 
     def stats(self) -> Stats:
-        return self._course.stats()
+        return self._state.stats()
 
     def close(self) -> None:
-        self._course.close()
+        self._state.close()
 
     def _rewind(self) -> None:
         self._pass, self._next_number, self._asked = None, 0, set()
-        self._course.plan.set_sampler_epoch(self._epoch)
-        self._course.open_feed().end_pass()
+        self._state.plan.set_sampler_epoch(self._epoch)
+        self._state.open_feed().end_pass()
 
     def _batch(self, number: int) -> Any:
         is_in_turn = number in (0, self._next_number)
         batches = self._pass if number == self._next_number else None
         if batches is None:
-            start = Position(self._epoch, self._course.plan.cursor_after(number))
-            batches = LoaderIterator(self._course, start, read_ahead=is_in_turn)
+            start = Position(self._epoch, self._state.plan.cursor_after(number))
+            batches = LoaderIterator(self._state, start, read_ahead=is_in_turn)
         self._pass, self._next_number = batches if is_in_turn else None, number + 1
         if (batch := next(batches, _ENDED)) is _ENDED:
             raise LoaderError(f"the data ended after {number} of an epoch's {self._steps} batches. Lower steps=.")
         return batch
 
-    def _unlike(self, first: Any, second: Any) -> Any:
+    def _padded_further(self, first: Any, second: Any) -> Any:
         """The second probe, padded further. TensorFlow takes an axis on which its two probes agree to be fixed."""
-        settings = self._course.job.settings
+        settings = self._state.job.settings
 
         def lengthened(name: str, other: Any, array: Any) -> Any:
             fill = settings.pad.get(name) if isinstance(settings.pad, dict) else settings.pad

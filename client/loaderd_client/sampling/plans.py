@@ -30,12 +30,12 @@ class Shard:
     equal_steps: bool
 
 
-class SamplerForm(NamedTuple):
+class SamplerSignature(NamedTuple):
     """What can be seen of how a sampler draws, without drawing from it. Every rank's state must do for all."""
 
     settings: str = ""
     length: int = 0  # in its current epoch; 0 if it has none
-    is_shared_out: bool = False  # then another rank's may be longer by one
+    is_sharded: bool = False  # then another rank's may be longer by one
 
 
 class Plan(ABC):
@@ -61,18 +61,18 @@ class Plan(ABC):
     def set_sampler_epoch(self, epoch: int) -> None:
         return
 
-    def sampler_form(self) -> SamplerForm:
-        return SamplerForm()
+    def sampler_signature(self) -> SamplerSignature:
+        return SamplerSignature()
 
 
 @dataclass(frozen=True)
 class ShardedPlan(Plan):
     """Position p of the global order goes to rank (p - cursor) mod world_size. The cursor counts positions."""
 
-    share: Shard
+    shard: Shard
 
     def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
-        size, world = self.share.batch_size, self.share.world_size
+        size, world = self.shard.batch_size, self.shard.world_size
         own = self.positions(order.size, cursor)
         for start in own[::size]:
             cursor += size * world
@@ -80,29 +80,29 @@ class ShardedPlan(Plan):
             yield PlannedRequest(Request(order, epoch, start, stop, world), cursor)
 
     def cursor_after(self, batches: int) -> int:
-        return batches * self.share.batch_size * self.share.world_size
+        return batches * self.shard.batch_size * self.shard.world_size
 
     def unit(self, shuffle: object) -> str:
         return "blocks" if shuffle == "blocks" else "shuffle" if shuffle else "sequential"
 
     def length(self, order: Order) -> int:
-        return -(-len(self.positions(order.size, 0)) // self.share.batch_size)
+        return -(-len(self.positions(order.size, 0)) // self.shard.batch_size)
 
     def positions(self, total: int, cursor: int) -> range:
-        share, left = self.share, max(0, total - cursor)
-        if not share.equal_steps:
-            own = len(range(share.rank, left, share.world_size))
+        shard, left = self.shard, max(0, total - cursor)
+        if not shard.equal_steps:
+            own = len(range(shard.rank, left, shard.world_size))
         else:
-            own = left // share.world_size if share.drop_last else -(-left // share.world_size)
-        own -= own % share.batch_size if share.drop_last else 0
-        return range(cursor + share.rank, cursor + share.rank + own * share.world_size, share.world_size)
+            own = left // shard.world_size if shard.drop_last else -(-left // shard.world_size)
+        own -= own % shard.batch_size if shard.drop_last else 0
+        return range(cursor + shard.rank, cursor + shard.rank + own * shard.world_size, shard.world_size)
 
 
 @dataclass(frozen=True)
 class SamplerPlan(Plan):
     """The user's sampler chooses. The cursor counts its indices, or a batch sampler's batches."""
 
-    share: Shard
+    shard: Shard
     sampler: Iterable[Any]
     is_batched: bool
     needs_integers: bool
@@ -113,7 +113,7 @@ class SamplerPlan(Plan):
             drawn += len(indices)
             # Positions only seed user code here. They must differ between ranks, whose seeds may not.
             first = drawn - len(indices) + (0 if self.is_batched else cursor)
-            start, world = first * self.share.world_size + self.share.rank, self.share.world_size
+            start, world = first * self.shard.world_size + self.shard.rank, self.shard.world_size
             request = Request(order, epoch, start, start + len(indices) * world, world, self._encode(indices))
             if not self.is_batched:
                 yield PlannedRequest(request, cursor + drawn)
@@ -121,15 +121,15 @@ class SamplerPlan(Plan):
                 yield PlannedRequest(request, number)
 
     def cursor_after(self, batches: int) -> int:
-        return batches if self.is_batched else batches * self.share.batch_size
+        return batches if self.is_batched else batches * self.shard.batch_size
 
     def unit(self, shuffle: object) -> str:
-        return f"{'batch ' * self.is_batched}sampler for {self.share.world_size} rank(s)"
+        return f"{'batch ' * self.is_batched}sampler for {self.shard.world_size} rank(s)"
 
     def length(self, order: Order) -> int:
         if not isinstance(self.sampler, Sized):
             raise TypeError(f"this loader has no length, since its {type(self.sampler).__name__} has none")
-        return len(self.sampler) if self.is_batched else _steps(len(self.sampler), self.share)
+        return len(self.sampler) if self.is_batched else _batch_count(len(self.sampler), self.shard)
 
     def sampler_epoch(self, epoch: int) -> int:
         own = (getattr(sampler, "epoch", None) for sampler in self._samplers())
@@ -140,7 +140,7 @@ class SamplerPlan(Plan):
             if set_epoch := getattr(sampler, "set_epoch", None):
                 set_epoch(epoch)
 
-    def sampler_form(self) -> SamplerForm:
+    def sampler_signature(self) -> SamplerSignature:
         found = []
         for sampler in self._nested_samplers():
             names = ["batch_size", *_REPLICA_COUNTS, *(("seed", "shuffle") if hasattr(sampler, "num_replicas") else ())]
@@ -148,12 +148,12 @@ class SamplerPlan(Plan):
         length = 0
         with suppress(TypeError, NotImplementedError):
             length = len(self.sampler)  # type: ignore[arg-type]
-        return SamplerForm(", ".join(found), length, self.shards() or self.share.world_size > 1)
+        return SamplerSignature(", ".join(found), length, self.shards_itself() or self.shard.world_size > 1)
 
-    def shards(self) -> bool:
+    def shards_itself(self) -> bool:
         return any(hasattr(sampler, name) for sampler in self._nested_samplers() for name in _REPLICA_COUNTS)
 
-    def draws_anew(self) -> bool:
+    def is_unrepeatable(self) -> bool:
         """Whether it is like torch's random samplers, whose order no saved epoch can bring back."""
         return any(hasattr(sampler, "generator") and not hasattr(sampler, "set_epoch") for sampler in self._samplers())
 
@@ -175,8 +175,8 @@ class SamplerPlan(Plan):
                 yield batch
             return
         indices = islice(self.sampler, cursor, None)
-        while batch := list(islice(indices, self.share.batch_size)):
-            if len(batch) == self.share.batch_size or not self.share.drop_last:
+        while batch := list(islice(indices, self.shard.batch_size)):
+            if len(batch) == self.shard.batch_size or not self.shard.drop_last:
                 yield batch
 
     def _encode(self, indices: list[Any]) -> list[int] | bytes:
@@ -189,12 +189,12 @@ class SamplerPlan(Plan):
 class IterablePlan(Plan):
     """Workers take turns until each has run out. The cursor counts turns; see `IterablePass` for a saved one."""
 
-    share: Shard
+    shard: Shard
     workers: int
     source: object
 
     def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
-        size = self.share.batch_size
+        size = self.shard.batch_size
         for turn in count(cursor):
             if len(done) == self.workers:
                 return
@@ -206,14 +206,14 @@ class IterablePlan(Plan):
         return batches
 
     def unit(self, shuffle: object) -> str:
-        share = self.share
-        return f"iterable in batches of {share.batch_size} from {self.workers} worker(s) for {share.world_size} rank(s)"
+        shard = self.shard
+        return f"iterable in batches of {shard.batch_size} from {self.workers} worker(s) for {shard.world_size} rank(s)"
 
     def length(self, order: Order) -> int:
         if not isinstance(self.source, Sized):
             raise TypeError(f"this loader has no length, since its {type(self.source).__name__} has none")
-        return _steps(len(self.source), self.share)
+        return _batch_count(len(self.source), self.shard)
 
 
-def _steps(samples: int, share: Shard) -> int:
-    return samples // share.batch_size if share.drop_last else -(-samples // share.batch_size)
+def _batch_count(samples: int, shard: Shard) -> int:
+    return samples // shard.batch_size if shard.drop_last else -(-samples // shard.batch_size)

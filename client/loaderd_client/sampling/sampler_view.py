@@ -20,21 +20,21 @@ class EpochSetter:
         self.set_epoch = set_epoch
 
 
-class OwnSampler(EpochSetter):
+class SamplerView(EpochSetter):
     """This rank's indices in the next pass's epoch, with those that an incomplete batch would drop."""
 
-    def __init__(self, set_epoch: Callable[[int], None], course: LoaderState, share: Shard) -> None:
+    def __init__(self, set_epoch: Callable[[int], None], state: LoaderState, shard: Shard) -> None:
         super().__init__(set_epoch)
-        self._course, self._dealing = course, ShardedPlan(replace(share, batch_size=1))
+        self._state, self._plan = state, ShardedPlan(replace(shard, batch_size=1))
 
     def __len__(self) -> int:
-        return self._dealing.length(self._course.order())
+        return self._plan.length(self._state.order())
 
     def __iter__(self) -> Iterator[int]:
         from loaderd.order.epoch import samples_at
 
-        order, epoch = self._course.order(), self._course.next_epoch
-        positions = self._dealing.positions(order.size, 0)
+        order, epoch = self._state.order(), self._state.next_epoch
+        positions = self._plan.positions(order.size, 0)
         for first in range(0, len(positions), INDICES_AT_ONCE):
             some = positions[first : first + INDICES_AT_ONCE]
             yield from samples_at(order, epoch, np.arange(some.start, some.stop, some.step)).tolist()

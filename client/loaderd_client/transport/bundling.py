@@ -37,14 +37,14 @@ def daemon_feed(job: JobSpec, delivery: Delivery) -> Feed:
 
 
 @dataclass(frozen=True)
-class _Bits:
+class _RawBits:
     """An array of a type such as bfloat16, which NumPy has only through another package."""
 
     array: np.ndarray
     as_tensor: Callable[[np.ndarray], Any]
 
 
-class _Uncut(NumpyDelivery):
+class _BundleDelivery(NumpyDelivery):
     """Arrays are quicker to slice than tensors."""
 
     def __init__(self, final: Delivery) -> None:
@@ -61,18 +61,18 @@ class _Uncut(NumpyDelivery):
 
     def convert(self, array: np.ndarray, dtype: str) -> Any:
         if self._torch and dtype in TENSOR_ONLY:
-            return _Bits(array, partial(self._torch.as_tensor, dtype=dtype))
+            return _RawBits(array, partial(self._torch.as_tensor, dtype=dtype))
         return array
 
 
 class BundlingFeed:
     def __init__(self, job: JobSpec, delivery: Delivery) -> None:
-        self._uncut, self._delivery, self._output = _Uncut(delivery), delivery, job.settings.output
-        self._inner = DaemonFeed(job, self._uncut, BUNDLE_BYTES)
-        self._samples, self._limit = 0.0, BUNDLE_BATCHES  # in samples, since an epoch's last batch may be short
+        self._bundle_delivery, self._delivery, self._output = _BundleDelivery(delivery), delivery, job.settings.output
+        self._inner = DaemonFeed(job, self._bundle_delivery, BUNDLE_BYTES)
+        self._max_samples, self._max_batches = 0.0, BUNDLE_BATCHES  # an epoch's last batch may be short
         self._queue = self._bundles = RequestQueue(())  # the pass's, and the ring's: one merged request for each bundle
         self._runs: deque[list[PlannedRequest]] = deque()  # the pass's requests that each of `_bundles` stands for
-        self._rest: deque[PlannedRequest] = deque()  # what is left of the bundle in hand
+        self._remaining: deque[PlannedRequest] = deque()  # what is left of the bundle in hand
         self._batch: Any = None
         self._row = self._requests = 0
 
@@ -85,23 +85,23 @@ class BundlingFeed:
         return self._inner.worker_restarts
 
     def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]:
-        report = NO_WORK if self._rest and self._rest[0] == head else self._fetch(head, queue)
+        report = NO_WORK if self._remaining and self._remaining[0] == head else self._fetch(head, queue)
         rows = slice(self._row, self._row + len(head.request.positions))
-        batch = self._delivery.move(self._cut(self._batch, self._output, rows))
-        self._rest.popleft()
-        self._row, self._batch = rows.stop, self._batch if self._rest else None
+        batch = self._delivery.to_device(self._cut(self._batch, self._output, rows))
+        self._remaining.popleft()
+        self._row, self._batch = rows.stop, self._batch if self._remaining else None
         return batch, report._replace(samples=rows.stop - rows.start)
 
     def end_pass(self) -> None:
-        self._limit = BUNDLE_BATCHES  # what made a bundle fail may be over
+        self._max_batches = BUNDLE_BATCHES  # what made a bundle fail may be over
         self._inner.end_pass()
 
     def close(self) -> None:
-        self._rest, self._batch = deque(), None
+        self._remaining, self._batch = deque(), None
         self._inner.close()
 
     def _fetch(self, head: PlannedRequest, queue: RequestQueue) -> Report:
-        self._rest, self._batch, self._queue = deque(), None, queue
+        self._remaining, self._batch, self._queue = deque(), None, queue
         if not self._runs or self._runs[0][0] != head or self._bundles.is_broken:
             self._runs, self._bundles = deque(), RequestQueue(self._merge_runs())
         merged, bundle = self._bundles.peek(0), self._runs[0]
@@ -117,9 +117,9 @@ class BundlingFeed:
             self._bundles.pop()
         # Within one batch the keys of dicts may agree, and then they are stacked.
         if len(bundle) > 1 and (batch is None or _lists_dicts(batch)):
-            self._limit, self._runs = 1, deque()
+            self._max_batches, self._runs = 1, deque()
             return self._fetch(head, queue)
-        self._rest, self._batch, self._row = deque(bundle), batch, 0
+        self._remaining, self._batch, self._row = deque(bundle), batch, 0
         self._resize_bundles(report)
         return report
 
@@ -127,7 +127,9 @@ class BundlingFeed:
         self._requests += 1
         early = (size for requests, size in EARLY_BUNDLE_BYTES.items() if self._requests < requests)
         most_bytes, seconds = min([self._inner.bundle_bytes, *early]), last.disk_s + last.decode_s
-        self._samples = last.samples * min(BUNDLE_S / max(seconds, 1e-9), most_bytes / self._uncut.received_bytes)
+        self._max_samples = last.samples * min(
+            BUNDLE_S / max(seconds, 1e-9), most_bytes / self._bundle_delivery.received_bytes
+        )
 
     def _merge_runs(self) -> Iterator[PlannedRequest]:
         """Yield one request for each run of neighbours in the pass's queue, behind those already bundled."""
@@ -141,13 +143,15 @@ class BundlingFeed:
     def _has_room(self, run: list[PlannedRequest]) -> bool:
         """Say whether one more batch may join. A sampler's never does, since it must not be drawn from early."""
         last, batches = run[-1].request, len(run) + 1
-        return last.indices is None and batches <= self._limit and batches * len(last.positions) <= self._samples
+        return (
+            last.indices is None and batches <= self._max_batches and batches * len(last.positions) <= self._max_samples
+        )
 
     def _cut(self, batch: Any, output: Any, rows: slice) -> Any:
         """`output` tells the lists that arrange fields from those that hold a field's values."""
         if isinstance(batch, np.ndarray):
             return self._delivery.wrap(_part(batch, rows))
-        if isinstance(batch, _Bits):
+        if isinstance(batch, _RawBits):
             return batch.as_tensor(_part(batch.array, rows))
         if isinstance(batch, dict):
             return {k: self._cut(v, output[k] if isinstance(output, dict) else None, rows) for k, v in batch.items()}
@@ -158,7 +162,7 @@ class BundlingFeed:
     def _wrapped(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return self._delivery.wrap(value)
-        if isinstance(value, _Bits):
+        if isinstance(value, _RawBits):
             return value.as_tensor(value.array)
         if isinstance(value, dict):
             return {key: self._wrapped(item) for key, item in value.items()}

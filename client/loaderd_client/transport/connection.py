@@ -52,7 +52,7 @@ class ConnectionLost(Exception):
     """The daemon is gone, or has dropped this client. Starting over may help."""
 
 
-def patience(default_s: float) -> float:
+def wait_limit(default_s: float) -> float:
     try:
         return max(0.0, float(variable("LOADERD_WAIT") or default_s))
     except ValueError:
@@ -74,9 +74,8 @@ class Connection:
             self._resources.callback(_terminate, context := new_context())  # before a daemon can take the last threads
             control = self._resources.enter_context(context.socket(zmq.DEALER))
             control.linger, control.sndhwm = 0, 4 * SLOT_LIMIT
-            endpoint, control.identity = (
-                self._attach(daemon, wait_s, advice) if isinstance(daemon, str) else self._start(daemon)
-            )
+            endpoint, token = self._attach(daemon, wait_s, advice) if isinstance(daemon, str) else self._start(daemon)
+            control.identity = token
             control.connect(endpoint)
             self._control = control
             self._both_sockets = _poller(self._channel.socket.fileno(), control)
@@ -168,7 +167,7 @@ class Connection:
                 folder = self._connect(address, attempt)
                 self._silence_limit_s = max(deadline - time.monotonic(), 2 * PING_INTERVAL_S)
                 token = self._greet(f"the daemon at {address}")
-                self._silence_limit_s = max(patience(SILENCE_LIMIT_S), 2 * PING_INTERVAL_S)
+                self._silence_limit_s = max(wait_limit(SILENCE_LIMIT_S), 2 * PING_INTERVAL_S)
                 self._resources.enter_context(attempt.pop_all())
                 return f"ipc://{path_through(folder, CONTROL_SOCKET)}", token
             if time.monotonic() > deadline:

@@ -34,8 +34,8 @@ from loaderd_client.devices.host import Delivery
 from loaderd_client.progress import ProgressBar
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport import memory_share
-from loaderd_client.transport.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, patience
-from loaderd_client.transport.pacing import Pacer
+from loaderd_client.transport.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, wait_limit
+from loaderd_client.transport.pace_reports import PaceReporter
 from loaderd_client.transport.ring import Ring, Slot
 
 if TYPE_CHECKING:
@@ -103,12 +103,12 @@ class DaemonFeed:
         self._link: tuple[Connection, Ring] | None = None
         self._fork_server: ForkServer | None = None
         self._dismissed: ForkServer | None = None  # the last pass's, which may still be leaving
-        self._pacer = Pacer()
-        self._persist(self._connect)
+        self._pace_reporter = PaceReporter()
+        self._with_reconnect(self._connect)
 
     def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]:
         try:
-            received = self._persist(lambda: self._receive(head, queue))
+            received = self._with_reconnect(lambda: self._receive(head, queue))
         except (DaemonError, OSError) as error:
             raise RetryableError(error) from None
         if isinstance(received, Failed):
@@ -143,7 +143,7 @@ class DaemonFeed:
             self._await_dismissed()
         self._fork_server = self._dismissed = None
 
-    def _persist(self, action: Callable[[], _Result]) -> _Result:
+    def _with_reconnect(self, action: Callable[[], _Result]) -> _Result:
         """Do it again, from a new connection, each time that the daemon is lost."""
         where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
         for _ in range(LOSSES_LIMIT):
@@ -160,7 +160,7 @@ class DaemonFeed:
         raise DaemonError(f"{where} was lost {LOSSES_LIMIT} times in a row; its error output says why")
 
     def _receive(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report] | Failed:
-        connection, ring = self._staffed_link()
+        connection, ring = self._link_with_workers()
         asked_at = time.monotonic()
         slot = self._take(ring, head, queue)
         waited_s = time.monotonic() - asked_at
@@ -170,11 +170,11 @@ class DaemonFeed:
         assert isinstance(answer, Filled)
         self.worker_restarts = self._earlier_restarts + answer.restarts
         batch, report = self._delivery.receive(ring, slot)
-        if self._job.address and (pace := self._pacer.after_batch(waited_s, report)):
+        if self._job.address and (pace := self._pace_reporter.after_batch(waited_s, report)):
             connection.send(pace)
         return batch, report
 
-    def _staffed_link(self) -> tuple[Connection, Ring]:
+    def _link_with_workers(self) -> tuple[Connection, Ring]:
         try:
             link = self._link if self._link and self._link[0].pid == os.getpid() else self._connect()
             if self._job.code and not self._fork_server:
@@ -197,7 +197,7 @@ class DaemonFeed:
     def _connect(self) -> tuple[Connection, Ring]:
         self.close()
         job, self._earlier_restarts = self._job, self.worker_restarts
-        wait_s = patience(RETURN_WAIT_S if self.summary else ATTACH_WAIT_S)
+        wait_s = wait_limit(RETURN_WAIT_S if self.summary else ATTACH_WAIT_S)
         allowance = memory_share.allowance(0 if job.code else job.workers, job.world_size)
         connection = Connection(job.address or allowance, wait_s)
         try:

@@ -1,7 +1,7 @@
 """The client's slots. Handing one to the daemon is what asks for a batch, so the ring is also the read-ahead.
 
 free ──Fill──► requested ──Filled──► taken ──► leased to the user ──last view dies──► free
-                   │                   └─────► cooling, under a GPU copy ──event──► free
+                   │                   └─────► copying to a GPU ──its event──► free
                    └──Cancel──► abandoned ──any answer──► free
 """
 
@@ -25,7 +25,7 @@ from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport.connection import Connection
 
 LEASE_LIMIT = 4  # a loop holds two batches at a time; a user who keeps more gets copies
-COOLING_LIMIT = 2
+COPYING_LIMIT = 2
 OVERSIZE_FACTOR = 8  # a slot that grew for one huge batch is given up again
 OVERSIZE_BYTES = 64 * 2**20
 
@@ -43,7 +43,7 @@ class Slot:
     number: int
     memory: np.ndarray | None = None
     serial: int = -1
-    is_spoilt: bool = False  # its memory must not be used again
+    needs_new_memory: bool = False  # its memory must not be used again
     planned: PlannedRequest | None = None  # what it was last handed in for
     answer: Message | None = None
     fence: Fence | None = None
@@ -81,7 +81,7 @@ class Ring:
         self._free: list[Slot] = []
         self._requested: deque[Slot] = deque()
         self._abandoned: set[Slot] = set()
-        self._cooling: deque[Slot] = deque()
+        self._copying: deque[Slot] = deque()
         self._leased: dict[Slot, weakref.ref[Lease]] = {}
         self._fit_to(batch_bytes)
         Ring._all.add(self)
@@ -116,7 +116,7 @@ class Ring:
     def release(self, slot: Slot, used_bytes: int = 0) -> None:
         self._note_use(slot, used_bytes)
         slot.upload = None
-        (self._free if slot.fence is None else self._cooling).append(slot)
+        (self._free if slot.fence is None else self._copying).append(slot)
 
     def lend(self, slot: Slot, used_bytes: int) -> Lease | None:
         """The slot is free again once the lease has died, in any thread. None if too many are lent already."""
@@ -149,7 +149,7 @@ class Ring:
 
     def _note_use(self, slot: Slot, used_bytes: int) -> None:
         if used_bytes and slot.memory is not None:
-            slot.is_spoilt |= len(slot.memory) > max(OVERSIZE_BYTES, OVERSIZE_FACTOR * used_bytes)
+            slot.needs_new_memory |= len(slot.memory) > max(OVERSIZE_BYTES, OVERSIZE_FACTOR * used_bytes)
             self._fit_to(used_bytes)
 
     def _reclaim(self) -> None:
@@ -157,13 +157,13 @@ class Ring:
         for slot in [slot for slot, lease in self._leased.items() if lease() is None]:
             del self._leased[slot]
             self._free.append(slot)
-        while self._cooling and (fence := self._cooling[0].fence) is not None:
-            if len(self._cooling) > COOLING_LIMIT:
+        while self._copying and (fence := self._copying[0].fence) is not None:
+            if len(self._copying) > COPYING_LIMIT:
                 fence.synchronize()
             elif not fence.query():
                 break
-            self._cooling[0].fence = None
-            self._free.append(self._cooling.popleft())
+            self._copying[0].fence = None
+            self._free.append(self._copying.popleft())
 
     def _request_more(self, queue: RequestQueue, taken: int) -> None:
         """Fill the ring to its depth. The slots in flight stand for the requests behind the first `taken`, in order."""
@@ -178,10 +178,10 @@ class Ring:
             self._submit(self._requested[-1], planned, planned.request)
 
     def _submit(self, slot: Slot, planned: PlannedRequest, request: Request) -> None:
-        if slot.is_spoilt:
+        if slot.needs_new_memory:
             slot.drop_memory()
-        self._connection.send(Fill(slot.number, request.to_bytes(), slot.is_spoilt, planned.worker))
-        slot.planned, slot.answer, slot.is_spoilt = planned, None, False
+        self._connection.send(Fill(slot.number, request.to_bytes(), slot.needs_new_memory, planned.worker))
+        slot.planned, slot.answer, slot.needs_new_memory = planned, None, False
 
     def _receive(self, *, wait: bool) -> bool:
         if (received := self._connection.receive(wait=wait)) is None:
@@ -208,11 +208,11 @@ class Ring:
                 slot.memory, slot.serial = map_file(fd, writable=True), message.serial
 
 
-def _spoil_leased_slots() -> None:
+def _renew_leased_slots() -> None:
     """A forked child shares the views that existed, and would see them change once the parent has let go."""
     for ring in list(Ring._all):
         for slot, lease in ring._leased.copy().items():
-            slot.is_spoilt |= lease() is not None
+            slot.needs_new_memory |= lease() is not None
 
 
-os.register_at_fork(before=_spoil_leased_slots)
+os.register_at_fork(before=_renew_leased_slots)

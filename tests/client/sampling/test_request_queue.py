@@ -82,7 +82,7 @@ def test_an_interrupt_while_the_pass_ends_does_not_lose_its_last_batch(tmp_path,
 @pytest.mark.parametrize("sampler", [None, [0, 1, 2, 3, "no index"]], ids=["next epoch", "waiting error"])
 def test_what_was_read_ahead_does_not_keep_the_loader_alive(tmp_path, address, sampler):
     loader = ld.Loader(numbered(tmp_path, 4), 2, sampler=sampler, address=address, framework="numpy")
-    state = weakref.ref(loader._course)
+    state = weakref.ref(loader._state)
     gc.disable()
     try:
         assert numbers_in(islice(loader, 2)) == [0, 1, 2, 3]

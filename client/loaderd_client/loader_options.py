@@ -18,7 +18,7 @@ from loaderd.system.environment import variable
 from loaderd.system.extras import require
 from loaderd.system.limits import WORKERS_LIMIT, available_memory, default_workers
 from loaderd.system.ranks import Ranks, task_ranks, torch_ranks
-from loaderd_client.checks import one_of, size, whole
+from loaderd_client.argument_checks import integer, one_of, size
 from loaderd_client.dataset import Dataset
 from loaderd_client.devices.host import Delivery, NumpyDelivery, TorchDelivery
 from loaderd_client.fields import Field
@@ -57,7 +57,7 @@ def choose_ranks(distributed: bool | None, rank: int | None, world_size: int | N
     if (rank is None) != (world_size is None) or (rank is not None and distributed is False):
         raise ValueError("pass rank and world_size together, and not with distributed=False")
     if rank is not None and world_size is not None:
-        if whole("rank", rank, least=0) >= whole("world_size", world_size, least=1):
+        if integer("rank", rank, least=0) >= integer("world_size", world_size, least=1):
             raise ValueError(f"rank {rank} does not exist in a world of {world_size}")
         return int(rank), int(world_size)
     if not distributed:
@@ -86,7 +86,7 @@ def warn_of_several_tasks() -> None:
 
 def choose_seed(seed: int | None, generator: Any, *, is_distributed: bool) -> int:
     if seed is not None:
-        return whole("seed", seed) % 2**64
+        return integer("seed", seed) % 2**64
     if is_distributed:
         return 0  # every rank must have the same
     if isinstance(generator, np.random.Generator):
@@ -119,7 +119,7 @@ def choose_delivery(framework: str, device: Any, pin_memory: bool) -> Delivery:
 def choose_workers(num_workers: int | None, kind: Kind, local_ranks: int) -> int:
     if num_workers is None:
         return 1 if kind in ("iterable", "generator") else default_workers(local_ranks)
-    if (workers := whole("num_workers", num_workers, least=0)) > WORKERS_LIMIT:
+    if (workers := integer("num_workers", num_workers, least=0)) > WORKERS_LIMIT:
         raise ValueError(f"num_workers={workers} is over the limit of {WORKERS_LIMIT}")
     return min(workers, 1) if kind == "generator" else workers
 
@@ -127,7 +127,7 @@ def choose_workers(num_workers: int | None, kind: Kind, local_ranks: int) -> int
 def choose_growth(limit: int | str | None, workers: int, local_ranks: int) -> int:
     if limit is None:
         return max(LEAST_GROWTH_BYTES, available_memory() // (2 * max(1, workers) * local_ranks))
-    return whole("max_worker_growth", size("max_worker_growth", limit), least=1)
+    return integer("max_worker_growth", size("max_worker_growth", limit), least=1)
 
 
 def choose_cache(cache: bool | int | str) -> int | None:

@@ -21,16 +21,16 @@ from loaderd_client.state_dict import StateError
 _OTHER_FOLDER = "Export to another folder, or delete this one."
 
 
-class Batch(NamedTuple):
+class ExportBatch(NamedTuple):
     content: Any
     samples: int  # 0 if it only stands in for skipped ones
     position: ExportPosition  # after it
 
 
-class Epoch:
+class ResumableEpoch:
     def __init__(self, loader: Loader, *, has_batch_fn: bool) -> None:
-        self._loader, self._plan = loader, cast(ShardedPlan | SamplerPlan | IterablePlan, loader._course.plan)
-        if isinstance(self._plan, ShardedPlan) and self._plan.share.world_size > 1 and self._plan.share.equal_steps:
+        self._loader, self._plan = loader, cast(ShardedPlan | SamplerPlan | IterablePlan, loader._state.plan)
+        if isinstance(self._plan, ShardedPlan) and self._plan.shard.world_size > 1 and self._plan.shard.equal_steps:
             raise ValueError(
                 "to give ranks equal steps this loader repeats or drops samples. "
                 "Pass equal_steps=False, and export each rank to a folder of its own."
@@ -40,7 +40,7 @@ class Epoch:
         except TypeError:
             self.length = None
         self.start = ExportPosition(loader.state_dict() | {"cursor": 0})
-        self.settings = _settings(loader, self._plan.share)
+        self.settings = _settings(loader, self._plan.shard)
         self.settings |= {"batches": str(self.length), "batch_fn": "given" if has_batch_fn else "None"}
         self._folder = ""
 
@@ -54,17 +54,17 @@ class Epoch:
                 )
         try:
             # Not load_state_dict, which warns of random samplers: their draws are checked here.
-            self._loader._course.restore(self.start.state)
+            self._loader._state.restore(self.start.state)
         except StateError as error:
             cause = str(error).rstrip(".")
             raise StateError(f"{self._folder} was begun with other settings: {cause}. {_OTHER_FOLDER}") from None
 
-    def batches(self) -> Generator[Batch, None, None]:
+    def batches(self) -> Generator[ExportBatch, None, None]:
         """The rest of the epoch."""
-        plan, draws = self._plan, _Draws(())
+        plan, draws = self._plan, _DrawsDigest(())
         if isinstance(plan, SamplerPlan):  # it is drawn from once, for both the pass and the digest
             for_pass, for_digest = tee(map(list, plan.sampler) if plan.is_batched else plan.sampler)
-            plan, draws = dataclasses.replace(plan, sampler=for_pass), _Draws(for_digest)
+            plan, draws = dataclasses.replace(plan, sampler=for_pass), _DrawsDigest(for_digest)
         if draws.digest(self.start.state["cursor"]) != self.start.draws:
             raise StateError(
                 f"{self._folder} was begun with a sampler that drew other indices, so samples would be lost or "
@@ -74,13 +74,13 @@ class Epoch:
         iterator.plan = plan
         for number, content in enumerate(iterator, self.start.batches + 1):
             assert iterator.report is not None
-            epoch, cursor = self._loader._course.position
+            epoch, cursor = self._loader._state.position
             state, is_last = self.start.state | {"epoch": epoch, "cursor": cursor}, epoch != self.start.state["epoch"]
             position = ExportPosition(state, number, "" if is_last else draws.digest(cursor))
-            yield Batch(content, 0 if iterator.report.is_substitute else iterator.report.samples, position)
+            yield ExportBatch(content, 0 if iterator.report.is_substitute else iterator.report.samples, position)
 
 
-class _Draws:
+class _DrawsDigest:
     """A cursor says how far a sampler had got. Only its draws show that it has taken the same way again."""
 
     def __init__(self, draws: Iterable[Any]) -> None:
@@ -94,13 +94,13 @@ class _Draws:
         return self._hash.hexdigest() if self._count else ""
 
 
-def _settings(loader: Loader, share: Shard) -> dict[str, str]:
+def _settings(loader: Loader, shard: Shard) -> dict[str, str]:
     """What decides the content of batches, beside what a loader's state checks. Code cannot be compared."""
-    job = loader._course.job
+    job = loader._state.job
     settings = {
-        "batch_size": loader.batch_size and share.batch_size,
-        "drop_last": share.drop_last,
-        "rank": f"{share.rank} of {share.world_size}",
+        "batch_size": loader.batch_size and shard.batch_size,
+        "drop_last": shard.drop_last,
+        "rank": f"{shard.rank} of {shard.world_size}",
         "output": job.settings.output,
         "pad": job.settings.pad,
         "transform": "given" if job.code and job.code.transform else None,

@@ -13,7 +13,7 @@ from loaderd.arrays.extents import bytes_of
 from loaderd.formats.export_shard import DECODERS, INDEX_DTYPE, index_path, stored_dtype
 from loaderd.formats.npy import MAGIC
 from loaderd_client.exporting.columns import ExportColumn
-from loaderd_client.exporting.manifest import FieldForm
+from loaderd_client.exporting.manifest import FieldSchema
 
 _LONGEST_AXIS = 2**63 - 1
 _HEADER_ALIGNMENT = 64
@@ -25,9 +25,9 @@ class ShardWriter:
     Nothing is buffered and no file stays open, so a fork inherits nothing and any number of fields can be written.
     """
 
-    def __init__(self, path: Path, form: FieldForm) -> None:
-        self._path, self._dtype, self._axes = path, stored_dtype(form.type), len(form.shape)
-        self._is_encoded = form.type in DECODERS
+    def __init__(self, path: Path, schema: FieldSchema) -> None:
+        self._path, self._dtype, self._axes = path, stored_dtype(schema.type), len(schema.shape)
+        self._is_encoded = schema.type in DECODERS
         self._lengths, self._count = array("q"), 0
         self._data_start = self._end = len(_header(self._dtype, (_LONGEST_AXIS,) * (1 + self._axes)))
 

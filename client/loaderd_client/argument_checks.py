@@ -11,7 +11,7 @@ from loaderd.system.sizes import parse_bytes
 _Choice = TypeVar("_Choice")
 
 
-def whole(name: str, value: Any, *, least: int | None = None) -> int:
+def integer(name: str, value: Any, *, least: int | None = None) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)

@@ -8,7 +8,7 @@ from loaderd.protocol.job import Report
 from loaderd.protocol.messages import PACE_INTERVAL_S, Pace
 
 
-class Pacer:
+class PaceReporter:
     def __init__(self) -> None:
         self._begin(time.monotonic())
 
