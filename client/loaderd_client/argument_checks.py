@@ -1,4 +1,4 @@
-"""Checks of arguments, with messages that name the argument."""
+"""Check the user's arguments, with messages that name the argument."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _Choice = TypeVar("_Choice")
 
 
 def integer(name: str, value: Any, *, least: int | None = None) -> int:
+    """Return the value as an int. A bool or a float is refused, and so is a number below `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
@@ -21,7 +22,7 @@ def integer(name: str, value: Any, *, least: int | None = None) -> int:
 
 
 def size(name: str, value: Any) -> int:
-    """Bytes, from a number or from text such as "2GB"."""
+    """Return a number of bytes, from a number or from text such as "2GB"."""
     try:
         return parse_bytes(f"{value:f}" if isinstance(value, float) else str(value))
     except ValueError as error:

@@ -1,4 +1,7 @@
-"""A declared dataset. It touches no file until it is used, since a trainer may not see the data that it trains on."""
+"""`ld.dataset` and the Dataset that it returns.
+
+A dataset touches no file until it is used, since a trainer may not see the data that it trains on.
+"""
 
 from __future__ import annotations
 
@@ -34,13 +37,16 @@ if TYPE_CHECKING:
 
 @dataclass
 class _FirstSight:
-    """A part's fingerprint when it was first indexed. Everything derived from the part shares it."""
+    """The fingerprint that a part had when it was first indexed. Every dataset derived from the part shares it."""
 
     fingerprint: str | None = None
 
 
 class Dataset:
-    """Made by `ld.dataset`. `len`, `[]`, `repr` and `column` index the data in this process, once."""
+    """Samples that are declared by where their values lie. Make one with `ld.dataset`, and read it with `ld.Loader`.
+
+    `len`, `[]`, `repr` and `column` index the data in this process, once. A dataset can be pickled.
+    """
 
     def __init__(self, declaration: Declaration, sights: Sequence[_FirstSight], *, selects: bool = False) -> None:
         self._declaration, self._sights, self._selects = declaration, list(sights), selects
@@ -51,7 +57,11 @@ class Dataset:
         return self._count if self._view is None and self._count is not None else self._local().index.summary.count
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        """One sample. Random windows lie where they do in epoch 0 of seed 0."""
+        """Read one sample, as a dict of NumPy values. Random windows lie where they do in epoch 0 of seed 0.
+
+        Args:
+            index: The sample's number. A negative one counts from the end.
+        """
         if isinstance(index, slice | list):
             raise TypeError("a dataset takes one index; use subset() for several")
         view = self._local()
@@ -63,12 +73,18 @@ class Dataset:
         return map(self.__getitem__, range(self._local().index.summary.count))
 
     def __repr__(self) -> str:
+        """Describe the counts, the shapes and the files of the first samples, as a check of the pairing."""
         try:
             return self._local().describe()
         except (LoaderError, ValueError, IndexError, ImportError) as error:  # debuggers and tracebacks call this
             return f"loaderd.Dataset with the fields {self._names()}, which cannot be indexed here: {error}"
 
     def __add__(self, other: Dataset) -> Dataset:
+        """Return a dataset of these samples and then the other's.
+
+        Args:
+            other: A dataset with the same field names.
+        """
         if not isinstance(other, Dataset):
             return NotImplemented
         if set(self._names()) != set(other._names()):
@@ -81,18 +97,33 @@ class Dataset:
         return vars(self) | {"_view": None}
 
     def column(self, name: str) -> np.ndarray:
-        """A placeholder or a column of the table, for every sample."""
+        """Return one column's value for every sample, as an array.
+
+        Args:
+            name: A placeholder, a column of the table, or an `ld.column` field.
+        """
         return self._local().column(name)
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Dataset:
-        """These samples, in this order; or those where a boolean mask is True."""
+        """Return a dataset of the chosen samples.
+
+        Args:
+            indices: Sample numbers, in the wanted order; a `range`; or a boolean mask.
+        """
         subset = _subset(self._declaration, indices)
         if self._view is not None:
             self._view.check(subset)
         return Dataset(subset, self._sights, selects=True)
 
     def split(self, fraction: float, seed: int = 0, by: str | Sequence[str] | None = None) -> tuple[Dataset, Dataset]:
-        """That fraction of the samples, and the rest. Samples that agree on `by` stay on one side."""
+        """Split the samples at random into a fraction and the rest, each in its old order.
+
+        Args:
+            fraction: The first dataset's part of the samples, between 0 and 1.
+            seed: Decides the split.
+            by: One or more placeholders or columns. Samples that agree on them stay on one side, so the fraction is met
+                as nearly as whole groups allow. Overlapping windows can be split only this way.
+        """
         if not 0 < fraction < 1:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction!r}")
         names = () if by is None else (by,) if isinstance(by, str) else tuple(by)
@@ -107,13 +138,16 @@ class Dataset:
         return first, rest
 
     def _names(self) -> list[str]:
-        """The keys of a sample."""
+        """List the keys of a sample."""
         fields = parts_of(self._declaration)[0].fields
         masks = (f"{name}_mask" for name, spec in fields.items() if isinstance(spec, FileField) and spec.masked)
         return [*fields, *masks]
 
     def _confirm(self, summary: Summary) -> None:
-        """Indices and splits mean other samples once files are added or removed, and validation data would leak."""
+        """Note what indexing found, and refuse a selection whose samples have shifted.
+
+        Indices and splits mean other samples once files are added or removed, and validation data would leak.
+        """
         parts = parts_of(self._declaration)
         for part, sight, found in zip(parts, self._sights, summary.part_fingerprints, strict=True):
             sight.fingerprint = sight.fingerprint or found
@@ -143,7 +177,19 @@ def dataset(
     fields: Mapping[str, Field] | None = None,
     **named_fields: Field,
 ) -> Dataset:
-    """Declare samples that are made of these fields. `fields` takes names that clash with the other keywords."""
+    """Declare a dataset whose samples are made of the given fields. No file is touched yet.
+
+        ld.dataset(x=ld.npy("x_{id}.npy"), y=ld.npy("y_{id}.npy"), root="data")
+
+    Args:
+        table: Selects and orders the samples: a dict of columns, a list of dicts, a DataFrame or a CSV file's path. Its
+            columns fill the placeholders of the same name, and `ld.column` reads them.
+        root: The folder that relative paths start from.
+        pair: "name" joins the fields on the text of their shared placeholders. "position" takes each field in its own
+            order, and their totals must agree.
+        fields: Fields by name, for names that clash with the other keywords.
+        **named_fields: The fields, such as `x=ld.npy(...)`. Their names are the keys of a sample.
+    """
     for name, value in (("table", table), ("root", root), ("pair", pair), ("fields", fields)):
         if isinstance(value, Field):
             raise TypeError(f"a field needs a name, and one called {name!r} must be passed as fields={{'{name}': ...}}")

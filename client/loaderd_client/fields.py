@@ -1,4 +1,4 @@
-"""Fields: where one value of each sample lies. Declaring one touches no file."""
+"""The field functions (`ld.npy`, `ld.h5`, ...), which say where one value of each sample lies. None touches a file."""
 
 from __future__ import annotations
 
@@ -32,12 +32,19 @@ NestedKey = str | bytes | int | tuple[str | bytes | int, ...] | None
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """Operations return new fields, and chain left to right."""
+    """One value of each sample: where it lies, and how to cut it. Made by `ld.npy` and the other field functions.
+
+    Its operations return new fields, and chain left to right.
+    """
 
     spec: FieldSpec
 
     def __getitem__(self, index: Any) -> Field:
-        """A fixed NumPy index."""
+        """Take the same part of every value.
+
+        Args:
+            index: A NumPy index, a member of a compound type, or a key of a dict.
+        """
         plain = tuple(map(_index_item, index)) if isinstance(index, tuple) else _index_item(index)
         items = plain if isinstance(plain, tuple) else (plain,)
         if sum(item is ... for item in items) > 1:
@@ -47,7 +54,12 @@ class Field:
         return self._then(Pick(plain))
 
     def rows(self, axis: int = 0, name: str | None = None) -> Field:
-        """Each row of an array or a list is a sample. `name` makes its number a placeholder."""
+        """Make each row of an array, or each item of a list, a sample.
+
+        Args:
+            axis: The axis that counts the rows.
+            name: Makes the row's number a placeholder of this name, on which other fields can pair.
+        """
         if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"name must be text, not {name!r}")
         earlier = [op for op in self._file.operations if not isinstance(op, Pick)]
@@ -56,11 +68,31 @@ class Field:
         return self._then(Rows(integer("axis", axis), name))
 
     def windows(self, length: int, *, stride: int, shift: int = 0, axis: int = 0, edge: Edge = "drop") -> Field:
-        """Each window is a sample. An `edge` that pads adds the field `<name>_mask`, True where data is real."""
+        """Make each window along an axis a sample.
+
+        Args:
+            length: The steps in a window.
+            stride: The steps from one start to the next. Paired fields share their starts, so they need the same
+                stride.
+            shift: How many steps after its start the window lies.
+            axis: The axis to cut along.
+            edge: "drop" keeps only whole windows. "zero" and "repeat" pad instead, and add the field `<name>_mask`,
+                which is True where the data is real.
+        """
         return self._windows(length, integer("stride", stride, least=1), shift, axis, edge)
 
     def random_window(self, length: int, shift: int = 0, axis: int = 0, edge: Edge = "zero") -> Field:
-        """One window for each sample and epoch, at a start that the sample's fields share."""
+        """Take one window from each sample, at a new random start in each epoch.
+
+        The start follows from the seed, the epoch and the sample, and the sample's fields share it.
+
+        Args:
+            length: The steps in the window.
+            shift: How many steps after its start the window lies.
+            axis: The axis to cut along.
+            edge: For arrays that are too short. "zero" and "repeat" pad, and add the field `<name>_mask`, which is True
+                where the data is real. "drop" leaves those samples out.
+        """
         return self._windows(length, None, shift, axis, edge)
 
     def __iter__(self) -> Iterator[Any]:
@@ -82,17 +114,39 @@ class Field:
 
 
 def npy(path: PathLike, *, trust: bool = False, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
-    """What `np.load` returns."""
+    """Declare a field that is the array in a .npy file, as `np.load` returns it.
+
+    Args:
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        trust: Load any object in an array of objects, which runs code that the file names. A shared daemon refuses it.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key. It does not cover broken files.
+    """
     return _file_field("npy", path, (), dtype, missing, trust=bool(trust))
 
 
 def npz(path: PathLike, key: str, *, trust: bool = False, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
-    """One array of a .npz archive."""
+    """Declare a field that is one array of a .npz archive.
+
+    Args:
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        key: The array's name, or a pattern.
+        trust: Load any object in an array of objects, which runs code that the file names. A shared daemon refuses it.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key. It does not cover broken files.
+    """
     return _file_field("npz", path, (_text("key", key),), dtype, missing, trust=bool(trust))
 
 
 def h5(path: PathLike, key: str, *, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
-    """What h5py returns for a dataset. `"group/data@name"` is an attribute, and `@@` a literal @."""
+    """Declare a field that is a dataset or an attribute in an HDF5 file, as h5py returns it.
+
+    Args:
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        key: The dataset's path in the file, or a pattern. `"group/data@name"` is an attribute, and `@@` a literal @.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key. It does not cover broken files.
+    """
     *groups, last = _text("key", key).replace("@@", "\0").split("/")
     name, at, attribute = last.partition("@")
     names = tuple(name.replace("\0", "@") for name in (*groups, name) if name not in ("", "."))
@@ -104,19 +158,46 @@ def h5(path: PathLike, key: str, *, dtype: DTypeLike | None = None, missing: Any
 def pickle(
     path: PathLike, key: NestedKey = None, trust: bool = False, *, dtype: DTypeLike | None = None, missing: Any = None
 ) -> Field:
-    """A value in a pickle or joblib file. Without `trust`, only arrays and plain containers load."""
+    """Declare a field that is a value in a pickle or joblib file.
+
+    Without `trust`, only arrays, tensors and plain containers load.
+
+    Args:
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        key: A dict key, an index, or a tuple of them for a nested value. None is the whole content.
+        trust: Load any object, which runs code that the file names. A shared daemon refuses it.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key. It does not cover broken files.
+    """
     return _file_field("pickle", path, _nested(key), dtype, missing, trust=bool(trust))
 
 
 def pt(
     path: PathLike, key: NestedKey = None, trust: bool = False, *, dtype: DTypeLike | None = None, missing: Any = None
 ) -> Field:
-    """A value that `torch.save` wrote, on the CPU."""
+    """Declare a field that is a value in a file that `torch.save` wrote. Tensors are read on the CPU.
+
+    Without `trust`, only arrays, tensors and plain containers load.
+
+    Args:
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        key: A dict key, an index, or a tuple of them for a nested value. None is the whole content.
+        trust: Load any object, which runs code that the file names. A shared daemon refuses it.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key. It does not cover broken files.
+    """
     return _file_field("pt", path, _nested(key), dtype, missing, trust=bool(trust))
 
 
 def safetensors(path: PathLike, key: str, *, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
-    """One tensor of a .safetensors file."""
+    """Declare a field that is one tensor of a .safetensors file.
+
+    Args:
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        key: The tensor's name, or a pattern.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key. It does not cover broken files.
+    """
     return _file_field("safetensors", path, (_text("key", key),), dtype, missing)
 
 
@@ -129,7 +210,16 @@ def raw(
     dtype: DTypeLike | None = None,
     missing: Any = None,
 ) -> Field:
-    """An array of as many `shape`d items as the file holds."""
+    """Declare a field that is a file of plain items, as an array of as many as the file holds.
+
+    Args:
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        stored_dtype: The type of the numbers in the file.
+        shape: The shape of one item. The array's is `(items, *shape)`.
+        header_bytes: The bytes to skip at the file's start.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key. It does not cover broken files.
+    """
     lengths = tuple(integer("shape", n, least=1) for n in (shape if isinstance(shape, Iterable) else (shape,)))
     if not (name := _tensor_only(stored_dtype)):
         stored = np.dtype(stored_dtype)
@@ -143,7 +233,15 @@ def raw(
 def audio(
     path: PathLike, rate: int | None = None, mono: bool = False, *, dtype: DTypeLike | None = None, missing: Any = None
 ) -> Field:
-    """float32 samples: `(frames,)` if `mono`, else `(channels, frames)`."""
+    """Declare a field that is an audio file, decoded to float32 `(channels, frames)`.
+
+    Args:
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        rate: The sample rate to resample to. Without it, files of mixed rates are an error.
+        mono: Take the mean of the channels, which gives `(frames,)`.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key. It does not cover broken files.
+    """
     rate = None if rate is None else integer("rate", rate, least=1)
     return _file_field("audio", path, (), dtype, missing, rate=rate, mono=bool(mono))
 
@@ -156,7 +254,15 @@ def image(
     dtype: DTypeLike | None = None,
     missing: Any = None,
 ) -> Field:
-    """uint8 `(height, width, channels)`, stretched to `size` if that is given."""
+    """Declare a field that is an image file, decoded to uint8 `(height, width, channels)`.
+
+    Args:
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        mode: Pillow's mode: "L", "LA", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", or "P" for a palette's indices.
+        size: The `(height, width)` to stretch each image to.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key. It does not cover broken files.
+    """
     if size is not None and not (isinstance(size, Sequence) and len(size) == 2):
         raise TypeError(f"size must be (height, width), not {size!r}")
     lengths = size and tuple(integer("size", n, least=1) for n in size)
@@ -171,7 +277,15 @@ def column(
     dtype: DTypeLike | None = None,
     missing: Any = None,
 ) -> Field:
-    """A placeholder or a column of the table. `encode` numbers its values: sorted, or in the order of `classes`."""
+    """Declare a field that is a placeholder's text or a column of the dataset's table.
+
+    Args:
+        name: The placeholder or column.
+        encode: Give each value's number among the sorted values, in place of the value.
+        classes: Give each value's place in this sequence. Any other value is an error.
+        dtype: The type to cast to. Without it, placeholders and CSV cells are text.
+        missing: The value for a blank cell.
+    """
     if isinstance(classes, str | set | frozenset):
         raise TypeError("classes must be a sequence, whose order gives the codes")
     listed = None if classes is None else [item.item() if isinstance(item, np.generic) else item for item in classes]
@@ -181,7 +295,11 @@ def column(
 
 
 def path(field_name: str) -> Field:
-    """The path of the file that another field is read from."""
+    """Declare a field that is the path of another field's file, or None where that file is absent.
+
+    Args:
+        field_name: The name of a field of the same dataset that is read from files.
+    """
     return Field(PathField(_text("field_name", field_name)))
 
 

@@ -12,11 +12,14 @@ from loaderd_client.sampling.plans import IterablePlan
 
 
 class LoaderIterator:
-    """Not a generator, which would end for good at its first error: a caller may catch one and go on."""
+    """Hands out one pass's batches, and records the loader's position and statistics after each.
+
+    It is not a generator, which would end for good at its first error: a caller may catch one and go on.
+    """
 
     def __init__(self, state: LoaderState, start: Position | None = None, *, read_ahead: bool = True) -> None:
-        """Given a `start`, it leaves the loader's own position and its workers alone."""
-        self._state, self._start, self._read_ahead, self._moves_loader = state, start, read_ahead, start is None
+        """Start at the loader's next epoch, or else at `start`, which leaves its position and its workers alone."""
+        self._state, self._start, self._read_ahead, self._ends_pass = state, start, read_ahead, start is None
         self.plan = state.plan  # may be replaced until the first next()
         self.report: Report | None = None  # of the batch that was handed out last
         self._pass: Pass | None = None  # None until the first next() binds the epoch
@@ -46,7 +49,5 @@ class LoaderIterator:
     def _begin(self) -> Pass:
         self._start = self._start or self._state.begin_pass(self)  # once, even if Ctrl-C interrupts what follows
         kind = IterablePass if isinstance(self.plan, IterablePlan) else Pass
-        self._pass = kind(
-            self._state, self.plan, self._start, read_ahead=self._read_ahead, ends_pass=self._moves_loader
-        )
+        self._pass = kind(self._state, self.plan, self._start, read_ahead=self._read_ahead, ends_pass=self._ends_pass)
         return self._pass

@@ -1,4 +1,4 @@
-"""The Loader: its arguments, its epochs and its position."""
+"""The Loader: it checks its arguments, chooses a plan and a job, and leaves the rest to its `LoaderState`."""
 
 from __future__ import annotations
 
@@ -31,10 +31,57 @@ _FIXED = frozenset(
 
 
 class Loader:
-    """Batches of a declared dataset, a map-style dataset, an IterableDataset or a generator function.
+    """Iterate over batches of a dataset, made ahead of time by worker processes. It can replace torch's DataLoader.
 
-    A batch stays valid for as long as anything refers to it. One thread at a time may use a loader.
-    The keywords are described in docs/loader.md.
+    Each `iter(loader)` starts a pass over the next epoch. An error belongs to one batch, so you may catch it and go on.
+    A batch stays valid for as long as anything refers to it. One thread at a time may use a loader. Its processes end
+    with `close()`, with the last reference to it, or with the program.
+
+    Args:
+        dataset: An `ld.dataset(...)`, a map-style dataset, an IterableDataset or a generator function.
+        batch_size: The samples in a batch, on each rank. None gives single samples, without collation.
+        shuffle: True permutes the whole dataset anew in each epoch. "blocks" shuffles blocks of neighbours and mixes
+            those, which is quicker for small rows on a disk.
+        seed: Decides the order and seeds your code. By default it is drawn from `generator`, or else from torch's
+            global generator (NumPy's if torch is not imported); it is 0 when distributed.
+        num_workers: The worker processes. By default the usable CPUs, from 2 to 8, divided among the node's ranks; 1
+            for an iterable. A generator function has at most 1. With 0, the same code runs in the caller.
+        output: Arranges a batch: a field's name, or nested tuples and dicts of names. By default a dict of all fields.
+        framework: "torch" for tensors, or "numpy" for arrays.
+        device: The torch device to deliver tensors on. Copies to a GPU are started ahead of their use.
+        pad: A fill value, or a dict of them by field. Arrays are padded to the batch's longest, and each padded field
+            gets a `<field>_length`. Without it, samples of different shapes are an error.
+        transform: A function from a sample to a sample, which runs in the workers.
+        distributed: True divides the samples among the ranks that torch.distributed, torchrun, mpirun or srun report.
+            False gives each rank every sample. Left out, several ranks are an error (a warning under mpirun and srun),
+            unless a sampler or an IterableDataset does the dividing.
+        rank: This process's rank, given with `world_size` in place of `distributed=True`.
+        world_size: The number of ranks, given with `rank`.
+        equal_steps: Give all ranks equally many batches, by repeating a few samples and by substituting a batch whose
+            samples were all skipped. With False, no sample comes twice.
+        on_error: "raise", or "skip" to log an unreadable sample and leave it out of its batch.
+        max_worker_growth: By how much memory a worker that runs your code may grow before it is replaced: bytes, or
+            text such as "2GB". By default the workers share half of the available memory.
+        cache: Whether to keep decoded values in memory: True, False or a size.
+        address: A shared daemon's socket folder. By default $LOADERD_ADDRESS, or else the loader starts a private
+            daemon. A shared daemon runs no code of yours.
+        drop_last: Leave out an incomplete last batch.
+        sampler: Yields the indices to read, in place of `shuffle`. It is never divided among ranks.
+        batch_sampler: Yields a list of indices for each batch, in place of `batch_size`, `shuffle`, `sampler` and
+            `drop_last`.
+        collate_fn: Makes a batch from a list of samples, in place of the default collation.
+        worker_init_fn: Called in each worker as it starts, with the worker's number.
+        timeout: The seconds that a worker may spend on one batch before it is replaced. 0 is no limit.
+        generator: A torch or NumPy generator, which is drawn from once for the default `seed`.
+        prefetch_factor: The requests in flight for each worker. By default 3 for declared data, otherwise 2. Fewer are
+            sent if memory is short.
+        pin_memory: Copy tensors to pinned memory, if there is a GPU. `device=` is quicker.
+        persistent_workers: Keep the workers that run your code between passes, so they see no later change to the
+            dataset.
+        multiprocessing_context: How the workers that run your code start: "fork" (the default), "spawn", "forkserver",
+            or such a context.
+        in_order: Ignored; batches always come in order.
+        pin_memory_device: Ignored.
     """
 
     def __init__(
@@ -132,7 +179,7 @@ class Loader:
         self._state = LoaderState(dataset, job, plan, shuffle or False, seed, make_delivery)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Assigning one of DataLoader's attributes either takes effect or is an error."""
+        """Refuse to change one of DataLoader's attributes, unless the change would take effect."""
         if "_state" in vars(self):
             if name in _FIXED:
                 if value is getattr(self, name):
@@ -143,12 +190,14 @@ class Loader:
         super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:
+        """Start a pass. Its epoch is fixed at its first `next()`: one more than the last pass's, or `set_epoch`'s."""
         if self._assumes_one_rank:  # Lightning, for one, starts its ranks after the script has built its loaders
             options.refuse_several_ranks()
         self._state.open_feed()
         return LoaderIterator(self._state)
 
     def __len__(self) -> int:
+        """Count this rank's batches in a whole epoch. Raises TypeError if the iterable or sampler has no length."""
         return len(self._state)
 
     def __enter__(self) -> Self:
@@ -159,7 +208,7 @@ class Loader:
 
     @property
     def sampler(self) -> Any:
-        """The user's sampler, or else a view of the loader's own order."""
+        """The user's sampler, or else a view of the loader's own order that has `set_epoch`."""
         if self._sampler is not None:
             return self._sampler
         if isinstance(self._state.plan, IterablePlan):
@@ -168,9 +217,11 @@ class Loader:
         return SamplerView(self.set_epoch, self._state, shard)
 
     def set_epoch(self, epoch: int, *, skip_batches: int | None = None) -> None:
-        """The epoch of the next pass. A loaded position in that very epoch is kept.
+        """Set the epoch of the next pass, and pass it on to the sampler.
 
-        `skip_batches` is for trainers that resume from a count of steps: the pass begins after that many batches.
+        Args:
+            epoch: The epoch, from 0. A loaded position in that very epoch is kept.
+            skip_batches: Begin the pass after this many batches, for trainers that resume from a count of steps.
         """
         epoch = integer("epoch", epoch, least=0)
         if skip_batches is None:
@@ -180,11 +231,15 @@ class Loader:
         self._state.plan.set_sampler_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was handed out."""
+        """Return the seed and the position after the last batch that was handed out, as a small JSON-ready dict."""
         return self._state.saved_state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass finishes the saved epoch, with the saved seed."""
+        """Resume from a saved position: the next pass finishes the saved epoch, with the saved seed.
+
+        Args:
+            state: What `state_dict` returned. One from another dataset or kind of order is a ValueError.
+        """
         saved, plan = self._state.restore(state), self._state.plan
         if saved.cursor and isinstance(plan, SamplerPlan) and plan.is_unrepeatable():
             warnings.warn(
@@ -194,6 +249,7 @@ class Loader:
             )
 
     def stats(self) -> Stats:
+        """Return the figures of the run so far. Print them for the bottleneck and what to try."""
         return self._state.stats()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Turn the Loader's looser arguments into definite values."""
+"""Check the Loader's arguments against each other, and turn the looser ones into definite values."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def kind_of(dataset: Any) -> Kind:
 
 
 def choose_ranks(distributed: bool | None, rank: int | None, world_size: int | None) -> Ranks | None:
-    """None if this loader is not to be divided among ranks."""
+    """Return this loader's rank and world size, or None if it is not to be divided among ranks."""
     if (rank is None) != (world_size is None) or (rank is not None and distributed is False):
         raise ValueError("pass rank and world_size together, and not with distributed=False")
     if rank is not None and world_size is not None:
@@ -73,13 +73,13 @@ def choose_ranks(distributed: bool | None, rank: int | None, world_size: int | N
 
 
 def refuse_several_ranks() -> None:
-    """Raise in a torch run of several ranks. For a loader that was not told whether to divide its samples."""
+    """Raise if this is a torch run of several ranks. For a loader that was not told whether to divide its samples."""
     if (run := torch_ranks()) and run[1] > 1:
         raise ValueError(f"this is a run of {run[1]} ranks, and each would get every sample. {_SAY_HOW_TO_DIVIDE}")
 
 
 def warn_of_several_tasks() -> None:
-    """Warn such a loader under srun and mpirun. It is no error there, since tasks may be runs of their own."""
+    """Warn if srun or mpirun has started several tasks. That is no error, since each may be a run of its own."""
     if not torch_ranks() and (run := task_ranks()) and run[1] > 1:
         warnings.warn(f"this is one of {run[1]} tasks, and each gets every sample. {_SAY_HOW_TO_DIVIDE}", stacklevel=3)
 
@@ -131,12 +131,14 @@ def choose_growth(limit: int | str | None, workers: int, local_ranks: int) -> in
 
 
 def choose_cache(cache: bool | int | str) -> int | None:
+    """Return the decoded cache's size in bytes, or None to leave it to the daemon."""
     if isinstance(cache, bool | np.bool_):
         return None if cache else 0
     return size("cache, if it is not True or False", cache)
 
 
 def choose_address(address: str | os.PathLike[str] | None, *, has_code: bool, workers: int) -> str | None:
+    """Return the shared daemon's folder, or None if the loader has a private daemon or none."""
     chosen = variable("LOADERD_ADDRESS") if address is None else os.fspath(address)
     if not chosen or not workers:
         return None
@@ -155,6 +157,7 @@ def start_method(context: Any) -> str:
 
 
 def generator_keywords(function: Any, ranks: tuple[int, int] | None) -> dict[str, int]:
+    """Return the keywords to call a generator function with: its rank and world size, if it takes them."""
     rank, world_size = ranks or (0, 1)
     if {"rank", "world_size"} <= (parameters := inspect.signature(function).parameters).keys():
         return {"rank": rank, "world_size": world_size}
@@ -200,7 +203,10 @@ def check_batching(dataset: Any, is_batched: bool, output: Any, pad: Any, transf
 
 
 def warn_of_stored_generators(*owners: Any) -> None:
-    """Each worker has a copy of such an object in the same state, so all draw the same numbers, every epoch."""
+    """Warn of a random generator object that the user's code holds.
+
+    Each worker has a copy of it in the same state, so all draw the same numbers, in every epoch.
+    """
     kinds: tuple[type, ...] = (np.random.Generator, np.random.RandomState, random.Random)
     seeded = [module.random.__self__ for module in (random, np.random)]
     if torch := sys.modules.get("torch"):
@@ -216,7 +222,7 @@ def warn_of_stored_generators(*owners: Any) -> None:
 
 
 def _held_by(owner: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """Its attributes and the variables that its code uses, and those of the datasets and transforms that it wraps."""
+    """Yield an object's attributes and its code's variables, and those of the datasets and transforms that it wraps."""
     for function in (owner, getattr(type(owner), "__getitem__", None)):
         if inspect.isfunction(function):
             with suppress(ValueError):  # a variable that is not yet assigned

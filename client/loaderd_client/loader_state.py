@@ -1,4 +1,4 @@
-"""What the passes over one loader share: its feed, its order, and how far it has come."""
+"""What the passes over one loader share: its feed, its order, and its position."""
 
 from __future__ import annotations
 
@@ -21,12 +21,17 @@ USER_BLOCK_LENGTH, USER_LANE_BLOCKS, USER_LEAST_BLOCKS = 64, 16, 1024
 
 
 class Position(NamedTuple):
+    """A place in a run, from which a pass can start."""
+
     epoch: int
     cursor: int  # in the plan's unit
 
 
 class LoaderState:
-    """It lives for as long as its Loader or any pass does, and then closes its feed."""
+    """The working parts of a Loader, which its iterators and the Keras adapter share.
+
+    It lives for as long as its Loader or any pass does, and then closes its feed.
+    """
 
     def __init__(
         self,
@@ -53,7 +58,7 @@ class LoaderState:
         return self.plan.length(self.order())
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy in another process starts a daemon of its own."""
+        """Pickle without the feed: a copy in another process starts a daemon of its own."""
         return vars(self) | dict.fromkeys(("_feed", "_close_feed", "_latest_pass", "leftover_queue"))
 
     @property
@@ -61,6 +66,7 @@ class LoaderState:
         return self._next_start.epoch
 
     def open_feed(self) -> Feed:
+        """Return the feed, and open it first if need be. Raises ValueError once the loader is closed."""
         if self._is_closed:
             raise ValueError("this Loader is closed")
         if self._feed is None:
@@ -83,6 +89,7 @@ class LoaderState:
         return self.recorder.stats(self._feed.worker_restarts if self._feed else 0)
 
     def order(self) -> Order:
+        """Return what decides the order of the samples now. A map-style dataset may have changed its length."""
         if summary := (self._feed or self.open_feed()).summary:
             size, blocks = summary.count, (summary.block_length, summary.lane_blocks)
         else:
@@ -94,12 +101,14 @@ class LoaderState:
         return Order(size, self._seed, True, *(self._saved_blocks or blocks))
 
     def begin_pass(self, begun: object) -> Position:
+        """Return where a new pass starts, and make it the one that moves the loader's position."""
         self.open_feed().end_pass()
         self.position = start = self._next_start
         self._next_start, self._latest_pass = Position(start.epoch + 1, 0), weakref.ref(begun)
         return start
 
     def record_position(self, by: object, position: tuple[int, int]) -> None:
+        """Move the loader's position, unless another pass has begun or the position has been set since `by` began."""
         if self._latest_pass and self._latest_pass() is by:
             self.position = position
 
@@ -139,6 +148,7 @@ class LoaderState:
         )
 
     def restore(self, saved: Mapping[str, Any]) -> SavedState:
+        """Check a saved state and go to its position. One that is refused changes nothing."""
         state = (before := self.saved_state()).continued_from(saved)
         self.plan.set_sampler_epoch(state.sampler_epoch)  # a sampler's length may depend on it
         try:

@@ -27,6 +27,7 @@ class Pass:
     """
 
     def __init__(self, state: LoaderState, plan: Plan, start: Position, *, read_ahead: bool, ends_pass: bool) -> None:
+        """Plan from `start`. With `ends_pass`, the feed is told when the last batch has been taken."""
         self._state, self._plan, (self._epoch, self._cursor) = state, plan, start
         self._read_ahead, self._ends_pass = read_ahead, ends_pass
         self._exhausted: set[int] = set()  # the workers whose iterable has ended
@@ -62,6 +63,7 @@ class Pass:
         self.is_over = self._ends_at(0)
 
     def _advance(self) -> None:
+        """Pop the head. What may be interrupted comes first, while the head can still be asked for again."""
         if (is_last := self._ends_at(1)) and self._ends_pass:
             self._state.open_feed().end_pass()
         self.is_over = is_last
@@ -143,6 +145,7 @@ class IterablePass(Pass):
         return batch, report
 
     def _prepare_substitutes(self, batch: Any, report: Report) -> None:
+        """Note a batch that lost every sample, or keep a copy of the first good one to hand out in its place."""
         if not report.samples:
             self._lost.append(report)
         elif self._spare is None:

@@ -1,4 +1,4 @@
-"""The bar that a long scan shows."""
+"""Progress bars for long scans and for exports."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ QUIET_S = 1.0  # a shorter scan shows nothing, and does not load tqdm
 
 
 class ProgressBar:
+    """Shows a scan's `Progress` messages, once the scan has taken long enough to need a bar."""
+
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._bar: Any = None
@@ -33,10 +35,13 @@ class ProgressBar:
 
 
 def bar(description: str, total: int | None, unit: str, done: int = 0) -> Any:
+    """Make a tqdm bar that starts no thread and does not touch multiprocessing."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # its thread would outlive the bar, in a process that forks
+        """tqdm without its monitor thread, which would outlive the bar in a process that forks."""
+
+        monitor_interval = 0
 
     # tqdm's own lock is multiprocessing's, which fixes the start method and may start a resource tracker.
     Bar.set_lock(threading.RLock())

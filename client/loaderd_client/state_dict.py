@@ -1,4 +1,4 @@
-"""A loader's position as a small dict. States from every release must keep loading."""
+"""What `Loader.state_dict()` holds, and the checks on loading it. States from every release must keep loading."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ class StateError(LoaderError, ValueError):
 
 @dataclass(frozen=True)
 class SavedState:
+    """A loader's position, with what is needed to tell whether another loader can continue from it."""
+
     dataset: str  # its fingerprint
     samples: int
     order: str  # what the cursor counts in: "sequential", "shuffle", "blocks", "sampler", ...
@@ -35,7 +37,7 @@ class SavedState:
         return {"version": VERSION, **asdict(self)}
 
     def continued_from(self, saved: Mapping[str, Any]) -> SavedState:
-        """The saved state, if a loader that is in this one can take it."""
+        """Parse a saved state. Raises StateError unless a loader that is in this state can take it."""
         if not isinstance(saved, Mapping) or type(saved.get("version")) is not int:
             raise StateError(f"this is not what a Loader's state_dict() returns: {saved!r:.80}")
         if saved["version"] != VERSION:
@@ -59,11 +61,9 @@ class SavedState:
         return state
 
     def check_sampler(self, signature: SamplerSignature) -> None:
-        """Inside an epoch, a count of one sampler's draws would skip or repeat another's."""
-        is_alike = (
-            self.sampler == signature.settings and abs(self.sampler_length - signature.length) <= signature.is_sharded
-        )
-        if self.cursor and not is_alike:
+        """Refuse another sampler inside an epoch, where the saved count of draws would skip or repeat samples."""
+        is_as_long = abs(self.sampler_length - signature.length) <= signature.is_sharded
+        if self.cursor and not (is_as_long and self.sampler == signature.settings):
             saved = _sampler_text(self.sampler, self.sampler_length)
             own = _sampler_text(signature.settings, signature.length)
             raise StateError(

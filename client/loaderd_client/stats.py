@@ -1,4 +1,4 @@
-"""Who waited for whom, and what to do about it."""
+"""`Loader.stats()`: where the time went, which stage is the bottleneck, and what to do about it."""
 
 from __future__ import annotations
 
@@ -40,28 +40,49 @@ logger = logging.getLogger("loaderd")
 
 
 class Skipped(NamedTuple):
+    """A sample that `on_error="skip"` left out."""
+
     sample: Any  # its index
     error: str
 
 
 @dataclass(frozen=True)
 class Stats:
-    """A loader's whole run. `str()` of it reads as advice."""
+    """The figures of a loader's whole run, from `Loader.stats()`. Printed, they read as advice.
+
+    Attributes:
+        samples: The samples that were handed out.
+        batches: The batches that were handed out.
+        samples_per_second: The rate over the time inside passes.
+        wait_fraction: The part of the loop's time that was spent in `next()`, without each pass's first batch.
+        startup_seconds: The total wait for those first batches.
+        bottleneck: "consumer" if `wait_fraction` is under 0.15, or else the largest of `worker_seconds`.
+        worker_seconds: The workers' time on "disk" (waiting for and reading from storage), "decode" (decoding, copying
+            and collating) and "transform" (your code).
+        bytes_read: The bytes read from storage, as the kernel counts them.
+        bytes_used: The bytes in the arrays of batches.
+        worker_restarts: How many times a worker was replaced.
+        skipped: The index (`sample`) and the `error` of each skipped sample, up to 10,000.
+        step_growth: How many times as long your step takes now as at the start.
+        loader_growth: The same for the workers' time on a sample.
+        step_seconds: Your loop's mean time between batches.
+        passes: The passes that have handed out a batch.
+    """
 
     samples: int
     batches: int
-    samples_per_second: float  # over the time inside passes
-    wait_fraction: float  # of that time, the share spent waiting in next(); each pass's start is left out
-    startup_seconds: float  # spent waiting for the first batch of each pass
+    samples_per_second: float
+    wait_fraction: float
+    startup_seconds: float
     bottleneck: Bottleneck
-    worker_seconds: dict[str, float]  # on "disk", "decode" and "transform"
-    bytes_read: int  # from storage
-    bytes_used: int  # in batches
+    worker_seconds: dict[str, float]
+    bytes_read: int
+    bytes_used: int
     worker_restarts: int
     skipped: list[Skipped]
-    step_growth: float  # how many times as long the user's step takes now as at the start
-    loader_growth: float  # the same for the workers' time on a sample
-    step_seconds: float  # between batches, on average
+    step_growth: float
+    loader_growth: float
+    step_seconds: float
     passes: int
 
     def __str__(self) -> str:
@@ -117,6 +138,8 @@ class Stats:
 
 
 class StatsRecorder:
+    """Adds up the workers' reports and the loop's timings, from which it makes `Stats`."""
+
     def __init__(self) -> None:
         self._samples = self._batches = self._bytes_read = self._bytes_used = 0
         self._startup_s = self._wait_s = self._step_s = 0.0
@@ -128,6 +151,7 @@ class StatsRecorder:
         self._timed, self._sample_s = 0, 0.0
 
     def add_report(self, report: Report) -> None:
+        """Count a batch's work, and log its skipped samples and warnings."""
         samples, disk_s, decode_s, transform_s, bytes_read, bytes_used, skipped, warned_of, _, _ = report
         self._samples += samples
         self._bytes_read += bytes_read
@@ -153,7 +177,7 @@ class StatsRecorder:
                 warnings.warn(text, RuntimeWarning, stacklevel=4)
 
     def add_step(self, step_s: float | None, wait_s: float) -> None:
-        """`step_s` is the time since the previous batch was handed out; None for a pass's first."""
+        """Count a batch that was handed out. `step_s` is the time since the last one; None for a pass's first."""
         self._batches += 1
         if step_s is None:
             self._startup_s += wait_s
@@ -187,6 +211,7 @@ class StatsRecorder:
         )
 
     def _trend(self) -> tuple[float, float]:
+        """Return how much the user's step, and the workers' time on a sample, have grown since the start."""
         if (span := min(TREND_STEPS, self._timed // 4)) < 3:
             return 1.0, 1.0
         # The lower quartile, since a busy machine slows some steps and a growing step slows all.

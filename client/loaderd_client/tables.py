@@ -1,4 +1,4 @@
-"""The user's table, in whatever form, as plain columns."""
+"""Convert the user's table, in whatever form, to plain columns that can be sent to a daemon."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SCALARS = int | float | complex | np.number | np.bool_ | np.datetime64
 
 
 def plain_table(table: Any, root: str) -> TableColumns | str | None:
-    """A CSV file stays a path, so that the daemon reads it where the data is."""
+    """Return the table's columns. A CSV file stays a path, so that the daemon reads it where the data is."""
     if table is None:
         return None
     if isinstance(table, str | os.PathLike):

@@ -25,7 +25,7 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every context, not only th
 
 
 class Gpu:
-    """Every call into CUDA, so that the ordering around them can be tested without a GPU."""
+    """Makes every call into CUDA, so that the ordering around them can be tested without a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         if not torch.cuda.is_available():
@@ -36,7 +36,7 @@ class Gpu:
 
     @cached_property
     def device(self) -> torch.device:
-        """Chosen at the first batch, so that a script may build its loaders before it calls `set_device`."""
+        """The GPU to copy to. It is chosen at the first batch, so a script may build loaders before `set_device`."""
         return torch.device("cuda", torch.cuda.current_device() if self._index is None else self._index)
 
     @cached_property
@@ -44,6 +44,7 @@ class Gpu:
         return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
     def pin(self, memory: np.ndarray) -> bool:
+        """Pin a slot's memory where it is, and return whether CUDA allowed that."""
         with torch.cuda.device(self.device):
             if not int(_runtime().cudaHostRegister(address_of(memory), memory.nbytes, _PORTABLE)):
                 return True
@@ -56,21 +57,23 @@ class Gpu:
             _runtime().cudaHostUnregister(address_of(memory))
 
     def stage(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy in torch's own pinned memory, which torch guards until it has been read."""
+        """Copy a tensor to torch's own pinned memory, which torch guards until it has been read."""
         with torch.cuda.device(self.device):
             return tensor.pin_memory()
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Start copying a pinned tensor to the GPU, on the side stream."""
         # The device first, or leaving the stream would select the default GPU and start a context there.
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             return tensor.to(self.device, non_blocking=True)
 
     def fence(self) -> Fence:
-        """Completes when every upload so far has."""
+        """Return an event that completes when every upload so far has."""
         event: Fence = self._stream.record_event()
         return event
 
     def hand_over(self, tensors: list[torch.Tensor], fence: Any) -> None:
+        """Make the user's stream wait for `fence` before it uses these tensors."""
         compute = torch.cuda.current_stream(self.device)
         compute.wait_event(fence)
         for tensor in tensors:
@@ -78,12 +81,16 @@ class Gpu:
 
 
 class _Upload(NamedTuple):
+    """A batch whose copies to the GPU have been started."""
+
     batch: Any
     report: Report
     tensors: list[torch.Tensor]
 
 
 class CudaDelivery(TorchDelivery):
+    """Delivers tensors on a GPU, and starts the copies of the next filled slots early."""
+
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(torch, lambda tensor: tensor.to(gpu.device))
         self._gpu = gpu

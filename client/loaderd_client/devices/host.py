@@ -1,4 +1,4 @@
-"""From a filled slot to the batch that the user gets, in host memory."""
+"""Turn a filled slot into the batch that the user gets, in host memory."""
 
 from __future__ import annotations
 
@@ -16,17 +16,21 @@ COPY_BYTES = 64 * 2**10  # a smaller array is copied, so that a kept label does 
 
 
 class Delivery(Protocol):
+    """Gives batches the form that the user asked for: arrays, or tensors on some device."""
+
     def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
-        """Takes over a slot that was taken from the ring."""
+        """Return the batch in a slot that was taken from the ring, and release or lend the slot."""
 
     def wrap(self, array: np.ndarray) -> Any:
-        """For batches made in this process: the user's kind of array, on the same memory."""
+        """Return the user's kind of array on the same memory, for a batch that is made or sliced in this process."""
 
     def to_device(self, batch: Any) -> Any:
-        """Finishes such a batch."""
+        """Move such a batch to the user's device, or pin it."""
 
 
 class NumpyDelivery:
+    """Delivers NumPy arrays. Large ones are views of the slot, if it can be lent, and all others are copies."""
+
     def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
         assert slot.memory is not None
         memory, lent = slot.memory, list[np.ndarray]()
@@ -48,9 +52,11 @@ class NumpyDelivery:
         return batch, Report(*report)
 
     def stored_as(self, dtype: str) -> str:
+        """Return the NumPy type in which to read an array of this type from a slot."""
         return dtype
 
     def convert(self, array: np.ndarray, dtype: str) -> Any:
+        """Return what the user gets for an array that was read from a slot."""
         return array
 
     def wrap(self, array: np.ndarray) -> Any:
@@ -61,7 +67,10 @@ class NumpyDelivery:
 
 
 class TorchDelivery(NumpyDelivery):
-    """`finish` is applied to each tensor: it pins it, or moves it to a device that has no streams."""
+    """Delivers tensors on those arrays' memory.
+
+    `finish` is applied to each tensor: it pins it, or moves it to a device that has no streams.
+    """
 
     def __init__(self, torch: Any, finish: Callable[[Any], Any] | None = None) -> None:
         self._torch, self._finish = torch, finish
@@ -74,6 +83,7 @@ class TorchDelivery(NumpyDelivery):
         return tensor if self._finish is None or tensor is array else self._finish(tensor)
 
     def as_tensor(self, array: np.ndarray, dtype: str) -> Any:
+        """Return a tensor on the array's memory, or the array itself if torch has no such type."""
         if array.dtype.char in "mMgG":  # torch has no times and no long doubles
             return array
         tensor = self._torch.from_numpy(array)

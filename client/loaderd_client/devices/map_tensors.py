@@ -11,7 +11,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any, _within: tuple[int, ...] = ()) -> Any:
-    """Containers and objects that hold tensors are copied; all else is kept."""
+    """Return `value` with `function` applied to each tensor in it.
+
+    Containers and objects that hold tensors are copied; all else is kept.
+    """
     if isinstance(value, torch.Tensor):
         return function(value)
     if id(value) in _within or callable(value):

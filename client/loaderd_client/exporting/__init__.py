@@ -1,4 +1,8 @@
-"""Write a loader's batches to a folder that survives crashes, and read that folder as a dataset."""
+"""Write a loader's batches to a folder that survives crashes, and read that folder as a dataset.
+
+Start at `export`, below. It takes batches from `resumable_epoch.py` and splits them with `columns.py`. `folder.py`
+commits them, through `shard_writer.py` and `manifest.py`.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +28,14 @@ logger = logging.getLogger("loaderd")
 
 
 def export(loader: Loader, folder: PathLike, batch_fn: Callable[[Any], Any] | None = None) -> None:
-    """Write one epoch of `loader`, through `batch_fn`, as .npy shards. Run again, it continues where it stopped.
+    """Write one epoch of a loader to a folder of .npy shards. Run again, it continues where it stopped.
 
-    `batch_fn` runs in this process. docs/export.md says what it may return.
+    Args:
+        loader: The `ld.Loader` to export. On continuing, the saved seed, epoch and position are loaded into it.
+        folder: A new or empty folder, or that of the export to continue. Each rank needs its own.
+        batch_fn: Turns each batch into what is written, in this process. It returns an array or a tensor with a row for
+            each sample, or a dict or tuple of those or of lists. A field with a `<field>_length` beside it is stored
+            unpadded. docs/export.md has the details.
     """
     if not isinstance(loader, Loader):
         raise TypeError(f"export takes an ld.Loader, not a {type(loader).__module__}.{type(loader).__name__}")
@@ -42,7 +51,11 @@ def export(loader: Loader, folder: PathLike, batch_fn: Callable[[Any], Any] | No
 
 
 def exported(folder: PathLike) -> Dataset:
-    """The samples that `export` wrote to `folder`, in the order in which they were written."""
+    """Open a finished export as a dataset, with its samples in the order in which they were written.
+
+    Args:
+        folder: The folder that `ld.export` wrote. This process must be able to see it.
+    """
     path = _absolute(folder)
     manifest = Manifest.read(path)
     if not manifest.finished:

@@ -1,4 +1,4 @@
-"""From whatever a batch is to named columns, each with one unpadded value for each sample."""
+"""Split a batch of any structure into named columns, each with one unpadded value for each sample."""
 
 from __future__ import annotations
 
@@ -27,12 +27,16 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
 
 @dataclass(frozen=True)
 class ExportColumn:
+    """One field's samples from one batch, ready to be written."""
+
     type: str  # as in the manifest
     shapes: np.ndarray  # (samples, axes)
     data: np.ndarray  # the samples end to end, in C order
 
 
 class ColumnSplitter:
+    """Applies `batch_fn` to a loader's batches, and splits the results into columns."""
+
     def __init__(self, loader: Loader, batch_fn: Callable[[Any], Any] | None) -> None:
         settings, code = loader._state.job.settings, loader._state.job.code
         self._batch_fn, self._is_batched = batch_fn, settings.batched
@@ -47,7 +51,7 @@ class ColumnSplitter:
             raise ValueError("output leaves out the `<field>_length` of pad, so the padding would be exported as data")
 
     def columns(self, batch: Any, count: int, known: Mapping[str, FieldSchema]) -> dict[str, ExportColumn]:
-        """The loader's `batch` has `count` samples. `known` holds the fields of earlier ones. Empty if none is left."""
+        """Split a batch of `count` samples. `known` holds earlier batches' fields. Empty if no sample is left."""
         result = batch if self._batch_fn is None else self._batch_fn(batch)
         if result is None:
             raise TypeError("batch_fn returned None; it must return what is to be written")
@@ -82,7 +86,7 @@ class ColumnSplitter:
     def _holds_fields(
         self, items: Sequence[Any], path: str, count: int, known: Mapping[str, FieldSchema], is_collated: bool
     ) -> bool:
-        """Or else samples. Default collation makes lists of both kinds, and tuples too."""
+        """Say whether a list or tuple holds fields, and not samples. Default collation makes both kinds."""
         if not self._is_batched:
             return not path or isinstance(items, tuple)
         if all(map(_is_scalar, items)):
@@ -104,7 +108,7 @@ class ColumnSplitter:
 
 
 def _by_output(output: Any, batch: Any) -> Iterator[tuple[str, Any]]:
-    """Undoes the loader's `output`, so that fields keep their names."""
+    """Undo the loader's `output`, so that fields keep their names."""
     if isinstance(output, str):
         yield output, batch
         return
@@ -141,7 +145,10 @@ def _as_array(value: Any) -> np.ndarray:
 
 
 def _common_count(values: Mapping[str, np.ndarray | list[Any]], given: int) -> int:
-    """batch_fn may drop or add samples. A field with one plain value for each tells that from a wrong first axis."""
+    """Count the samples that all fields hold, which `batch_fn` may have changed.
+
+    A field with one plain value for each sample tells such a change from a wrong first axis.
+    """
     counts = {len(rows) for rows in values.values()}
     if counts in ({given}, {0}):
         return counts.pop()
@@ -200,7 +207,7 @@ def _column(name: str, rows: np.ndarray | list[Any], earlier_type: str | None) -
 
 
 def _python_dtype(rows: list[Any], earlier_type: str | None) -> np.dtype | None:
-    """The type that holds these numbers, or lists of numbers, and those of earlier batches."""
+    """Find the type that holds these numbers, or lists of numbers, and those of earlier batches."""
     items = [item for row in rows for item in (row if isinstance(row, list) else [row])]
     kinds = set(map(type, items)) | {kind for kind in _PYTHON_NUMBERS if np.dtype(kind).str == earlier_type}
     return np.result_type(*kinds) if kinds and kinds <= _PYTHON_NUMBERS else None

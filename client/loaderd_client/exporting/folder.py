@@ -53,6 +53,8 @@ class WriteError(LoaderError, OSError):
 
 
 class ExportFolder:
+    """Appends batches to the open shard, and commits it when it is full or has been open for long enough."""
+
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, self.manifest = path, manifest  # as committed
         self.fields = dict(manifest.fields)
@@ -81,6 +83,7 @@ class ExportFolder:
             self.commit()
 
     def commit(self, *, finished: bool = False) -> None:
+        """Finish the open shard, and publish a manifest that includes it."""
         before = self.manifest
         after = dataclasses.replace(
             before,
@@ -100,7 +103,7 @@ class ExportFolder:
         self._is_partial, self._committed_at = False, time.monotonic()
 
     def salvage(self) -> None:
-        """After an error or Ctrl-C, keep the batches that are whole, or else give their space back."""
+        """Keep the whole batches after an error or Ctrl-C, or else give their space back."""
         with suppress(OSError):  # the error that led here is the one to report
             if not self._is_partial and self._position is not self.manifest.position:
                 self.commit()
@@ -113,16 +116,15 @@ class ExportFolder:
 
 @contextmanager
 def claimed(path: Path, fresh: Manifest) -> Iterator[ExportFolder]:
-    """The folder, locked against other exports, with its own manifest or else with `fresh`."""
+    """Lock a folder against other exports, and open it with its own manifest or else with `fresh`."""
     with _writing(path):
         _make(path)
         names = sorted(set(os.listdir(path)) - {LOCK_NAME, DRAFT_NAME, "lost+found"})
     if NAME in names:
         Manifest.read(path)  # it may be someone else's file, and then not even a lock belongs here
     elif names:
-        raise FolderError(
-            printable(f"{path} is not an export, and holds {examples(names, len(names))}. Name a new or empty folder.")
-        )
+        found = examples(names, len(names))
+        raise FolderError(printable(f"{path} is not an export, and holds {found}. Name a new or empty folder."))
     with _locked(path):
         with _writing(path):
             if not (path / NAME).exists():
@@ -133,9 +135,8 @@ def claimed(path: Path, fresh: Manifest) -> Iterator[ExportFolder]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    busy = FolderError(
-        printable(f"another export is writing to {path}. Wait for it, or give each export and rank its own folder.")
-    )
+    remedy = "Wait for it, or give each export and rank its own folder"
+    busy = FolderError(printable(f"another export is writing to {path}. {remedy}."))
     key, claim = (os.getpid(), os.path.realpath(path)), object()
     if _claims.setdefault(key, claim) is not claim:
         raise busy
@@ -158,6 +159,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
+    """Turn an OSError into a WriteError that says what to do."""
     try:
         yield
     except OSError as error:
@@ -198,7 +200,7 @@ def _remove_leftovers(path: Path, manifest: Manifest) -> None:
 
 
 def _widened(fields: Mapping[str, FieldSchema], columns: Mapping[str, ExportColumn]) -> dict[str, FieldSchema]:
-    """The fields, once they hold these samples too. Only the lengths of axes may change."""
+    """Return the fields as they are once they hold these samples too. Only the lengths of axes may change."""
     if fields and fields.keys() != columns.keys():
         raise ValueError(f"this batch has the fields {list(columns)}, but earlier ones had {list(fields)}")
     widened = dict(fields)

@@ -22,6 +22,8 @@ _NOT_IN_STEMS = re.compile(r"[^a-z0-9_]")
 
 @dataclass(frozen=True)
 class FieldSchema:
+    """How one exported field is stored."""
+
     stem: str  # of its files' names
     type: str  # a dtype, "text", "bytes" or "json"
     shape: tuple[int | None, ...]  # of a sample; None for an axis whose length varies
@@ -29,6 +31,8 @@ class FieldSchema:
 
 @dataclass(frozen=True)
 class ExportPosition:
+    """How far an export has come, which is where it continues."""
+
     state: dict[str, Any]  # the loader's
     batches: int = 0
     draws: str = ""  # a digest of what a sampler has drawn so far
@@ -36,6 +40,8 @@ class ExportPosition:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of export.json: an export's settings, its fields, and how much is committed."""
+
     settings: dict[str, str]
     position: ExportPosition
     finished: bool = False
@@ -48,6 +54,7 @@ class Manifest:
 
     @staticmethod
     def read(folder: Path) -> Manifest:
+        """Read a folder's manifest. One that is absent, damaged or too new is a DataError."""
         path = folder / NAME
         try:
             content = json.loads(path.read_bytes())
@@ -76,7 +83,7 @@ def shard_name(stem: str, label: str) -> str:
 
 
 def new_stem(name: str, taken: Collection[str]) -> str:
-    """Safe in any file system, and in a pattern."""
+    """Make an unused stem for a field's file names, which is safe in any file system and in a pattern."""
     stem = _NOT_IN_STEMS.sub("_", name.lower())[:STEM_LENGTH] or "_"
     return f"{stem}-{len(taken)}" if stem in taken else stem
 

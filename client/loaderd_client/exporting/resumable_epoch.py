@@ -22,12 +22,16 @@ _OTHER_FOLDER = "Export to another folder, or delete this one."
 
 
 class ExportBatch(NamedTuple):
+    """One of the loader's batches, with the position to commit once it is written."""
+
     content: Any
     samples: int  # 0 if it only stands in for skipped ones
     position: ExportPosition  # after it
 
 
 class ResumableEpoch:
+    """The one epoch that an export writes, with the settings that a continued export must share."""
+
     def __init__(self, loader: Loader, *, has_batch_fn: bool) -> None:
         self._loader, self._plan = loader, cast(ShardedPlan | SamplerPlan | IterablePlan, loader._state.plan)
         if isinstance(self._plan, ShardedPlan) and self._plan.shard.world_size > 1 and self._plan.shard.equal_steps:
@@ -45,6 +49,7 @@ class ResumableEpoch:
         self._folder = ""
 
     def continue_from(self, manifest: Manifest, folder: Path) -> None:
+        """Put the loader at the manifest's position. Raises StateError if the export was begun with other settings."""
         self.start, self._folder = manifest.position, printable(str(folder))
         for name, value in self.settings.items():
             if (saved := manifest.settings.get(name, value)) != value:
@@ -60,7 +65,7 @@ class ResumableEpoch:
             raise StateError(f"{self._folder} was begun with other settings: {cause}. {_OTHER_FOLDER}") from None
 
     def batches(self) -> Generator[ExportBatch, None, None]:
-        """The rest of the epoch."""
+        """Yield the rest of the epoch. Raises StateError if a sampler does not repeat its earlier draws."""
         plan, draws = self._plan, _DrawsDigest(())
         if isinstance(plan, SamplerPlan):  # it is drawn from once, for both the pass and the digest
             for_pass, for_digest = tee(map(list, plan.sampler) if plan.is_batched else plan.sampler)
@@ -81,12 +86,13 @@ class ResumableEpoch:
 
 
 class _DrawsDigest:
-    """A cursor says how far a sampler had got. Only its draws show that it has taken the same way again."""
+    """A running hash of a sampler's draws. A cursor says how many there were, but not that they are the same again."""
 
     def __init__(self, draws: Iterable[Any]) -> None:
         self._draws, self._count, self._hash = iter(draws), 0, hashlib.blake2b(digest_size=12)
 
     def digest(self, cursor: int) -> str:
+        """Return the hash of the first `cursor` draws. The cursor may only grow."""
         for draw in islice(self._draws, cursor - self._count):
             indices = draw if isinstance(draw, list) else [draw]
             self._hash.update(ascii([i.tolist() if hasattr(i, "tolist") else i for i in indices]).encode())
@@ -95,7 +101,7 @@ class _DrawsDigest:
 
 
 def _settings(loader: Loader, shard: Shard) -> dict[str, str]:
-    """What decides the content of batches, beside what a loader's state checks. Code cannot be compared."""
+    """List what decides the content of batches, beside what a loader's state checks. Code cannot be compared."""
     job = loader._state.job
     settings = {
         "batch_size": loader.batch_size and shard.batch_size,
@@ -111,7 +117,7 @@ def _settings(loader: Loader, shard: Shard) -> dict[str, str]:
 
 
 def _fields_digest(dataset: Dataset) -> str:
-    """A dataset's fingerprint leaves out how values are read: casts, indices, rates and sizes."""
+    """Hash how the fields are read (casts, indices, rates and sizes), which a dataset's fingerprint leaves out."""
     fields = [
         (name, dataclasses.astuple(dataclasses.replace(spec, path="") if isinstance(spec, FileField) else spec))
         for part in parts_of(dataset._declaration)

@@ -1,4 +1,4 @@
-"""Write one field's shard as its batches come. formats/shard.py reads it."""
+"""Write one field's shard as its batches come. `loaderd.formats.export_shard` reads it."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ _HEADER_ALIGNMENT = 64
 
 
 class ShardWriter:
-    """Rows and samples laid end to end are the same bytes, so only the header, written last, says which they are.
+    """Appends one field's samples to a .npy file, and writes an index beside it if they differ in shape.
 
-    Nothing is buffered and no file stays open, so a fork inherits nothing and any number of fields can be written.
+    Rows and samples laid end to end are the same bytes, so only the header, written last, says which they are. Nothing
+    is buffered and no file stays open, so a fork inherits nothing and any number of fields can be written.
     """
 
     def __init__(self, path: Path, schema: FieldSchema) -> None:
@@ -38,7 +39,7 @@ class ShardWriter:
         self._count += len(column.shapes)
 
     def finish(self) -> None:
-        """Returns once the shard is on the disk."""
+        """Write the header and any index, and return once the shard is on the disk."""
         shapes = np.array(self._lengths, INDEX_DTYPE).reshape(self._count, self._axes)
         shape = (self._count, *shapes[0].tolist())
         if self._is_encoded or (shapes != shapes[0]).any():
@@ -63,7 +64,7 @@ def write_at(path: Path, data: bytes | memoryview, offset: int, *, sync: bool = 
 
 
 def _header(dtype: np.dtype, shape: tuple[int, ...], size: int = 0) -> bytes:
-    """In .npy's version 1. NumPy's own writer cannot be told a size."""
+    """Make a version 1 .npy header, padded to `size` if that is given. NumPy's own writer cannot be told a size."""
     text, start = repr({"descr": dtype.str, "fortran_order": False, "shape": shape}), MAGIC + b"\x01\x00"
     size = size or math.ceil((len(start) + 2 + len(text) + 1) / _HEADER_ALIGNMENT) * _HEADER_ALIGNMENT
     length = size - len(start) - 2

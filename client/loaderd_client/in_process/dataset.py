@@ -1,4 +1,4 @@
-"""A dataset indexed and read in the caller's own process, for `len`, `ds[i]` and `num_workers=0`."""
+"""Index and read a dataset in the caller's own process, for `len`, `ds[i]` and `num_workers=0`."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ logger = logging.getLogger("loaderd")
 
 
 class IndexedDataset:
+    """A declared dataset with its index in this process, which answers for the public `Dataset`."""
+
     def __init__(self, declaration: Declaration) -> None:
         self.index = index_here(declaration)
 
@@ -47,6 +49,7 @@ class IndexedDataset:
         return np.repeat(array, runs.lengths, axis=0)
 
     def check(self, subset: Subset) -> None:
+        """Raise if the subset does not fit this dataset."""
         subset_places(subset, self.index.summary.count)
 
     def describe(self) -> str:
@@ -67,6 +70,8 @@ class IndexedDataset:
 
 
 def index_here(declaration: Declaration) -> Index:
+    """Build a dataset's index in this process, with a progress bar, and log its warnings."""
+
     def scan(requests: Sequence[ScanRequest], label: str) -> Iterator[tuple[bytes, bool]]:
         for done, request in enumerate(requests):
             bar.show(Progress(label, done, len(requests)))

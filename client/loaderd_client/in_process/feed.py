@@ -1,4 +1,4 @@
-"""Batches made in the caller by the workers' own code, for `num_workers=0`."""
+"""Make batches in the caller with the workers' own code, for `num_workers=0`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from loaderd_client.transport.feed import JobSpec
 
 
 class InProcessFeed:
+    """A feed that makes each batch when it is asked for, and so reads none ahead."""
+
     worker_restarts = 0
 
     def __init__(self, job: JobSpec, delivery: Delivery) -> None:

@@ -11,16 +11,22 @@ from loaderd_client.loader_state import LoaderState
 
 
 def keras(dataset: Any, batch_size: int, *, output: Any, steps: int | None = None, **keywords: Any) -> Any:
-    """A `keras.utils.PyDataset`. It takes the Loader's keywords, and `steps` for a source that has no length.
+    """Make a `keras.utils.PyDataset` for `fit`, `evaluate` and `predict`. It also has `set_epoch`, `stats` and `close`.
 
-    `output` is what Keras expects of a batch: inputs, `(inputs, targets)` or `(inputs, targets, weights)`.
+    Args:
+        dataset: Anything that `ld.Loader` takes.
+        batch_size: The samples in a batch.
+        output: The fields' names, arranged as Keras expects a batch: inputs, `(inputs, targets)` or `(inputs, targets,
+            weights)`.
+        steps: The batches in an epoch. A source without a length needs it; for others it makes epochs shorter.
+        **keywords: The Loader's keywords, except `device` and `framework`. Pass `shuffle=True` for training, and never
+            for `predict`.
     """
     for name in keywords.keys() & {"device", "framework"}:
         raise TypeError(f"ld.keras takes no {name}=: Keras moves and converts batches itself")
     for name in keywords.keys() & {"workers", "use_multiprocessing", "max_queue_size"}:
-        raise TypeError(
-            f"ld.keras takes no {name}=: it has worker processes of its own, and num_workers= sets how many"
-        )
+        reason = "it has worker processes of its own, and num_workers= sets how many"
+        raise TypeError(f"ld.keras takes no {name}=: {reason}")
     if keywords.get("on_error") == "skip" and not keywords.get("equal_steps", True):
         raise ValueError("Keras needs every batch of an epoch, so on_error='skip' cannot go with equal_steps=False")
     if isinstance(output, tuple | list) and len(output) > 3:

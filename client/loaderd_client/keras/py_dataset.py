@@ -29,6 +29,11 @@ _ENDED = object()
 
 
 class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
+    """A loader's batches as a `keras.utils.PyDataset`. Make one with `ld.keras`.
+
+    If it shuffles, it serves an epoch's batches in its own order, whichever numbers Keras asks for.
+    """
+
     def __init__(self, state: LoaderState, steps: int) -> None:
         super().__init__()
         self._state, self._steps = state, steps
@@ -44,6 +49,11 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         return self._steps
 
     def __getitem__(self, number: int) -> Any:
+        """Return a batch of the current epoch, as NumPy arrays.
+
+        Args:
+            number: The batch's number. Inside an epoch, only an unshuffled loader obeys it.
+        """
         if not -self._steps <= number < self._steps:
             raise IndexError(f"there is no batch {number} among {self._steps}")
         with self._lock:
@@ -62,12 +72,14 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         self.close()
 
     def on_epoch_begin(self) -> None:
+        """Start the current epoch from its first batch. Keras calls this."""
         _refuse_sharding_by_keras()
         with self._lock:
             self._rewind()
             self._is_in_epoch = True
 
     def on_epoch_end(self) -> None:
+        """Go on to the next epoch, unless Keras has only probed for shapes. Keras calls this."""
         with self._lock:
             is_whole = len(self._asked) == self._steps
             # One short epoch is a probe. Several in a row are training, which needs new orders.
@@ -87,15 +99,21 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
             )
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it with `fit`'s `initial_epoch`, which Keras does not pass on."""
+        """Set the epoch to train on next.
+
+        Args:
+            epoch: The epoch, from 0. Give it `fit`'s `initial_epoch`, which Keras does not pass on.
+        """
         with self._lock:
             self._epoch, self._asked_before = integer("epoch", epoch, least=0), set()
             self._rewind()
 
     def stats(self) -> Stats:
+        """Return the figures of the run so far. Print them for the bottleneck and what to try."""
         return self._state.stats()
 
     def close(self) -> None:
+        """End the workers and any private daemon."""
         self._state.close()
 
     def _rewind(self) -> None:
@@ -115,7 +133,7 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         return batch
 
     def _padded_further(self, first: Any, second: Any) -> Any:
-        """The second probe, padded further. TensorFlow takes an axis on which its two probes agree to be fixed."""
+        """Pad the second probe further, since TensorFlow takes an axis on which its two probes agree to be fixed."""
         settings = self._state.job.settings
 
         def lengthened(name: str, other: Any, array: Any) -> Any:
@@ -131,14 +149,17 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
 
 
 def _padded_axes(batch: np.ndarray, fill: Any) -> set[int]:
-    """Those along which some sample ends in nothing but padding."""
+    """Find the axes along which some sample ends in nothing but padding."""
     is_fill = np.isnan(batch) if np.isnan(fill) else batch == fill
     samples = [sample for sample in is_fill if not sample.all()]
     return {axis for axis in range(1, batch.ndim) if any(sample.take(-1, axis - 1).all() for sample in samples)}
 
 
 def _refuse_sharding_by_keras() -> None:
-    """It would ask each process for other numbers, and a shuffled loader would give them all the same batches."""
+    """Raise if Keras would shard the batches among processes.
+
+    It would ask each for other numbers, and a shuffled loader would give them all the same batches.
+    """
     distribution = keras.distribution.distribution()
     if getattr(distribution, "auto_shard_dataset", False) and getattr(distribution, "num_data_shards", 1) > 1:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The steps of a pass: which batches this rank asks for, from a cursor on, and where each leaves the cursor."""
+"""Plans, which list the requests of an epoch: for the loader's own order, for a sampler, and for an iterable."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _WRAPPED_SAMPLERS = 4  # followed from the outermost
 
 @dataclass(frozen=True)
 class Shard:
-    """How an epoch is dealt out."""
+    """This rank's part of each epoch, and how it is cut into batches."""
 
     batch_size: int
     drop_last: bool
@@ -31,7 +31,7 @@ class Shard:
 
 
 class SamplerSignature(NamedTuple):
-    """What can be seen of how a sampler draws, without drawing from it. Every rank's state must do for all."""
+    """What can be seen of a sampler without drawing from it. One rank's saved state must do for all ranks."""
 
     settings: str = ""
     length: int = 0  # in its current epoch; 0 if it has none
@@ -39,26 +39,30 @@ class SamplerSignature(NamedTuple):
 
 
 class Plan(ABC):
-    @abstractmethod
-    def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
-        """`done` grows during the pass, by each worker whose iterable has ended."""
+    """Lists this rank's requests for an epoch. A cursor says how far the list has got, in the plan's own unit."""
 
     @abstractmethod
-    def cursor_after(self, batches: int) -> int: ...
+    def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
+        """Yield an epoch's requests from `cursor` on. `done` grows meanwhile, by each worker whose iterable ends."""
+
+    @abstractmethod
+    def cursor_after(self, batches: int) -> int:
+        """Return the cursor after so many batches of an epoch."""
 
     @abstractmethod
     def unit(self, shuffle: object) -> str:
-        """What the cursor is a position in. A saved one means nothing in another."""
+        """Name what the cursor is a position in. A saved cursor means nothing in another unit."""
 
     @abstractmethod
     def length(self, order: Order) -> int:
-        """Of a whole epoch, in batches. Raises TypeError if that is unknown."""
+        """Count the batches of a whole epoch. Raises TypeError if that is unknown."""
 
     def sampler_epoch(self, epoch: int) -> int:
-        """The epoch that the user's sampler is in, which loops may set without telling the loader."""
+        """Return the epoch that the user's sampler is in, which loops may set without telling the loader."""
         return epoch
 
     def set_sampler_epoch(self, epoch: int) -> None:
+        """Call the `set_epoch` of the user's sampler, if there is one."""
         return
 
     def sampler_signature(self) -> SamplerSignature:
@@ -67,7 +71,10 @@ class Plan(ABC):
 
 @dataclass(frozen=True)
 class ShardedPlan(Plan):
-    """Position p of the global order goes to rank (p - cursor) mod world_size. The cursor counts positions."""
+    """The loader's own order, divided among ranks: position p goes to rank (p - cursor) mod world_size.
+
+    The cursor counts positions of the global order.
+    """
 
     shard: Shard
 
@@ -89,6 +96,7 @@ class ShardedPlan(Plan):
         return -(-len(self.positions(order.size, 0)) // self.shard.batch_size)
 
     def positions(self, total: int, cursor: int) -> range:
+        """Return this rank's positions from `cursor` on. With equal steps, the last may lie past `total` and wrap."""
         shard, left = self.shard, max(0, total - cursor)
         if not shard.equal_steps:
             own = len(range(shard.rank, left, shard.world_size))
@@ -100,7 +108,7 @@ class ShardedPlan(Plan):
 
 @dataclass(frozen=True)
 class SamplerPlan(Plan):
-    """The user's sampler chooses. The cursor counts its indices, or a batch sampler's batches."""
+    """The batches that the user's sampler chooses. The cursor counts its indices, or a batch sampler's batches."""
 
     shard: Shard
     sampler: Iterable[Any]
@@ -151,14 +159,15 @@ class SamplerPlan(Plan):
         return SamplerSignature(", ".join(found), length, self.shards_itself() or self.shard.world_size > 1)
 
     def shards_itself(self) -> bool:
+        """Say whether the sampler seems to divide the samples among ranks, as DistributedSampler does."""
         return any(hasattr(sampler, name) for sampler in self._nested_samplers() for name in _REPLICA_COUNTS)
 
     def is_unrepeatable(self) -> bool:
-        """Whether it is like torch's random samplers, whose order no saved epoch can bring back."""
+        """Say whether the sampler is like torch's random ones, whose order no saved epoch can bring back."""
         return any(hasattr(sampler, "generator") and not hasattr(sampler, "set_epoch") for sampler in self._samplers())
 
     def _samplers(self) -> tuple[Any, Any]:
-        """A batch sampler usually wraps another."""
+        """Return the sampler, and the one that it wraps if it is a batch sampler."""
         return self.sampler, getattr(self.sampler, "sampler", None) if self.is_batched else None
 
     def _nested_samplers(self) -> list[Any]:
@@ -187,7 +196,10 @@ class SamplerPlan(Plan):
 
 @dataclass(frozen=True)
 class IterablePlan(Plan):
-    """Workers take turns until each has run out. The cursor counts turns; see `IterablePass` for a saved one."""
+    """An iterable's batches: workers take turns until each has run out.
+
+    The cursor counts turns. A saved one counts batches instead; see `IterablePass`.
+    """
 
     shard: Shard
     workers: int

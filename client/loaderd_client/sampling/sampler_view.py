@@ -14,14 +14,14 @@ INDICES_AT_ONCE = 8192
 
 
 class EpochSetter:
-    """An iterable's, which has no indices."""
+    """The `loader.sampler` of an iterable, which has no indices and so only `set_epoch`."""
 
     def __init__(self, set_epoch: Callable[[int], None]) -> None:
         self.set_epoch = set_epoch
 
 
 class SamplerView(EpochSetter):
-    """This rank's indices in the next pass's epoch, with those that an incomplete batch would drop."""
+    """Lists this rank's indices in the next pass's epoch, even those that `drop_last` leaves out of a last batch."""
 
     def __init__(self, set_epoch: Callable[[int], None], state: LoaderState, shard: Shard) -> None:
         super().__init__(set_epoch)

@@ -28,7 +28,7 @@ EARLY_BUNDLE_BYTES = {64: 2 * 2**20, 256: 8 * 2**20}  # until the job has made s
 
 
 def daemon_feed(job: JobSpec, delivery: Delivery) -> Feed:
-    """Bundles where a batch is exactly a slice of a larger one, and is handed out in host memory."""
+    """Choose the feed. It bundles if a batch is exactly a slice of a larger one, and is handed out in host memory."""
     settings = job.settings
     is_sliceable = job.code is None and settings.batched and settings.pad is None and not settings.skip_errors
     if is_sliceable and not job.timeout_s and type(delivery) in (NumpyDelivery, TorchDelivery):
@@ -38,14 +38,14 @@ def daemon_feed(job: JobSpec, delivery: Delivery) -> Feed:
 
 @dataclass(frozen=True)
 class _RawBits:
-    """An array of a type such as bfloat16, which NumPy has only through another package."""
+    """The bits of an array of a type such as bfloat16, which NumPy has only through another package."""
 
     array: np.ndarray
     as_tensor: Callable[[np.ndarray], Any]
 
 
 class _BundleDelivery(NumpyDelivery):
-    """Arrays are quicker to slice than tensors."""
+    """Delivers a bundle as NumPy arrays, which are quicker to slice than tensors."""
 
     def __init__(self, final: Delivery) -> None:
         self._torch = final if isinstance(final, TorchDelivery) else None
@@ -66,10 +66,15 @@ class _BundleDelivery(NumpyDelivery):
 
 
 class BundlingFeed:
+    """A feed that merges neighbouring requests into bundles, gets those from a `DaemonFeed`, and slices them.
+
+    After a bundle fails, the rest of the pass goes singly, so that an error comes with its own batch.
+    """
+
     def __init__(self, job: JobSpec, delivery: Delivery) -> None:
         self._bundle_delivery, self._delivery, self._output = _BundleDelivery(delivery), delivery, job.settings.output
         self._inner = DaemonFeed(job, self._bundle_delivery, BUNDLE_BYTES)
-        self._max_samples, self._max_batches = 0.0, BUNDLE_BATCHES  # an epoch's last batch may be short
+        self._max_samples, self._max_batches = 0.0, BUNDLE_BATCHES  # in samples too, as a last batch may be short
         self._queue = self._bundles = RequestQueue(())  # the pass's, and the ring's: one merged request for each bundle
         self._runs: deque[list[PlannedRequest]] = deque()  # the pass's requests that each of `_bundles` stands for
         self._remaining: deque[PlannedRequest] = deque()  # what is left of the bundle in hand
@@ -101,6 +106,7 @@ class BundlingFeed:
         self._inner.close()
 
     def _fetch(self, head: PlannedRequest, queue: RequestQueue) -> Report:
+        """Get the bundle that begins with `head`, and return its report."""
         self._remaining, self._batch, self._queue = deque(), None, queue
         if not self._runs or self._runs[0][0] != head or self._bundles.is_broken:
             self._runs, self._bundles = deque(), RequestQueue(self._merge_runs())
@@ -127,9 +133,8 @@ class BundlingFeed:
         self._requests += 1
         early = (size for requests, size in EARLY_BUNDLE_BYTES.items() if self._requests < requests)
         most_bytes, seconds = min([self._inner.bundle_bytes, *early]), last.disk_s + last.decode_s
-        self._max_samples = last.samples * min(
-            BUNDLE_S / max(seconds, 1e-9), most_bytes / self._bundle_delivery.received_bytes
-        )
+        growth = min(BUNDLE_S / max(seconds, 1e-9), most_bytes / self._bundle_delivery.received_bytes)
+        self._max_samples = last.samples * growth
 
     def _merge_runs(self) -> Iterator[PlannedRequest]:
         """Yield one request for each run of neighbours in the pass's queue, behind those already bundled."""
@@ -142,13 +147,12 @@ class BundlingFeed:
 
     def _has_room(self, run: list[PlannedRequest]) -> bool:
         """Say whether one more batch may join. A sampler's never does, since it must not be drawn from early."""
-        last, batches = run[-1].request, len(run) + 1
-        return (
-            last.indices is None and batches <= self._max_batches and batches * len(last.positions) <= self._max_samples
-        )
+        last = run[-1].request
+        fits = len(run) < self._max_batches and (len(run) + 1) * len(last.positions) <= self._max_samples
+        return fits and last.indices is None
 
     def _cut(self, batch: Any, output: Any, rows: slice) -> Any:
-        """`output` tells the lists that arrange fields from those that hold a field's values."""
+        """Slice a batch out of a bundle. `output` tells the lists that arrange fields from those that hold values."""
         if isinstance(batch, np.ndarray):
             return self._delivery.wrap(_part(batch, rows))
         if isinstance(batch, _RawBits):
@@ -170,7 +174,7 @@ class BundlingFeed:
 
 
 def _part(whole: np.ndarray, rows: slice) -> np.ndarray:
-    """A view keeps its whole bundle alive. Only for lent slots is there a limit to how many are kept."""
+    """Slice or copy some rows. A view keeps its whole bundle alive, and only lent slots have a limit to that."""
     part = whole[rows]
     return part.copy() if len(part) < len(whole) and (part.nbytes <= COPY_BYTES or whole.flags.owndata) else part
 
@@ -183,5 +187,6 @@ def _lists_dicts(value: Any) -> bool:
 
 
 def _continues(last: PlannedRequest, planned: PlannedRequest) -> bool:
+    """Say whether `planned` takes up the same epoch's positions where `last` leaves off."""
     before, request = last.request, planned.request
     return before[:2] == request[:2] and before.positions[-1] + before.step == request.start

@@ -1,4 +1,8 @@
-"""The two sockets to a daemon, and the daemon itself if it is a private one."""
+"""Connect to a daemon, and start it first if it is a private one.
+
+ZeroMQ carries requests and answers (`send`, `receive`). A Unix socket, the channel, carries descriptors and everything
+else (`tell`, `hear`), and its EOF says that the daemon is gone.
+"""
 
 from __future__ import annotations
 
@@ -53,6 +57,7 @@ class ConnectionLost(Exception):
 
 
 def wait_limit(default_s: float) -> float:
+    """Return the seconds to wait for a shared daemon: $LOADERD_WAIT, or else the default."""
     try:
         return max(0.0, float(variable("LOADERD_WAIT") or default_s))
     except ValueError:
@@ -60,12 +65,12 @@ def wait_limit(default_s: float) -> float:
 
 
 class Connection:
-    """Belongs to the process that made it. No wait in it outlasts the daemon."""
+    """The two sockets to one daemon. Only the process that made it may use it, and no wait outlasts the daemon."""
 
     def __init__(self, daemon: str | Allowance, wait_s: float = 0, advice: str = _ADVICE) -> None:
-        """Wait so long for the daemon at an address, and give `advice` if none answers.
+        """Attach to the daemon at an address, or start a private one with an allowance.
 
-        Given an allowance instead, start a private daemon with it.
+        An address is tried for `wait_s`. If no daemon answers, the error gives `advice`.
         """
         self.pid = os.getpid()
         self._private: subprocess.Popen[bytes] | None = None
@@ -82,7 +87,7 @@ class Connection:
             self._resources = self._resources.pop_all()
 
     def tell(self, message: Message, fd: int | None = None) -> None:
-        """Over the channel."""
+        """Send a message, and perhaps a descriptor, over the channel."""
         try:
             self._channel.send(message, fd)
         except ConnectionError:
@@ -90,20 +95,21 @@ class Connection:
                 self.hear()  # raises the daemon's last word, or that it is gone
 
     def hear(self) -> tuple[Message, int | None]:
-        """The next message on the channel."""
+        """Wait for the next message on the channel, and return it with its descriptor, if any."""
         while True:
             self._await(self._channel_only)
             if heard := self._read_channel():
                 return heard
 
     def expect(self, kind: type[_Expected]) -> _Expected:
+        """Wait for the next message on the channel, which must be of this kind."""
         message, _ = self.hear()
         if not isinstance(message, kind):
             raise DaemonError(f"the daemon sent {type(message).__name__} where {kind.__name__} was due")
         return message
 
     def send(self, message: Message) -> None:
-        """Over ZeroMQ."""
+        """Send a message over ZeroMQ, without waiting."""
         assert self._control is not None
         if len(data := message.encode()) > MESSAGE_LIMIT:  # ZeroMQ would drop it without a word
             raise ValueError(
@@ -115,7 +121,7 @@ class Connection:
             raise ConnectionLost from None
 
     def receive(self, *, wait: bool) -> tuple[Message, int | None] | None:
-        """The next message on either socket; without `wait`, only one that has already come over ZeroMQ."""
+        """Return the next message on either socket; without `wait`, only one that has already come over ZeroMQ."""
         assert self._control is not None
         while not int(self._control.get(zmq.EVENTS)) & _READABLE:
             if not wait:
@@ -131,7 +137,10 @@ class Connection:
             self._resources.close()
 
     def _await(self, poller: zmq.Poller) -> dict[Any, int]:
-        """Silence is counted in polls, not by the clock, so that a suspended job does not give up when it resumes."""
+        """Wait until a socket is readable, and ping the daemon meanwhile.
+
+        Silence is counted in polls, not by the clock, so that a suspended job does not give up when it resumes.
+        """
         silent_s = 0.0
         while not (ready := poller.poll(int(PING_INTERVAL_S * 1000))):
             if (silent_s := silent_s + PING_INTERVAL_S) >= self._silence_limit_s:
@@ -175,7 +184,7 @@ class Connection:
             time.sleep(ATTACH_RETRY_S)
 
     def _connect(self, address: str, attempt: ExitStack) -> int:
-        """Returns the open folder."""
+        """Connect the channel to a shared daemon, and return the descriptor of its socket folder."""
         try:
             folder = os.open(address, O_PATH | os.O_DIRECTORY)
             attempt.callback(os.close, folder)
@@ -203,7 +212,10 @@ class Connection:
 
 
 def _terminate(context: zmq.Context[Any]) -> None:
-    """If a signal interrupts this, as torch's handler for SIGCHLD can, pyzmq abandons the threads and descriptors."""
+    """Destroy a ZeroMQ context, with signals blocked.
+
+    If one interrupts that, as torch's handler for SIGCHLD can, pyzmq abandons the threads and descriptors.
+    """
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -1,4 +1,7 @@
-"""Batches from a daemon. The position lives in the loader, so a lost daemon costs only the time to reach another."""
+"""Get batches from a daemon, and connect again if it is lost.
+
+The position lives in the loader, so a lost daemon costs only the time to reach another.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +15,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from loaderd.errors import DaemonError, DataError, ShortageError, error_from_wire
+from loaderd.protocol import messages
 from loaderd.protocol.declaration import Declaration
 from loaderd.protocol.job import Report, Request, Settings, Summary
-from loaderd.protocol.messages import (
-    SHORTAGE,
-    Adopt,
-    Adopted,
-    AskStatus,
-    Dismiss,
-    Failed,
-    Filled,
-    Open,
-    Opened,
-    Progress,
-    Status,
-)
+from loaderd.protocol.messages import SHORTAGE, Failed, Filled
 from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.shortage import shortage_behind, wait_out
@@ -50,7 +42,7 @@ logger = logging.getLogger("loaderd")
 
 @dataclass(frozen=True)
 class JobSpec:
-    """What a feed is to deliver, and by which means."""
+    """What a feed is to deliver, and with which daemon, workers and memory. It is fixed for a loader's life."""
 
     declaration: Declaration | None
     code: UserCode | None
@@ -68,7 +60,7 @@ class JobSpec:
 
 
 class RetryableError(Exception):
-    """Carries an error that says nothing about the batch that was asked for, which may be asked for again."""
+    """Wraps an error that is no fault of the batch that was asked for, so that the pass asks for it again."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(error)
@@ -80,21 +72,29 @@ class TrainerShortageError(ShortageError, OSError):
 
 
 class Feed(Protocol):
-    @property
-    def summary(self) -> Summary | None: ...
+    """Turns planned requests into batches: through a daemon, in bundles, or in this process."""
 
     @property
-    def worker_restarts(self) -> int: ...
+    def summary(self) -> Summary | None:
+        """What indexing found, or None if the data is not declared."""
 
-    def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]: ...
+    @property
+    def worker_restarts(self) -> int:
+        """How many times a worker has been replaced."""
+
+    def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]:
+        """Return the batch for `head`, the first request in `queue`. It may read ahead there, but never pops."""
 
     def end_pass(self) -> None:
-        """The user may change the dataset before the next batch is asked for."""
+        """Let go of what belongs to one pass, since the user may change the dataset before the next."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the processes, files and memory. Batches that were handed out stay valid."""
 
 
 class DaemonFeed:
+    """A feed that asks a daemon for each batch. It connects at once, and owns the connection and the ring."""
+
     def __init__(self, job: JobSpec, delivery: Delivery, bundle_bytes: int = 0) -> None:
         self._job, self._delivery, self._wanted_bundle_bytes = job, delivery, bundle_bytes
         self.bundle_bytes = 0  # what the daemon has reserved for each slot
@@ -118,13 +118,14 @@ class DaemonFeed:
         return batch.load() if self._job.code else batch, report
 
     def end_pass(self) -> None:
+        """Drop what user code has made ahead, and dismiss its workers unless they persist."""
         if not (self._link and self._job.code and self._link[0].pid == os.getpid()):
             return
         connection, ring = self._link
         try:
             ring.abandon()
             if self._fork_server and not self._job.persistent_workers:
-                connection.tell(Dismiss())
+                connection.tell(messages.Dismiss())
                 self._retire_fork_server()
         except (ConnectionLost, DaemonError):
             self.close()
@@ -133,7 +134,7 @@ class DaemonFeed:
             raise
 
     def close(self) -> None:
-        """The next `get` connects again."""
+        """Disconnect, which ends a private daemon. The next `get` connects again."""
         link, self._link = self._link, None
         memory_share.release(self)
         if link and link[0].pid == os.getpid():
@@ -144,7 +145,7 @@ class DaemonFeed:
         self._fork_server = self._dismissed = None
 
     def _with_reconnect(self, action: Callable[[], _Result]) -> _Result:
-        """Do it again, from a new connection, each time that the daemon is lost."""
+        """Run `action`, and run it again from a new connection each time that the daemon is lost."""
         where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
         for _ in range(LOSSES_LIMIT):
             try:
@@ -175,6 +176,7 @@ class DaemonFeed:
         return batch, report
 
     def _link_with_workers(self) -> tuple[Connection, Ring]:
+        """Return this process's connection and ring. Connect, and fork the workers for user code, if need be."""
         try:
             link = self._link if self._link and self._link[0].pid == os.getpid() else self._connect()
             if self._job.code and not self._fork_server:
@@ -186,11 +188,11 @@ class DaemonFeed:
         return link
 
     def _take(self, ring: Ring, head: PlannedRequest, queue: RequestQueue) -> Slot:
-        """Under on_error="skip", a batch is asked for again without each sample that kills workers."""
+        """Take the head's slot. Under on_error="skip", ask again without each sample that kills workers."""
         slot, request = ring.take(head, queue), head.request
         while isinstance(slot.answer, Failed) and self._may_skip(slot.answer, request) and head.worker < 0:
             request = request._replace(fatal=(*request.fatal, slot.answer.fatal_position))
-            ring.redo(slot, request)
+            ring.redo(slot, head, request)
             slot = ring.take(head, queue)
         return slot
 
@@ -217,17 +219,17 @@ class DaemonFeed:
         self._link = connection, Ring(connection, depth, opened.ring_bytes, batch_bytes)
         return self._link
 
-    def _open(self, connection: Connection) -> Opened:
+    def _open(self, connection: Connection) -> messages.Opened:
         job = self._job
         label = f"{os.path.basename(sys.argv[0]) if sys.argv else 'python'} (pid {os.getpid()})"
         memory = -1 if job.cache_bytes is None else job.cache_bytes, self._wanted_bundle_bytes, job.in_blocks
-        request = Open(label, parcel_bytes(job.settings), job.batch_size, job.prefetch, job.timeout_s, *memory)
+        request = messages.Open(label, parcel_bytes(job.settings), job.batch_size, job.prefetch, job.timeout_s, *memory)
         with closing_fd(fd := None if job.declaration is None else parcel_memfd(job.declaration)):
             connection.tell(request, fd)
         with closing(ProgressBar()) as bar:
-            while isinstance(message := connection.hear()[0], Progress):
+            while isinstance(message := connection.hear()[0], messages.Progress):
                 bar.show(message)
-        if not isinstance(message, Opened):
+        if not isinstance(message, messages.Opened):
             raise DaemonError(f"the daemon answered a job with {type(message).__name__}")
         return message
 
@@ -245,12 +247,13 @@ class DaemonFeed:
 
         self._fork_server = wait_out(lambda: ForkServer(code, self._job.start_method))
         with closing(self._fork_server.channel) as channel:
-            connection.tell(Adopt(self._fork_server.pid, code.workers, not code.is_stream), channel.socket.fileno())
-        while not isinstance((heard := connection.hear())[0], Adopted):
+            adopt = messages.Adopt(self._fork_server.pid, code.workers, not code.is_stream)
+            connection.tell(adopt, channel.socket.fileno())
+        while not isinstance((heard := connection.hear())[0], messages.Adopted):
             ring.accept(*heard)
 
     def _retire_fork_server(self) -> None:
-        """Without waiting for it: a copy of a trainer takes as long to leave as a short pass does."""
+        """Set the fork server aside without waiting: a trainer's copy takes as long to leave as a short pass does."""
         self._await_dismissed()
         self._dismissed, self._fork_server = self._fork_server, None
 
@@ -266,6 +269,6 @@ class DaemonFeed:
 
 def _reservation(connection: Connection) -> tuple[int, int]:
     """Ask a private daemon for its pid, and how much memory its one job may come to take."""
-    connection.tell(AskStatus())
-    report = connection.expect(Status).report
+    connection.tell(messages.AskStatus())
+    report = connection.expect(messages.Status).report
     return report["pid"], report["memory"]["used_bytes"] + report["memory"]["cache_reserved_bytes"]

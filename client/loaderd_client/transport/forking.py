@@ -1,4 +1,4 @@
-"""The copy of the trainer from which workers for user code are forked."""
+"""Start the fork server: the copy of the trainer from which the workers for user code are forked."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from loaderd.worker.fork_server import serve_user_code
 
 
 class ForkServer:
-    """It runs until `channel` closes, so hand that to the daemon and then close this copy."""
+    """The trainer's handle on a fork server.
+
+    The server runs until `channel` closes, so hand that to the daemon and then close this copy.
+    """
 
     def __init__(self, code: UserCode, start_method: str) -> None:
         self.channel, theirs = Channel.pair()
@@ -31,6 +34,7 @@ class ForkServer:
         self.pid: int = self._process.pid
 
     def await_exit(self) -> None:
+        """Wait briefly for the process to leave, and then kill it."""
         self._process.join(EXIT_WAIT_S)
         self._process.kill()
         self._process.join()

@@ -14,7 +14,7 @@ os.register_at_fork(after_in_child=_reserved.clear)
 
 
 class Allowance(NamedTuple):
-    """What a private daemon is given."""
+    """The workers and the memory that a private daemon is given."""
 
     workers: int
     local_ranks: int
@@ -22,6 +22,7 @@ class Allowance(NamedTuple):
 
 
 def allowance(workers: int, world_size: int) -> Allowance:
+    """Work out a new private daemon's allowance: this rank's memory, less what its other daemons may yet take."""
     ranks = local_ranks(world_size)
     # What a daemon has not yet allocated still seems available.
     promised = sum(max(0, size - memfd.allocated_by(daemon)) for daemon, size in _reserved.copy().values())

@@ -1,4 +1,4 @@
-"""What only the client knows of its job's pace. A shared daemon shows it in `loaderd top`."""
+"""Tell a shared daemon what only the client knows of its job's pace, which `loaderd top` shows."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from loaderd.protocol.messages import PACE_INTERVAL_S, Pace
 
 
 class PaceReporter:
+    """Adds up the trainer's waits and the bytes read, and makes a `Pace` message of them at intervals."""
+
     def __init__(self) -> None:
         self._begin(time.monotonic())
 
     def after_batch(self, waited_s: float, report: Report) -> Pace | None:
-        """A message for the daemon, if one is due."""
+        """Count a batch, and return a message for the daemon if one is due."""
         self._waited_s += waited_s
         self._bytes_read += report.bytes_read
         self._bytes_used += report.bytes_used

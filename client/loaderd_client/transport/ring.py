@@ -40,6 +40,8 @@ class Fence(Protocol):
 
 @dataclass(eq=False)
 class Slot:
+    """One buffer of shared memory, which holds one batch or bundle at a time. Workers allocate its memory."""
+
     number: int
     memory: np.ndarray | None = None
     serial: int = -1
@@ -51,6 +53,7 @@ class Slot:
     unpin: Callable[[], None] | None = None  # must be called before the memory is unmapped
 
     def drop_memory(self) -> None:
+        """Let go of the memory, once no copy to a GPU reads it any more."""
         if self.fence is not None:
             self.fence.synchronize()
         if self.unpin is not None:
@@ -72,6 +75,8 @@ class Lease:
 
 
 class Ring:
+    """Keeps requests in flight, one in each slot, and tracks each slot until it is free again."""
+
     _all: ClassVar[weakref.WeakSet[Ring]] = weakref.WeakSet()
 
     def __init__(self, connection: Connection, depth: int, budget_bytes: int, batch_bytes: int) -> None:
@@ -102,24 +107,24 @@ class Ring:
         return slot
 
     def filled_ahead(self, count: int) -> Iterator[Slot]:
-        """Those of the next `count` slots that are ready."""
+        """Return those of the next `count` slots that are filled already, without waiting."""
         while self._receive(wait=False):
             pass
         return (slot for slot in islice(self._requested, count) if isinstance(slot.answer, Filled))
 
-    def redo(self, slot: Slot, request: Request) -> None:
-        """Ask for a taken slot's batch again, with a changed request. `take` still knows it as the planned one."""
-        assert slot.planned is not None
-        self._submit(slot, slot.planned, request)
+    def redo(self, slot: Slot, planned: PlannedRequest, request: Request) -> None:
+        """Ask for a taken slot's batch again, with a changed request. `take` still knows it as `planned`."""
+        self._submit(slot, planned, request)
         self._requested.appendleft(slot)
 
     def release(self, slot: Slot, used_bytes: int = 0) -> None:
+        """Give a taken slot back. It is free at once, or when its copy to a GPU is done."""
         self._note_use(slot, used_bytes)
         slot.upload = None
         (self._free if slot.fence is None else self._copying).append(slot)
 
     def lend(self, slot: Slot, used_bytes: int) -> Lease | None:
-        """The slot is free again once the lease has died, in any thread. None if too many are lent already."""
+        """Lend a taken slot to the user until the lease dies, in any thread. Returns None if too many are lent."""
         assert slot.memory is not None
         if len(self._leased) >= self._lease_limit:
             return None
@@ -128,7 +133,7 @@ class Ring:
         return lease
 
     def abandon(self) -> None:
-        """Forget what was read ahead."""
+        """Cancel what was read ahead."""
         pending = {slot for slot in self._requested if slot.answer is None}
         while self._requested:
             if (slot := self._requested.pop()) not in pending:
@@ -138,11 +143,12 @@ class Ring:
             self._connection.send(Cancel())
 
     def close(self) -> None:
-        """Leased memory lives on, for as long as its views do."""
+        """Let go of every slot. Leased memory lives on, for as long as its views do."""
         for slot in self._slots:
             slot.drop_memory()
 
     def _fit_to(self, slot_bytes: int) -> None:
+        """Set how many slots of this size may be in flight and lent, within the memory budget."""
         affordable = max(2, self._budget_bytes // max(1, slot_bytes))
         self._depth = max(1, min(self._wanted_depth, affordable - 3))
         self._lease_limit = min(LEASE_LIMIT, affordable - self._depth - 1)
@@ -200,7 +206,7 @@ class Ring:
         return True
 
     def accept(self, message: Message, fd: int | None) -> None:
-        """A message from the channel, which is for the ring if it is a slot's new memory."""
+        """Handle a message from the channel: map a slot's new memory, and ignore any other."""
         with closing_fd(fd):
             if isinstance(message, Buffer) and fd is not None:
                 slot = self._slots[message.slot]
@@ -209,7 +215,10 @@ class Ring:
 
 
 def _renew_leased_slots() -> None:
-    """A forked child shares the views that existed, and would see them change once the parent has let go."""
+    """Before a fork, mark the leased slots for new memory.
+
+    The child shares the views that exist, and would see them change once the parent has let go.
+    """
     for ring in list(Ring._all):
         for slot, lease in ring._leased.copy().items():
             slot.needs_new_memory |= lease() is not None
