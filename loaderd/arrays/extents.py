@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from loaderd.arrays.layout import Layout, Region, c_strides, span
+from loaderd.storage.file import File
 
 # A gap below this is cheaper to read through than to skip with another call.
 GAP_BYTES = 8 * 2**10
@@ -27,6 +27,7 @@ class Extent:
 
     @staticmethod
     def of(layout: Layout, offset: int, region: Region) -> Extent:
+        """Locate a region of the array that lies at `offset`."""
         assert layout.dtype is not None
         axes = list(zip(region, layout.byte_strides, strict=True))
         return Extent(
@@ -46,7 +47,7 @@ class Extent:
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
 
     def pieces(self, at: tuple[slice, ...] | None = None) -> Iterator[tuple[tuple[slice, ...], Extent]]:
-        """Parts that are each worth a single read, with their places in the whole."""
+        """Yield the parts that are each worth a single read, with their places in the whole."""
         at = at or tuple(slice(0, n) for n in self.shape)
         if self.span <= GAP_BYTES or self.is_contiguous:
             yield at, self
@@ -64,14 +65,15 @@ class Extent:
             place = slice(at[axis].start + first, at[axis].start + first + count)
             yield from self._cut(axis, first, count).pieces((*at[:axis], place, *at[axis + 1 :]))
 
-    def read(self, fd: int) -> np.ndarray:
+    def read(self, file: File) -> np.ndarray:
+        """Read it into a new array in C order."""
         array = np.ndarray(self.shape, self.dtype)  # np.empty would widen strings of length 0
         if self.is_contiguous:
-            read_exactly(fd, bytes_of(array), self.offset)
+            file.read_into(self.offset, bytes_of(array))
         elif array.size:
             for place, piece in self.pieces():
                 buffer = np.empty(piece.span, np.uint8)
-                read_exactly(fd, buffer.data, piece.offset)
+                file.read_into(piece.offset, buffer.data)
                 array[place] = np.ndarray(piece.shape, self.dtype, buffer, strides=piece.strides)
         return array
 
@@ -80,15 +82,6 @@ class Extent:
         return Extent(self.offset + first * self.strides[axis], self.dtype, shape, self.strides)
 
 
-def read_exactly(fd: int, into: memoryview, offset: int) -> None:
-    """A single read may return less than it was asked for: Linux stops at 2 GiB, network file systems sooner."""
-    while len(into):
-        count = os.preadv(fd, [into], offset)
-        if not count:
-            raise EOFError(f"the file is truncated: it ends at byte {offset:,}, before its data does")
-        into, offset = into[count:], offset + count
-
-
 def bytes_of(array: np.ndarray) -> memoryview:
-    """The memory of a C-contiguous array of any dtype."""
+    """View the memory of a C-contiguous array of any dtype."""
     return array.reshape(-1).view(np.uint8).data if array.nbytes else memoryview(bytearray())

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from loaderd.errors import DataError
 from loaderd.formats.diagnosis import POINTERS, diagnose
-from loaderd.storage.local.store import open_file
+from loaderd.storage.registry import open_file
 
 DELIMITERS = ",;\t|"  # in order of preference
 HEADER_SEARCH_ROWS = 100
@@ -86,9 +86,8 @@ def read_csv(path: str, wanted: Collection[str]) -> CsvTable:
 
 
 def _read_text(path: str) -> str:
-    fd, _ = open_file(path)
-    with open(fd, "rb") as file:
-        data = file.read()
+    with open_file(path) as file:
+        data = file.stream().read()
     if data.startswith(POINTERS) or _NOT_A_TABLE.match(data):
         raise diagnose(path, "", "a CSV table", ValueError("it is not text"))
     for signature, kind in _BINARY_TABLES.items():

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
-
 from loaderd.errors import DataError, ShortageError, printable
-from loaderd.storage.local.store import open_file
+from loaderd.formats.registry import FORMATS, format_beginning_with
+from loaderd.storage.registry import open_file
 from loaderd.system.shortage import can_allocate
 
 DECODER_BYTES = 2**30  # enough to decode any usual sample
@@ -18,10 +17,8 @@ _IMPOSTORS = (
     (b"<!doctype html", "it is a web page, not the data", "Download it again, and check for a login page"),
     (b"<html", "it is a web page, not the data", "Download it again, and check for a login page"),
 )
-_OTHER_FORMATS = (
-    (b"\x93NUMPY", "a .npy file", "Read it with ld.npy"),
-    (b"\x89HDF\r\n", "an HDF5 file", "Read it with ld.h5"),
-    (b"MATLAB 7.3", "an HDF5 file", "Read it with ld.h5"),
+# What no one format of the registry claims.
+_OTHER_KINDS = (
     (b"MATLAB 5.0", "a MATLAB file older than v7.3", "Save it again with -v7.3, and read it with ld.h5"),
     (b"PK\x03\x04", "a zip archive", "Read a .npz file with ld.npz and a PyTorch file with ld.pt, or unpack it"),
     (b"\x1f\x8b", "gzip-compressed", "Decompress it first"),
@@ -31,23 +28,24 @@ _OTHER_FORMATS = (
 def diagnose(path: str, key: str, description: str, error: Exception) -> DataError | ShortageError:
     """Explain an `error` that was raised while `path` was read as `description`."""
     try:
-        fd, _ = open_file(path)
+        with open_file(path) as file:
+            head = file.read(0, 64)
     except DataError as unreadable:
         return unreadable
-    try:
-        head = os.pread(fd, 64, 0)
     except OSError as failure:
         return DataError(path, f"it cannot be read: {failure.strerror}", "Check its disk and its file system", key)
-    finally:
-        os.close(fd)
+
     if not head:
         return DataError(path, "the file is empty", _FETCH_AGAIN, key)
     for start, cause, remedy in _IMPOSTORS:
         if head.lstrip().lower().startswith(start):
             return DataError(path, cause, remedy, key)
     cause = f"it cannot be read as {description} ({str(error).rstrip('.') or type(error).__name__})"
-    for start, looks_like, remedy in _OTHER_FORMATS:
-        if head.startswith(start) and looks_like not in description:
+    kinds = [(looks_like, remedy) for start, looks_like, remedy in _OTHER_KINDS if head.startswith(start)]
+    if other := format_beginning_with(head, certainly=True):
+        kinds.append((FORMATS[other].description, f"Read it with ld.{other}"))
+    for looks_like, remedy in kinds:
+        if looks_like not in description:
             return DataError(path, f"it is {looks_like}, so {cause}", remedy, key)
     # HDF5's filters and Pillow's decoders fail in the same words for lack of memory as for damage.
     if isinstance(error, OSError | RuntimeError) and not can_allocate(DECODER_BYTES):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -21,7 +20,8 @@ from loaderd.formats.npy import read_header
 from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text
-from loaderd.storage.local.store import open_file
+from loaderd.storage.file import File
+from loaderd.storage.registry import open_file
 
 INDEX_DTYPE = np.dtype("<i8")
 # The types of field whose samples are stored as bytes.
@@ -46,11 +46,9 @@ def stored_dtype(type: str) -> np.dtype:
 class ShardSource(Source):
     """The options are the field's `type` and `shape`, as the manifest gives them."""
 
-    description = "a shard of an export"
-
     def open(self) -> None:
         self._type, self._shape = self.options["type"], tuple(self.options["shape"])
-        self._layout, self._offset = _checked_header(self.fd, stored_dtype(self._type))
+        self._layout, self._offset = _checked_header(self.file, stored_dtype(self._type))
         self._dtype = np.dtype(np.uint8) if self._type in DECODERS else dtype_from_text(self._type)
         self._is_flat = bool(self._shape) and len(self._layout.shape) == 1
         if not self._is_flat:
@@ -74,13 +72,13 @@ class ShardSource(Source):
         values = np.empty(len(rows), object)
         for at, row in enumerate(rows):
             start, shape = self._place(row)
-            data = Extent(self._offset + start, self._dtype, shape, (1,)).read(self.fd)
+            data = Extent(self._offset + start, self._dtype, shape, (1,)).read(self.file)
             values[at] = DECODERS[self._type](data.tobytes())
         return values
 
     def close(self) -> None:
         if "_index" in vars(self):
-            os.close(self._index[0])
+            self._index[0].close()
         super().close()
 
     @property
@@ -88,21 +86,21 @@ class ShardSource(Source):
         return (self._index[1] if self._is_flat else self._layout).shape[0]
 
     @cached_property
-    def _index(self) -> tuple[int, Layout, int]:
-        fd, _ = open_file(index_path(self.path))
+    def _index(self) -> tuple[File, Layout, int]:
+        file = open_file(index_path(self.path))
         try:
-            return fd, *_checked_header(fd, INDEX_DTYPE)
+            return file, *_checked_header(file, INDEX_DTYPE)
         except BaseException:
-            os.close(fd)
+            file.close()
             raise
 
     def _place(self, row: int) -> tuple[int, tuple[int, ...]]:
         """The number of a sample's first element, and its shape."""
         if not self._is_flat:
             return row * math.prod(self._layout.shape[1:]), self._layout.shape[1:]
-        fd, layout, offset = self._index
+        file, layout, offset = self._index
         row_bytes = layout.shape[1] * INDEX_DTYPE.itemsize
-        start, *shape = np.frombuffer(os.pread(fd, row_bytes, offset + row * row_bytes), INDEX_DTYPE).tolist()
+        start, *shape = np.frombuffer(file.read(offset + row * row_bytes, row_bytes), INDEX_DTYPE).tolist()
         self._check_shape(tuple(shape))
         if min(start, *shape) < 0 or start + math.prod(shape) > self._layout.shape[0]:
             raise ValueError(f"its index places sample {row} outside of it")
@@ -114,10 +112,10 @@ class ShardSource(Source):
             raise ValueError(f"it holds a sample of shape {shape}, but the manifest says {self._shape}")
 
 
-def _checked_header(fd: int, dtype: np.dtype) -> tuple[Layout, int]:
-    layout, offset = read_header(lambda size: os.pread(fd, size, 0))
+def _checked_header(file: File, dtype: np.dtype) -> tuple[Layout, int]:
+    layout, offset = read_header(lambda size: file.read(0, size))
     if layout.dtype is None or layout.dtype != dtype or layout.strides or not layout.shape:
         raise ValueError(f"it holds {layout.dtype} {layout.shape}, not rows of {dtype} in C order")
-    if os.fstat(fd).st_size < offset + layout.nbytes:
+    if file.stat.size < offset + layout.nbytes:
         raise ValueError("it or its index is truncated")
     return layout, offset

@@ -25,16 +25,15 @@ _STILL_FORMATS = ("MPO", "PSD")
 
 
 class ImageSource(Source):
-    description = "an image"
     scanned = False
 
     def open(self) -> None:
-        self._mode: str = self.options["mode"]
+        self._mode: str = self.options.get("mode", "RGB")
         if self._mode not in IMAGE_CHANNELS:
             raise self.error(f"it cannot be read in mode {self._mode!r}", f"Pass one of {', '.join(IMAGE_CHANNELS)}")
         image = self._open_image()
         self._check_supported(image)
-        height, width = self.options["size"] or (image.height, image.width)
+        height, width = self.options.get("size") or (image.height, image.width)
         self._shape = (height, width, IMAGE_CHANNELS[self._mode])
         self.check_decoded_size(max(image.height * image.width, height * width) * _PILLOW_PIXEL_BYTES)
         self._unread: Image.Image | None = image
@@ -55,7 +54,7 @@ class ImageSource(Source):
 
     def _open_image(self) -> Image.Image:
         try:
-            return Image.open(open(self.fd, "rb", closefd=False))
+            return Image.open(self.file.stream())
         except UnidentifiedImageError:
             raise ValueError("Pillow does not recognise its format") from None
         except Image.DecompressionBombError as error:
@@ -83,7 +82,7 @@ class ImageSource(Source):
             image = image.convert("RGBA")  # the direct way gives the same pixels, with a warning
         if image.mode != self._mode:
             image = image.convert(self._mode)
-        if self.options["size"]:
+        if self.options.get("size"):
             height, width, _ = self._shape
             image = image.resize((width, height), Image.Resampling.BILINEAR)  # Pillow never blends palette indices
         image.load()

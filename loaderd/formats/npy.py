@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import math
-import os
 import pickle
 import re
 from collections.abc import Callable
@@ -30,11 +29,10 @@ _PYTHON2_LONG = re.compile(r"""('[^']*'|"[^"]*")|(?<=\d)L""")
 
 
 class NpySource(TreeSource):
-    description = "a .npy file"
-    scanned = False
+    scanned, key_depth = False, 0
 
     def open(self) -> None:
-        self._layout, self._offset = read_header(lambda size: os.pread(self.fd, size, 0))
+        self._layout, self._offset = read_header(lambda size: self.file.read(0, size))
 
     def record(self) -> PickleTree:
         return array_tree(Blob.of_file(self), self._layout, self._offset)
@@ -45,7 +43,7 @@ class NpySource(TreeSource):
         return self.plain(self._layout, self._offset)
 
     def deciding_header(self) -> bytes:
-        return b"" if holds_objects(self._layout) else os.pread(self.fd, self._offset, 0)
+        return b"" if holds_objects(self._layout) else self.file.read(0, self._offset)
 
 
 def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> PickleTree:

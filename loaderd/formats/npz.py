@@ -17,7 +17,7 @@ from loaderd.protocol.declaration import Key
 class NpzSource(Source):
     """A key begins with a member's name. Further segments lead into an array of objects."""
 
-    description = "a .npz file, which is a zip archive of .npy files"
+    key_depth = 1
 
     def open(self) -> None:
         self._archive = Archive(self)

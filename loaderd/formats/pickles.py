@@ -20,8 +20,6 @@ PADDING_BYTES = 4096  # editors add a newline to a text pickle, and some writers
 class PickleSource(TreeSource):
     """A file with several dumps, one after another, is the list of them."""
 
-    description = "a plain or gzip-compressed pickle"
-
     def record(self) -> PickleTree:
         content = decompressed(Blob.of_file(self))
         recorder = Recorder(content)

@@ -15,8 +15,6 @@ from loaderd.system.extras import require
 
 
 class PtSource(TreeSource):
-    description = "a PyTorch file, which is a zip archive or a series of pickles"
-
     def record(self) -> PickleTree:
         file = Blob.of_file(self)
         zipped = file.head(len(zip_archive.MAGIC)) == zip_archive.MAGIC

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import os
-
 from loaderd.arrays.layout import Layout
-from loaderd.formats import npy
 from loaderd.formats.diagnosis import POINTERS
+from loaderd.formats.registry import format_beginning_with
 from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text
 
-# Any bytes make a raw array, so only signatures too long to occur by chance are held against a file.
-_HEADERS = (npy.MAGIC, b"\x89HDF\r\n\x1a\n")
-
 
 class RawSource(Source):
-    description = "a raw array"
     scanned = False
 
     def open(self) -> None:
-        head = os.pread(self.fd, 32, 0)
+        head = self.file.read(0, 32)
         if not head or head.startswith(POINTERS):
             raise ValueError("it holds no data")
-        if head.startswith(_HEADERS) and not self.options["header_bytes"]:
+        if format_beginning_with(head, certainly=True) and not self.options["header_bytes"]:
             raise ValueError("its header would be taken for data")
 
     def locate(self, key: Key) -> Stored:
@@ -32,7 +26,7 @@ class RawSource(Source):
         item_bytes = Layout(dtype.base, shape).nbytes
         if dtype.hasobject or item_bytes <= 0:
             raise self.error(f"it cannot hold items of {dtype.base} and shape {shape}", "Check stored_dtype and shape")
-        size, header_bytes = self.status.st_size, self.options["header_bytes"]
+        size, header_bytes = self.file.stat.size, self.options["header_bytes"]
         if size <= header_bytes:
             raise self.error(
                 f"it has {size:,} bytes, so no data follows a header of {header_bytes:,}",

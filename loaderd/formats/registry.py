@@ -1,67 +1,70 @@
-"""One module a format, each a `Source`. A format's module and its libraries load when it is first used."""
+"""The formats that loaderd reads. Indexing, reading, `loaderd inspect` and the error messages all go by this table."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
 from functools import cache
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from loaderd.errors import DaemonError, LoaderError, ShortageError
-from loaderd.formats.diagnosis import diagnose
-from loaderd.formats.source import Source
-from loaderd.protocol.declaration import Key
-from loaderd.storage.local.confinement import is_confined
-from loaderd.storage.local.store import Opened
-from loaderd.system.shortage import ExcessiveRequest, can_allocate, shortage_behind
+from loaderd.errors import DaemonError
 
-_SOURCES = {
-    "npy": "npy:NpySource",
-    "h5": "hdf5.source:Hdf5Source",
-    "npz": "npz:NpzSource",
-    "pickle": "pickles:PickleSource",
-    "pt": "pt:PtSource",
-    "safetensors": "safetensors:SafetensorsSource",
-    "raw": "raw:RawSource",
-    "audio": "audio.source:AudioSource",
-    "image": "image:ImageSource",
-    "shard": "export_shard:ShardSource",
+if TYPE_CHECKING:
+    from loaderd.formats.source import Source
+
+
+class Format(NamedTuple):
+    """What is known of a format without importing its module, which may need an optional library."""
+
+    source: str  # its Source, as "module:class" below this package
+    description: str  # completes "it cannot be read as ..."
+    extensions: str = ""  # separated by spaces
+    magic: tuple[bytes, ...] = ()  # how its files may begin, and those of no other format do
+    medium: str = ""  # for sounds and pictures, whose whole file is a sample: what to call its field
+    version: int = 1  # raise it when `Source.locate` changes its answers, so that cached scans are made again
+
+
+_PICKLE_PROTOCOLS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+
+# Each name is also that of the function which declares such a field, such as ld.npy.
+FORMATS = {
+    "npy": Format("npy:NpySource", "a .npy file", ".npy", (b"\x93NUMPY",)),
+    "npz": Format("npz:NpzSource", "a .npz file, which is a zip archive of .npy files", ".npz"),
+    "h5": Format(
+        "hdf5.source:Hdf5Source", "an HDF5 file", ".h5 .hdf5 .hdf .he5 .h5ad .nc .mat", (b"\x89HDF\r\n", b"MATLAB 7.3")
+    ),
+    "pickle": Format(
+        "pickles:PickleSource", "a plain or gzip-compressed pickle", ".pkl .pickle .p .joblib", _PICKLE_PROTOCOLS
+    ),
+    "pt": Format("pt:PtSource", "a PyTorch file, which is a zip archive or a series of pickles", ".pt .pth"),
+    "safetensors": Format("safetensors:SafetensorsSource", "a safetensors file", ".safetensors"),
+    "raw": Format("raw:RawSource", "a raw array"),
+    "audio": Format("audio.source:AudioSource", "audio", ".wav .flac .ogg .opus .mp3 .aif .aiff", medium="wave"),
+    "image": Format(
+        "image:ImageSource", "an image", ".jpg .jpeg .png .bmp .gif .tif .tiff .webp .ppm .pgm", medium="image"
+    ),
+    "shard": Format("export_shard:ShardSource", "a shard of an export"),
 }
+MAGIC_BYTES = max(len(magic) for format in FORMATS.values() for magic in format.magic)
+_CERTAIN_BYTES = 6  # so many do not match by chance
 
 
 @cache
 def source_type(format: str) -> type[Source]:
-    if format not in _SOURCES:
+    """Import a format's module, and return its Source."""
+    if format not in FORMATS:
         raise DaemonError(f"this daemon does not know the format {format!r}. Upgrade it.")
-    found: type[Source] = resolve_name(f"loaderd.formats.{_SOURCES[format]}")
+    found: type[Source] = resolve_name(f"loaderd.formats.{FORMATS[format].source}")
     return found
 
 
-@contextmanager
-def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
-    """Whatever a parser or a library raises inside leaves as a DataError that names the file, or as a shortage."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, MemoryError) and can_allocate():
-            error = ExcessiveRequest("it asks for more memory than this machine has")
-        if (shortage := shortage_behind(error, f"{path} cannot be read")) and shortage is not error:
-            raise ShortageError(*shortage.args) from error
-        if isinstance(error, LoaderError):
-            raise
-        raise diagnose(path, "/".join(key), source_type(format).description, error) from error
+@cache
+def format_with_extension(extension: str) -> str | None:
+    return next((name for name, format in FORMATS.items() if extension in format.extensions.split()), None)
 
 
-def open_source(format: str, path: str, options: Mapping[str, Any], opened: Opened | None = None) -> Source:
-    """The caller closes it, and uses it inside `reading`."""
-    if options.get("trust") and is_confined():
-        raise DaemonError("a shared daemon runs no code from files, so it refuses trust=True. Use a private daemon.")
-    with reading(format, path):
-        return source_type(format)(path, options, opened)
-
-
-@contextmanager
-def opened(format: str, path: str, options: Mapping[str, Any]) -> Iterator[Source]:
-    with closing(open_source(format, path, options)) as source, reading(format, path):
-        yield source
+def format_beginning_with(head: bytes, *, certainly: bool = False) -> str | None:
+    """Name the format whose files begin like `head`. With `certainly`, a short magic number does not count."""
+    for name, format in FORMATS.items():
+        if any(head.startswith(magic) and (len(magic) >= _CERTAIN_BYTES or not certainly) for magic in format.magic):
+            return name
+    return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -44,11 +43,9 @@ class _Tensor(NamedTuple):
 
 
 class SafetensorsSource(Source):
-    description = "a safetensors file"
-
     def open(self) -> None:
-        size = self.status.st_size
-        head = os.pread(self.fd, _LENGTH_BYTES + 1, 0)
+        size = self.file.stat.size
+        head = self.file.read(0, _LENGTH_BYTES + 1)
         if head[_LENGTH_BYTES:] != b"{":
             raise ValueError("it does not begin like one")
         length = int.from_bytes(head[:_LENGTH_BYTES], "little")
@@ -57,7 +54,7 @@ class SafetensorsSource(Source):
         self._data_offset = _LENGTH_BYTES + length
         if self._data_offset > size:
             raise truncated(self.path, size, self._data_offset)
-        header = json.loads(os.pread(self.fd, length, _LENGTH_BYTES).decode())
+        header = json.loads(self.file.read(_LENGTH_BYTES, length).decode())
         self._tensors = {name: _parse(name, entry) for name, entry in header.items() if name != "__metadata__"}
         end = self._data_offset + _packed_size(self._tensors)
         if end > size:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import numpy as np
 from loaderd.arrays.layout import Layout, Region, span
 from loaderd.errors import DataError
 from loaderd.protocol.declaration import Key
-from loaderd.storage.local.store import Opened, open_file
+from loaderd.storage.file import File
 from loaderd.system.sizes import format_bytes
 
 # No single value is decoded, inflated or unpickled beyond this size: a few bytes of header can claim terabytes.
@@ -23,39 +22,39 @@ RECENT_BYTES = 8 * 2**20  # of a file's decoded chunks that are kept for their o
 
 @dataclass(frozen=True)
 class Stored:
-    """Where a value lies. With neither `offset` nor `held`, only `Source.read` can get it."""
+    """Where a value lies. With neither `offset` nor `inlined`, only `Source.read` can get it."""
 
     layout: Layout
     offset: int | None = None  # the file holds the array as plain bytes from here on
-    held: np.ndarray | None = None  # the array itself, where finding it meant decoding it; the index keeps it
+    inlined: np.ndarray | None = None  # the array itself, where finding it meant decoding it; the index keeps it
 
 
 class Source(ABC):
     """An open file of one format. Callers work inside `reading`, which turns any exception into a DataError."""
 
-    description: ClassVar[str]  # completes "cannot be read as ..."
     # Whether the index locates every value ahead of time. False where a header is as cheap to check while reading.
     scanned: ClassVar[bool] = True
     # Whether a slash in a key separates two levels, as in a path.
     keys_are_paths: ClassVar[bool] = False
-    # Whether its library opens the path itself, so that `fd` must be the file and no copy of it.
+    # Whether its library opens a local file by its path, so that `file` must be the file itself and no copy of it.
     opens_path: ClassVar[bool] = False
+    # How many levels of keys its fields can name, if there is a limit.
+    key_depth: ClassVar[int | None] = None
 
-    def __init__(self, path: str, options: Mapping[str, Any], opened: Opened | None = None) -> None:
-        """It takes over `opened`, which may be a copy of the file."""
-        self.path, self.options = path, options
+    def __init__(self, file: File, options: Mapping[str, Any]) -> None:
+        """Take over `file`, and open it with the field's `options`. Those that have a default may be left out."""
+        self.file, self.path, self.options = file, file.path, options
         self.self_contained = True  # False once a value proves to depend on another file: it is then not cached
         self.retained_bytes = 0  # decoded data kept for later reads; a worker closes sources to bound the total
-        self.fd, self.status = opened or open_file(path)
         try:
             self.open()
         except BaseException:
-            os.close(self.fd)
+            self.file.close()
             raise
 
     @abstractmethod
     def open(self) -> None:
-        """Check that `fd` holds this format, and read what describes the whole file."""
+        """Check that `file` holds this format, and read what describes the whole file."""
 
     def children(self, group: Key) -> Iterable[str]:
         """The names directly below `group`; none if that is absent or no container."""
@@ -82,14 +81,14 @@ class Source(ABC):
         return b""
 
     def close(self) -> None:
-        os.close(self.fd)
+        self.file.close()
 
     def plain(self, layout: Layout, offset: int, key: Key = ()) -> Stored:
         """A plain byte range, checked against the size of the file."""
         assert layout.dtype is not None
         end = offset + span(layout.shape, layout.byte_strides, layout.dtype.itemsize)
-        if end > self.status.st_size:
-            raise truncated(self.path, self.status.st_size, end, key)
+        if end > self.file.stat.size:
+            raise truncated(self.path, self.file.stat.size, end, key)
         return Stored(layout, offset)
 
     def check_decoded_size(self, size: int, key: Key = ()) -> None:

@@ -84,7 +84,7 @@ def marks_bytes(layout: Layout) -> int:
 
 def _sizes(table: FileTable) -> np.ndarray:
     """For each group, the room that its value takes; 0 unless it is an array of numbers that must be decoded."""
-    is_decoded = (table.layout != NONE) & (table.offset == NONE) & ~table.is_held
+    is_decoded = (table.layout != NONE) & (table.offset == NONE) & ~table.is_inlined
     by_layout = np.zeros(len(table.layouts) + 1, np.int64)
     for number in np.unique(table.layout[is_decoded]).tolist():
         layout = layout_from_text(table.layouts[number])
@@ -103,7 +103,7 @@ def _place(table: FileTable, sizes: np.ndarray, start: int) -> tuple[np.ndarray,
 
 def _identity(table: FileTable) -> bytes:
     spec, used = table.spec, [table.layouts[number] for number in np.unique(table.layout[table.layout != NONE])]
-    found = table.files, table.stamps, table.keys, table.file, table.key, table.layout, table.is_held, used
+    found = table.files, table.stamps, table.keys, table.file, table.key, table.layout, table.is_inlined, used
     return hashlib.sha256(parcel_bytes([spec.format, repr(spec.options), *found])).digest()
 
 

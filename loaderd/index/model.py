@@ -100,14 +100,14 @@ class FileTable:
     stamps: np.ndarray  # for each file, the (size, mtime) at which it was scanned, or NONE
     keys: Texts
     layouts: Texts
-    held: np.ndarray  # the bytes of values that are small enough to live in the index
+    inlined: np.ndarray  # the bytes of values that are small enough to live in the index
 
     # The rest has one entry for each group.
     file: np.ndarray  # NONE: absent, so the field's `missing` stands in
     key: np.ndarray
     layout: np.ndarray  # NONE: found out while reading
-    offset: np.ndarray  # in the file, or in `held`; NONE: only the format's library can read it
-    is_held: np.ndarray
+    offset: np.ndarray  # in the file, or in `inlined`; NONE: only the format's library can read it
+    is_inlined: np.ndarray
     # Sample i of a group is this field's sample first + i // repeat.
     first: np.ndarray
     repeat: np.ndarray

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from loaderd.errors import DataError
-from loaderd.formats.registry import opened
+from loaderd.formats.opening import opened
 from loaderd.index.join.columns import group_columns
 from loaderd.index.join.counting import Measured
 from loaderd.index.join.pairing import pair_by_name, pair_by_position
@@ -75,12 +75,12 @@ def _file_table(field: Measured, repeat: np.ndarray) -> FileTable:
         entries.stamps,
         entries.keys,
         Texts.of(layouts),
-        entries.held,
+        entries.inlined,
         file=narrowed(entries.file),
         key=narrowed(entries.key),
         layout=narrowed(entries.layout),
         offset=narrowed(entries.offset),
-        is_held=entries.is_held,
+        is_inlined=entries.is_inlined,
         first=narrowed(entries.first),
         repeat=narrowed(np.maximum(repeat, 1)),
         form=narrowed(np.where(entries.offset == NONE, NONE, forms[entries.layout])),

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from loaderd.protocol.parcel import portable
+
+_URL = re.compile(r"([a-z][a-z0-9+]*)://")
 
 # A place inside a file, one name for each level.
 Key = tuple[str, ...]
@@ -143,6 +146,11 @@ class Split:
 
 
 Declaration = Part | Concat | Subset | Split
+
+
+def url_scheme(path: str) -> str:
+    """Return the "s3" of "s3://bucket/x", and "" for a path that is no URL."""
+    return found[1] if (found := _URL.match(path)) else ""
 
 
 def parts_of(declaration: Declaration) -> list[Part]:

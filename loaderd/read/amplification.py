@@ -12,9 +12,9 @@ from loaderd.formats.source import RECENT_BYTES
 from loaderd.index.model import NONE, FileTable, layout_from_text
 from loaderd.protocol.declaration import Rows
 from loaderd.read.field_reader import FieldReader
+from loaderd.read.open_sources import RETAINED_BYTES, SOURCE_LIMIT
 from loaderd.read.value_reader import SampleRef
-from loaderd.storage.open_files import RETAINED_BYTES, SOURCE_LIMIT
-from loaderd.storage.range_reader import SECTOR_BYTES
+from loaderd.storage.local.direct import SECTOR_BYTES
 from loaderd.system.sizes import format_bytes
 
 FACTOR_MATTERS = 4
@@ -48,7 +48,7 @@ def amplification_warning(
     order, verb = "block order" if sharers else "an exact shuffle", "decodes" if cost.is_decoded else "reads"
     return (
         f"{order} of the field '{name}' {verb} {spent / cost.used:,.0f} times the bytes that it uses: a sample of "
-        f"{format_bytes(cost.used)} in {field.single.path(pick[0])} costs {format_bytes(cost.spent)}. "
+        f"{format_bytes(cost.used)} in {field.one_by_one.path(pick[0])} costs {format_bytes(cost.spent)}. "
         f"{_remedy(cost, in_blocks=sharers is not None)}. Block order and the cache need num_workers above 0."
     )
 
@@ -65,12 +65,12 @@ def _remedy(cost: _Cost, *, in_blocks: bool) -> str:
 def _cost(field: FieldReader, pick: SampleRef) -> _Cost | None:
     table, group = field.table, pick[0]
     used = layout_from_text(table.example).nbytes
-    if table.layout[group] == NONE or table.is_held[group] or not used:
+    if table.layout[group] == NONE or table.is_inlined[group] or not used:
         return None
-    layout, regions = _layout(table, group), field.single.regions(pick)
+    layout, regions = _layout(table, group), field.one_by_one.regions(pick)
     if table.offset[group] != NONE:
         pieces = (piece for region in regions for _, piece in Extent.of(layout, 0, region).pieces())
-        return _Cost(used, sum(piece.span + SECTOR_BYTES[0] for piece in pieces), field.routes.passing_share(), False)
+        return _Cost(used, sum(piece.span + SECTOR_BYTES[0] for piece in pieces), field.storage.bypass_share(), False)
     has_rows = any(isinstance(step, Rows) for step in table.spec.operations)
     spent = sum(_chunk_bytes(layout, region) for region in regions) if layout.chunks or has_rows else 0
     return _Cost(used, spent, 1 - field.decoder.kept_share(), True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from loaderd.index.model import NONE, Column, FileTable, Index
@@ -13,34 +15,39 @@ from loaderd.read.in_place.whole_files import WholeFileReader
 from loaderd.read.residency import Residency
 from loaderd.read.resources import Resources
 from loaderd.read.value_reader import ValueReader
-from loaderd.storage.range_reader import Routes
+from loaderd.storage.file_list import FileList
+from loaderd.storage.registry import store_for
 
 
 class FieldReader:
     def __init__(
-        self, table: FileTable, means: Resources, residency: Residency | None, places: np.ndarray | None
+        self, table: FileTable, resources: Resources, residency: Residency | None, places: np.ndarray | None
     ) -> None:
-        self.table, self.routes = table, Routes(table, residency, means.fetcher)
-        self.decoder = Decoder(table, means, self.routes, places)
-        self.single = ValueReader(table, means, self.routes, self.decoder)
-        self.direct: InPlaceReader
+        store = store_for(table.files.prefix)
+        files = FileList(store, table.files, table.stamps, resources.files)
+        resident_share = partial(residency.share, table) if residency else lambda: 1.0
+        self.table = table
+        self.storage = store.range_reader(files, resources.prefetcher, resident_share, has_rows=bool(table.step.any()))
+        self.decoder = Decoder(table, resources, files, places)
+        self.one_by_one = ValueReader(table, resources, self.storage, self.decoder)
+        self.in_place: InPlaceReader
         if not (table.spec.operations or len(table.stamps)):
-            self.direct = WholeFileReader(table, means.files, self.routes)
+            self.in_place = WholeFileReader(table, self.storage)
         elif places is not None and table.step.any() and (table.form == NONE).all():
-            self.direct = DecodedRowReader(table, self.decoder)
+            self.in_place = DecodedRowReader(table, self.decoder)
         else:
-            self.direct = ByteRangeReader(table, means.files, self.routes)
+            self.in_place = ByteRangeReader(table, self.storage)
 
     def wanted(self, groups: np.ndarray, within: np.ndarray) -> FieldSamples:
         return FieldSamples(groups, np.asarray(self.table.first[groups] + within // self.table.repeat[groups]))
 
 
-def open_fields(index: Index, means: Resources, names: list[str]) -> list[dict[str, FieldReader | Column]]:
+def open_fields(index: Index, resources: Resources, names: list[str]) -> list[dict[str, FieldReader | Column]]:
     """For each part."""
-    residency = Residency(index, names) if means.fetcher else None
+    residency = Residency(index, names) if resources.prefetcher else None
     return [
         {
-            name: FieldReader(table, means, residency, places.get(name)) if isinstance(table, FileTable) else table
+            name: FieldReader(table, resources, residency, places.get(name)) if isinstance(table, FileTable) else table
             for name, table in part.fields.items()
         }
         for part, places in zip(index.parts, index.decoding.places, strict=True)

@@ -1,28 +1,32 @@
-"""What a reader has to work with."""
+"""The open files, caches and I/O engines that one process's readers share."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
 from loaderd.read.cache.decoded import DecodedCache
+from loaderd.read.open_sources import OpenSources
 from loaderd.storage.open_files import OpenFiles
 from loaderd.storage.prefetch import Prefetcher
 
 
 @dataclass(frozen=True)
 class Resources:
-    """In the trainer's own process there are only the files: it may fork, and cannot be replaced if it crashes."""
+    """By default only open files, as suits the trainer's process: it may fork, and cannot be replaced if it crashes."""
 
     files: OpenFiles = field(default_factory=OpenFiles)
-    fetcher: Prefetcher | None = None
+    sources: OpenSources = field(default_factory=OpenSources)
+    prefetcher: Prefetcher | None = None
     cache: DecodedCache | None = None
     shuffle_buffer_fd: int | None = None  # borrowed while the reader is set up
 
     @staticmethod
     def for_worker() -> Resources:
-        return Resources(OpenFiles(), Prefetcher())
+        return Resources(prefetcher=Prefetcher())
 
     def close_files(self) -> None:
+        """Let the reads that are under way end, and close every file. Each is opened again when it is needed."""
+        if self.prefetcher:
+            self.prefetcher.drain()
         self.files.close()
-        if self.fetcher:
-            self.fetcher.engines.close()
+        self.sources.close()

@@ -17,56 +17,56 @@ from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
 from loaderd.arrays.lazy import LazyArray
 from loaderd.errors import DataError
-from loaderd.formats.registry import open_source, reading
+from loaderd.formats.opening import open_source, reading
 from loaderd.index.model import NONE, FileTable, layout_from_text
 from loaderd.index.operations import Cut, CutError, measure
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text, is_array_type, is_number
 from loaderd.read.decoder import Decoder
 from loaderd.read.resources import Resources
-from loaderd.storage.open_files import SMALL_FILE_BYTES, Copy, ask_ahead, ask_ahead_if_small, check_unchanged
-from loaderd.storage.range_reader import Routes
-from loaderd.system.descriptors import closing_fd
+from loaderd.storage.file import SMALL_FILE_BYTES, File
+from loaderd.storage.range_reader import RangeReader
+from loaderd.storage.threads import Snapshot
 from loaderd.system.shortage import wait_out
 
 Value = tuple[Any, np.ndarray | None]  # with its mask, if it has one
-Copies = dict[int, Future[Copy]]  # by file
+Snapshots = dict[int, Future[Snapshot]]  # by file
 SampleRef = tuple[int, int, int]  # a group, a sample of its value, and a random number that places its window
 
 
 class ValueReader:
-    def __init__(self, table: FileTable, means: Resources, routes: Routes, decoder: Decoder) -> None:
-        self._table, self._routes, self._decoder, self._spec = table, routes, decoder, table.spec
-        self._files, self._close_files = means.files, means.close_files
+    def __init__(self, table: FileTable, resources: Resources, storage: RangeReader, decoder: Decoder) -> None:
+        self._table, self._storage, self._decoder, self._spec = table, storage, decoder, table.spec
+        self._files, self._close_files = storage.files, resources.close_files
         self._steps = list(zip(table.spec.operations, table.starts, strict=True))
         self.dtype = dtype_from_text(table.spec.dtype) if table.spec.dtype else None
         self._counts = lru_cache(1024)(lambda number: measure(self._layout(number), self._steps).counts)
 
-    def prefetch(self, picks: list[SampleRef]) -> Copies:
+    def prefetch(self, picks: list[SampleRef]) -> Snapshots:
         """Ask the disk for each. The result is for `read`."""
         table = self._table
-        picks = [pick for pick in picks if table.file[pick[0]] != NONE and not table.is_held[pick[0]]]
+        picks = [pick for pick in picks if table.file[pick[0]] != NONE and not table.is_inlined[pick[0]]]
         small = {table.file.item(group): group for group, _, _ in picks if self._fills_a_small_file(group)}
         is_needed = cache(lambda file: not self._decoder.seems_cached(small[file]))
-        copies = self._routes.start_copies(list(small), is_needed) if small else {}
-        own, asked_whole = [pick for pick in picks if table.file.item(pick[0]) not in copies], set[int]()
-        with self._routes.latency.watching(len(own), self._sample_bytes, is_reading=False):
+        snapshots = self._storage.start_snapshots(list(small), is_needed, self._sample_bytes) if small else {}
+        own, asked_whole = [pick for pick in picks if table.file.item(pick[0]) not in snapshots], set[int]()
+        with self._storage.latency.watching(len(own), self._sample_bytes, is_reading=False):
             for pick in own:
                 with suppress(DataError):  # reading will report it
                     self._prefetch(pick, asked_whole)
-        return copies
+        return snapshots
 
-    def read(self, picks: list[SampleRef], copies: Copies, *, may_lend: bool = False) -> list[Value]:
+    def read(self, picks: list[SampleRef], snapshots: Snapshots, *, may_lend: bool = False) -> list[Value]:
         """With `may_lend`, arrays may be read-only views of the decoded cache."""
         files, values = [self._table.file.item(pick[0]) for pick in picks], {}
-        own = [at for at, file in enumerate(files) if file not in copies]
-        with self._routes.latency.watching(len(own), self._sample_bytes, is_reading=True):
+        own = [at for at, file in enumerate(files) if file not in snapshots]
+        with self._storage.latency.watching(len(own), self._sample_bytes, is_reading=True):
             for at in own:
                 values[at] = self._read(picks[at], None, may_lend)
-        for at, file in enumerate(files) if copies else ():
-            if file in copies:  # if it failed, reading here gives the reason
+        for at, file in enumerate(files) if snapshots else ():
+            if file in snapshots:  # if it failed, reading here gives the reason
                 values[at] = self._read(
-                    picks[at], None if copies[file].exception() else copies[file].result(), may_lend
+                    picks[at], None if snapshots[file].exception() else snapshots[file].result(), may_lend
                 )
         return [values[at] for at in range(len(picks))]
 
@@ -78,7 +78,7 @@ class ValueReader:
         return self.path(group) + f", key '{key}'" * bool(key) + f" [{sample}]" * bool(has_many)
 
     def path(self, group: int) -> str:
-        return self._routes.identify(self._table.file.item(group))[0]
+        return self._files.key(self._table.file.item(group)).path
 
     def regions(self, pick: SampleRef) -> list[Region]:
         """Of a located array, the parts that reading this sample asks for."""
@@ -109,25 +109,24 @@ class ValueReader:
     def _prefetch(self, pick: SampleRef, asked_whole: set[int]) -> None:
         table, group = self._table, pick[0]
         number, file = table.layout.item(group), table.file.item(group)
-        path, stamp = self._routes.identify(file)
         if number != NONE and table.offset[group] != NONE:
-            fd = self._files.descriptor(path, stamp)
+            opened = self._files.get(file)
             for region in self.regions(pick):
                 for _, piece in Extent.of(self._layout(number), table.offset.item(group), region).pieces():
-                    ask_ahead(fd, piece.offset, piece.span)
+                    opened.prefetch(piece.offset, piece.span)
         elif file in asked_whole or self._decoder.seems_cached(group):
             return
-        elif number == NONE or stamp[0] <= SMALL_FILE_BYTES:
+        elif number == NONE or table.stamps.item(file, 0) <= SMALL_FILE_BYTES:
             asked_whole.add(file)
-            ask_ahead_if_small(path)
+            self._files.prefetch_if_small(file)
         elif self._layout(number).chunks:
             self._decoder.prefetch(group, self.regions(pick))
 
-    def _read(self, pick: SampleRef, copy: Copy | None, may_lend: bool) -> Value:
+    def _read(self, pick: SampleRef, snapshot: Snapshot | None, may_lend: bool) -> Value:
         """Every other route falls back on this one, so this is where a shortage is waited out."""
-        return wait_out(partial(self._read_once, pick, copy, may_lend), make_room=self._close_files)
+        return wait_out(partial(self._read_once, pick, snapshot, may_lend), make_room=self._close_files)
 
-    def _read_once(self, pick: SampleRef, copy: Copy | None, may_lend: bool) -> Value:
+    def _read_once(self, pick: SampleRef, snapshot: Snapshot | None, may_lend: bool) -> Value:
         group, sample, draw = pick
         if self._table.file[group] == NONE:
             value, mask = self._stand_in
@@ -136,8 +135,8 @@ class ValueReader:
         with reading(self._spec.format, path, key):
             try:
                 if self._table.layout[group] == NONE:
-                    return self._locate_and_read(group, key, draw, copy)
-                with self._located(group, copy) as value:
+                    return self._locate_and_read(group, key, draw, snapshot)
+                with self._located(group, snapshot) as value:
                     return self._finish(self._cut(value, self._table.layout.item(group), sample, draw), may_lend)
             except CastError as error:
                 raise DataError(path, str(error), "Choose a dtype= that holds it", "/".join(key)) from None
@@ -145,44 +144,42 @@ class ValueReader:
                 raise DataError(path, str(error), "Check the field's operations", "/".join(key)) from None
 
     @contextmanager
-    def _located(self, group: int, copy: Copy | None) -> Iterator[Any]:
+    def _located(self, group: int, snapshot: Snapshot | None) -> Iterator[Any]:
         """The group's whole value. An array is read only as far as it is cut out and loaded inside."""
-        table, file = self._table, self._table.file.item(group)
+        table, number = self._table, self._table.file.item(group)
         layout, offset = self._layout(table.layout.item(group)), table.offset.item(group)
-        if table.is_held[group]:
-            held = np.ndarray(layout.shape, layout.dtype, table.held, offset)
-            held.flags.writeable = False  # so that what is delivered is a copy
-            yield held
+        if table.is_inlined[group]:
+            inlined = np.ndarray(layout.shape, layout.dtype, table.inlined, offset)
+            inlined.flags.writeable = False  # so that what is delivered is a copy
+            yield inlined
         elif offset == NONE:
-            yield _through(partial(self._decoder.read, group, copy), layout)
+            yield _through(partial(self._decoder.read, group, snapshot), layout)
         else:
-            (path, stamp), opened = self._routes.identify(file), copy and copy.open()
-            with closing_fd(opened[0] if opened else None):
-                fd = opened[0] if opened else self._files.descriptor(path, stamp)
-                try:
-                    yield _lazy(partial(self._read_extent, fd, file, layout, offset), layout)
-                finally:
-                    check_unchanged(fd, path, stamp)
+            file = (snapshot and snapshot.file) or self._files.get(number)
+            try:
+                yield _lazy(partial(self._read_extent, file, number, layout, offset), layout)
+            finally:
+                file.check_unchanged(self._files.key(number).stamp)
 
-    def _locate_and_read(self, group: int, key: Key, draw: int, copy: Copy | None) -> Value:
-        spec, file = self._spec, self._table.file.item(group)
-        with closing(open_source(spec.format, self.path(group), spec.options, copy and copy.open())) as source:
+    def _locate_and_read(self, group: int, key: Key, draw: int, snapshot: Snapshot | None) -> Value:
+        spec, copy = self._spec, snapshot.file if snapshot else None
+        with closing(open_source(spec.format, self.path(group), spec.options, copy)) as source:
             if (stored := source.locate(key)) is None:
                 raise source.error("there is no array at this key", "Check the key", key)
             layout, offset = stored.layout, stored.offset
-            value: Any = stored.held
+            value: Any = stored.inlined
             if value is None and offset is None:
                 self._decoder.was_used, value = True, _through(partial(source.read, key), layout)
             elif value is None and offset is not None:
-                value = _lazy(lambda region: Extent.of(layout, offset, region).read(source.fd), layout)
+                value = _lazy(lambda region: Extent.of(layout, offset, region).read(source.file), layout)
             finished = self._finish(Cut(value, self._steps, (), draw), may_lend=False)
-            self._routes.evictor.after_reading(source.fd, file, 0, source.status.st_size)
+            self._storage.after_reading(source.file, self._table.file.item(group), 0, source.file.stat.size)
             return finished
 
-    def _read_extent(self, fd: int, file: int, layout: Layout, offset: int, region: Region) -> np.ndarray:
-        array = (extent := Extent.of(layout, offset, region)).read(fd)
+    def _read_extent(self, file: File, number: int, layout: Layout, offset: int, region: Region) -> np.ndarray:
+        array = (extent := Extent.of(layout, offset, region)).read(file)
         if extent.is_contiguous:
-            self._routes.evictor.after_reading(fd, file, extent.offset, extent.span)
+            self._storage.after_reading(file, number, extent.offset, extent.span)
         return array
 
     def _cut(self, value: Any, layout: int, sample: int, draw: int) -> Cut:

@@ -1,1 +1,10 @@
-"""."""
+"""Get bytes from wherever the user's files lie. Nothing above this package opens, lists or stats one of them.
+
+Start with the three interfaces:
+
+- `store.Store` lists folders and opens files. `registry` chooses one for a path.
+- `file.File` is an open file, and `file.Stat` says whether a file is still the same one.
+- `range_reader.RangeReader` reads all of a batch's byte ranges at once, and ahead of time.
+
+`local/` implements them for Linux file systems. The other modules serve any store.
+"""

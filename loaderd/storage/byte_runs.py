@@ -1,4 +1,4 @@
-"""Find runs in sorted arrays."""
+"""Find runs of neighbours in sorted arrays, and copy many runs of bytes with few calls."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def run_begins(continues: np.ndarray) -> np.ndarray:
-    """`continues[i]` says whether item i + 1 belongs with item i."""
+    """Return where each run begins. `continues[i]` says whether item i + 1 belongs with item i."""
     return np.flatnonzero(np.concatenate([[True], ~continues]))
 
 
@@ -18,6 +18,7 @@ def run_slices(continues: np.ndarray) -> list[slice]:
 
 
 def by_value(numbers: np.ndarray) -> Iterator[tuple[int, slice]]:
+    """Yield each value of a sorted array, with the slice that holds it."""
     return ((numbers.item(run.start), run) for run in run_slices(numbers[1:] == numbers[:-1]))
 
 

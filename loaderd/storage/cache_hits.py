@@ -1,4 +1,4 @@
-"""Learn whether a field's data is in memory, where asking the disk for it would be wasted calls."""
+"""Learn whether a field's data is in the store's cache, where hints to prefetch it would be wasted calls."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ PROVEN_BATCHES = 4  # in a row that did not wait, although ever more of their ro
 
 
 class CacheHitProbe:
-    """Leaves one row of a batch unasked, then two, then four. A single wait starts it over."""
+    """Leaves one row of a batch without a hint, then two, then four. A single wait starts it over."""
 
     def __init__(self) -> None:
         self._streak = -COLD_BATCHES
 
     @property
     def trusted_rows(self) -> int:
+        """How many rows of the next batch need no hint."""
         return 1 << min(self._streak, 32) if self._streak >= 0 else 0
 
     @property
@@ -26,7 +27,7 @@ class CacheHitProbe:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around a batch's reads."""
+        """Note whether a batch's reads make this thread wait."""
         sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         yield
         has_waited = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw != sleeps

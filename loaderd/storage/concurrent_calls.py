@@ -1,4 +1,4 @@
-"""Many calls to a file system at once, but only after they prove to wait: on a fast one, threads only cost time."""
+"""Overlap many listings or stats on threads, but only after they prove to wait: otherwise threads only cost time."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ R = TypeVar("R")
 
 
 class Stopwatch:
-    """How this thread has spent its time."""
+    """Measures how this thread has spent its time."""
 
     def __init__(self) -> None:
         self._wall, self._cpu = time.monotonic(), time.thread_time()
 
     def lap(self) -> tuple[float, float]:
-        """The seconds of waiting and of computing since the last lap."""
+        """Return the seconds of waiting and of computing since the last lap."""
         wall, cpu = self._wall, self._cpu
         self._wall, self._cpu = time.monotonic(), time.thread_time()
         return (self._wall - wall) - (self._cpu - cpu), self._cpu - cpu
 
 
 class ConcurrentCalls:
-    """Remembers whether its calls wait. No thread outlives a `map`, so the process may fork in between."""
+    """A `map` that remembers whether its calls wait. No thread outlives one, so the process may fork in between."""
 
     def __init__(self) -> None:
         self._slow_trials = 0
@@ -54,6 +54,7 @@ class ConcurrentCalls:
 
 
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Cut the items into lists of `size`."""
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch

@@ -1,8 +1,7 @@
-"""Learn whether a field's file system makes each call wait, so that only threads can overlap them."""
+"""Learn whether each call on a field's files waits, as over a network, so that only threads can overlap them."""
 
 from __future__ import annotations
 
-import os
 import resource
 import time
 from collections.abc import Iterable, Iterator
@@ -10,8 +9,7 @@ from contextlib import contextmanager
 from itertools import islice
 
 from loaderd.errors import DataError
-from loaderd.storage.local.store import open_file
-from loaderd.system.descriptors import closing_fd
+from loaderd.storage.file_list import FileList
 
 # Beside a wait of this length for each sample, handing it to a thread costs next to nothing.
 SLOW_SAMPLE_S = 250e-6
@@ -25,7 +23,10 @@ _CONVINCING, _EVERY_ROW = 8, 32
 
 
 class Latency:
-    """After a slow batch threads do all the reading. Then the worker tries one row itself, then two, then four."""
+    """Decides how many rows the worker reads itself, and how many it leaves to threads.
+
+    After a slow batch, threads do all the reading. Then the worker tries one row itself, then two, then four.
+    """
 
     def __init__(self) -> None:
         self._streak: int | None = None  # until it is probed; negative while threads do all the reading
@@ -34,10 +35,11 @@ class Latency:
     def is_high(self) -> bool:
         return self._streak is not None and self._streak < _CONVINCING
 
-    def own_rows(self, paths: Iterable[str]) -> int:
-        """How many rows of the next batch the worker should read itself. `paths` are of that batch."""
+    def own_rows(self, files: FileList, numbers: Iterable[int]) -> int:
+        """Return how many rows of the next batch the worker should read itself, given the files of that batch."""
         if self._streak is None:
-            self._streak = -THREADED_BATCHES if all(map(_is_slow, islice(paths, PROBES))) else _EVERY_ROW
+            is_slow = all(_is_slow(files, int(number)) for number in islice(numbers, PROBES))
+            self._streak = -THREADED_BATCHES if is_slow else _EVERY_ROW
         if self._streak >= 0:
             return 1 << self._streak
         self._streak += 1
@@ -45,7 +47,7 @@ class Latency:
 
     @contextmanager
     def watching(self, rows: int, size: int, *, is_reading: bool) -> Iterator[None]:
-        """Around the worker's own calls for so many rows of `size` bytes: those that ask ahead, or the reads."""
+        """Time the worker's own calls for so many rows of `size` bytes: either the hints, or the reads."""
         began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD)
         yield
         if self._streak is None or self._streak < 0 or not rows:
@@ -61,11 +63,11 @@ class Latency:
             self._streak = min(self._streak + 1, _EVERY_ROW)
 
 
-def _is_slow(path: str) -> bool:
+def _is_slow(files: FileList, number: int) -> bool:
     began, sleeps = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
     try:
-        with closing_fd(fd := open_file(path)[0]):
-            os.pread(fd, 1, 0)
-    except (DataError, OSError):
+        with files.store.open(files.paths[number]) as file:
+            file.read(0, 1)
+    except (DataError, OSError, EOFError):
         return False
     return time.perf_counter() - began > SLOW_CALL_S and resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > sleeps

@@ -1,125 +1,226 @@
-"""Choose how each of a field's byte ranges travels: through the page cache, past it, or on a thread."""
+"""Read the byte ranges of a whole batch into their places, and start on those of later batches."""
 
 from __future__ import annotations
 
-import errno
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from loaderd.index.model import FileTable, layout_from_text
-from loaderd.read.residency import Evictor, Residency, is_passing
+from loaderd.errors import DataError
+from loaderd.storage.byte_runs import by_value, copy_runs, run_begins
+from loaderd.storage.cache_hits import CacheHitProbe
+from loaderd.storage.file import File
+from loaderd.storage.file_list import FileList
 from loaderd.storage.latency import Latency
-from loaderd.storage.open_files import DESCRIPTOR_LIMIT, Copy, Stamp
 from loaderd.storage.prefetch import FAILURES, SAMPLE_BYTES_LIMIT, Arrival, Prefetch, Prefetcher
-from loaderd.storage.threads import Identify
+from loaderd.storage.threads import AfterReading, ReadThreads, Snapshot
 
-SECTOR_BYTES = (512, 4096)  # O_DIRECT reads whole sectors, and only a refusal tells their size
-COPIES_LIMIT, COPIES_BYTES = 512, 64 * 2**20  # for one batch
+SNAPSHOTS_LIMIT, SNAPSHOTS_BYTES = 512, 64 * 2**20  # for one batch
 
 
-class Routes:
-    def __init__(self, table: FileTable, residency: Residency | None, fetcher: Prefetcher | None) -> None:
-        """Without the last two, the reader does everything itself, through the page cache."""
-        self._table, self._fetcher = table, fetcher
-        self._sectors = list(SECTOR_BYTES)  # none once the file system has refused them all
-        self._accepted: set[int] = set()  # the alignments with which a read has worked
-        self.passing_share = partial(_passing_share, table, residency)
-        self.evictor = Evictor(self.passing_share)
-        self.identify: Identify = lru_cache(DESCRIPTOR_LIMIT)(partial(_identify, table))
-        self.latency, self.is_in_worker = Latency(), fetcher is not None
+class ByteRanges(NamedTuple):
+    """One range for each sample, all of one size."""
 
-    def passing(self, files: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """A mask of those that should stay out of the page cache."""
-        return np.asarray(is_passing(files, offsets, self.passing_share()))
+    files: np.ndarray  # their numbers
+    offsets: np.ndarray
+    size: int
+    header: bytes = b""  # for whole unscanned files: what each must begin with. The `size` bytes follow it
 
-    def start(
-        self, unasked: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int, *, may_bypass: bool
-    ) -> list[Prefetch]:
-        """Fetch the `unasked` samples that the worker should not read itself, and clear them in that mask."""
-        if self._fetcher is None or not 0 < size <= SAMPLE_BYTES_LIMIT:
-            return []
-        own_rows = self.latency.own_rows(self.identify(int(file))[0] for file in files[unasked])
-        share = self.passing_share() if may_bypass else 0
-        if own_rows >= len(files) and not share:
-            return []
-        passing, is_own = is_passing(files, offsets, share), unasked.cumsum() <= own_rows
-        fetches = [
-            *self._threaded(unasked & ~is_own & ~passing, files, offsets, size, stays_cached=True),
-            *self._threaded(unasked & ~is_own & passing, files, offsets, size, stays_cached=False),
-            *self._direct(unasked & is_own & passing, files, offsets, size),
-        ]
-        for fetch in fetches:
-            unasked[fetch.chosen] = False
-        return fetches
+    @property
+    def stored_size(self) -> int:
+        return len(self.header) + self.size
 
-    def start_passing(self, mask: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int) -> list[Prefetch]:
-        """For samples that are needed at once, and are not to be cached."""
-        direct = [] if self.latency.is_high else self._direct(mask, files, offsets, size)
-        return direct or self._threaded(mask, files, offsets, size, stays_cached=False)
+    def part(self, chosen: np.ndarray) -> ByteRanges:
+        return ByteRanges(self.files[chosen], self.offsets[chosen], self.size, self.header)
 
-    def start_copies(self, files: Sequence[int], is_needed: Callable[[int], bool]) -> dict[int, Future[Copy]]:
-        """On a slow file system, threads fetch whole small files; or only the status of one that is not needed."""
-        if self._fetcher is None:
+
+class RangeReader:
+    """Reads one field's files, with one call for each batch and never one for each sample.
+
+    The worker makes the calls itself for as long as they are quick, and leaves them to threads once they wait.
+    That works on any store. A store's own subclass may add quicker ways, and a cache that some reads bypass.
+    """
+
+    def __init__(
+        self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, has_rows: bool
+    ) -> None:
+        """Without a `prefetcher`, as in the trainer's process, it starts no thread and maps no file.
+
+        `resident_share` tells how much of the field fits in memory. `has_rows` says that a file holds many samples.
+        """
+        self.files, self.latency = files, Latency()
+        self._prefetcher, self._cache_hits, self._is_in_blocks = prefetcher, CacheHitProbe(), False
+
+    def prefetch(self, ranges: ByteRanges, *, in_blocks: bool = False) -> list[Prefetch]:
+        """Start bringing in the ranges, and return what `read` needs to get them.
+
+        With `in_blocks`, `prefetch_blocks` has already asked for the blocks that they lie in.
+        """
+        self._is_in_blocks, started = in_blocks, []
+        if self._prefetcher and 0 < ranges.stored_size <= SAMPLE_BYTES_LIMIT:
+            started = self._start(ranges, self.latency.own_rows(self.files, ranges.files))
+        if not in_blocks:
+            files, offsets, *_ = ranges.part(_not_among(started, len(ranges.files))) if started else ranges
+            self.hint(files, offsets, ranges.stored_size)
+        return started
+
+    def hint(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray | int) -> None:
+        """Tell the store which ranges will be read, unless they have proved to be in its cache anyway."""
+        if len(files) > (first := self._cache_hits.trusted_rows):
+            with self.latency.watching(len(files) - first, sizes if isinstance(sizes, int) else 0, is_reading=False):
+                self._hint(files[first:], offsets[first:], (offsets + sizes)[first:])
+
+    def prefetch_blocks(
+        self, files: np.ndarray, firsts: np.ndarray, lasts: np.ndarray, sizes: np.ndarray | int, *, is_buffered: bool
+    ) -> None:
+        """Tell the store of runs of samples, given the offsets of each run's first and last.
+
+        `is_buffered` says that those which bypass the cache come through the shuffle buffer instead.
+        """
+        self._hint(files, firsts, lasts + sizes)
+
+    def read(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray, started: list[Prefetch]) -> bool:
+        """Copy each range to its place among the bytes of `out`. `started` is what `prefetch` returned for them.
+
+        Returns False if anything is amiss, and `out` is then undefined. Reading the samples singly tells the cause.
+        """
+        header = ranges.header
+
+        def accept(arrival: Arrival) -> bool:
+            found, starts = arrival.memory.data, arrival.starts
+            if header and any(found[start : start + len(header)].tobytes() != header for start in starts.tolist()):
+                return False
+            copy_runs(arrival.memory, starts + len(header), out, places[arrival.chosen], ranges.size)
+            return True
+
+        with suppress(*FAILURES):
+            if not (started := [each for each in started if each.size == ranges.stored_size]):
+                return self._read_now(ranges, out, places)
+            leftovers = self._leftovers(len(places), started, accept)
+            return all(self._read_now(ranges.part(some), out, places[some]) for some in leftovers)
+        return False
+
+    def read_bypassing(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:
+        """Like `read`, for ranges that were not prefetched and are to stay out of the store's cache."""
+        return self.read(ranges, out, places, self._start_bypassing(ranges))
+
+    def start_snapshots(
+        self, numbers: Sequence[int], is_needed: Callable[[int], bool], usual_size: int
+    ) -> dict[int, Future[Snapshot]]:
+        """If calls wait, have threads fetch these small files whole; of one that is not needed, only its identity."""
+        if self._prefetcher is None:
             return {}
-        copies, room = {}, COPIES_BYTES
+        snapshots, room, threads = {}, SNAPSHOTS_BYTES, self._prefetcher.engine(ReadThreads)
         with suppress(RuntimeError):  # no thread can be started, so the worker reads the others itself
-            for file in files[self.latency.own_rows(self.identify(file)[0] for file in files) :][:COPIES_LIMIT]:
-                (path, stamp), with_content = self.identify(file), is_needed(file)
-                size = stamp[0] if stamp else layout_from_text(self._table.example).nbytes
-                if (room := room - size * with_content) >= 0:
-                    copies[file] = self._fetcher.engines.start_copy(path, with_content=with_content)
-        return copies
+            for number in numbers[self.latency.own_rows(self.files, numbers) :][:SNAPSHOTS_LIMIT]:
+                stamp, with_content = self.files.key(number).stamp, is_needed(number)
+                if (room := room - (stamp[0] if stamp else usual_size) * with_content) >= 0:
+                    snapshots[number] = threads.start_snapshot(self.files, number, with_content=with_content)
+        return snapshots
 
-    def leftovers(
-        self, missing: np.ndarray, fetches: list[Prefetch], accept: Callable[[Arrival], bool]
+    def bypass_share(self) -> float:
+        """Return the share of the field that is kept out of the store's cache, since it does not fit."""
+        return 0.0
+
+    def bypassing(self, files: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Return a mask of the places that belong to that share."""
+        return np.zeros(len(files), bool)
+
+    def after_reading(self, file: File, number: int, offset: int, size: int) -> None:
+        """Drop a range that has just been read from the store's cache, if it belongs to that share."""
+
+    def _start(self, ranges: ByteRanges, own_rows: int) -> list[Prefetch]:
+        """Start the ranges that the worker should not read itself. It may read the first `own_rows`."""
+        return self._on_threads(ranges, np.arange(own_rows, len(ranges.files))) if own_rows < len(ranges.files) else []
+
+    def _start_bypassing(self, ranges: ByteRanges) -> list[Prefetch]:
+        return self._on_threads(ranges, np.arange(len(ranges.files)), self.after_reading)
+
+    def _on_threads(self, ranges: ByteRanges, chosen: np.ndarray, after: AfterReading | None = None) -> list[Prefetch]:
+        if not (self._prefetcher and len(chosen)):
+            return []
+        start = partial(self._prefetcher.engine(ReadThreads).start_reads, self.files, after)
+        return [self._prefetcher.start(start, chosen, ranges.files, ranges.offsets, ranges.stored_size)]
+
+    def _leftovers(
+        self, count: int, started: list[Prefetch], accept: Callable[[Arrival], bool]
     ) -> Iterator[np.ndarray]:
-        """Masks of the samples that the reader must read itself: those never fetched, then those that failed."""
-        for fetch in fetches:
-            missing[fetch.chosen] = False
-        if missing.any():
-            yield missing  # while the fetches go on
-        for fetch in fetches:
-            if not self._finish(fetch, accept):
-                yield np.isin(np.arange(len(missing)), fetch.chosen)
+        """Yield masks of the ranges that the worker must read itself: those never started, then those that failed."""
+        if (unstarted := _not_among(started, count)).any():
+            yield unstarted  # while the others are under way
+        for each in started:
+            with suppress(*FAILURES):
+                if self._finish(each, accept):
+                    continue
+            yield ~_not_among([each], count)
 
-    def _finish(self, fetch: Prefetch, accept: Callable[[Arrival], bool]) -> bool:
-        try:
-            is_whole = all(map(accept, fetch.arrivals()))
-        except FAILURES as error:
-            if fetch.alignment in self._sectors and self._is_refusal(error, fetch.alignment):
-                self._sectors.remove(fetch.alignment)
-            return False
-        self._accepted.add(fetch.alignment)
-        return is_whole
+    def _finish(self, started: Prefetch, accept: Callable[[Arrival], bool]) -> bool:
+        return all(map(accept, started.arrivals()))
 
-    def _is_refusal(self, error: Exception, sector: int) -> bool:
-        """Sandboxes refuse with any code, but from the start. A later error is the disk's, and may pass."""
-        if not isinstance(error, OSError) or error.errno == errno.ENODATA:
-            return False
-        return error.errno == errno.EINVAL or sector not in self._accepted
+    def _hint(self, files: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
+        if not len(self.files.stamps):  # each file comes once, so there is nothing to merge
+            for number, end in zip(files.tolist(), ends.tolist(), strict=True):
+                with suppress(DataError):  # reading will report it
+                    self.files.get(number).prefetch(0, end)
+            return
+        order = np.lexsort((starts, files))
+        files, starts, ends = files[order], starts[order], ends[order]
+        begins = run_begins((files[1:] == files[:-1]) & (starts[1:] <= ends[:-1]))
+        sizes = np.maximum.reduceat(ends, begins) - starts[begins]
+        merged = list(zip(starts[begins].tolist(), sizes.tolist(), strict=True))
+        for number, own in by_value(files[begins]):
+            with suppress(DataError):
+                file = self.files.get(number)
+                for start, size in merged[own]:
+                    file.prefetch(start, size)
 
-    def _direct(self, mask: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int) -> list[Prefetch]:
-        if not (self._fetcher and self._sectors and mask.any()):
-            return []
-        start = partial(self._fetcher.engines.start_direct, self.identify, self.evictor)
-        return [self._fetcher.fetch(start, np.flatnonzero(mask), files, offsets, size, self._sectors[0])]
+    def _read_now(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:
+        with self._cache_hits.watching(), self.latency.watching(len(places), ranges.size, is_reading=True):
+            if ranges.header:
+                return self._read_whole_files(ranges, out.data, places)
+            self._read_ranges(ranges, out, places)
+            return True
 
-    def _threaded(
-        self, mask: np.ndarray, files: np.ndarray, offsets: np.ndarray, size: int, *, stays_cached: bool
-    ) -> list[Prefetch]:
-        if not (self._fetcher and mask.any()):
-            return []
-        start = partial(self._fetcher.engines.start_threaded, self.identify, None if stays_cached else self.evictor)
-        return [self._fetcher.fetch(start, np.flatnonzero(mask), files, offsets, size)]
+    def _read_whole_files(self, ranges: ByteRanges, out: memoryview, places: np.ndarray) -> bool:
+        """Fetch each file's header and data in one call."""
+        header, size, evicts = bytearray(len(ranges.header)), ranges.size, self.bypass_share()
+        for number, place in zip(ranges.files.tolist(), places.tolist(), strict=True):
+            file = self.files.take(number)
+            try:
+                count = file.readv(0, (header, out[place : place + size]))
+                if evicts:
+                    self.after_reading(file, number, 0, count)
+            finally:
+                file.close()
+            if count != len(header) + size or header != ranges.header:
+                return False
+        return True
+
+    def _read_ranges(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> None:
+        """Read file by file. Neighbours in a file that are neighbours in the batch share a call."""
+        order, size, into = ranges.files.argsort(kind="stable"), ranges.size, out.data
+        files, offsets, places = ranges.files[order], ranges.offsets[order], places[order]
+        adjacent = (offsets[1:] == offsets[:-1] + size) & (places[1:] == places[:-1] + size)
+        begins = run_begins(adjacent & (files[1:] == files[:-1]))
+        ends = np.append(places[begins[1:] - 1], places[-1]) + size
+        reads = list(zip(offsets[begins].tolist(), places[begins].tolist(), ends.tolist(), strict=True))
+        evicts = self.bypass_share() and not self._is_in_blocks
+        for number, own in by_value(files[begins]):
+            file = self.files.get(number)
+            for offset, place, end in reads[own]:
+                if file.readv(offset, (into[place:end],)) != end - place:
+                    file.read_into(offset, into[place:end])
+                if evicts:
+                    self.after_reading(file, number, offset, end - place)
+            file.check_unchanged(self.files.key(number).stamp)
 
 
-def _passing_share(table: FileTable, residency: Residency | None) -> float:
-    return 1 - residency.share(table) if residency else 0.0
-
-
-def _identify(table: FileTable, file: int) -> tuple[str, Stamp]:
-    return table.files[file], tuple(table.stamps[file].tolist()) if len(table.stamps) else ()
+def _not_among(started: list[Prefetch], count: int) -> np.ndarray:
+    mask = np.ones(count, bool)
+    for each in started:
+        mask[each.chosen] = False
+    return mask

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Region
-from loaderd.formats.registry import opened
+from loaderd.formats.opening import opened
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
 
@@ -29,9 +29,9 @@ def read_located(source: Source, key: Key = (), region: Region | None = None) ->
     assert stored is not None
     region = region or tuple(slice(0, length, 1) for length in stored.layout.shape)
     if stored.offset is not None:
-        value = Extent.of(stored.layout, stored.offset, region).read(source.fd)
-    elif stored.held is not None:
-        value = stored.held[(*region, ...)]
+        value = Extent.of(stored.layout, stored.offset, region).read(source.file)
+    elif stored.inlined is not None:
+        value = stored.inlined[(*region, ...)]
     else:
         value = source.read(key, region)
     assert value.dtype == stored.layout.dtype

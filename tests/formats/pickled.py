@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as npst
 
 from loaderd.arrays.extents import Extent
 from loaderd.errors import DataError
-from loaderd.formats.registry import opened
+from loaderd.formats.opening import opened
 
 
 def seeded(examples):
@@ -86,9 +86,9 @@ def value_of(source, key, region=None):
     if region is None:
         region = tuple(slice(0, length, 1) for length in stored.layout.shape)
     if stored.offset is not None:
-        return Extent.of(stored.layout, stored.offset, region).read(source.fd)
-    if stored.held is not None:
-        return stored.held[(*region, ...)]
+        return Extent.of(stored.layout, stored.offset, region).read(source.file)
+    if stored.inlined is not None:
+        return stored.inlined[(*region, ...)]
     return source.read(key, region)
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from formats.located import load, mutations, read_located, regions, seeded
 from loaderd.errors import DataError
 from loaderd.formats import source
-from loaderd.formats.registry import open_source
+from loaderd.formats.opening import open_source
 
 LOSSLESS = [
     *(("WAV", subtype) for subtype in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW")),

@@ -11,7 +11,7 @@ from PIL import Image
 
 from formats.located import load, mutations, read_located, regions, seeded
 from loaderd.errors import DataError
-from loaderd.formats.registry import open_source
+from loaderd.formats.opening import open_source
 from loaderd.protocol.declaration import IMAGE_CHANNELS
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -6,7 +6,7 @@ from pickled import Trap, assert_mutations_are_survived, assert_same, load, loca
 
 from loaderd.arrays.layout import Layout
 from loaderd.errors import DataError
-from loaderd.formats.registry import opened
+from loaderd.formats.opening import opened
 from loaderd.formats.source import Stored
 
 RAGGED = objects(np.arange(3), np.ones((2, 2), "f4"), "text")
@@ -39,7 +39,7 @@ def test_more_axes_are_nested_lists(tmp_path, order):
 
 
 def test_strings_are_held(tmp_path):
-    assert_same(locate("npy", saved(tmp_path, objects("a", "bc"))).held, np.array(["a", "bc"]))
+    assert_same(locate("npy", saved(tmp_path, objects("a", "bc"))).inlined, np.array(["a", "bc"]))
 
 
 @pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="needs NumPy 2")

@@ -19,7 +19,7 @@ from pickled import (
 )
 
 from loaderd.errors import DataError
-from loaderd.formats.registry import opened
+from loaderd.formats.opening import opened
 
 SAVERS = [np.savez, np.savez_compressed]
 ROWS = np.arange(600.0).reshape(20, 30)

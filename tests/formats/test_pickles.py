@@ -32,7 +32,7 @@ from pickled import (
 from loaderd.arrays.layout import Layout
 from loaderd.errors import DataError
 from loaderd.formats.containers import compression
-from loaderd.formats.registry import opened
+from loaderd.formats.opening import opened
 from loaderd.formats.source import Stored
 
 PROTOCOLS = range(6)
@@ -132,7 +132,7 @@ def test_python_2(tmp_path, data):
     path = written(tmp_path, data)
     expected = pickle.loads(data, encoding="bytes")[b"data"]
     assert_same(load("pickle", path), {"data": expected, "names": ["café", "b"], "jpeg": b"\xff\xd8"})
-    assert_same(locate("pickle", path, "names").held, np.array(["café", "b"]))
+    assert_same(locate("pickle", path, "names").inlined, np.array(["café", "b"]))
     assert (locate("pickle", path, "data").offset is not None) == (data is PYTHON2_BINARY)
 
 
@@ -190,7 +190,7 @@ def test_two_keys_with_one_spelling_are_an_error(tmp_path):
     ],
 )
 def test_scalars_and_flat_lists_are_held(tmp_path, value, dtype):
-    assert_same(locate("pickle", dumped(tmp_path, value)).held, np.array(value, dtype))
+    assert_same(locate("pickle", dumped(tmp_path, value)).inlined, np.array(value, dtype))
 
 
 @pytest.mark.parametrize(

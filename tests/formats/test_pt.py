@@ -25,7 +25,7 @@ from pickled import (
 )
 
 from loaderd.errors import DataError
-from loaderd.formats.registry import opened
+from loaderd.formats.opening import opened
 
 DTYPES = [
     "bool",
@@ -137,7 +137,7 @@ def test_tensors_in_a_plain_pickle(tmp_path, protocol):
 def test_torch_is_not_imported(tmp_path):
     program = """
 import sys
-from loaderd.formats import opened
+from loaderd.formats.opening import opened
 with opened("pt", sys.argv[1], {"trust": True}) as source:
     print(source.read((), ())["x"].sum(), "torch" in sys.modules)
 """

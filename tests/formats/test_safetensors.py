@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from formats.located import load, mutations, seeded
 from loaderd.errors import DataError
-from loaderd.formats.registry import opened
+from loaderd.formats.opening import opened
 
 DTYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8"]
 TENSORS = arrays.arrays(st.sampled_from(DTYPES), arrays.array_shapes(min_dims=0, min_side=0, max_side=3))

@@ -13,6 +13,7 @@ from formats.located import regions, seeded
 from loaderd.arrays import extents
 from loaderd.arrays.layout import Layout
 from loaderd.arrays.lazy import LazyArray
+from loaderd.storage.registry import open_file
 
 EDGES = st.sampled_from(["drop", "zero", "repeat"])
 
@@ -63,8 +64,8 @@ def test_strided_ranges_are_read_in_pieces(tmp_path, monkeypatch, shape, order, 
     monkeypatch.setattr(extents, "SPAN_BYTES", data.draw(st.sampled_from([64, 500])))
     array, region = np.array(counting(shape), order=order), data.draw(regions(shape))
     (tmp_path / "x").write_bytes(b"head" + array.tobytes(order))
-    with open(tmp_path / "x", "rb") as file:
-        read = extents.Extent.of(Layout(array.dtype, shape, array.strides), 4, region).read(file.fileno())
+    with open_file(str(tmp_path / "x")) as file:
+        read = extents.Extent.of(Layout(array.dtype, shape, array.strides), 4, region).read(file)
     np.testing.assert_array_equal(read, array[region], strict=True)
 
 

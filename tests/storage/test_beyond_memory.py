@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 import loaderd as ld
 from clocks import Clock
 from every_route import fresh
-from loaderd.read import in_place, residency
+from loaderd.read import residency
 from loaderd.read.cache import shuffle_buffer
 from loaderd.storage import cache_hits, latency, prefetch
 from loaderd.storage.local import aio
+from loaderd.storage.range_reader import RangeReader
 from storage.page_cache import PageCache
 from support import Served, numbered, numbers_in
 from watching import die_once, forked, forked_in_place, spy
@@ -127,7 +128,7 @@ def test_only_the_resident_part_stays_in_the_page_cache(tmp_path, monkeypatch, a
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_threads_clear_out_the_pages_that_another_program_left(tmp_path, monkeypatch, a_third_fits, shuffle):
-    monkeypatch.setattr(latency, "_is_slow", lambda _: True)
+    monkeypatch.setattr(latency, "_is_slow", lambda *_: True)
     monkeypatch.setattr(latency, "THREADED_BATCHES", 10**6)
     data, cache = numbered(tmp_path, 3072, ROW // 4), PageCache(monkeypatch, tmp_path.glob("x_*.npy"))
     cache.fill()
@@ -199,7 +200,7 @@ def test_parts_of_different_types_are_not_read_twice(tmp_path, monkeypatch, noth
     np.save(tmp_path / "a.npy", values[:300].astype("i4"))
     np.save(tmp_path / "b.npy", values[300:].astype("f8"))
     a, b = (ld.dataset(x=ld.npy(name, dtype="f4").rows(), root=tmp_path) for name in ("a.npy", "b.npy"))
-    fetches = spy(monkeypatch, tmp_path, prefetch.Prefetcher, "fetch")
+    fetches = spy(monkeypatch, tmp_path, prefetch.Prefetcher, "start")
     with forked(a + b, 100, True) as loader:
         rows = np.concatenate([batch["x"] for batch in loader])
     np.testing.assert_array_equal(rows[rows[:, 0].argsort()], values)
@@ -245,7 +246,7 @@ def test_workers_read_each_block_once_between_them(tmp_path, monkeypatch, nothin
     loads = spy(
         monkeypatch, tmp_path, shuffle_buffer.ShuffleBuffer, "_load", lambda _, blocks, *__: " ".join(map(str, blocks))
     )
-    singly = spy(monkeypatch, tmp_path, in_place.byte_ranges.ByteRangeReader, "_read_cached")
+    singly = spy(monkeypatch, tmp_path, RangeReader, "_read_now")
     with forked(numbered(tmp_path, 8192, 40), 64, "blocks", num_workers=3) as loader:
         assert sorted(numbers_in(loader)) == list(range(8192))
     assert sorted(map(int, " ".join(loads.read()).split())) == list(range(1, 257))

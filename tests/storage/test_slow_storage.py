@@ -99,8 +99,8 @@ def test_the_worker_reads_for_itself_when_threads_run_out(tmp_path, monkeypatch,
 
 def test_the_files_that_threads_hold_are_limited_in_bytes(tmp_path, monkeypatch, callers):
     data = ld.dataset(x=write(tmp_path / "data", "h5-gzip"), root=tmp_path / "data")
-    monkeypatch.setattr(range_reader, "COPIES_BYTES", int(5.5 * os.path.getsize(tmp_path / "data/0.h5")))
-    copies = spy(monkeypatch, tmp_path, threads, "_copy")
+    monkeypatch.setattr(range_reader, "SNAPSHOTS_BYTES", int(5.5 * os.path.getsize(tmp_path / "data/0.h5")))
+    copies = spy(monkeypatch, tmp_path, threads, "_snapshot")
     with forked(data, COUNT, False, num_workers=1, cache=False) as loader:
         [batch] = loader
     np.testing.assert_array_equal(batch["x"], [sample["x"] for sample in data])

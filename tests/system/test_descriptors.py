@@ -116,7 +116,7 @@ TRAINER = """
 import sys
 from pathlib import Path
 import loaderd as ld
-from loaderd.protocol import shortage
+from loaderd.system import shortage
 from system.machines import descriptors_left
 from support import numbered, numbers_in
 

@@ -139,7 +139,7 @@ def test_only_this_nodes_ranks_are_counted(launch, variables, count):
 SPAWNING = """
 import torch.multiprocessing as mp
 import loaderd as ld
-from loaderd.protocol.ranks import local_ranks
+from loaderd.system.ranks import local_ranks
 
 def train(rank, barrier):
     barrier.wait()
@@ -167,7 +167,7 @@ def test_the_processes_of_mp_spawn_are_counted_and_do_not_inherit_their_tasks_ra
 LOOPING = 'for rank in 0 1 2; do RANK=$rank WORLD_SIZE=6 "$0" -c "$1" "$2" --local-rank=$rank & done; wait'
 COUNTING = """
 import os, signal, sys
-from loaderd.protocol.ranks import local_ranks
+from loaderd.system.ranks import local_ranks
 from support import wait_until
 
 def meet(stage):

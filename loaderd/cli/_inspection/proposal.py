@@ -21,7 +21,6 @@ SAMPLE_BYTES_LIMIT = 64 * 2**20  # a larger value is taken for many samples
 
 _COLLECTIONS = {"shard", "shards", "batch", "batches", "chunk", "part"}
 _ACTIONS = {"action", "actions"}
-_DEFAULT_NAMES = {"audio": "wave", "image": "image"}
 _RESERVED = ("table", "root", "pair", "fields", *keyword.kwlist)
 _NOT_LITERAL = re.compile(r"\{\{|\}\}|\{[^{}]*\}")
 _NAME_PART = re.compile(r"[A-Za-z0-9]+")
@@ -185,7 +184,7 @@ def _names_of(chosen: Sequence[Series]) -> Iterator[str]:
     spelled = [dict.fromkeys(_NAME_PART.findall(_literal_text(series))) for series in chosen]
     for series, own in zip(chosen, spelled, strict=True):
         distinct = [word for word in own if not all(word in other for other in spelled)]
-        yield "_".join(distinct) or _DEFAULT_NAMES.get(series.files.format, "x")
+        yield "_".join(distinct) or MEDIA.get(series.files.format, "x")
 
 
 def _identifiers(names: Iterable[str]) -> Iterator[str]:

@@ -11,9 +11,10 @@ from functools import cached_property
 from loaderd.arrays.layout import Layout
 from loaderd.cli._inspection.naming import Family, Ids, Name, NameSegment, Sorter
 from loaderd.cli._inspection.survey import FoundFile, FoundValue
+from loaderd.formats.registry import FORMATS
 from loaderd.protocol.declaration import Key
 
-MEDIA = ("audio", "image")
+MEDIA = {name: format.medium for name, format in FORMATS.items() if format.medium}  # with the names of their fields
 
 
 @dataclass(frozen=True)

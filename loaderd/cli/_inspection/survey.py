@@ -5,42 +5,26 @@ from __future__ import annotations
 import os
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loaderd.arrays.layout import Layout
 from loaderd.errors import DataError, LoaderError
-from loaderd.formats.registry import opened, reading
+from loaderd.formats.opening import opened, reading
+from loaderd.formats.registry import MAGIC_BYTES, format_beginning_with, format_with_extension
 from loaderd.formats.source import Source
-from loaderd.index.match.trees import is_hidden
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.messages import Progress
-from loaderd.storage.local.store import open_file, unreachable
+from loaderd.storage.registry import open_file, store_for
+from loaderd.storage.store import is_hidden
 from loaderd_client.progress import ProgressBar
 
 KEY_DEPTH = 8  # containers may hold themselves
 KEY_LIMIT = 2_000_000  # in one file
 
-_EXTENSIONS = {
-    "npy": ".npy",
-    "npz": ".npz",
-    "h5": ".h5 .hdf5 .hdf .he5 .h5ad .nc .mat",
-    "pickle": ".pkl .pickle .p .joblib",
-    "pt": ".pt .pth",
-    "safetensors": ".safetensors",
-    "audio": ".wav .flac .ogg .opus .mp3 .aif .aiff",
-    "image": ".jpg .jpeg .png .bmp .gif .tif .tiff .webp .ppm .pgm",
-    "table": ".csv .tsv",
-}
-_FORMATS = {extension: format for format, listed in _EXTENSIONS.items() for extension in listed.split()}
+_TABLES = (".csv", ".tsv")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".z")  # only pickles are read through these
-_SIGNATURES = {b"\x93NUMPY": "npy", b"\x89HDF\r\n": "h5"} | {bytes([0x80, n]): "pickle" for n in range(2, 6)}
-_OPTIONS: dict[str, dict[str, object]] = {
-    "audio": {"rate": None, "mono": False},
-    "image": {"mode": "RGB", "size": None},
-}
-_KEY_DEPTHS = {"npy": 0, "npz": 1}  # their fields take no deeper key
 
 
 class FoundValue(NamedTuple):
@@ -74,7 +58,7 @@ class Survey:
 def survey(path: str) -> Survey:
     """A table stands for its folder, where the files that it names lie."""
     path = os.path.abspath(path)
-    found = Survey(path if os.path.isdir(path) else os.path.dirname(path))
+    found = Survey(path if store_for(path).is_reachable_folder(path) else os.path.dirname(path))
     if path == found.root:
         paths = list(_walk(found))
     elif _format_of(found.root, name := os.path.basename(path)) == "table":
@@ -101,43 +85,37 @@ def _walk(found: Survey) -> Iterator[str]:
     pending: list[tuple[str, tuple[str, ...]]] = [("", ())]
     while pending:
         prefix, above = pending.pop()
-        folder = os.path.realpath(os.path.join(found.root, prefix))
-        if folder in above:
+        store = store_for(folder := os.path.join(found.root, prefix))
+        if (resolved := store.resolve(folder)) in above:
             continue
         try:
-            with os.scandir(folder) as listing:
-                entries = sorted((entry.name, _is_folder(entry)) for entry in listing if not is_hidden(entry.name))
-        except OSError as error:
-            found.note(unreachable(os.path.join(found.root, prefix), error))
+            folders, files, links = store.list(folder) or ((), (), ())
+        except LoaderError as problem:
+            found.note(problem)
             continue
+        kinds = dict.fromkeys(folders, True) | dict.fromkeys(files, False)
+        kinds |= {name: store.is_reachable_folder(folder + name) for name in links}
+        entries = sorted(entry for entry in kinds.items() if not is_hidden(entry[0]))
         yield from (prefix + name for name, is_folder in entries if not is_folder)
-        pending += [(f"{prefix}{name}/", (*above, folder)) for name, is_folder in reversed(entries) if is_folder]
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # is_dir raises for a link to itself
+        pending += [(f"{prefix}{name}/", (*above, resolved)) for name, is_folder in reversed(entries) if is_folder]
 
 
 def _format_of(root: str, path: str) -> str | None:
     """The extension decides. Only a file without one is asked for its first bytes."""
     stem, extension = os.path.splitext(path.lower())
     if extension in _COMPRESSED:
-        return "pickle" if _FORMATS.get(os.path.splitext(stem)[1]) == "pickle" else None
+        return "pickle" if format_with_extension(os.path.splitext(stem)[1]) == "pickle" else None
     if extension:
-        return _FORMATS.get(extension)
-    try:
-        fd, _ = open_file(os.path.join(root, path))
-        with open(fd, "rb") as file:
-            head = file.read(8)
-    except (DataError, OSError):
-        return None
-    return next((format for signature, format in _SIGNATURES.items() if head.startswith(signature)), None)
+        return "table" if extension in _TABLES else format_with_extension(extension)
+    with suppress(DataError, OSError), open_file(os.path.join(root, path)) as file:
+        return format_beginning_with(file.read(0, MAGIC_BYTES))
+    return None
 
 
 def _contents(found: Survey, path: str, format: str) -> Contents | None:
     try:
-        with opened(format, os.path.join(found.root, path), _OPTIONS.get(format, {})) as source:
-            found.size += source.status.st_size
+        with opened(format, os.path.join(found.root, path), {}) as source:
+            found.size += source.file.stat.size
             contents = tuple(_values(found, source, format))
     except LoaderError as problem:
         found.note(problem)
@@ -153,7 +131,7 @@ def _values(found: Survey, source: Source, format: str) -> Iterator[tuple[Key, F
             with reading(format, source.path, key):
                 stored = source.locate(key)
                 is_array = stored is not None and stored.layout.dtype is not None
-                is_leaf = is_array or len(key) >= _KEY_DEPTHS.get(format, KEY_DEPTH)
+                is_leaf = is_array or len(key) >= (KEY_DEPTH if source.key_depth is None else source.key_depth)
                 children = [] if is_leaf else [(*key, name) for name in source.children(key)]
         except DataError as problem:
             found.note(problem)
@@ -161,7 +139,7 @@ def _values(found: Survey, source: Source, format: str) -> Iterator[tuple[Key, F
         else:
             pending += children
             if stored is not None and not children:
-                yield key, FoundValue(stored.layout, stored.offset is not None or stored.held is not None)
+                yield key, FoundValue(stored.layout, stored.offset is not None or stored.inlined is not None)
         if not pending:
             return
     raise source.error(f"it has over {KEY_LIMIT:,} keys, too many to inspect", "Declare its fields yourself")

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from loaderd.storage.file import File
+
 _ID3V1_BYTES = 128  # a tag that may follow the audio of any format
 
 
@@ -20,7 +22,7 @@ _ID3V1_BYTES = 128  # a tag that may follow the audio of any format
 class MendedFile:
     """A file object over `size` bytes from `start` on: zeros past the file's end, and `patch` laid over the header."""
 
-    fd: int
+    file: File
     start: int
     size: int
     patch: bytes = b""
@@ -36,9 +38,7 @@ class MendedFile:
 
     def read(self, count: int) -> bytearray:
         count = max(0, min(count, self.size - self.position))
-        data = bytearray(count)
-        if count:
-            os.preadv(self.fd, [data], self.start + self.position)
+        data = bytearray(self.file.read(self.start + self.position, count).ljust(count, b"\0"))
         for at, byte in enumerate(self.patch, self.patch_offset - self.position):
             if 0 <= at < count:
                 data[at] = byte
@@ -55,21 +55,21 @@ class LengthCheck:
     samples_offset: int | None = None  # of a little-endian WAV file
 
 
-def check_length(fd: int, size: int) -> LengthCheck:
+def check_length(file: File, size: int) -> LengthCheck:
     start = 0
-    while (head := os.pread(fd, 64, start)).startswith(b"ID3"):
+    while (head := file.read(start, 64)).startswith(b"ID3"):
         start += 10 + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(reversed(head[6:10])))
     if head.startswith((b"RIFF", b"RIFX")) and head[8:12] == b"WAVE":
-        return _survey_wav(fd, start, size, "little" if head.startswith(b"RIFF") else "big")
+        return _survey_wav(file, start, size, "little" if head.startswith(b"RIFF") else "big")
     if head.startswith(b"fLaC"):
-        return _survey_flac(fd, start, size, head)
+        return _survey_flac(file, start, size, head)
     if head.startswith(b"OggS"):
-        _check_ogg_end(fd, size)
+        _check_ogg_end(file, size)
     elif head.startswith(b"NIST_1A"):
-        count = re.search(rb"\nsample_count -i (\d+)", os.pread(fd, 1024, start))
+        count = re.search(rb"\nsample_count -i (\d+)", file.read(start, 1024))
         return LengthCheck(frames=int(count[1]) if count else None)
     elif start or head[:2] >= b"\xff\xe0":
-        return _survey_mp3(fd, start, size)
+        return _survey_mp3(file, start, size)
     return LengthCheck()
 
 
@@ -84,8 +84,8 @@ def wrong_length(actual: int, declared: int, unit: str) -> ValueError:
     return ValueError(f"{verdict}: it has {actual:,} {unit} of audio, but its header declares {declared:,}")
 
 
-def _tail(fd: int, size: int, count: int) -> bytes:
-    return os.pread(fd, count, max(0, size - count))
+def _tail(file: File, size: int, count: int) -> bytes:
+    return file.read(max(0, size - count), count)
 
 
 # WAV: chunks, each a name, a size and that many bytes, padded to an even count.
@@ -94,9 +94,9 @@ _CHUNK_NAME = re.compile(rb"(?!RIFF)[\w ]{4}")
 _PADDING_BYTES = 4096  # some recorders fill their last disk block with zeros
 
 
-def _survey_wav(fd: int, start: int, size: int, order: Literal["little", "big"]) -> LengthCheck:
+def _survey_wav(file: File, start: int, size: int, order: Literal["little", "big"]) -> LengthCheck:
     offset = start + 12
-    while not (chunk := os.pread(fd, 8, offset)).startswith(b"data") or len(chunk) < 8:
+    while not (chunk := file.read(offset, 8)).startswith(b"data") or len(chunk) < 8:
         if len(chunk) < 8 or not any(chunk):
             raise ValueError("it is truncated or damaged before its audio begins")
         length = int.from_bytes(chunk[4:], order)
@@ -104,19 +104,19 @@ def _survey_wav(fd: int, start: int, size: int, order: Literal["little", "big"])
     offset += 8
     declared, actual = int.from_bytes(chunk[4:], order), size - offset
     samples_offset = offset if order == "little" else None
-    if declared <= actual and _audio_ends_at(fd, offset + declared, size, order):
+    if declared <= actual and _audio_ends_at(file, offset + declared, size, order):
         return LengthCheck(samples_offset=samples_offset)
     # A writer that cannot seek back leaves zero, or about the largest signed or unsigned size.
     is_placeholder = declared == 0 or 0x7FFF0000 <= declared <= 0x80000000 or declared >= 0xFFFF0000
     if is_placeholder and actual < 2**32:
-        mended = MendedFile(fd, start, size - start, actual.to_bytes(4, order), offset - 4 - start)
+        mended = MendedFile(file, start, size - start, actual.to_bytes(4, order), offset - 4 - start)
         return LengthCheck(mended, samples_offset=samples_offset)
     raise wrong_length(actual, declared, "bytes")
 
 
-def _audio_ends_at(fd: int, end: int, size: int, order: Literal["little", "big"]) -> bool:
+def _audio_ends_at(file: File, end: int, size: int, order: Literal["little", "big"]) -> bool:
     """Whether what lies from `end` on is padding or metadata, and not more audio."""
-    rest = os.pread(fd, _PADDING_BYTES, end)
+    rest = file.read(end, _PADDING_BYTES)
     if len(rest) < _PADDING_BYTES and not rest.strip(b"\0"):
         return True
     for chunk in (rest[:8], rest[1:9]):  # writers disagree on the byte that pads an odd size
@@ -134,11 +134,11 @@ _FLAC_BLOCK_SIZES = {1: 192} | {code: 144 << code for code in range(2, 6)} | {co
 _FLAC_FRAMES_MASK = 2**36 - 1
 
 
-def _survey_flac(fd: int, start: int, size: int, head: bytes) -> LengthCheck:
+def _survey_flac(file: File, start: int, size: int, head: bytes) -> LengthCheck:
     block_size, block_bytes, packed = (int.from_bytes(field) for field in (head[10:12], head[15:18], head[18:26]))
     declared, channels = packed & _FLAC_FRAMES_MASK, (packed >> 41 & 7) + 1
     block_bytes = block_bytes or 5 * channels * block_size  # a streaming encoder leaves this open too
-    tail = _tail(fd, size, 2 * block_bytes + _ID3V1_BYTES)
+    tail = _tail(file, size, 2 * block_bytes + _ID3V1_BYTES)
     last = next(_flac_blocks_backwards(tail, block_size), None)
     if last and last.stop == declared:
         return LengthCheck()
@@ -150,7 +150,7 @@ def _survey_flac(fd: int, start: int, size: int, head: bytes) -> LengthCheck:
         raise wrong_length(actual, declared, "frames")
     if not actual:
         raise ValueError("it holds no audio frames")
-    return LengthCheck(MendedFile(fd, start, size - start, (packed - declared + actual).to_bytes(8), 18))
+    return LengthCheck(MendedFile(file, start, size - start, (packed - declared + actual).to_bytes(8), 18))
 
 
 def _flac_blocks_backwards(data: bytes, block_size: int) -> Iterator[range]:
@@ -194,10 +194,10 @@ _OGG_CHECKSUM = slice(22, 26)
 _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
-def check_ogg_pages(fd: int) -> None:
+def check_ogg_pages(file: File) -> None:
     """The decoder skips a damaged page. If that is the first or the last, the length shrinks to match."""
     offset = 0
-    while page := _ogg_page(os.pread(fd, _OGG_PAGE_BYTES, offset)):
+    while page := _ogg_page(file.read(offset, _OGG_PAGE_BYTES)):
         # Ogg's checksum is zlib's with every bit in the opposite order, and without its two inversions.
         blanked = page[: _OGG_CHECKSUM.start] + bytes(4) + page[_OGG_CHECKSUM.stop :]
         checksum = zlib.crc32(blanked.translate(_BITS_REVERSED), 0xFFFFFFFF) ^ 0xFFFFFFFF
@@ -205,14 +205,14 @@ def check_ogg_pages(fd: int) -> None:
             break
         offset += len(page)
         if page[_OGG_FLAGS] & _OGG_LAST_PAGE:
-            if os.pread(fd, 4, offset) == b"OggS":
+            if file.read(offset, 4) == b"OggS":
                 raise ValueError("it holds several streams, of which only the first would be decoded")
             return
     raise ValueError(f"its page at byte {offset:,} is damaged")
 
 
-def _check_ogg_end(fd: int, size: int) -> None:
-    tail = _tail(fd, size, _OGG_PAGE_BYTES + _ID3V1_BYTES)
+def _check_ogg_end(file: File, size: int) -> None:
+    tail = _tail(file, size, _OGG_PAGE_BYTES + _ID3V1_BYTES)
     page = _ogg_page(tail[tail.rfind(b"OggS\0") :])
     if not page or not page[_OGG_FLAGS] & _OGG_LAST_PAGE:
         raise ValueError("it is truncated: its last page is cut or does not end the stream")
@@ -238,12 +238,12 @@ _MPEG2_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160,
 _XING = re.compile(rb".{13,36}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f](.{4})(.{4})", re.DOTALL)
 
 
-def _survey_mp3(fd: int, start: int, size: int) -> LengthCheck:
-    head = os.pread(fd, 64, start)
+def _survey_mp3(file: File, start: int, size: int) -> LengthCheck:
+    head = file.read(start, 64)
     xing = _XING.match(head) if _mp3_block_bytes(head, 0) else None
     if xing and size - start - int.from_bytes(xing[2]) in (0, _ID3V1_BYTES):
         return LengthCheck()
-    data = os.pread(fd, max(0, size - start), start)
+    data = file.read(start, max(0, size - start))
     blocks = list(_mp3_blocks(data))
     if not blocks:
         raise ValueError("it holds no MP3 audio")
@@ -255,9 +255,9 @@ def _survey_mp3(fd: int, start: int, size: int) -> LengthCheck:
     if blocks[-1].stop > len(data):
         raise ValueError("it is truncated inside its last block")
     if declared:
-        return LengthCheck(MendedFile(fd, start + first, blocks[-1].stop - first))
+        return LengthCheck(MendedFile(file, start + first, blocks[-1].stop - first))
     # The library guesses the length from the size and the first block, and decodes no further: make it guess high.
-    padded = MendedFile(fd, start + first, len(data) + len(blocks) * _MP3_BLOCK_BYTES)
+    padded = MendedFile(file, start + first, len(data) + len(blocks) * _MP3_BLOCK_BYTES)
     return LengthCheck(padded, frames=actual * (576 if _mp3_halvings(data, first) else 1152))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from functools import reduce
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -31,32 +31,33 @@ _EXACT_SEEKING = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 
 
 class AudioSource(Source):
-    description = "audio"
-
     def open(self) -> None:
-        self._survey = check_length(self.fd, self.status.st_size)
-        self._file = self._open_decoder()
-        self._container, self._subtype = self._file.format, self._file.subtype  # soundfile searches for these each time
-        self._mono: bool = self.options["mono"]
-        self._rate: int = self.options["rate"] or self._file.samplerate
-        self._stored_frames: int = self._survey.frames or self._file.frames
+        self._length = check_length(self.file, self.file.stat.size)
+        self._sound = self._open_decoder()
+        self._container, self._subtype = (
+            self._sound.format,
+            self._sound.subtype,
+        )  # soundfile searches for these each time
+        self._mono: bool = self.options.get("mono", False)
+        self._rate: int = self.options.get("rate") or self._sound.samplerate
+        self._stored_frames: int = self._length.frames or self._sound.frames
         self._frames = self._resampled_length(self._stored_frames)
         self._seeks_exactly = self._subtype.startswith(_EXACT_SEEKING)
         self._retained: np.ndarray | None = None
         try:
             self._check_header()
         except BaseException:
-            self._file.close()
+            self._sound.close()
             raise
 
     def locate(self, key: Key) -> Stored:
-        channels = self._file.channels
+        channels = self._sound.channels
         shape = (self._frames,) if self._mono else (channels, self._frames)
-        rate = 0 if self.options["rate"] else self._rate
-        is_unchanged = self._rate == self._file.samplerate and (channels == 1 or not self._mono)
-        if is_unchanged and self._subtype == "FLOAT" and self._survey.samples_offset is not None:
+        rate = 0 if self.options.get("rate") else self._rate
+        is_unchanged = self._rate == self._sound.samplerate and (channels == 1 or not self._mono)
+        if is_unchanged and self._subtype == "FLOAT" and self._length.samples_offset is not None:
             interleaved = (FLOAT32.itemsize, FLOAT32.itemsize * channels) if channels > 1 else None
-            return self.plain(Layout(FLOAT32, shape, interleaved, rate=rate), self._survey.samples_offset)
+            return self.plain(Layout(FLOAT32, shape, interleaved, rate=rate), self._length.samples_offset)
         return Stored(Layout(FLOAT32, shape, rate=rate))
 
     def read(self, key: Key, region: Region) -> np.ndarray:
@@ -65,23 +66,25 @@ class AudioSource(Source):
             return self._window(frames.start, max(frames.start, frames.stop)).T[*channels, :: frames.step]
         if self._retained is None:
             if self._container == "OGG":
-                check_ogg_pages(self.fd)
+                check_ogg_pages(self.file)
             self._retained = self._window(0, self._frames).T
             self._retained.flags.writeable = False
             self.retained_bytes += self._retained.nbytes
         return self._retained[region]
 
     def close(self) -> None:
-        self._file.close()
+        self._sound.close()
         super().close()
 
     def _open_decoder(self) -> Any:
-        file: MendedFile | int
-        if self._survey.mended:
-            file = self._survey.mended
+        file: MendedFile | BinaryIO | int
+        if self._length.mended:
+            file = self._length.mended
             file.seek(0)
+        elif self.file.fd is None:
+            file = self.file.stream()
         else:
-            file = os.dup(self.fd)  # some versions close a descriptor on failure even when told not to
+            file = os.dup(self.file.fd)  # some versions close a descriptor on failure even when told not to
             os.lseek(file, 0, os.SEEK_SET)
         try:
             return soundfile.SoundFile(file, "r")
@@ -89,7 +92,7 @@ class AudioSource(Source):
             raise ValueError("its header is not that of a valid WAV, FLAC, Ogg, MP3 or AIFF file") from None
 
     def _check_header(self) -> None:
-        file, container, subtype = self._file, self._container, self._subtype
+        file, container, subtype = self._sound, self._container, self._subtype
         if container not in _CONTAINERS or (subtype.startswith("MPEG") and container != "MP3"):
             raise self.error(f"{subtype} in {container} is not supported", "Convert it to plain WAV or FLAC")
         if container in _LOGGED_CONTAINERS:
@@ -108,15 +111,15 @@ class AudioSource(Source):
             self._check_size(max(self._frames, self._stored_frames))
 
     def _check_size(self, frames: int) -> None:
-        self.check_decoded_size(frames * self._file.channels * FLOAT32.itemsize)
+        self.check_decoded_size(frames * self._sound.channels * FLOAT32.itemsize)
 
     def _resampled_length(self, stored_frames: int) -> int:
         """soxr's own arithmetic: a length that ends in exactly one half rounds as its floats do."""
-        return int(stored_frames / (self._file.samplerate / self._rate) + 0.5)
+        return int(stored_frames / (self._sound.samplerate / self._rate) + 0.5)
 
     def _window(self, start: int, stop: int) -> np.ndarray:
         """Those frames of the result, with time as the first axis."""
-        stored_rate = self._file.samplerate
+        stored_rate = self._sound.samplerate
         if self._rate == stored_rate:
             return self._decode(start, stop)
         self._check_size(stop - start)
@@ -137,14 +140,14 @@ class AudioSource(Source):
         self._check_size(stop - start)
         is_16_bit = self._subtype == "PCM_16"  # NumPy makes the same floats of these several times as fast
         try:
-            if self._file.seekable() and self._file.tell() != start:
-                self._file.seek(start)
-            samples: np.ndarray = self._file.read(stop - start, "int16" if is_16_bit else "float32", always_2d=True)
+            if self._sound.seekable() and self._sound.tell() != start:
+                self._sound.seek(start)
+            samples: np.ndarray = self._sound.read(stop - start, "int16" if is_16_bit else "float32", always_2d=True)
             if len(samples) < stop - start:
                 raise ValueError(f"its audio ends after {start + len(samples):,} of {self._stored_frames:,} frames")
         except (soundfile.LibsndfileError, ValueError):
-            self._file.close()  # a decoder that has failed once would fail on the intact parts too
-            self._file = self._open_decoder()
+            self._sound.close()  # a decoder that has failed once would fail on the intact parts too
+            self._sound = self._open_decoder()
             raise
         samples = samples.astype(FLOAT32, copy=False)
         if is_16_bit:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from loaderd.arrays.extents import Extent, read_exactly
+from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.source import Source
+from loaderd.storage.file import open_stream
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -26,7 +26,7 @@ class Blob:
 
     @staticmethod
     def of_file(source: Source) -> Blob:
-        return Blob(source, 0, source.status.st_size)
+        return Blob(source, 0, source.file.stat.size)
 
     @staticmethod
     def holding(source: Source, data: bytes) -> Blob:
@@ -68,50 +68,23 @@ class Blob:
             return self.known
         self.source.check_decoded_size(self.size)
         data = bytearray(self.size)
-        self.read_into(memoryview(data), 0)
+        self.read_into(0, memoryview(data))
         return bytes(data)
 
-    def read_into(self, buffer: memoryview, start: int) -> None:
+    def read_into(self, start: int, buffer: memoryview) -> None:
         start += self.start
         if self.decoded:
             buffer[:] = memoryview(self.decoded())[start : start + len(buffer)]
         else:
-            read_exactly(self.source.fd, buffer, start)
+            self.source.file.read_into(start, buffer)
 
     def array(self, layout: Layout, region: Region) -> np.ndarray:
         """A region of the array that begins here: a fresh one, or a read-only view."""
         extent = Extent.of(layout, self.start, region)
         if not self.decoded or not extent.span:
-            return extent.read(self.source.fd)
+            return extent.read(self.source.file)
         return np.ndarray(extent.shape, extent.dtype, self.decoded(), extent.offset, extent.strides)
 
     def stream(self) -> io.BufferedReader:
-        """A file object with a position of its own: the descriptor's is shared with forked children."""
-        return io.BufferedReader(_BlobFile(self))
-
-
-class _BlobFile(io.RawIOBase):
-    def __init__(self, blob: Blob) -> None:
-        self._blob, self._position = blob, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        position = offset + (0, self._position, self._blob.size)[whence]
-        if position < 0:
-            raise OSError("it points before its own start")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any, /) -> int:
-        wanted = memoryview(buffer)[: max(self._blob.size - self._position, 0)]
-        self._blob.read_into(wanted, self._position)
-        self._position += len(wanted)
-        return len(wanted)
+        """Return a Python file object over these bytes."""
+        return open_stream(self.read_into, self.size)

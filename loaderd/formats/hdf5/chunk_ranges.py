@@ -6,7 +6,6 @@ HDF5 tells one chunk's place no faster than all of them, so they are listed once
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
@@ -18,6 +17,7 @@ import numpy as np
 from loaderd.arrays.layout import Region, c_strides
 from loaderd.formats.hdf5.chunks import ENTRY_BYTES, cut_into_pieces
 from loaderd.protocol.declaration import Key
+from loaderd.storage.file import File
 
 TABLES_BYTES = 32 * 2**20  # for the whole process
 IDLE_S = 60  # a table that was used within this time stays: listing chunks again for each sample would be ruinous
@@ -54,12 +54,11 @@ _tables = _Tables()
 
 
 def chunk_ranges(
-    file: os.stat_result, key: Key, dataset: h5py.Dataset, region: Region, *, is_filtered: bool
+    file: File, key: Key, dataset: h5py.Dataset, region: Region, *, is_filtered: bool
 ) -> Iterator[tuple[int, int]]:
     """The offset and size of each written chunk in `region`; without filters, of the span that is wanted from it."""
     chunk_shape = dataset.chunks
-    version = file.st_dev, file.st_ino, file.st_size, file.st_ctime_ns
-    if (table := _tables.get((version, key, dataset.shape, chunk_shape), dataset)) is None:
+    if (table := _tables.get((file.path, file.stat, key, dataset.shape, chunk_shape), dataset)) is None:
         return
     for corner, inside, _ in cut_into_pieces(region, chunk_shape)[1]:
         offset, size = table[tuple(map(floordiv, corner, chunk_shape))].tolist()

@@ -10,10 +10,10 @@ from typing import Any
 import h5py
 from h5py import h5f, h5i, h5l, h5o, h5s
 
-from loaderd.errors import ShortageError, printable
+from loaderd.errors import DataError, ShortageError, printable
 from loaderd.formats.source import Source, truncated
 from loaderd.protocol.declaration import Key
-from loaderd.storage.local.confinement import check_allowed
+from loaderd.storage.registry import LOCAL
 from loaderd.system.shortage import NO_LOCKS
 
 LINK_DEPTH = 16  # HDF5's own limit
@@ -50,6 +50,7 @@ def follow_link(source: Source, parent: Any, name: bytes, key: Key, depth: int =
         raise source.error("its links form a cycle", "Write the file again without them", key)
     if kind == h5l.TYPE_SOFT:
         return _descend(source, parent, parent.links.get_val(name), key, depth + 1)
+    _require_local(source, key)
     file_name, inner = parent.links.get_val(name)
     role = "its external link's target"
     path = _find(source, os.fsdecode(file_name), _file_of(parent), "HDF5_EXT_PREFIX", role, key)
@@ -60,6 +61,7 @@ def stored_sources(source: Source, dataset: h5py.Dataset, key: Key, depth: int =
     """Check all that a virtual or externally stored dataset draws on, and yield the datasets among that."""
     if depth > LINK_DEPTH:
         raise source.error("its virtual sources form a cycle", "Write the file again without them", key)
+    _require_local(source, key)
     _check_external_storage(source, dataset, key)
     for mapping in dataset.virtual_sources() if dataset.is_virtual else ():
         if "%b" in mapping.file_name + mapping.dset_name:
@@ -78,6 +80,19 @@ def stored_sources(source: Source, dataset: h5py.Dataset, key: Key, depth: int =
             raise source.error(f"its virtual source {path} holds too little of '{inner}'", _RESTORE, key)
         yield origin
         yield from stored_sources(source, origin, key, depth + 1)
+
+
+def _require_local(source: Source, key: Key) -> None:
+    if source.file.fd is None:
+        cause = "it is a link, a virtual dataset or stored externally, and HDF5 follows those only in local files"
+        raise source.error(cause, "Declare the files that hold the data themselves", key)
+
+
+def _size_of(path: str) -> int | None:
+    """None unless there is a regular file."""
+    with suppress(DataError):
+        return stat.size if (stat := LOCAL.stat(path)) else None
+    return None
 
 
 def _open_other(source: Source, path: str, role: str, key: Key, *, needs_lock: bool = False) -> h5py.File:
@@ -116,13 +131,13 @@ def _check_external_storage(source: Source, dataset: h5py.Dataset, key: Key) -> 
     for name, offset, size in dataset.external or ():
         prefix = _prefix("HDF5_EXTFILE_PREFIX", _file_of(dataset.id))
         path = os.path.abspath(os.path.join(prefix, name))
-        check_allowed(path)
-        if not os.path.isfile(path):
+        LOCAL.check_allowed(path)
+        if (stored := _size_of(path)) is None:
             remedy = "Put it back, or set HDF5_EXTFILE_PREFIX to its folder"
             raise source.error(f"its external storage {path} is missing", remedy, key)
         used = min(size, remaining)
-        if used and os.path.getsize(path) < offset + used:
-            raise truncated(path, os.path.getsize(path), offset + used, key)
+        if used and stored < offset + used:
+            raise truncated(path, stored, offset + used, key)
         remaining -= used
 
 
@@ -130,10 +145,10 @@ def _find(source: Source, name: str, referrer: str, prefix_variable: str, role: 
     """The file that HDF5 takes `name` to mean, by its own order of search."""
     relative = os.path.basename(name) if os.path.isabs(name) else name
     prefixes = filter(None, _prefix(prefix_variable, referrer).split(":"))
-    folders = (*prefixes, os.path.dirname(referrer), "", os.path.dirname(os.path.realpath(referrer)))
+    folders = (*prefixes, os.path.dirname(referrer), "", os.path.dirname(LOCAL.resolve(referrer)))
     candidates = [name] * os.path.isabs(name) + [os.path.join(folder, relative) for folder in folders]
-    for candidate in filter(os.path.isfile, candidates):
-        check_allowed(candidate)
+    for candidate in (path for path in candidates if _size_of(path) is not None):
+        LOCAL.check_allowed(candidate)
         return os.path.abspath(candidate)
     raise source.error(f"{role} {name} is missing", _RESTORE, key)
 

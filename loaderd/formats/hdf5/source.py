@@ -34,21 +34,20 @@ class _Opened(NamedTuple):
 
 
 class Hdf5Source(Source):
-    description = "an HDF5 file"
     keys_are_paths = opens_path = True
 
     def open(self) -> None:
         try:
-            self._file = links.open_hdf5(self.path)
+            self._h5 = h5py.File(self.file.stream()) if self.file.fd is None else links.open_hdf5(self.path)
         except links.BeingWritten as error:
             raise self.error(str(error), "Close it there, or set HDF5_USE_FILE_LOCKING=FALSE") from None
-        if self._file.mode != "r":  # HDF5 shared the writer's handle, and the bytes on disk may lag behind it
-            self._file.close()
+        if self._h5.mode != "r":  # HDF5 shared the writer's handle, and the bytes on disk may lag behind it
+            self._h5.close()
             raise self.error("this process has it open for writing", "Close it first")
-        config = self._file.id.get_mdc_config()
+        config = self._h5.id.get_mdc_config()
         config.set_initial_size = True
         config.min_size = config.initial_size = config.max_size = METADATA_CACHE_BYTES
-        self._file.id.set_mdc_config(config)
+        self._h5.id.set_mdc_config(config)
         self._attribute: str | None = self.options.get("attribute")
         self._datasets: OrderedDict[Key, _Opened] = OrderedDict()
         self._recent = RecentChunks(self)
@@ -102,7 +101,7 @@ class Hdf5Source(Source):
         dataset, is_local, filters, _ = self._opened(key)
         if not is_local or not dataset.chunks:
             return ()
-        return chunk_ranges(self.status, key, dataset, region[: len(dataset.shape)], is_filtered=bool(filters))
+        return chunk_ranges(self.file, key, dataset, region[: len(dataset.shape)], is_filtered=bool(filters))
 
     def is_packed(self, key: Key) -> bool:
         return self._attribute is not None or bool(self._opened(key).filters)
@@ -111,7 +110,7 @@ class Hdf5Source(Source):
         self._datasets.clear()
         self._recent.clear()
         self._groups.clear()
-        self._file.close()
+        self._h5.close()
         super().close()
 
     def _select(self, dataset: h5py.Dataset, selection: Any) -> Any:
@@ -124,7 +123,7 @@ class Hdf5Source(Source):
     def _follow(self, key: Key) -> tuple[Any, bool]:
         """The object at `key` or None, and whether it is stored in this file."""
         if not key:
-            return h5o.open(self._file.id, b"/"), True
+            return h5o.open(self._h5.id, b"/"), True
         if key[-1] in ("", "."):
             return self._follow(key[:-1])
         if key[:-1] not in self._groups:
@@ -136,7 +135,7 @@ class Hdf5Source(Source):
         if parent.links.get_info(name).type == h5l.TYPE_HARD:
             return h5o.open(parent, name), is_local
         target = links.follow_link(self, parent, name, key)
-        is_local = target.fileno == self._file.id.fileno
+        is_local = target.fileno == self._h5.id.fileno
         self.self_contained &= is_local
         return target, is_local
 
@@ -199,7 +198,7 @@ class Hdf5Source(Source):
             uncached = h5p.create(h5p.DATASET_ACCESS)
             uncached.set_chunk_cache(0, 0, 0)
             name = "/".join(("", *key)).encode(errors="surrogateescape")
-            dataset = h5py.Dataset(h5d.open(self._file.id, name, uncached), readonly=True)
+            dataset = h5py.Dataset(h5d.open(self._h5.id, name, uncached), readonly=True)
         return _Opened(dataset, is_local, filters, ChunkReader(self, key, dataset, filters, self._recent))
 
     def _locate_attribute(self, owner: Any) -> Stored | None:
@@ -208,7 +207,7 @@ class Hdf5Source(Source):
         value = self._read_attribute(owner)
         if value is None:
             return Stored(Layout(None))
-        return Stored(Layout(value.dtype, value.shape), held=None if value.dtype.hasobject else value)
+        return Stored(Layout(value.dtype, value.shape), inlined=None if value.dtype.hasobject else value)
 
     def _read_attribute(self, owner: Any) -> np.ndarray | None:
         holder = h5py.HLObject(owner)

@@ -59,7 +59,7 @@ class PickleTree:
                 f"it needs code that cannot be found ({error})",
                 "Install the package that defines it, or put its module on PYTHONPATH",
             ) from error
-        self._source.retained_bytes += self._source.status.st_size
+        self._source.retained_bytes += self._source.file.stat.size
         return LiveWalker(self._source, root)
 
 

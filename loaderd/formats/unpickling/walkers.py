@@ -64,7 +64,7 @@ class Walker:
         if type(node) is np.ndarray:
             return Stored(Layout(node.dtype, node.shape))
         if (array := self._packed(node)) is not None:
-            return Stored(Layout(array.dtype, array.shape), held=array)
+            return Stored(Layout(array.dtype, array.shape), inlined=array)
         return Stored(Layout(None, (len(node),) if isinstance(node, _SEQUENCES) else ()))
 
     def read(self, key: Key, region: Region) -> Any:

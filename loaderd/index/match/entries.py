@@ -64,14 +64,14 @@ class Entries:
     stamps: np.ndarray
     keys: Texts
     layouts: dict[str, Layout]  # by their texts; ragged data has one for each file, too many to parse again
-    held: np.ndarray
+    inlined: np.ndarray
     # For each entry, as in FileTable.
     codes: dict[str, np.ndarray]
     file: np.ndarray
     key: np.ndarray
     layout: np.ndarray
     offset: np.ndarray
-    is_held: np.ndarray
+    is_inlined: np.ndarray
     first: np.ndarray
 
     def __len__(self) -> int:
@@ -92,7 +92,7 @@ class Entries:
             key=self.key[entries],
             layout=np.where(absent, NONE, self.layout[entries]),
             offset=self.offset[entries],
-            is_held=self.is_held[entries],
+            is_inlined=self.is_inlined[entries],
             first=self.first[entries],
         )
 

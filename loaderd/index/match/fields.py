@@ -28,11 +28,11 @@ def match_fields(specs: Mapping[str, FileField], context: MatchContext, *, by_na
 
 def _match(name: str, spec: FileField, context: MatchContext) -> Entries:
     """An operation that steps into a dict or a list becomes part of the key, so the arrays there are located too."""
-    sought = FieldQuery.of(name, spec, context.table)
-    entries = find_files(sought, context)
-    if source_type(spec.format).scanned or sought.needs_shapes:
-        entries = look_inside(entries, sought, context, may_be_empty=False)
-    entries = _with_stars_as_placeholders(entries, sought, context)
+    query = FieldQuery.of(name, spec, context.table)
+    entries = find_files(query, context)
+    if source_type(spec.format).scanned or query.needs_shapes:
+        entries = look_inside(entries, query, context, may_be_empty=False)
+    entries = _with_stars_as_placeholders(entries, query, context)
     while True:
         containers = [layout for layout in entries.layouts.values() if layout.dtype is None]
         first = next(iter(entries.spec.operations), None)
@@ -75,8 +75,8 @@ def _list_items(lists: Entries, name: str | None, context: MatchContext) -> Entr
 
 def _one_level_down(parents: Entries, segment: str, context: MatchContext) -> Entries:
     spec = replace(parents.spec, key=(*parents.spec.key, segment), operations=parents.spec.operations[1:])
-    sought = FieldQuery.of(parents.name, spec, context.table)
-    return look_inside(find_files(sought, context), sought, context, may_be_empty=True)
+    query = FieldQuery.of(parents.name, spec, context.table)
+    return look_inside(find_files(query, context), query, context, may_be_empty=True)
 
 
 def _places(entries: Entries) -> list[tuple[int, Key]]:
@@ -84,12 +84,12 @@ def _places(entries: Entries) -> list[tuple[int, Key]]:
     return [(file, keys[key]) for file, key in zip(entries.file.tolist(), entries.key.tolist(), strict=True)]
 
 
-def _with_stars_as_placeholders(entries: Entries, sought: FieldQuery, context: MatchContext) -> Entries:
+def _with_stars_as_placeholders(entries: Entries, query: FieldQuery, context: MatchContext) -> Entries:
     """Identical patterns get the same placeholder, which pairs them by file or by key."""
     codes = dict(entries.codes)
     for role, pattern, texts, numbers in (
-        ("path", sought.path, entries.files, entries.file),
-        ("key", sought.key, entries.keys, entries.key),
+        ("path", query.path, entries.files, entries.file),
+        ("key", query.key, entries.keys, entries.key),
     ):
         if pattern.has_stars:
             name = f"{STARS}{role} {pattern.text({})}"

@@ -9,43 +9,44 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from loaderd.errors import DataError, error_from_wire
+from loaderd.formats.registry import FORMATS
 from loaderd.index.match.entries import TABLE_ROW, Entries
 from loaderd.index.match.patterns import Pattern
 from loaderd.index.match.query import FieldQuery, MatchContext
 from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts, layout_from_text
 from loaderd.index.scan.cache import ScanCache
-from loaderd.index.scan.scanner import HELD_FIELD_BYTES, Item, Scan, ScanRequest, scan_files
+from loaderd.index.scan.scanner import INLINED_FIELD_BYTES, Item, Scan, ScanRequest, scan_files
 from loaderd.protocol.parcel import ALIGNMENT
 
 _ABSENT = Item("", [], None, NONE, None, None)
 
 
-def look_inside(found: Entries, sought: FieldQuery, context: MatchContext, *, may_be_empty: bool) -> Entries:
+def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may_be_empty: bool) -> Entries:
     """`may_be_empty` says that a file need not have a match for a key with wildcards, because the caller checks."""
-    files, patterns = found.file.tolist(), list(_key_patterns(found, sought, context))
+    files, patterns = found.file.tolist(), list(_key_patterns(found, query, context))
     # Each file is asked for each of its distinct patterns once.
     asked: list[dict[Pattern, int]] = [{} for _ in range(len(found.files))]
     questions = [
         NONE if file == NONE else asked[file].setdefault(pattern, len(asked[file]))
         for file, pattern in zip(files, patterns, strict=True)
     ]
-    scans = _scan(found.files, asked, sought, context)
+    scans = _scan(found.files, asked, query, context)
 
-    values, is_literal = _Values(sought.free_in_key), not (sought.free_in_key or sought.key.has_stars)
-    must_match = sought.spec.missing is None and (is_literal or not may_be_empty)
+    values, is_literal = _Values(query.free_in_key), not (query.free_in_key or query.key.has_stars)
+    must_match = query.spec.missing is None and (is_literal or not may_be_empty)
     for entry, (file, pattern, question) in enumerate(zip(files, patterns, questions, strict=True)):
         items = [] if file == NONE else _items(scans[file], pattern, question)
         if not items and must_match:
             if TABLE_ROW in found.codes:
-                row, consequence = found.codes[TABLE_ROW].item(entry), f"'{sought.name}' has no key there"
-                context.table.check_filled(row, sought.key.names, consequence, FILL_OR_MISSING)
-            raise _no_such_key(found.files[file], pattern, scans[file].hint, sought)
+                row, consequence = found.codes[TABLE_ROW].item(entry), f"'{query.name}' has no key there"
+                context.table.check_filled(row, query.key.names, consequence, FILL_OR_MISSING)
+            raise _no_such_key(found.files[file], pattern, scans[file].hint, query)
         for item in items:
             values.add(entry, file, item)
         if not items and is_literal:
             values.add(entry, NONE, _ABSENT)
-    _report_problems(values, found, sought, context)
+    _report_problems(values, found, query, context)
 
     codes = {name: own[values.entry] for name, own in found.codes.items()}
     codes |= {name: context.vocabulary.encode(name, texts) for name, texts in values.placeholders.items()}
@@ -54,13 +55,13 @@ def look_inside(found: Entries, sought: FieldQuery, context: MatchContext, *, ma
         stamps=np.array([scan.stamp for scan in scans], np.int64),
         keys=Texts.of(values.keys),
         layouts={text: layout_from_text(text) for text in values.layouts},
-        held=np.frombuffer(values.held, np.uint8),
+        inlined=np.frombuffer(values.inlined, np.uint8),
         codes=codes,
         file=np.asarray(values.file),
         key=np.asarray(values.key),
         layout=np.asarray(values.layout),
         offset=np.asarray(values.offset),
-        is_held=np.asarray(values.is_held, bool),
+        is_inlined=np.asarray(values.is_inlined, bool),
         first=np.broadcast_to(0, len(values.file)),
     )
 
@@ -69,50 +70,51 @@ class _Values:
     """Collects scanned items into flat arrays."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.entry, self.file, self.key, self.layout, self.offset, self.is_held = (array("q") for _ in range(6))
+        self.entry, self.file, self.key, self.layout, self.offset, self.is_inlined = (array("q") for _ in range(6))
         self.placeholders: dict[str, list[str]] = {name: [] for name in names}
         self.keys: dict[str, int] = {}
         self.layouts: dict[str, int] = {}
-        self.held = bytearray()
+        self.inlined = bytearray()
         self.problems: list[list[str]] = []
-        self._held_at: dict[tuple[int, str], int] = {}  # many rows of a table may name one value
+        self._inlined_at: dict[tuple[int, str], int] = {}  # many rows of a table may name one value
 
     def add(self, entry: int, file: int, item: Item) -> None:
         self.entry.append(entry)
         self.file.append(file)
         self.key.append(self.keys.setdefault(item.key, len(self.keys)))
         self.layout.append(NONE if item.layout is None else self.layouts.setdefault(item.layout, len(self.layouts)))
-        self.is_held.append(item.held is not None)
-        if item.held is not None and (file, item.key) not in self._held_at:
-            self._held_at[file, item.key] = len(self.held)
-            self.held += item.held
-        self.offset.append(item.offset if item.held is None else self._held_at[file, item.key])
+        self.is_inlined.append(item.inlined is not None)
+        if item.inlined is not None and (file, item.key) not in self._inlined_at:
+            self._inlined_at[file, item.key] = len(self.inlined)
+            self.inlined += item.inlined
+        self.offset.append(item.offset if item.inlined is None else self._inlined_at[file, item.key])
         for texts, value in zip(self.placeholders.values(), item.values, strict=True):
             texts.append(value)
         if item.problem:
             self.problems.append(item.problem)
 
 
-def _key_patterns(found: Entries, sought: FieldQuery, context: MatchContext) -> Iterator[Pattern]:
+def _key_patterns(found: Entries, query: FieldQuery, context: MatchContext) -> Iterator[Pattern]:
     """For each entry, the key with what its file's name and its row of the table say filled in."""
     known = {}
-    for name in sought.key.names:
-        if name in sought.cells:
-            known[name] = sought.cells[name], found.codes[TABLE_ROW].tolist()
-        elif name in sought.path.names:
+    for name in query.key.names:
+        if name in query.cells:
+            known[name] = query.cells[name], found.codes[TABLE_ROW].tolist()
+        elif name in query.path.names:
             known[name] = context.vocabulary.texts(name), found.codes[name].tolist()
     for entry in range(len(found)):
         values = {name: texts[codes[entry]] for name, (texts, codes) in known.items()}
-        yield sought.key.filled(values) if values else sought.key
+        yield query.key.filled(values) if values else query.key
 
 
-def _scan(files: Texts, asked: Sequence[dict[Pattern, int]], sought: FieldQuery, context: MatchContext) -> list[Scan]:
-    spec, share = sought.spec, max(HELD_FIELD_BYTES // len(files), ALIGNMENT)
+def _scan(files: Texts, asked: Sequence[dict[Pattern, int]], query: FieldQuery, context: MatchContext) -> list[Scan]:
+    spec, share = query.spec, max(INLINED_FIELD_BYTES // len(files), ALIGNMENT)
     requests = [ScanRequest(spec, files[file], tuple(patterns), share) for file, patterns in enumerate(asked)]
     # Tables that name different keys of one file, as for training and validation, must not evict each other.
-    listed_keys = [cells for name, cells in sought.cells.items() if name in sought.key.names]
-    identity = repr((context.root, spec.format, spec.path, spec.key, spec.options, spec.operations[:1], listed_keys))
-    return list(scan_files(requests, ScanCache(identity, partial=bool(sought.cells)), context.executor))
+    listed_keys = [cells for name, cells in query.cells.items() if name in query.key.names]
+    format = spec.format, FORMATS[spec.format].version
+    identity = repr((context.root, format, spec.path, spec.key, spec.options, spec.operations[:1], listed_keys))
+    return list(scan_files(requests, ScanCache(identity, partial=bool(query.cells)), context.executor))
 
 
 def _items(scan: Scan, pattern: Pattern, question: int) -> list[Item]:
@@ -123,8 +125,8 @@ def _items(scan: Scan, pattern: Pattern, question: int) -> list[Item]:
     return [Item.broken(pattern.literal, scan.problem)]
 
 
-def _no_such_key(path: str, pattern: Pattern, hint: str, sought: FieldQuery) -> DataError:
-    attribute = sought.spec.options.get("attribute")
+def _no_such_key(path: str, pattern: Pattern, hint: str, query: FieldQuery) -> DataError:
+    attribute = query.spec.options.get("attribute")
     wanted = "array" if attribute is None else f"attribute '{attribute}'"
     return DataError(
         path,
@@ -134,12 +136,12 @@ def _no_such_key(path: str, pattern: Pattern, hint: str, sought: FieldQuery) -> 
     )
 
 
-def _report_problems(values: _Values, found: Entries, sought: FieldQuery, context: MatchContext) -> None:
+def _report_problems(values: _Values, found: Entries, query: FieldQuery, context: MatchContext) -> None:
     """A broken value fails when it is read, so that it can be skipped. That needs its samples to be countable."""
-    if values.problems and (sought.needs_shapes or not values.layouts):
+    if values.problems and (query.needs_shapes or not values.layouts):
         raise error_from_wire(values.problems[0])
     if not values.layouts:
-        raise DataError(found.files[0], "no file has an array at this key", "Check the key", sought.key.text({}))
+        raise DataError(found.files[0], "no file has an array at this key", "Check the key", query.key.text({}))
     if values.problems:
         first = error_from_wire(values.problems[0])
-        context.warnings.append(f"{len(values.problems):,} value(s) of '{sought.name}' cannot be read; first: {first}")
+        context.warnings.append(f"{len(values.problems):,} value(s) of '{query.name}' cannot be read; first: {first}")

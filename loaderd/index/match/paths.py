@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from functools import cache
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from operator import itemgetter
 
 import numpy as np
@@ -18,15 +18,15 @@ from loaderd.index.match.trees import Folders
 from loaderd.index.match.walker import PatternWalker
 from loaderd.index.model import NONE, Texts
 from loaderd.storage.concurrent_calls import ConcurrentCalls
-from loaderd.storage.local.confinement import check_allowed
+from loaderd.storage.registry import store_for
 
 NAMES_SORTED = 1000  # of a folder's names, to show the first few where a pattern matches none
 
 
-def find_files(sought: FieldQuery, context: MatchContext) -> Entries:
+def find_files(query: FieldQuery, context: MatchContext) -> Entries:
     """One entry for each match. With a table, several entries may share a file."""
-    rows, paths, values = _matches(sought, context)
-    if sought.cells:
+    rows, paths, values = _matches(query, context)
+    if query.cells:
         numbers: dict[str, int] = {}
         files = np.array([NONE if path is None else numbers.setdefault(path, len(numbers)) for path in paths], np.int64)
         distinct = list(numbers)
@@ -34,54 +34,54 @@ def find_files(sought: FieldQuery, context: MatchContext) -> Entries:
         distinct = [path for path in paths if path is not None]
         files = np.arange(len(distinct))
     if not distinct:
-        first = {name: cells[0] for name, cells in sought.cells.items() if cells[0]}  # shows how cells are spelled
-        raise _no_match(os.path.join(context.root, sought.path.text(first) if first else sought.spec.path))
-    codes = {TABLE_ROW: np.array(rows)} if sought.cells else {}
-    for at, name in enumerate(sought.free_in_path):
+        first = {name: cells[0] for name, cells in query.cells.items() if cells[0]}  # shows how cells are spelled
+        raise _no_match(os.path.join(context.root, query.path.text(first) if first else query.spec.path))
+    codes = {TABLE_ROW: np.array(rows)} if query.cells else {}
+    for at, name in enumerate(query.free_in_path):
         codes[name] = context.vocabulary.encode(name, map(itemgetter(at), values))
     unknown, zeros = np.broadcast_to(NONE, len(files)), np.broadcast_to(0, len(files))
     return Entries(
-        sought.name,
-        sought.spec,
+        query.name,
+        query.spec,
         files=Texts.of(distinct).under(context.root),
         stamps=np.zeros((0, 2), np.int64),
         keys=Texts.of([""]),
         layouts={},
-        held=np.zeros(0, np.uint8),
+        inlined=np.zeros(0, np.uint8),
         codes=codes,
         file=files,
         key=zeros,
         layout=unknown,
         offset=unknown,
-        is_held=np.broadcast_to(False, len(files)),
+        is_inlined=np.broadcast_to(False, len(files)),
         first=zeros,
     )
 
 
-def _matches(sought: FieldQuery, context: MatchContext) -> tuple[list[int], list[str | None], list[tuple[str, ...]]]:
+def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[str | None], list[tuple[str, ...]]]:
     """For each match: its row of the table, its path (None if absent) and the free placeholders' values."""
-    count = context.table.length if sought.cells else 1
-    rows, paths, values, unlisted = _candidates(sought, context.root, count)
+    count = context.table.length if query.cells else 1
+    rows, paths, values, unlisted = _candidates(query, context.root, count)
     if nowhere := _nonexistent(context.root, unlisted):
         exists = [path not in nowhere for path in paths]
         rows, paths, values = [*compress(rows, exists)], [*compress(paths, exists)], [*compress(values, exists)]
     lacking = np.flatnonzero(np.bincount(np.array(rows, np.int64), minlength=count) == 0).tolist()
-    if lacking and sought.cells and sought.spec.missing is None:
-        raise _not_found(sought, context, lacking)
-    absent = [] if sought.free_in_path else lacking
+    if lacking and query.cells and query.spec.missing is None:
+        raise _not_found(query, context, lacking)
+    absent = [] if query.free_in_path else lacking
     return rows + absent, [*paths, *[None] * len(absent)], values
 
 
 def _candidates(
-    sought: FieldQuery, root: str, count: int
+    query: FieldQuery, root: str, count: int
 ) -> tuple[list[int], list[str], list[tuple[str, ...]], list[str]]:
     """As `_matches`, but also with paths that no listing has shown to exist. Those are given once more, apart."""
-    if not (sought.free_in_path or sought.path.has_stars):
-        paths = [sought.path.text(sought.cells_of(row)) for row in range(count)]
+    if not (query.free_in_path or query.path.has_stars):
+        paths = [query.path.text(query.cells_of(row)) for row in range(count)]
         return list(range(count)), paths, [], paths
     rows, paths, values, unlisted = [], [], [], []
     for row, matches in PatternWalker(Folders(root)).walk(
-        sought.path.filled(sought.cells_of(row)) for row in range(count)
+        query.path.filled(query.cells_of(row)) for row in range(count)
     ):
         paths += (found := matches.paths())
         rows += [row] * len(found)
@@ -92,37 +92,37 @@ def _candidates(
 
 
 def _nonexistent(root: str, paths: Iterable[str]) -> set[str]:
+    store = store_for(root)
+
     @cache
     def allowed(folder: str) -> str:
         """Resolving a path is slow, and each file is checked anyway when it is opened."""
-        check_allowed(folder := os.path.join(root, folder))
+        store.check_allowed(folder := os.path.join(root, folder))
         return folder
 
     def is_absent(path: str) -> bool:
         folder, slash, name = path.rpartition("/")
-        return not name or not os.path.lexists(allowed(folder + slash) + name)  # an empty cell names no file
+        return not name or not store.exists(allowed(folder + slash) + name)  # an empty cell names no file
 
     distinct = list(dict.fromkeys(paths))  # a table that lists rows or keys names the same files over and over
     return set(compress(distinct, ConcurrentCalls().map(is_absent, distinct)))
 
 
-def _not_found(sought: FieldQuery, context: MatchContext, rows: list[int]) -> DataError:
-    context.table.check_filled(rows[0], sought.path.names, f"'{sought.name}' has no file there", FILL_OR_MISSING)
-    absent = (f"{sought.path.text(sought.cells_of(row))!r} in {context.table.place(row)}" for row in rows)
+def _not_found(query: FieldQuery, context: MatchContext, rows: list[int]) -> DataError:
+    context.table.check_filled(rows[0], query.path.names, f"'{query.name}' has no file there", FILL_OR_MISSING)
+    absent = (f"{query.path.text(query.cells_of(row))!r} in {context.table.place(row)}" for row in rows)
     return DataError(
-        os.path.join(context.root, sought.path.text(sought.cells_of(rows[0]))),
-        f"the table lists {len(rows):,} file(s) for '{sought.name}' that do not exist: {examples(absent, len(rows))}",
+        os.path.join(context.root, query.path.text(query.cells_of(rows[0]))),
+        f"the table lists {len(rows):,} file(s) for '{query.name}' that do not exist: {examples(absent, len(rows))}",
         "Check root= and the pattern, drop those rows, or give the field a missing= value",
     )
 
 
 def _no_match(pattern: str) -> DataError:
-    folder = os.path.dirname(pattern)
-    while not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
-    check_allowed(folder)
-    with os.scandir(folder) as listing:
-        names = sorted((entry.name for entry in islice(listing, NAMES_SORTED)), key=natural_key)
+    store, folder = store_for(pattern), os.path.dirname(pattern)
+    while not store.is_reachable_folder(folder) and folder != (above := os.path.dirname(folder)):
+        folder = above
+    names = sorted(islice(chain(*store.list(folder) or ()), NAMES_SORTED), key=natural_key)
     return DataError(
         pattern,
         f"no file matches this; {folder} holds {examples(names, len(names)) or 'nothing'}",

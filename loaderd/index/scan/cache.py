@@ -14,16 +14,13 @@ from pathlib import Path
 
 import msgpack
 
-from loaderd.errors import printable
-from loaderd.storage.local.confinement import check_allowed
+from loaderd.errors import LoaderError, printable
+from loaderd.storage.registry import store_for
 from loaderd.system.environment import variable
 
 VERSION = 1  # part of each cache file's name, so a new version simply starts afresh
 SAVE_INTERVAL_S = 10  # a scan that is killed loses this much work; more, if saving would take over a tenth of its time
 UNUSED_LIFETIME_S = 30 * 86_400
-# A file changed this recently could change again without its times moving.
-_FINE_CLOCK_TICK_NS = 20_000_000
-_COARSE_CLOCK_TICK_NS = 2_000_000_000
 _DIGEST_BYTES = 16
 
 logger = logging.getLogger("loaderd")
@@ -42,18 +39,11 @@ class ScanCache:
     @staticmethod
     def signature(path: str, question: str) -> bytes | None:
         """What must be unchanged for a result to hold, or None if a change could go unseen."""
-        check_allowed(path)
-        try:
-            status = os.stat(path)
-        except OSError:
-            return None
-        tick = _FINE_CLOCK_TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_CLOCK_TICK_NS
-        if abs(time.time_ns() - status.st_ctime_ns) < tick:
-            return None
-        # The ctime and inode catch copies that keep the size and the mtime.
-        return _digest(
-            f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} {question}".encode()
-        )
+        (store := store_for(path)).check_allowed(path)
+        with suppress(LoaderError):  # the scan will report it
+            if (stat := store.stat(path)) and stat.is_settled:
+                return _digest(f"{' '.join(map(str, stat))} {question}".encode())
+        return None
 
     def get(self, path: str, signature: bytes | None) -> bytes | None:
         entry = self._known.get(path)

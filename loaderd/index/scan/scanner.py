@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ import numpy as np
 
 from loaderd.arrays.extents import Extent, bytes_of
 from loaderd.errors import DataError, error_to_wire
-from loaderd.formats.registry import opened, reading
+from loaderd.formats.opening import opened, reading
 from loaderd.formats.source import Source, Stored
 from loaderd.index.match.patterns import Pattern
 from loaderd.index.match.trees import Keys
@@ -29,8 +28,8 @@ from loaderd.storage.concurrent_calls import ConcurrentCalls
 from loaderd.system.shortage import wait_out
 
 # A label costs a whole disk page and a system call for its few bytes, so the index holds such values itself.
-HELD_SAMPLE_BYTES = 64
-HELD_FIELD_BYTES = 32 * 2**20
+INLINED_SAMPLE_BYTES = 64
+INLINED_FIELD_BYTES = 32 * 2**20
 KEYS_SHOWN = 8
 
 
@@ -39,7 +38,7 @@ class ScanRequest:
     field: FileField
     path: str
     patterns: tuple[Pattern, ...]  # of keys
-    held_bytes: int  # this file's share of HELD_FIELD_BYTES
+    inlined_bytes: int  # this file's share of INLINED_FIELD_BYTES
 
 
 class Item(NamedTuple):
@@ -47,7 +46,7 @@ class Item(NamedTuple):
     values: list[str]  # of the key pattern's placeholders
     layout: str | None  # None if the value is broken
     offset: int
-    held: bytes | None
+    inlined: bytes | None
     problem: list[str] | None
 
     @staticmethod
@@ -100,10 +99,6 @@ def _scan_file(request: ScanRequest, deadline: float) -> tuple[bytes, bool]:
     return msgpack.packb(scan, unicode_errors="surrogatepass"), lasting
 
 
-def stamp_of(status: os.stat_result) -> list[int]:
-    return [status.st_size, status.st_mtime_ns]
-
-
 def _candidates(walker: PatternWalker, patterns: Sequence[Pattern]) -> Iterator[tuple[int, Key, tuple[str, ...]]]:
     """Keys that may exist, each with the number of its pattern and its placeholders' values."""
     if (key := patterns[0].literal) is not None and len(patterns) == 1:  # most files, and worth the shortcut
@@ -113,7 +108,7 @@ def _candidates(walker: PatternWalker, patterns: Sequence[Pattern]) -> Iterator[
 
 class _Scanner:
     def __init__(self, request: ScanRequest, source: Source, deadline: float) -> None:
-        self._request, self._source, self._room, self._deadline = request, source, request.held_bytes, deadline
+        self._request, self._source, self._room, self._deadline = request, source, request.inlined_bytes, deadline
         self._keys_seen = 0
         first = next(iter(request.field.operations), None)
         self._by_rows = isinstance(first, Rows) and first.axis == 0
@@ -124,7 +119,7 @@ class _Scanner:
             if item := self._item(key, list(values)):
                 items[number].append(item)
         hint = "" if all(items) else self._some_keys(self._request.patterns[items.index([])])
-        return Scan(stamp_of(self._source.status), items, hint, None)
+        return Scan(list(self._source.file.stat.stamp), items, hint, None)
 
     def _item(self, key: Key, values: list[str]) -> Item | None:
         self._keys_seen += 1
@@ -138,19 +133,19 @@ class _Scanner:
             with reading(self._request.field.format, self._source.path, key):
                 if (stored := self._source.locate(key)) is None:
                     return None
-                held = self._held(key, stored)
+                inlined = self._inlined(key, stored)
         except DataError as error:
             return Item.broken(key, error_to_wire(error), values)
         offset = NONE if stored.offset is None else stored.offset
-        layout = stored.layout if held is None else replace(stored.layout, strides=None)  # it is held in C order
-        return Item(key_to_text(key), values, layout_to_text(layout), offset, held, None)
+        layout = stored.layout if inlined is None else replace(stored.layout, strides=None)  # it is held in C order
+        return Item(key_to_text(key), values, layout_to_text(layout), offset, inlined, None)
 
-    def _held(self, key: Key, stored: Stored) -> bytes | None:
+    def _inlined(self, key: Key, stored: Stored) -> bytes | None:
         """The value's bytes in C order, if the index should keep them."""
-        layout, array = stored.layout, stored.held
+        layout, array = stored.layout, stored.inlined
         if array is None:
             samples = max(1, layout.shape[0]) if self._by_rows and layout.shape else 1
-            if layout.dtype is None or not is_number(layout.dtype) or layout.nbytes > samples * HELD_SAMPLE_BYTES:
+            if layout.dtype is None or not is_number(layout.dtype) or layout.nbytes > samples * INLINED_SAMPLE_BYTES:
                 return None
             if not 0 < layout.nbytes <= self._room:
                 return None
@@ -159,7 +154,7 @@ class _Scanner:
             if stored.offset is None:
                 array = self._source.read(key, whole)
             else:
-                array = Extent.of(layout, stored.offset, whole).read(self._source.fd)
+                array = Extent.of(layout, stored.offset, whole).read(self._source.file)
         return bytes(bytes_of(np.ascontiguousarray(array, layout.dtype)))
 
     def _some_keys(self, pattern: Pattern) -> str:

@@ -21,6 +21,7 @@ import numpy as np
 from loaderd.arrays.layout import Layout, Region
 from loaderd.errors import ShortageError
 from loaderd.index.cache_layout import MARK_BYTES, marks_bytes, unit_counts, unit_shape
+from loaderd.storage.file import Stat
 from loaderd.system import memfd
 from loaderd.system.limits import available_memory
 from loaderd.system.locks import locked, try_lock, unlock
@@ -35,9 +36,9 @@ Unit = tuple[int, ...]
 Decode = Callable[[Region], np.ndarray | None]  # None if the result must not be kept
 
 
-def mark_of(status: os.stat_result) -> int:
-    """Unlike the size and mtime, these change with every rewrite."""
-    return hash((status.st_ino, status.st_ctime_ns)) or 1
+def mark_of(stat: Stat) -> int:
+    """Condense a file's identity into one number, which is never EMPTY."""
+    return hash(stat) or 1
 
 
 class DecodedCache:

@@ -42,11 +42,11 @@ def shuffle_buffer_bytes(index: Index) -> int:
 def open_shuffle_buffers(index: Index, borrowed_fd: int) -> dict[str, ShuffleBuffer]:
     """Open a buffer for each field that can use one. A smaller memfd than they could use gives them fewer places."""
     memory, layouts = map_file(borrowed_fd, writable=True, is_sparse=True), _sample_layouts(index)
-    places, windows, start = len(memory) // sum(_bytes_for(index, layout, 1) for layout in layouts.values()), {}, 0
+    places, buffers, start = len(memory) // sum(_bytes_for(index, layout, 1) for layout in layouts.values()), {}, 0
     for name, layout in layouts.items() if places else ():
-        windows[name] = ShuffleBuffer(index, layout, borrowed_fd, memory, start, places)
+        buffers[name] = ShuffleBuffer(index, layout, borrowed_fd, memory, start, places)
         start += _bytes_for(index, layout, places)
-    return windows
+    return buffers
 
 
 class ShuffleBuffer:
@@ -62,9 +62,9 @@ class ShuffleBuffer:
         self._bytes = memory[rows_at : rows_at + self._rows.nbytes]
         weakref.finalize(self, os.close, self._fd)
 
-    def places_needed(self, step: int, passing_share: float) -> int:
+    def places_needed(self, step: int, bypass_share: float) -> int:
         """For a rank that takes every `step`-th position; 0 if there are too few. The others are never touched."""
-        needed = _places_for(self._index, LANES // math.gcd(LANES, step), passing_share)
+        needed = _places_for(self._index, LANES // math.gcd(LANES, step), bypass_share)
         return needed if needed <= len(self._table) else 0
 
     def is_worth_loading(self, epoch: int, indices: np.ndarray, samples_left: int) -> bool:
@@ -152,7 +152,9 @@ class ShuffleBuffer:
 
 def _sample_layouts(index: Index) -> dict[str, Layout]:
     """Of the fields whose samples are arrays that follow each other in a file, without much overlap."""
-    tables = {name: t for name, t in index.parts[0].fields.items() if isinstance(t, FileTable) and not t.is_held.all()}
+    tables = {
+        name: t for name, t in index.parts[0].fields.items() if isinstance(t, FileTable) and not t.is_inlined.all()
+    }
     layouts = {name: layout_from_text(table.example) for name, table in tables.items()}
     return {
         name: layout

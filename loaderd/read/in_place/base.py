@@ -21,14 +21,14 @@ class FieldSamples(NamedTuple):
         return FieldSamples(self.groups[chosen], self.samples[chosen])
 
 
-class Advice(NamedTuple):
-    fetches: list[Prefetch]  # for `read`
+class Prefetched(NamedTuple):
+    started: list[Prefetch]  # for `read`
     others: np.ndarray  # a mask of the samples that nothing was done for
 
 
 class InPlaceReader(ABC):
     @abstractmethod
-    def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Advice:
+    def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Prefetched:
         """Start bringing these samples in. With `in_blocks`, `prefetch_runs` has asked for their blocks."""
 
     @abstractmethod
@@ -36,20 +36,20 @@ class InPlaceReader(ABC):
         """The stored layout that all of these samples are expected to have, if there is one."""
 
     @abstractmethod
-    def read(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray, fetches: list[Prefetch]) -> bool:
+    def read(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray, started: list[Prefetch]) -> bool:
         """Fill `out[rows]`, which has the stored layout. On False, its content is undefined."""
 
-    def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, skips_passing: bool) -> None:  # noqa: B027
+    def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, is_buffered: bool) -> None:  # noqa: B027
         """Ask for the samples from each of `firsts` up to and including the matching one of `lasts`."""
 
-    def passing(self, wanted: FieldSamples) -> np.ndarray:
+    def bypassing(self, wanted: FieldSamples) -> np.ndarray:
         """A mask of the samples that no cache keeps, so that their neighbours would be read or decoded again."""
         return np.zeros(len(wanted.groups), bool)
 
-    def passing_share(self) -> float:
+    def bypass_share(self) -> float:
         return 0.0
 
-    def read_passing(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray) -> bool:
+    def read_bypassing(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray) -> bool:
         """As `read`, for samples that are to stay out of the caches, such as blocks on their way to a window."""
         return self.read(wanted, out, rows, [])
 

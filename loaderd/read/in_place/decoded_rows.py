@@ -15,7 +15,7 @@ from loaderd.index.operations import measure
 from loaderd.protocol.dtypes import is_number
 from loaderd.read.cache.decoded import CachedValue
 from loaderd.read.decoder import Decoder
-from loaderd.read.in_place.base import Advice, FieldSamples, InPlaceReader, bytes_and_places
+from loaderd.read.in_place.base import FieldSamples, InPlaceReader, Prefetched, bytes_and_places
 from loaderd.storage.byte_runs import by_value, copy_runs, run_slices
 from loaderd.storage.prefetch import FAILURES, Prefetch
 
@@ -40,16 +40,16 @@ class DecodedRowReader(InPlaceReader):
         self._table, self._decoder = table, decoder
         self._rows = lru_cache(1024)(partial(_rows_of, table))
 
-    def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Advice:
+    def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Prefetched:
         if self.form(wanted.groups) is None:
-            return Advice([], np.ones(len(wanted.groups), bool))
+            return Prefetched([], np.ones(len(wanted.groups), bool))
         for group, _, rows, firsts in self._by_group(wanted) if not in_blocks else ():
             value = self._decoder.cached(group)
             missing = firsts if value is None else firsts[~value.holds_rows(firsts, rows.length)]
             self._decoder.prefetch(group, (rows.region(first, first + rows.length) for first in missing.tolist()))
-        return Advice([], np.zeros(len(wanted.groups), bool))
+        return Prefetched([], np.zeros(len(wanted.groups), bool))
 
-    def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, skips_passing: bool) -> None:
+    def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, is_buffered: bool) -> None:
         for group, own, rows, starts in self._by_group(firsts) if self.form(firsts.groups) else ():
             value, stops = self._decoder.cached(group), rows.start + lasts[own] * rows.step + rows.length
             missing = slice(None) if value is None else ~value.holds_rows(starts, rows.length)
@@ -57,22 +57,22 @@ class DecodedRowReader(InPlaceReader):
 
     def form(self, groups: np.ndarray) -> Layout | None:
         table = self._table
-        if (table.offset[groups] != NONE).any() or table.is_held[groups].any():
+        if (table.offset[groups] != NONE).any() or table.is_inlined[groups].any():
             return None
         forms = {rows and rows.sample for rows in map(self._rows, set(table.layout[groups].tolist()))}
         return forms.pop() if len(forms) == 1 else None
 
-    def passing(self, wanted: FieldSamples) -> np.ndarray:
-        passing = np.ones(len(wanted.groups), bool)
+    def bypassing(self, wanted: FieldSamples) -> np.ndarray:
+        bypassing = np.ones(len(wanted.groups), bool)
         for group, own, rows, firsts in self._by_group(wanted):
             if (value := self._decoder.cached(group)) is not None:
-                passing[own] = ~value.holds_rows(firsts, rows.length)
-        return passing
+                bypassing[own] = ~value.holds_rows(firsts, rows.length)
+        return bypassing
 
-    def passing_share(self) -> float:
+    def bypass_share(self) -> float:
         return self._decoder.uncached_share()
 
-    def read(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray, fetches: list[Prefetch]) -> bool:
+    def read(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray, started: list[Prefetch]) -> bool:
         memory, places, size = bytes_and_places(out, rows)
         try:
             for group, own, cut, firsts in self._by_group(wanted):
@@ -88,9 +88,9 @@ class DecodedRowReader(InPlaceReader):
         return True
 
     def _fill_cache(self, value: CachedValue, group: int, cut: _Rows, firsts: np.ndarray) -> np.ndarray:
-        if (held := value.holds_rows(firsts, cut.length)).all():
-            return held
-        regions = (cut.region(first, first + cut.length) for first in firsts[~held].tolist())
+        if (is_cached := value.holds_rows(firsts, cut.length)).all():
+            return is_cached
+        regions = (cut.region(first, first + cut.length) for first in firsts[~is_cached].tolist())
         value.fill(regions, partial(self._decoder.decode_to_keep, group, value.mark))
         return value.holds_rows(firsts, cut.length)
 

@@ -38,14 +38,18 @@ _syscall.restype, _syscall.argtypes = ctypes.c_long, [ctypes.c_long] * 6
 
 @dataclass
 class Submission:
+    """The state of some reads into one buffer."""
+
     memory: np.ndarray  # kept alive for as long as the disk may write to it
     pending: int = 0
     error: int = 0  # an errno
 
 
 class ReadQueue:
+    """A worker's queue of reads in the kernel."""
+
     def __init__(self) -> None:
-        """Raises OSError where the kernel or a sandbox refuses."""
+        """Set up the queue. Raises OSError where the kernel or a sandbox refuses."""
         if platform.machine() not in _CALLS:
             raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
         setup, self._submit, self._get_events = _CALLS[platform.machine()]

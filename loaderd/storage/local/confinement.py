@@ -11,7 +11,7 @@ _roots: tuple[str, ...] = ()  # each with a trailing slash; none in a process th
 
 
 def confine(roots: Iterable[str]) -> None:
-    """From now on this process reads only what resolves under one of `roots`."""
+    """From now on, let this process read only what resolves under one of `roots`."""
     global _roots
     _roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
 
@@ -21,12 +21,13 @@ def is_confined() -> bool:
 
 
 def check_allowed(path: str) -> None:
-    """For folders, and for files that a library opens itself."""
+    """Raise DataError for a path outside the roots. It is for folders, and for files that a library opens itself."""
     if _roots:
         check_resolved(path, os.path.realpath(path))
 
 
 def check_resolved(path: str, resolved: str) -> None:
+    """Like `check_allowed`, for a path whose links have been followed."""
     if not (resolved + "/").startswith(_roots):
         raise DataError(
             path,

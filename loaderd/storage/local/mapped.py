@@ -22,7 +22,7 @@ KEPT_BYTES = 16 * 2**30  # a map of up to this size cannot have more than those 
 
 
 class MappedFiles:
-    """A field's files side by side in one stretch of addresses, so that one NumPy index reaches them all."""
+    """Maps a field's files side by side in one stretch of addresses, so that one NumPy index reaches them all."""
 
     def __init__(self, sizes: np.ndarray) -> None:
         self._bases = np.concatenate([[0], np.cumsum(-(-sizes // mmap.PAGESIZE) * mmap.PAGESIZE)])
@@ -34,13 +34,14 @@ class MappedFiles:
         return not self._is_mapped[file]
 
     def add(self, file: int, fd: int) -> None:
-        """The caller has checked the file's size."""
+        """Map a file, whose size the caller has checked."""
         if self._memory is None:
             self._memory = reserve_addresses(int(self._bases[-1]))
         map_into(self._memory[self._bases[file] : self._bases[file + 1]], fd)
         self._is_mapped[file] = True
 
     def gather(self, files: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> None:
+        """Copy `size` bytes from each offset of each file to the matching place of `out`."""
         assert self._memory is not None
         faults = _faults()
         copy_runs(self._memory, self._bases[files] + offsets, out, places, size)

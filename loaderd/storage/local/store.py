@@ -1,55 +1,60 @@
-"""The one way in which data files are opened, and the folders to which a shared daemon confines that."""
+"""List, identify and open the files of local and mounted file systems."""
 
-from __future__ import annotations
-
-import fcntl
 import os
-import stat
+from stat import S_ISDIR, S_ISREG
 
-from loaderd.errors import DataError, ShortageError
-from loaderd.storage.local.confinement import check_allowed, check_resolved, is_confined
-from loaderd.system.shortage import shortage_behind
+from loaderd.storage.file import Stat
+from loaderd.storage.local import confinement
+from loaderd.storage.local.file import LocalFile, irregular, stat_of, unreachable
+from loaderd.storage.local.range_reader import LocalRangeReader
+from loaderd.storage.store import FolderEntries, Store
 
-Opened = tuple[int, os.stat_result]  # a descriptor, and the status of the file
+_ABSENT = FileNotFoundError, NotADirectoryError
 
 
-def open_file(path: str, *, direct: bool = False) -> Opened:
-    """A regular file, which the caller closes. Raises OSError if its file system refuses `direct`."""
+class LocalStore(Store):
+    """The store for every path that is no URL."""
+
+    range_reader = LocalRangeReader
+
+    def list(self, folder: str) -> FolderEntries | None:
+        confinement.check_allowed(folder)
+        folders, files, links = found = FolderEntries([], [], [])
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    (links if entry.is_symlink() else folders if entry.is_dir() else files).append(entry.name)
+        except _ABSENT:
+            return None
+        except OSError as error:
+            raise unreachable(folder, error) from None
+        return found
+
+    def stat(self, path: str) -> Stat | None:
+        if (status := _status(path)) and not S_ISREG(status.st_mode):
+            raise irregular(path)
+        return stat_of(status) if status else None
+
+    def open(self, path: str) -> LocalFile:
+        return LocalFile(path)
+
+    def is_folder(self, path: str) -> bool:
+        return (status := _status(path)) is not None and S_ISDIR(status.st_mode)
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(path)
+
+    def resolve(self, path: str) -> str:
+        return os.path.realpath(path)
+
+    def check_allowed(self, path: str) -> None:
+        confinement.check_allowed(path)
+
+
+def _status(path: str) -> os.stat_result | None:
     try:
-        fd = _open(path)
+        return os.stat(path)
+    except _ABSENT:
+        return None
     except OSError as error:
-        check_allowed(path)
         raise unreachable(path, error) from None
-    try:
-        if is_confined():
-            check_resolved(path, os.readlink(f"/proc/self/fd/{fd}"))
-        status = os.fstat(fd)
-        if not stat.S_ISREG(status.st_mode):
-            raise DataError(path, "it is not a regular file", "Narrow the pattern so that it matches only data files")
-        if direct:
-            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd, status
-
-
-def unreachable(path: str, error: OSError) -> DataError | ShortageError:
-    """Explain why a file or a folder could not be opened."""
-    if shortage := shortage_behind(error, f"{path} cannot be opened"):
-        return shortage
-    if isinstance(error, FileNotFoundError) and os.path.islink(path):
-        return DataError(path, f"it is a link to {os.readlink(path)}, which does not exist", "Fetch the link's target")
-    if isinstance(error, FileNotFoundError):
-        return DataError(path, "the file does not exist", "Restore it, or declare the dataset without it")
-    return DataError(path, f"it cannot be read: {error.strerror}", "Check its permissions and its file system")
-
-
-def _open(path: str) -> int:
-    try:
-        return os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the open
-    except BlockingIOError:
-        pass
-    # Samba or an NFS server holds a lease, and has now been told to give it up. The kernel bounds this wait.
-    check_allowed(path)
-    return os.open(path, os.O_RDONLY)

@@ -1,0 +1,46 @@
+"""Open a file as a Source, and turn whatever goes wrong while it is read into an error that names it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+from loaderd.errors import DaemonError, LoaderError, ShortageError
+from loaderd.formats.diagnosis import diagnose
+from loaderd.formats.registry import FORMATS, source_type
+from loaderd.formats.source import Source
+from loaderd.protocol.declaration import Key
+from loaderd.storage.file import MemoryFile
+from loaderd.storage.local.confinement import is_confined
+from loaderd.storage.registry import open_file
+from loaderd.system.shortage import ExcessiveRequest, can_allocate, shortage_behind
+
+
+@contextmanager
+def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
+    """Turn whatever a parser or a library raises inside into a DataError that names the file, or a ShortageError."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) and can_allocate():
+            error = ExcessiveRequest("it asks for more memory than this machine has")
+        if (shortage := shortage_behind(error, f"{path} cannot be read")) and shortage is not error:
+            raise ShortageError(*shortage.args) from error
+        if isinstance(error, LoaderError):
+            raise
+        raise diagnose(path, "/".join(key), FORMATS[format].description, error) from error
+
+
+def open_source(format: str, path: str, options: Mapping[str, Any], copy: MemoryFile | None = None) -> Source:
+    """Open a file, or a `copy` that was fetched earlier. The caller closes the source, and uses it inside `reading`."""
+    if options.get("trust") and is_confined():
+        raise DaemonError("a shared daemon runs no code from files, so it refuses trust=True. Use a private daemon.")
+    with reading(format, path):
+        kind = source_type(format)
+        return kind(open_file(path) if copy is None or kind.opens_path else copy, options)
+
+
+@contextmanager
+def opened(format: str, path: str, options: Mapping[str, Any]) -> Iterator[Source]:
+    """Open a source for one block, which runs inside `reading`."""
+    with closing(open_source(format, path, options)) as source, reading(format, path):
+        yield source

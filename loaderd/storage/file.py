@@ -1,0 +1,147 @@
+"""An open file of any store, and what identifies a file's content."""
+
+from __future__ import annotations
+
+import io
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+from loaderd.errors import DataError
+
+SMALL_FILE_BYTES = 4 * 2**20  # a library is likely to read all of a file up to this size
+_FINE_CLOCK_TICK_NS = 20_000_000
+_COARSE_CLOCK_TICK_NS = 2_000_000_000
+
+Stamp = tuple[int, ...]  # a `Stat.stamp`, or () for a file that the index has not opened
+
+
+class Stat(NamedTuple):
+    """A file's identity. It is the same file, with the same content, for as long as this stays equal.
+
+    Every cache is keyed by the whole of it. The last two fields catch a rewrite that keeps the size and the mtime.
+    """
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    serial: int  # the inode, or whatever else a store gives each new file
+
+    @property
+    def stamp(self) -> Stamp:
+        """The part whose change fails a running job. The rest also changes on a chmod, which may only cost a cache."""
+        return self[:2]
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a further change is sure to show. Within one tick of the file system's clock it might not."""
+        tick = _FINE_CLOCK_TICK_NS if self.ctime_ns % 10**9 else _COARSE_CLOCK_TICK_NS
+        return abs(time.time_ns() - self.ctime_ns) >= tick
+
+
+class File(ABC):
+    """An open file. It has no position, so threads and forked processes may share it. Whoever opens it closes it."""
+
+    path: str
+    stat: Stat  # when it was opened
+    fd: int | None = None  # only a local file has one, for the C libraries that want it
+
+    @abstractmethod
+    def readv(self, offset: int, buffers: Sequence[memoryview | bytearray]) -> int:
+        """Fill the buffers in turn from `offset` on, and return the count. It may be short, and is 0 at the end."""
+
+    @abstractmethod
+    def current_stat(self) -> Stat:
+        """Return the identity of what a read would get now."""
+
+    def prefetch(self, offset: int, size: int) -> None:  # noqa: B027
+        """Start bringing a range into the store's cache, if it has one. This must not wait."""
+
+    def expect_random_reads(self) -> None:  # noqa: B027
+        """Turn off the store's own read-ahead, if it has one."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever holds the file open."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Return `size` bytes, or as many as there are before the file's end."""
+        self.read_into(offset, memoryview(data := bytearray(max(0, min(size, self.stat.size - offset)))))
+        return bytes(data)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill all of `out`, or raise EOFError. Linux ends one read at 2 GiB, and network file systems sooner."""
+        while len(out):
+            if not (count := self.readv(offset, (out,))):
+                raise EOFError(f"the file is truncated: it ends at byte {offset:,}, before its data does")
+            out, offset = out[count:], offset + count
+
+    def stream(self) -> io.BufferedReader:
+        """Return a Python file object with a position of its own."""
+        return open_stream(self.read_into, self.stat.size)
+
+    def check_unchanged(self, stamp: Stamp) -> None:
+        """Raise DataError unless the file has this stamp. Call it after reading, to catch a rewrite during the read."""
+        if (now := self.current_stat()).stamp != stamp:
+            shrunk = f"been truncated or rewritten, from {stamp[0]:,} to {now.size:,} bytes,"
+            cause = f"the file has {shrunk if now.size < stamp[0] else 'changed'} since it was indexed"
+            raise DataError(self.path, cause, "Finish writing it, then declare the dataset again")
+
+
+class MemoryFile(File):
+    """A file whose whole content has already been read."""
+
+    def __init__(self, path: str, stat: Stat, content: bytes | bytearray) -> None:
+        self.path, self.stat, self._content = path, stat, memoryview(content)
+
+    def readv(self, offset: int, buffers: Sequence[memoryview | bytearray]) -> int:
+        count = 0
+        for buffer in buffers:
+            part = self._content[offset + count : offset + count + len(buffer)]
+            buffer[: len(part)] = part
+            count += len(part)
+        return count
+
+    def current_stat(self) -> Stat:
+        return self.stat
+
+
+def open_stream(read_into: Callable[[int, memoryview], None], size: int) -> io.BufferedReader:
+    """Make a seekable file object over `size` bytes that `read_into(offset, out)` supplies."""
+    return io.BufferedReader(_Stream(read_into, size))
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, read_into: Callable[[int, memoryview], None], size: int) -> None:
+        self._read_into, self._size, self._position = read_into, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("it points before its own start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any, /) -> int:
+        wanted = memoryview(buffer)[: max(self._size - self._position, 0)]
+        self._read_into(self._position, wanted)
+        self._position += len(wanted)
+        return len(wanted)
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0)) or b""  # by default it would take a read for each 8 KiB

@@ -1,0 +1,54 @@
+"""Read past the page cache, with O_DIRECT and the kernel's own queue."""
+
+import fcntl
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+
+from loaderd.storage.byte_runs import by_value
+from loaderd.storage.file_list import FileList
+from loaderd.storage.local.aio import ReadQueue, Submission
+from loaderd.storage.local.file import LocalFile
+from loaderd.storage.open_files import concurrency
+from loaderd.storage.prefetch import Reads, Wait
+
+SECTOR_BYTES = (512, 4096)  # O_DIRECT reads whole sectors, and only a refusal tells their size
+
+# Given the descriptors by file number, and the file and offset of each read.
+AfterSubmitting = Callable[[dict[int, int], np.ndarray, np.ndarray], None]
+
+
+def start_direct_reads(
+    queue: ReadQueue, files: FileList, after: AfterSubmitting, reads: Reads, memory: np.ndarray
+) -> Wait:
+    """Start reading ranges into `memory`. Their offsets, places and sizes must be aligned to sectors."""
+    submission, by_file, at_once = Submission(memory), list(by_value(reads.files)), concurrency()
+    for first in range(0, len(by_file), at_once):
+        some = by_file[first : first + at_once]
+        part = reads.part(slice(some[0][1].start, some[-1][1].stop))
+        with ExitStack() as borrowed:
+            opened = {number: borrowed.enter_context(files.borrow(number, _open_direct)) for number, _ in some}
+            fds = {number: file.fd for number, file in opened.items() if file.fd is not None}
+            queue.submit(submission, np.repeat([*fds.values()], [own.stop - own.start for _, own in some]), *part[1:])
+            after(fds, part.files, part.offsets)
+
+    def wait() -> None:
+        queue.wait(submission)
+        for number, _ in by_file if len(files.stamps) else ():
+            with files.borrow(number, _open_direct) as file:
+                file.check_unchanged(files.key(number).stamp)
+
+    return wait
+
+
+def _open_direct(path: str) -> LocalFile:
+    """Raises OSError if the file system refuses."""
+    file = LocalFile(path)
+    try:
+        fcntl.fcntl(file.fd, fcntl.F_SETFL, os.O_DIRECT)
+    except BaseException:
+        file.close()
+        raise
+    return file

@@ -1,0 +1,88 @@
+"""An open local file. This is the one place where a data file's descriptor is made."""
+
+import os
+from collections.abc import Sequence
+from stat import S_ISREG
+
+from loaderd.errors import DataError, ShortageError
+from loaderd.storage.file import File, Stat
+from loaderd.storage.local.confinement import check_allowed, check_resolved, is_confined
+from loaderd.storage.store import no_such_file
+from loaderd.system.shortage import shortage_behind
+
+# The kernel silently shortens a longer request to the device's read-ahead size, which can be as small as this.
+ADVICE_BYTES = 128 * 2**10
+
+
+class LocalFile(File):
+    """A regular file that this process is allowed to read."""
+
+    fd: int
+
+    def __init__(self, path: str) -> None:
+        try:
+            self.path, self.fd = path, _open(path)
+        except OSError as error:
+            check_allowed(path)
+            raise unreachable(path, error) from None
+        try:
+            if is_confined():
+                check_resolved(path, os.readlink(f"/proc/self/fd/{self.fd}"))
+            status = os.fstat(self.fd)
+            if not S_ISREG(status.st_mode):
+                raise irregular(path)
+            self.stat = stat_of(status)
+        except BaseException:
+            os.close(self.fd)
+            raise
+
+    def readv(self, offset: int, buffers: Sequence[memoryview | bytearray]) -> int:
+        return os.preadv(self.fd, buffers, offset)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self.fd, size, offset)
+
+    def current_stat(self) -> Stat:
+        return stat_of(os.fstat(self.fd))
+
+    def prefetch(self, offset: int, size: int) -> None:
+        if 0 < size <= ADVICE_BYTES:  # the usual case, for which a loop would cost as much as the call
+            os.posix_fadvise(self.fd, offset, size, os.POSIX_FADV_WILLNEED)
+            return
+        for start in range(offset, offset + size, ADVICE_BYTES):
+            os.posix_fadvise(self.fd, start, min(ADVICE_BYTES, offset + size - start), os.POSIX_FADV_WILLNEED)
+
+    def expect_random_reads(self) -> None:
+        os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+
+def stat_of(status: os.stat_result) -> Stat:
+    return Stat(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def irregular(path: str) -> DataError:
+    return DataError(path, "it is not a regular file", "Narrow the pattern so that it matches only data files")
+
+
+def unreachable(path: str, error: OSError) -> DataError | ShortageError:
+    """Explain why a file or a folder could not be opened."""
+    if shortage := shortage_behind(error, f"{path} cannot be opened"):
+        return shortage
+    if isinstance(error, FileNotFoundError) and os.path.islink(path):
+        return DataError(path, f"it is a link to {os.readlink(path)}, which does not exist", "Fetch the link's target")
+    if isinstance(error, FileNotFoundError):
+        return no_such_file(path)
+    return DataError(path, f"it cannot be read: {error.strerror}", "Check its permissions and its file system")
+
+
+def _open(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the open
+    except BlockingIOError:
+        pass
+    # Samba or an NFS server holds a lease, and has now been told to give it up. The kernel bounds this wait.
+    check_allowed(path)
+    return os.open(path, os.O_RDONLY)
