@@ -6,6 +6,7 @@ import os
 import re
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import HealthCheck, settings
 
 import frameworks
 from support import Served
+from watching import ROUTES, forked_loader
 
 PR_SET_CHILD_SUBREAPER = 36
 LEAK_GRACE_S = 3
@@ -95,3 +97,9 @@ def address(tmp_path_factory):
     """A shared daemon that may read every test's files. Attaching to it is quicker than starting a private one."""
     with Served(tmp_path_factory.mktemp("daemon"), tmp_path_factory.getbasetemp()) as served:
         yield served.address
+
+
+@pytest.fixture(params=ROUTES)
+def forked(request):
+    """Makes Loaders whose workers are forks of the test. The test runs once for each route by which they read."""
+    return partial(forked_loader, request.param)

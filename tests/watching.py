@@ -1,20 +1,17 @@
-"""See and disturb what workers do. A Loader with a transform forks them from the test, patches included."""
+"""See and disturb what workers do. A Loader with user code forks them from the test, patches included."""
 
 import os
 from contextlib import suppress
 
 import loaderd as ld
 
-
-def forked(data, batch_size, shuffle, **keywords):
-    keywords = {"framework": "numpy", "num_workers": 2, "seed": 3} | keywords
-    return ld.Loader(data, batch_size, shuffle, transform=lambda sample: sample, **keywords)
+# A worker_init_fn leaves the route as it is in a daemon's own workers. A transform needs each sample apart.
+ROUTES = {"in place": {"worker_init_fn": lambda _: None}, "by sample": {"transform": lambda sample: sample}}
 
 
-def forked_in_place(data, batch_size, shuffle, **keywords):
-    """Forked workers that read straight into the batch and outlive a pass, as a daemon's own do."""
-    keywords = {"framework": "numpy", "num_workers": 2, "seed": 3, "persistent_workers": True} | keywords
-    return ld.Loader(data, batch_size, shuffle, worker_init_fn=lambda _: None, **keywords)
+def forked_loader(route, data, batch_size, shuffle, **keywords):
+    keywords = {"framework": "numpy", "num_workers": 2, "seed": 3} | ROUTES[route] | keywords
+    return ld.Loader(data, batch_size, shuffle, **keywords)
 
 
 class Notes:

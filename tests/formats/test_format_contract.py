@@ -21,6 +21,8 @@ import loaderd as ld
 from every_route import assert_same, check, refused
 from formats.located import read_located
 from loaderd.cli import main
+from loaderd.cli._inspection.report import report
+from loaderd.cli._inspection.survey import survey
 from loaderd.formats.opening import open_source
 from loaderd.formats.registry import FORMATS, MAGIC_BYTES, format_beginning_with, format_with_extension
 from loaderd.protocol.declaration import FileField
@@ -28,8 +30,6 @@ from loaderd.storage.registry import open_file
 from loaderd_client.fields import Field
 from storage.memory_store import ROOT, upload
 from support import REPOSITORY, Served
-from loaderd.cli._inspection.report import report
-from loaderd.cli._inspection.survey import survey
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 5, 40, 3), dtype=np.uint8)  # for each file
 SOUNDS = (PIXELS.reshape(4, 2, -1) / 256).astype("float32")

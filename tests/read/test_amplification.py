@@ -9,7 +9,6 @@ import loaderd as ld
 from loaderd.read import amplification
 from read.chunked import WIDTH, compressed
 from support import Served, numbered, numbers_in
-from watching import forked
 
 COUNT, CHUNK = 8192, 32  # 16 MiB, twice what an open file keeps of its chunks
 
@@ -33,7 +32,7 @@ def warned_once(words):
     assert len(caught) == 1
 
 
-def test_small_rows_beyond_memory(tmp_path, monkeypatch):
+def test_small_rows_beyond_memory(tmp_path, forked, monkeypatch):
     monkeypatch.setenv("LOADERD_RESIDENT", "0")
     monkeypatch.setattr(amplification, "EPOCH_BYTES_MATTER", 0)
     words = "'x' reads 5 times.*x_.*shuffle='blocks'"

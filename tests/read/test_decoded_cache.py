@@ -17,7 +17,7 @@ from loaderd.read.cache import decoded
 from loaderd.system import mapping
 from read.chunked import COUNT, WIDTH, compressed
 from support import Served, numbers_in, wait_until
-from watching import die_once, forked, spy
+from watching import die_once, spy
 
 DECODED_BYTES = COUNT * WIDTH * 4
 
@@ -35,21 +35,21 @@ def decoded_rows(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_each_chunk_is_inflated_once(tmp_path, decoded_rows, shuffle):
+def test_each_chunk_is_inflated_once(tmp_path, forked, decoded_rows, shuffle):
     with forked(compressed(tmp_path), 32, shuffle, num_workers=3) as loader:
         for _ in range(3):
             assert sorted(numbers_in(loader)) == list(range(COUNT))
     assert decoded_rows() == Counter(range(COUNT))
 
 
-def test_the_cache_can_be_turned_off(tmp_path, decoded_rows):
+def test_the_cache_can_be_turned_off(tmp_path, forked, decoded_rows):
     with forked(compressed(tmp_path), 256, False, cache=False) as loader:
         for _ in range(2):
             assert numbers_in(loader) == list(range(COUNT))
     assert decoded_rows() == Counter(2 * [*range(COUNT)])
 
 
-def test_block_order_inflates_a_chunk_once_a_pass_without_the_cache(tmp_path, decoded_rows):
+def test_block_order_inflates_a_chunk_once_a_pass_without_the_cache(tmp_path, forked, decoded_rows):
     with forked(compressed(tmp_path, chunk=4), 64, "blocks", cache=False, num_workers=3) as loader:
         assert sorted(numbers_in(loader)) == list(range(COUNT))
     assert decoded_rows() == Counter(range(COUNT))
@@ -134,7 +134,7 @@ def test_a_transform_cannot_write_to_the_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "call", [(decoded, "allocate_pages"), (os, "pwrite")], ids=["before its bytes", "before its mark"]
 )
-def test_a_worker_may_die_while_it_fills_the_cache(tmp_path, monkeypatch, call):
+def test_a_worker_may_die_while_it_fills_the_cache(tmp_path, forked, monkeypatch, call):
     die_once(monkeypatch, tmp_path, *call, after=2)
     with forked(compressed(tmp_path), 64, True) as loader:
         for _ in range(2):
@@ -143,7 +143,7 @@ def test_a_worker_may_die_while_it_fills_the_cache(tmp_path, monkeypatch, call):
 
 
 @pytest.mark.parametrize(("code", "passes"), [(errno.EINVAL, 1), (errno.ENOMEM, 2)], ids=["old kernel", "no memory"])
-def test_the_kernel_may_refuse_the_caches_pages(tmp_path, monkeypatch, decoded_rows, code, passes):
+def test_the_kernel_may_refuse_the_caches_pages(tmp_path, forked, monkeypatch, decoded_rows, code, passes):
     def refuse(*_):
         ctypes.set_errno(code)
         return -1

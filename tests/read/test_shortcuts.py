@@ -13,9 +13,10 @@ import psutil
 import pytest
 
 import loaderd as ld
+from loaderd.batch.maker import BatchMaker
 from loaderd_client.transport import bundling
 from support import numbered, numbers_in
-from watching import spy
+from watching import forked_loader, spy
 
 SMALL_ROWS = 40  # floats: too long for the index to hold, short enough to be gathered from a map
 
@@ -195,3 +196,11 @@ def test_a_new_job_does_not_inherit_a_replaced_file(tmp_path, address):
         assert all((x == 1).all() for x in earlier)
         with write_and_load(2) as later:
             assert all((x == 2).all() for x in later)
+
+
+@pytest.mark.parametrize(("route", "batches"), [("in place", 5), ("by sample", 0)])
+def test_watched_workers_take_the_route_that_they_are_said_to(tmp_path, monkeypatch, route, batches):
+    in_place = spy(monkeypatch, tmp_path, BatchMaker, "_read_in_place")
+    with forked_loader(route, numbered(tmp_path, 50, SMALL_ROWS), 10, False) as loader:
+        assert numbers_in(loader) == list(range(50))
+    assert len(in_place.read()) == batches

@@ -23,7 +23,7 @@ from loaderd.storage.local import aio
 from loaderd.storage.range_reader import RangeReader
 from storage.page_cache import PageCache
 from support import Served, numbered, numbers_in
-from watching import die_once, forked, forked_in_place, spy
+from watching import die_once, spy
 
 MIB = 2**20
 STRIPE = 4 * MIB
@@ -116,18 +116,20 @@ def assert_only_the_resident_part_is_cached(cache, scraps):
 
 @pytest.mark.parametrize("was_cached", [False, True])
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_only_the_resident_part_stays_in_the_page_cache(tmp_path, monkeypatch, a_third_fits, shuffle, was_cached):
+def test_only_the_resident_part_stays_in_the_page_cache(
+    tmp_path, forked, monkeypatch, a_third_fits, shuffle, was_cached
+):
     data, cache = numbered(tmp_path, 3072, ROW // 4), PageCache(monkeypatch, tmp_path.glob("x_*.npy"))
     if was_cached:
         cache.fill()
-    with forked_in_place(data, 64, shuffle) as loader:
+    with forked(data, 64, shuffle, persistent_workers=True) as loader:
         for _ in range(2):
             assert sorted(numbers_in(loader)) == list(range(3072))
     assert_only_the_resident_part_is_cached(cache, scraps=ROW)  # a row belongs to the stripe that it starts in
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_threads_clear_out_the_pages_that_another_program_left(tmp_path, monkeypatch, a_third_fits, shuffle):
+def test_threads_clear_out_the_pages_that_another_program_left(tmp_path, forked, monkeypatch, a_third_fits, shuffle):
     monkeypatch.setattr(latency, "_is_slow", lambda *_: True)
     monkeypatch.setattr(latency, "THREADED_BATCHES", 10**6)
     data, cache = numbered(tmp_path, 3072, ROW // 4), PageCache(monkeypatch, tmp_path.glob("x_*.npy"))
@@ -138,7 +140,9 @@ def test_threads_clear_out_the_pages_that_another_program_left(tmp_path, monkeyp
     assert_only_the_resident_part_is_cached(cache, scraps=STRIPE // ROW * mmap.PAGESIZE)  # rows share pages
 
 
-def test_a_block_that_crosses_a_stripe_neither_evicts_nor_caches_its_other_part(tmp_path, monkeypatch, a_third_fits):
+def test_a_block_that_crosses_a_stripe_neither_evicts_nor_caches_its_other_part(
+    tmp_path, forked, monkeypatch, a_third_fits
+):
     advice = spy(monkeypatch, tmp_path, os, "posix_fadvise", lambda _, *numbers: " ".join(map(str, numbers)))
     values = np.repeat(np.arange(10_000), 2500).reshape(-1, 2500).astype("float32")
     np.save(tmp_path / "x.npy", values)
@@ -156,7 +160,9 @@ def test_a_block_that_crosses_a_stripe_neither_evicts_nor_caches_its_other_part(
 @pytest.mark.parametrize(
     ("owner", "name", "code"), [(aio.ReadQueue, "__init__", errno.EPERM), (aio.ReadQueue, "wait", errno.EINVAL)]
 )
-def test_it_works_where_direct_reads_are_refused(tmp_path, monkeypatch, nothing_fits, shuffle, owner, name, code):
+def test_it_works_where_direct_reads_are_refused(
+    tmp_path, forked, monkeypatch, nothing_fits, shuffle, owner, name, code
+):
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 
@@ -167,7 +173,7 @@ def test_it_works_where_direct_reads_are_refused(tmp_path, monkeypatch, nothing_
     assert 0 < len(refusals.read()) <= 16  # for each worker and sector size, those that were under way
 
 
-def test_passing_disk_errors_do_not_end_direct_reads(tmp_path, monkeypatch, nothing_fits):
+def test_passing_disk_errors_do_not_end_direct_reads(tmp_path, forked, monkeypatch, nothing_fits):
     def wait(queue, submission):
         real(queue, submission)
         if 5 <= len(waits.read()) < 25:
@@ -195,7 +201,7 @@ def test_reads_that_nobody_waits_for_free_their_buffers(tmp_path):
         queue.drain()
 
 
-def test_parts_of_different_types_are_not_read_twice(tmp_path, monkeypatch, nothing_fits):
+def test_parts_of_different_types_are_not_read_twice(tmp_path, forked, monkeypatch, nothing_fits):
     values = np.arange(600 * 500).reshape(600, 500)
     np.save(tmp_path / "a.npy", values[:300].astype("i4"))
     np.save(tmp_path / "b.npy", values[300:].astype("f8"))
@@ -207,7 +213,7 @@ def test_parts_of_different_types_are_not_read_twice(tmp_path, monkeypatch, noth
     assert not fetches.read()
 
 
-def test_a_batch_may_be_larger_than_the_buffers(tmp_path, monkeypatch, nothing_fits):
+def test_a_batch_may_be_larger_than_the_buffers(tmp_path, forked, monkeypatch, nothing_fits):
     monkeypatch.setattr(prefetch, "PIECE_BYTES", 8192)
     monkeypatch.setattr(prefetch, "AHEAD_BYTES", 20_000)
     monkeypatch.setattr(prefetch, "READ_BYTES", 4096)
@@ -242,7 +248,7 @@ def test_odd_and_broken_files_among_direct_reads(tmp_path, tight_address):
         np.testing.assert_array_equal(np.concatenate(list(loader)), np.delete(values, 150, 0))
 
 
-def test_workers_read_each_block_once_between_them(tmp_path, monkeypatch, nothing_fits):
+def test_workers_read_each_block_once_between_them(tmp_path, forked, monkeypatch, nothing_fits):
     loads = spy(
         monkeypatch, tmp_path, shuffle_buffer.ShuffleBuffer, "_load", lambda _, blocks, *__: " ".join(map(str, blocks))
     )
@@ -254,13 +260,13 @@ def test_workers_read_each_block_once_between_them(tmp_path, monkeypatch, nothin
 
 
 @pytest.mark.parametrize("places", [3, 70])
-def test_a_window_whose_places_are_given_away_all_the_time(tmp_path, monkeypatch, nothing_fits, places):
+def test_a_window_whose_places_are_given_away_all_the_time(tmp_path, forked, monkeypatch, nothing_fits, places):
     monkeypatch.setattr(shuffle_buffer.ShuffleBuffer, "places_needed", lambda *_: places)
     with forked(numbered(tmp_path, 3000, 40), 50, "blocks", num_workers=3) as loader:
         assert sorted(numbers_in(loader)) == list(range(3000))
 
 
-def test_a_worker_may_die_while_it_loads_blocks(tmp_path, monkeypatch, nothing_fits):
+def test_a_worker_may_die_while_it_loads_blocks(tmp_path, forked, monkeypatch, nothing_fits):
     die_once(monkeypatch, tmp_path, aio.ReadQueue, "wait", after=1)
     with forked(numbered(tmp_path, 8192, 40), 64, "blocks") as loader:
         assert sorted(numbers_in(loader)) == list(range(8192))

@@ -11,7 +11,7 @@ import soundfile
 import loaderd as ld
 from clocks import Clock, Gate
 from loaderd.storage import latency, prefetch, range_reader, threads
-from watching import Notes, forked, spy
+from watching import Notes, spy
 
 COUNT = 96
 
@@ -66,7 +66,7 @@ def write(folder, layout):
 
 
 @pytest.mark.parametrize("layout", ["npy", "ragged", "rows", "npz", "audio", "h5", "h5-gzip"])
-def test_calls_overlap(tmp_path, callers, layout):
+def test_calls_overlap(tmp_path, forked, callers, layout):
     data = ld.dataset(x=write(tmp_path / "data", layout), root=tmp_path / "data")
     plain = ld.Loader(data, 32, True, pad=0, seed=3, num_workers=0, framework="numpy")
     with forked(data, 32, True, pad=0, num_workers=1) as loader:
@@ -77,7 +77,7 @@ def test_calls_overlap(tmp_path, callers, layout):
 
 
 @pytest.mark.parametrize("layout", ["npy", "ragged", "rows"])
-def test_the_worker_reads_for_itself_when_threads_run_out(tmp_path, monkeypatch, callers, gate, layout):
+def test_the_worker_reads_for_itself_when_threads_run_out(tmp_path, forked, monkeypatch, callers, gate, layout):
     def start_two(thread):
         if threading.active_count() > 2 and os.getpid() != test:
             refusals.add("refused")
@@ -97,7 +97,7 @@ def test_the_worker_reads_for_itself_when_threads_run_out(tmp_path, monkeypatch,
     assert refusals.read()
 
 
-def test_the_files_that_threads_hold_are_limited_in_bytes(tmp_path, monkeypatch, callers):
+def test_the_files_that_threads_hold_are_limited_in_bytes(tmp_path, forked, monkeypatch, callers):
     data = ld.dataset(x=write(tmp_path / "data", "h5-gzip"), root=tmp_path / "data")
     monkeypatch.setattr(range_reader, "SNAPSHOTS_BYTES", int(5.5 * os.path.getsize(tmp_path / "data/0.h5")))
     copies = spy(monkeypatch, tmp_path, threads, "_snapshot")
@@ -108,7 +108,7 @@ def test_the_files_that_threads_hold_are_limited_in_bytes(tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize("layout", ["npy", "ragged"])
-def test_a_threads_failure_names_its_file(tmp_path, callers, layout):
+def test_a_threads_failure_names_its_file(tmp_path, forked, callers, layout):
     data = ld.dataset(x=write(tmp_path / "data", layout), root=tmp_path / "data")
     os.truncate(tmp_path / "data/70.npy", 300)
     with pytest.raises(ld.DataError, match="70.npy.*truncated"), forked(data, 32, True, pad=0) as loader:
