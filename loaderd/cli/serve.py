@@ -80,7 +80,7 @@ def _group_number(name: str) -> int:
     "--memory",
     type=_size,
     metavar="SIZE",
-    help="For all rings, indexes and block windows; by default half of what is available.",
+    help="For all rings, indexes and shuffle buffers; by default half of what is available.",
 )
 @click.option(
     "--cache",

@@ -10,11 +10,13 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from loaderd.errors import DataError, printable
 from loaderd.protocol.declaration import FileField
+from loaderd.storage.registry import LOCAL
 from loaderd_client import progress
 from loaderd_client.dataset import Dataset, dataset
 from loaderd_client.exporting.columns import ColumnSplitter
@@ -73,7 +75,7 @@ def exported(folder: PathLike) -> Dataset:
 
 
 def _check_shards(path: Path, manifest: Manifest) -> None:
-    present = set(os.listdir(path))
+    present = set(chain(*LOCAL.list(str(path)) or ()))
     for number in range(manifest.shards):
         for field in manifest.fields.values():
             if (name := shard_name(field.stem, shard_label(number))) not in present:
