@@ -30,7 +30,7 @@ NONE = -1  # in any array of numbers below: there is no such thing
 @portable
 @dataclass(frozen=True)
 class Texts:
-    """Many strings, without an object for each."""
+    """Many strings in one byte array, without a Python object for each."""
 
     blob: np.ndarray
     bounds: np.ndarray
@@ -51,11 +51,12 @@ class Texts:
         return text if text.startswith("/") else self.prefix + text
 
     def encoded(self) -> list[bytes]:
-        """All of them, without the prefix."""
+        """Return every string as bytes, without the prefix."""
         blob = self.blob.tobytes()
         return [blob[start:end] for start, end in pairwise(self.bounds.tolist())]
 
     def under(self, folder: str) -> Texts:
+        """Return the same paths, with the relative ones below `folder`."""
         return Texts(self.blob, self.bounds, os.path.join(folder, ""))
 
 
@@ -69,7 +70,7 @@ class Column:
     first_rows: np.ndarray | None = None  # of the table, for each value; None if the values are its rows
 
     def take(self, groups: np.ndarray) -> np.ndarray | list[Any]:
-        """Copies, which a transform may overwrite."""
+        """Return these groups' values. They are copies, which a transform may overwrite."""
         codes = self.codes[groups]
         if isinstance(self.values, np.ndarray):
             return np.asarray(self.values[codes])
@@ -122,10 +123,16 @@ class FileTable:
         example = layout_from_text(self.example)
         return Layout(dtype_from_text(self.spec.dtype) if self.spec.dtype else example.dtype, example.shape)
 
+    def layout_of(self, group: int) -> Layout:
+        """Return the layout of a group's whole value, which must have been located."""
+        return layout_from_text(self.layouts[self.layout.item(group)])
+
 
 @portable
 @dataclass(frozen=True)
 class PartIndex:
+    """The index of one part, which is one call of `ld.dataset`."""
+
     fields: dict[str, FileTable | Column]
     columns: dict[str, Column]  # placeholders and the table's columns
     groups: Runs  # group g holds the samples of run g
@@ -144,6 +151,8 @@ class Decoding:
 @portable
 @dataclass(frozen=True)
 class Index:
+    """A whole dataset's index: its parts, and which of their samples it selects, in order."""
+
     parts: list[PartIndex]
     part_runs: Runs  # the parts laid end to end
     selection: Runs  # the dataset's samples among those
@@ -152,7 +161,7 @@ class Index:
 
 
 def narrowed(numbers: np.ndarray) -> np.ndarray:
-    """The same integers in the smallest signed type. Widen them before doing arithmetic."""
+    """Return the same integers in the smallest signed type. Widen them before doing arithmetic."""
     largest = int(np.abs(numbers).max(initial=0))
     return numbers.astype(np.min_scalar_type(-largest - 1))
 

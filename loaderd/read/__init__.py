@@ -1,1 +1,12 @@
-"""."""
+"""Turn an index and sample numbers into arrays.
+
+Start with `dataset_reader.DatasetReader`, which has a `field_reader.FieldReader` for each field. A field takes one of
+two routes:
+
+- `in_place/` reads a whole batch straight into the array that a `sinks.Sink` has allocated.
+- `value_reader` reads one sample at a time. It handles every case, and is the fallback for the other.
+
+Both use `decoder` for values that need their format's library, and `loaderd.storage` for plain bytes. `resources`
+holds what a process's readers share, and `cache/` what the workers share. `residency` decides how much stays in the
+page cache, and `amplification` warns of layouts that shuffle badly.
+"""

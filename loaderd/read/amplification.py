@@ -1,4 +1,4 @@
-"""Say when a field's layout makes a shuffle read or decode many times the bytes that it uses."""
+"""Warn of read amplification: a layout that makes a shuffle read or decode many times the bytes that it uses."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.source import RECENT_BYTES
-from loaderd.index.model import NONE, FileTable, layout_from_text
+from loaderd.index.model import NONE, layout_from_text
 from loaderd.protocol.declaration import Rows
 from loaderd.read.field_reader import FieldReader
 from loaderd.read.open_sources import RETAINED_BYTES, SOURCE_LIMIT
@@ -21,35 +21,39 @@ FACTOR_MATTERS = 4
 EPOCH_BYTES_MATTER = 256 * 2**20
 
 # How many samples one decoding serves, if this share of them is in no cache.
-Sharers = Callable[[float], int]
+SamplesPerDecode = Callable[[float], int]
 
 
 class _Cost(NamedTuple):
-    """In bytes, for one sample that is read apart from its neighbours."""
+    """The bytes that one sample uses, and those spent on it when it is read apart from its neighbours."""
 
     used: int
     spent: int
-    share: float  # of the samples, which no cache keeps
+    uncached_share: float  # of the samples, which no cache keeps
     is_decoded: bool
 
 
 def amplification_warning(
-    name: str, field: FieldReader, pick: SampleRef, count: int, sharers: Sharers | None
+    name: str, field: FieldReader, ref: SampleRef, count: int, samples_per_decode: SamplesPerDecode | None
 ) -> str | None:
-    """Judged by one of the dataset's `count` samples. `sharers` is given in block order."""
-    cost = _cost(field, pick)
-    if cost is None or (sharers and not cost.is_decoded):  # the page cache can stand in for a window
+    """Return a warning if the field's read amplification is high enough to matter.
+
+    It is judged by `ref`, one of the dataset's `count` samples. `samples_per_decode` is given only in block order.
+    """
+    cost = _cost(field, ref)
+    if cost is None or (samples_per_decode and not cost.is_decoded):  # the page cache can stand in for a shuffle buffer
         return None
-    spent = cost.share * cost.spent / (sharers(cost.share) if sharers else 1)
+    spent = cost.uncached_share * cost.spent / (samples_per_decode(cost.uncached_share) if samples_per_decode else 1)
     if spent < FACTOR_MATTERS * cost.used or spent * count < EPOCH_BYTES_MATTER:
         return None
-    if cost.is_decoded and _is_decoded_once(field, pick[0]):
+    if cost.is_decoded and _is_decoded_once(field, ref[0]):
         return None
-    order, verb = "block order" if sharers else "an exact shuffle", "decodes" if cost.is_decoded else "reads"
+    in_blocks = samples_per_decode is not None
+    order, verb = "block order" if in_blocks else "an exact shuffle", "decodes" if cost.is_decoded else "reads"
     return (
         f"{order} of the field '{name}' {verb} {spent / cost.used:,.0f} times the bytes that it uses: a sample of "
-        f"{format_bytes(cost.used)} in {field.one_by_one.path(pick[0])} costs {format_bytes(cost.spent)}. "
-        f"{_remedy(cost, in_blocks=sharers is not None)}. Block order and the cache need num_workers above 0."
+        f"{format_bytes(cost.used)} in {field.one_by_one.path(ref[0])} costs {format_bytes(cost.spent)}. "
+        f"{_remedy(cost, in_blocks=in_blocks)}. Block order and the cache need num_workers above 0."
     )
 
 
@@ -62,32 +66,31 @@ def _remedy(cost: _Cost, *, in_blocks: bool) -> str:
     return f"Pass shuffle='blocks', give {room}"
 
 
-def _cost(field: FieldReader, pick: SampleRef) -> _Cost | None:
-    table, group = field.table, pick[0]
+def _cost(field: FieldReader, ref: SampleRef) -> _Cost | None:
+    table, group = field.table, ref[0]
     used = layout_from_text(table.example).nbytes
     if table.layout[group] == NONE or table.is_inlined[group] or not used:
         return None
-    layout, regions = _layout(table, group), field.one_by_one.regions(pick)
+    layout, regions = table.layout_of(group), field.one_by_one.regions(ref)
     if table.offset[group] != NONE:
         pieces = (piece for region in regions for _, piece in Extent.of(layout, 0, region).pieces())
         return _Cost(used, sum(piece.span + SECTOR_BYTES[0] for piece in pieces), field.storage.bypass_share(), False)
     has_rows = any(isinstance(step, Rows) for step in table.spec.operations)
     spent = sum(_chunk_bytes(layout, region) for region in regions) if layout.chunks or has_rows else 0
-    return _Cost(used, spent, 1 - field.decoder.kept_share(), True)
+    return _Cost(used, spent, 1 - field.decoder.cacheable_share(), True)
 
 
 def _is_decoded_once(field: FieldReader, group: int) -> bool:
-    """Open files keep some of what they have decoded, and a row can be read alone from a chunk without filters."""
-    table, layout = field.table, _layout(field.table, group)
+    """Return whether the field escapes repeated decoding even without the cache.
+
+    Open files keep some of what they have decoded, and a row can be read alone from a chunk without filters.
+    """
+    table, layout = field.table, field.table.layout_of(group)
     kept = RECENT_BYTES if layout.chunks else RETAINED_BYTES
     if len(table.files) <= SOURCE_LIMIT and len(table.file) * layout.nbytes <= kept:
         return True
     has_whole_rows = layout.chunks is not None and layout.chunks[1:] == layout.shape[1:]
     return has_whole_rows and not field.decoder.is_packed(group)
-
-
-def _layout(table: FileTable, group: int) -> Layout:
-    return layout_from_text(table.layouts[table.layout.item(group)])
 
 
 def _chunk_bytes(layout: Layout, region: Region) -> int:

@@ -13,7 +13,7 @@ from loaderd.arrays.layout import Region
 from loaderd.errors import DataError, LoaderError
 from loaderd.formats.opening import reading
 from loaderd.formats.source import Source
-from loaderd.index.model import NONE, FileTable, key_from_text, layout_from_text
+from loaderd.index.model import NONE, FileTable, key_from_text
 from loaderd.protocol.declaration import Key
 from loaderd.read.cache.decoded import CachedValue, mark_of
 from loaderd.read.resources import Resources
@@ -23,17 +23,21 @@ from loaderd.storage.threads import Snapshot
 
 
 class Decoder:
+    """Decodes one field's values, through the decoded cache where they have a place in it.
+
+    `places` gives the offset of each group's value in that cache.
+    """
+
     def __init__(self, table: FileTable, resources: Resources, files: FileList, places: np.ndarray | None) -> None:
-        """`places` are those of the field's values in the cache."""
         self._table, self._files, self._sources = table, files, resources.sources
         self._cache, self._places = resources.cache if places is not None else None, places
-        self._unkept: set[int] = set()  # files whose values must stay out of the cache
+        self._uncacheable: set[int] = set()  # files whose values must stay out of the cache
         self.was_used = False  # for the statistics, which reset it
 
     def cached(self, group: int, snapshot: Snapshot | None = None) -> CachedValue | None:
-        """The value's place, if it has one and its file is still the indexed one."""
+        """Return the value's entry in the cache, filled or not. None if it has no place, or its file has changed."""
         file = self._table.file.item(group)
-        if not self._has_place(group) or file in self._unkept:
+        if not self._has_place(group) or file in self._uncacheable:
             return None
         path, stamp, _ = self._files.key(file)
         try:
@@ -43,43 +47,48 @@ class Decoder:
         return self._value(group, mark_of(stat)) if stat and stat.stamp == stamp else None
 
     def seems_cached(self, group: int) -> bool:
-        """Without asking the file system: enough to decide against reading ahead."""
+        """Guess whether the value is cached, without asking the file system. That is enough to skip a prefetch."""
         return self._has_place(group) and self._value(group, 0).is_filled
 
     def uncached_share(self) -> float:
-        """0 for as long as the cache still grows."""
-        return 1.0 if self._cache is None or self._unkept else self._cache.missing_share
+        """Return the share of the data that the cache will never hold. It is 0 while the cache still grows."""
+        return 1.0 if self._cache is None or self._uncacheable else self._cache.missing_share
 
-    def kept_share(self) -> float:
-        """How much of the data the cache can hold."""
+    def cacheable_share(self) -> float:
+        """Return the share of the data that the cache has room for."""
         return 0.0 if self._cache is None else min(1.0, self._cache.limit / len(self._cache.memory))
 
     def read(self, group: int, snapshot: Snapshot | None, region: Region) -> Any:
-        """An array from the cache is a read-only view."""
+        """Return a region of the value, caching it if there is room. An array from the cache is a read-only view."""
         if (value := self.cached(group, snapshot)) is not None:
             if value.holds(region):
                 return value.view(region)
-            value.fill([region], partial(self.decode_to_keep, group, value.mark, snapshot=snapshot))
+            value.fill([region], partial(self.decode_for_cache, group, value.mark, snapshot=snapshot))
             if value.holds(region):
                 return value.view(region)
         return self.decode(group, region, snapshot)
 
     def decode(self, group: int, region: Region, snapshot: Snapshot | None = None) -> Any:
+        """Decode a region of the value, without the cache."""
         return self._decode(group, region, snapshot)[0]
 
-    def decode_to_keep(
+    def decode_for_cache(
         self, group: int, mark: int, region: Region, snapshot: Snapshot | None = None
     ) -> np.ndarray | None:
-        """None unless it all came from the very file that has this mark: nothing watches a file that is linked to."""
+        """Decode a region that is to be cached, or return None if it must not be.
+
+        All of it must come from the very file that has this mark, since nothing watches a file that is linked to.
+        """
         array, source = self._decode(group, region, snapshot)
         if source.self_contained and mark_of(source.file.stat) == mark:
             return np.asarray(array)
-        self._unkept.add(self._table.file.item(group))
+        self._uncacheable.add(self._table.file.item(group))
         return None
 
     def prefetch(self, group: int, regions: Iterable[Region]) -> None:
+        """Start reading the stored chunks that these regions touch, or the whole file if it is small."""
         file = self._files.key(number := self._table.file.item(group))
-        has_chunks = layout_from_text(self._table.layouts[self._table.layout.item(group)]).chunks
+        has_chunks = self._table.layout_of(group).chunks
         with suppress(DataError), reading(self._table.spec.format, file.path):  # reading will report it
             for region in regions:
                 if is_small := file.stamp[0] <= SMALL_FILE_BYTES:
@@ -91,6 +100,7 @@ class Decoder:
                     source.file.prefetch(offset, size)
 
     def is_packed(self, group: int) -> bool:
+        """Return whether the value is stored compressed or otherwise filtered."""
         file = self._files.key(self._table.file.item(group))
         with suppress(DataError), reading(self._table.spec.format, file.path):  # reading will report it
             return self._sources.get(self._table.spec, file).is_packed(self.key(group))
@@ -104,8 +114,7 @@ class Decoder:
 
     def _value(self, group: int, mark: int) -> CachedValue:
         assert self._cache is not None and self._places is not None
-        layout = layout_from_text(self._table.layouts[self._table.layout.item(group)])
-        return CachedValue(self._cache, self._places.item(group), layout, mark)
+        return CachedValue(self._cache, self._places.item(group), self._table.layout_of(group), mark)
 
     def _decode(self, group: int, region: Region, snapshot: Snapshot | None) -> tuple[Any, Source]:
         file, key, self.was_used = self._files.key(self._table.file.item(group)), self.key(group), True

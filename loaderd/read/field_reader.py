@@ -20,6 +20,8 @@ from loaderd.storage.registry import store_for
 
 
 class FieldReader:
+    """Both routes to one field's samples: `in_place` for a whole batch, and `one_by_one`, which it falls back on."""
+
     def __init__(
         self, table: FileTable, resources: Resources, residency: Residency | None, places: np.ndarray | None
     ) -> None:
@@ -39,11 +41,12 @@ class FieldReader:
             self.in_place = ByteRangeReader(table, self.storage)
 
     def wanted(self, groups: np.ndarray, within: np.ndarray) -> FieldSamples:
+        """Turn samples of groups into this field's own samples, one of which may serve several of a group's."""
         return FieldSamples(groups, np.asarray(self.table.first[groups] + within // self.table.repeat[groups]))
 
 
 def open_fields(index: Index, resources: Resources, names: list[str]) -> list[dict[str, FieldReader | Column]]:
-    """For each part."""
+    """Return each part's fields by name: a reader for those in files, and the Column itself for the others."""
     residency = Residency(index, names) if resources.prefetcher else None
     return [
         {

@@ -22,13 +22,13 @@ class OpenSources:
         self._limit = SOURCE_LIMIT
         self._sources: OrderedDict[tuple[FileKey, str, str], Source] = OrderedDict()
 
-    def get(self, spec: FileField, file: FileKey, copy: MemoryFile | None = None) -> Source:
-        """Return the file's source, which stays open until the next call."""
+    def get(self, spec: FileField, file: FileKey, snapshot: MemoryFile | None = None) -> Source:
+        """Return the file's source, which stays open until the next call. A new one reads `snapshot`, if given."""
         key = file, spec.format, repr(spec.options)
         if key not in self._sources:
             while len(self._sources) >= self._limit or self._retains_too_much():
                 self._sources.popitem(last=False)[1].close()
-            self._sources[key] = open_source(spec.format, file.path, spec.options, copy)
+            self._sources[key] = open_source(spec.format, file.path, spec.options, snapshot)
             if is_crowded(self._sources[key].file, HIGH_LOAD):
                 self._limit = max(1, len(self._sources) - 1)
         self._sources.move_to_end(key)
@@ -40,6 +40,9 @@ class OpenSources:
         self._limit = SOURCE_LIMIT
 
     def _retains_too_much(self) -> bool:
-        """Each worker takes a share of what the others have left, so together they never take it all."""
+        """Return whether the open sources hold too much decoded data.
+
+        Each worker takes a share of what the others have left, so together they never take it all.
+        """
         retained = sum(source.retained_bytes for source in self._sources.values())
         return retained > LEAST_RETAINED_BYTES and retained > min(RETAINED_BYTES, available_memory() // RETAINED_SHARE)

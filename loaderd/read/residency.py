@@ -1,4 +1,4 @@
-"""Which part of a dataset lives in the page cache. The rest is kept out, so that it cannot evict that part.
+"""Choose which part of a dataset lives in the page cache. The rest bypasses it, so that it cannot evict that part.
 
 A cache that evicts is nearly useless under a shuffle: a sample comes again only after all the others. The choice
 depends on nothing but the files and the free memory, so workers, ranks and later runs agree on it without talking.
@@ -28,6 +28,8 @@ _Files = tuple[str, str]  # a root and a pattern; fields that read the same file
 
 
 class Residency:
+    """Divides the memory that the page cache may use among a dataset's fields."""
+
     def __init__(self, index: Index, names: list[str]) -> None:
         self._limit = resident_limit()
         used: Counter[_Files] = Counter()
@@ -44,7 +46,7 @@ class Residency:
         self._reviewed_at = -REVIEW_S
 
     def share(self, table: FileTable) -> float:
-        """How much of the field is resident. It follows the memory that other programs leave."""
+        """Return the share of the field that may stay in the page cache. It follows the memory that others leave."""
         if time.monotonic() - self._reviewed_at >= REVIEW_S:
             with suppress(OSError):  # no descriptor is free to read the limits with, so the last shares stand
                 self._review()
@@ -63,6 +65,7 @@ def _files_of(table: FileTable) -> _Files:
 
 
 def _stored_bytes(table: FileTable) -> int:
+    """Estimate the page cache that the field's files fill. Unscanned files are judged by a few of them."""
     if len(table.stamps):
         return int(table.stamps[:, 0].sum()) + len(table.files) * mmap.PAGESIZE // 2
     sizes = []
@@ -74,7 +77,10 @@ def _stored_bytes(table: FileTable) -> int:
 
 
 def _used_bytes(table: FileTable, samples: int) -> int:
-    """A file may hold much that the field never reads, but only samples of one size say how much."""
+    """Estimate the bytes that the field reads, which may be far fewer than its files hold.
+
+    Only samples of one size say how many. Otherwise the files count whole.
+    """
     has_windows = any(isinstance(step, Windows) for step in table.spec.operations)
     if has_windows or not len(forms := table.form[table.file != NONE]) or forms[0] == NONE or np.ptp(forms):
         return _stored_bytes(table)

@@ -12,7 +12,10 @@ from loaderd.storage.prefetch import Prefetcher
 
 @dataclass(frozen=True)
 class Resources:
-    """By default only open files, as suits the trainer's process: it may fork, and cannot be replaced if it crashes."""
+    """What a process's readers share.
+
+    The default has only open files, as suits the trainer's process: it may fork, and cannot be replaced if it crashes.
+    """
 
     files: OpenFiles = field(default_factory=OpenFiles)
     sources: OpenSources = field(default_factory=OpenSources)

@@ -20,19 +20,23 @@ class Stacked:
 
 
 class Sink(Protocol):
+    """Allocates a batch's arrays, so that samples are read straight into their final memory."""
+
     nbytes: int  # allocated so far
 
     def expect(self, size: int) -> None:
-        """Arrays of this many bytes will follow, so that a slot need not grow for each of them."""
+        """Announce that arrays of this many bytes will follow, so that a slot need not grow for each of them."""
 
     def allocate(self, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[Stacked, np.ndarray]:
-        """The caller fills the array, wholly and before it allocates another."""
+        """Allocate an array. The caller must fill all of it before allocating another."""
 
     def take_back(self, stacked: Stacked) -> None:
         """Undo the last allocation."""
 
 
 class SlotSink:
+    """Allocates arrays in a slot, the shared memory through which a worker hands a batch to the trainer."""
+
     def __init__(self, writer: ParcelWriter) -> None:
         self.writer, self.nbytes = writer, 0
 
@@ -50,7 +54,10 @@ class SlotSink:
 
 
 class PrivateSink:
-    """`wrap` must share the array's memory, as torch.from_numpy does."""
+    """Allocates arrays in this process's own memory.
+
+    `wrap` makes each array's handle, and must share its memory, as torch.from_numpy does.
+    """
 
     def __init__(self, wrap: Callable[[np.ndarray], Any] = np.asarray) -> None:
         self._wrap, self.nbytes = wrap, 0

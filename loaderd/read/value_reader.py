@@ -1,4 +1,4 @@
-"""Read one sample of one field, whatever its format and operations. The batch readers are shortcuts for this."""
+"""Read one sample of one field, whatever its format and operations. The in-place readers are shortcuts for this."""
 
 from __future__ import annotations
 
@@ -35,6 +35,11 @@ SampleRef = tuple[int, int, int]  # a group, a sample of its value, and a random
 
 
 class ValueReader:
+    """Reads a field one sample at a time: finds the value, applies the operations and casts the result.
+
+    This is the route that handles every case, and that explains why a sample cannot be read.
+    """
+
     def __init__(self, table: FileTable, resources: Resources, storage: RangeReader, decoder: Decoder) -> None:
         self._table, self._storage, self._decoder, self._spec = table, storage, decoder, table.spec
         self._files, self._close_files = storage.files, resources.close_files
@@ -42,35 +47,35 @@ class ValueReader:
         self.dtype = dtype_from_text(table.spec.dtype) if table.spec.dtype else None
         self._counts = lru_cache(1024)(lambda number: measure(self._layout(number), self._steps).counts)
 
-    def prefetch(self, picks: list[SampleRef]) -> Snapshots:
-        """Ask the disk for each. The result is for `read`."""
+    def prefetch(self, refs: list[SampleRef]) -> Snapshots:
+        """Start reading these samples. Returns the snapshots of small files that were started, to pass to `read`."""
         table = self._table
-        picks = [pick for pick in picks if table.file[pick[0]] != NONE and not table.is_inlined[pick[0]]]
-        small = {table.file.item(group): group for group, _, _ in picks if self._fills_a_small_file(group)}
+        refs = [ref for ref in refs if table.file[ref[0]] != NONE and not table.is_inlined[ref[0]]]
+        small = {table.file.item(group): group for group, _, _ in refs if self._fills_a_small_file(group)}
         is_needed = cache(lambda file: not self._decoder.seems_cached(small[file]))
         snapshots = self._storage.start_snapshots(list(small), is_needed, self._sample_bytes) if small else {}
-        own, asked_whole = [pick for pick in picks if table.file.item(pick[0]) not in snapshots], set[int]()
-        with self._storage.latency.watching(len(own), self._sample_bytes, is_reading=False):
-            for pick in own:
+        from_files, prefetched_files = [ref for ref in refs if table.file.item(ref[0]) not in snapshots], set[int]()
+        with self._storage.latency.watching(len(from_files), self._sample_bytes, is_reading=False):
+            for ref in from_files:
                 with suppress(DataError):  # reading will report it
-                    self._prefetch(pick, asked_whole)
+                    self._prefetch(ref, prefetched_files)
         return snapshots
 
-    def read(self, picks: list[SampleRef], snapshots: Snapshots, *, may_lend: bool = False) -> list[Value]:
-        """With `may_lend`, arrays may be read-only views of the decoded cache."""
-        files, values = [self._table.file.item(pick[0]) for pick in picks], {}
-        own = [at for at, file in enumerate(files) if file not in snapshots]
-        with self._storage.latency.watching(len(own), self._sample_bytes, is_reading=True):
-            for at in own:
-                values[at] = self._read(picks[at], None, may_lend)
+    def read(self, refs: list[SampleRef], snapshots: Snapshots, *, may_lend: bool = False) -> list[Value]:
+        """Return each sample's value and mask. With `may_lend`, arrays may be read-only views of the decoded cache."""
+        files, values = [self._table.file.item(ref[0]) for ref in refs], {}
+        from_files = [at for at, file in enumerate(files) if file not in snapshots]
+        with self._storage.latency.watching(len(from_files), self._sample_bytes, is_reading=True):
+            for at in from_files:
+                values[at] = self._read(refs[at], None, may_lend)
         for at, file in enumerate(files) if snapshots else ():
             if file in snapshots:  # if it failed, reading here gives the reason
-                values[at] = self._read(
-                    picks[at], None if snapshots[file].exception() else snapshots[file].result(), may_lend
-                )
-        return [values[at] for at in range(len(picks))]
+                snapshot = None if snapshots[file].exception() else snapshots[file].result()
+                values[at] = self._read(refs[at], snapshot, may_lend)
+        return [values[at] for at in range(len(refs))]
 
     def describe(self, group: int, sample: int) -> str:
+        """Name a sample's file, key and number, for a message."""
         if self._table.file[group] == NONE:
             return "the missing= value"
         key, number = "/".join(self._decoder.key(group)), self._table.layout.item(group)
@@ -80,9 +85,9 @@ class ValueReader:
     def path(self, group: int) -> str:
         return self._files.key(self._table.file.item(group)).path
 
-    def regions(self, pick: SampleRef) -> list[Region]:
-        """Of a located array, the parts that reading this sample asks for."""
-        regions, (group, sample, draw) = [], pick
+    def regions(self, ref: SampleRef) -> list[Region]:
+        """List the regions of a located array that reading this sample would ask for, without reading them."""
+        regions, (group, sample, draw) = [], ref
         layout = self._layout(number := self._table.layout.item(group))
 
         def record(region: Region) -> np.ndarray:
@@ -106,30 +111,30 @@ class ValueReader:
         is_small = table.stamps.item(table.file.item(group), 0) <= SMALL_FILE_BYTES
         return is_small and 2 * len(table.files) >= len(table.file) and not self._counts(number)
 
-    def _prefetch(self, pick: SampleRef, asked_whole: set[int]) -> None:
-        table, group = self._table, pick[0]
+    def _prefetch(self, ref: SampleRef, prefetched_files: set[int]) -> None:
+        table, group = self._table, ref[0]
         number, file = table.layout.item(group), table.file.item(group)
         if number != NONE and table.offset[group] != NONE:
             opened = self._files.get(file)
-            for region in self.regions(pick):
+            for region in self.regions(ref):
                 for _, piece in Extent.of(self._layout(number), table.offset.item(group), region).pieces():
                     opened.prefetch(piece.offset, piece.span)
-        elif file in asked_whole or self._decoder.seems_cached(group):
+        elif file in prefetched_files or self._decoder.seems_cached(group):
             return
         elif number == NONE or table.stamps.item(file, 0) <= SMALL_FILE_BYTES:
-            asked_whole.add(file)
+            prefetched_files.add(file)
             self._files.prefetch_if_small(file)
         elif self._layout(number).chunks:
-            self._decoder.prefetch(group, self.regions(pick))
+            self._decoder.prefetch(group, self.regions(ref))
 
-    def _read(self, pick: SampleRef, snapshot: Snapshot | None, may_lend: bool) -> Value:
-        """Every other route falls back on this one, so this is where a shortage is waited out."""
-        return wait_out(partial(self._read_once, pick, snapshot, may_lend), make_room=self._close_files)
+    def _read(self, ref: SampleRef, snapshot: Snapshot | None, may_lend: bool) -> Value:
+        """Read one sample, waiting out any shortage. That is done here because every other route falls back on it."""
+        return wait_out(partial(self._read_once, ref, snapshot, may_lend), make_room=self._close_files)
 
-    def _read_once(self, pick: SampleRef, snapshot: Snapshot | None, may_lend: bool) -> Value:
-        group, sample, draw = pick
+    def _read_once(self, ref: SampleRef, snapshot: Snapshot | None, may_lend: bool) -> Value:
+        group, sample, draw = ref
         if self._table.file[group] == NONE:
-            value, mask = self._stand_in
+            value, mask = self._missing_value
             return delivered(deepcopy(value)), deepcopy(mask)
         path, key = self.path(group), self._decoder.key(group)
         with reading(self._spec.format, path, key):
@@ -145,7 +150,7 @@ class ValueReader:
 
     @contextmanager
     def _located(self, group: int, snapshot: Snapshot | None) -> Iterator[Any]:
-        """The group's whole value. An array is read only as far as it is cut out and loaded inside."""
+        """Yield the group's whole value. An array is lazy: only what is cut out and loaded in the block is read."""
         table, number = self._table, self._table.file.item(group)
         layout, offset = self._layout(table.layout.item(group)), table.offset.item(group)
         if table.is_inlined[group]:
@@ -153,7 +158,7 @@ class ValueReader:
             inlined.flags.writeable = False  # so that what is delivered is a copy
             yield inlined
         elif offset == NONE:
-            yield _through(partial(self._decoder.read, group, snapshot), layout)
+            yield _decoded(partial(self._decoder.read, group, snapshot), layout)
         else:
             file = (snapshot and snapshot.file) or self._files.get(number)
             try:
@@ -162,14 +167,15 @@ class ValueReader:
                 file.check_unchanged(self._files.key(number).stamp)
 
     def _locate_and_read(self, group: int, key: Key, draw: int, snapshot: Snapshot | None) -> Value:
-        spec, copy = self._spec, snapshot.file if snapshot else None
-        with closing(open_source(spec.format, self.path(group), spec.options, copy)) as source:
+        """Read a sample from a file that was not scanned, whose layout is therefore not in the index."""
+        spec, in_memory = self._spec, snapshot.file if snapshot else None
+        with closing(open_source(spec.format, self.path(group), spec.options, in_memory)) as source:
             if (stored := source.locate(key)) is None:
                 raise source.error("there is no array at this key", "Check the key", key)
             layout, offset = stored.layout, stored.offset
             value: Any = stored.inlined
             if value is None and offset is None:
-                self._decoder.was_used, value = True, _through(partial(source.read, key), layout)
+                self._decoder.was_used, value = True, _decoded(partial(source.read, key), layout)
             elif value is None and offset is not None:
                 value = _lazy(lambda region: Extent.of(layout, offset, region).read(source.file), layout)
             finished = self._finish(Cut(value, self._steps, (), draw), may_lend=False)
@@ -193,7 +199,7 @@ class ValueReader:
         return value if is_lent else delivered(value, self.dtype), cut.mask() if self._spec.masked else None
 
     @cached_property
-    def _stand_in(self) -> Value:
+    def _missing_value(self) -> Value:
         """The `missing` value, in the type of the field's other samples and, if it is a scalar, in their shape."""
         example, value = self._table.delivered, self._spec.missing
         mask = None
@@ -220,7 +226,8 @@ def _lazy(fetch: Callable[[Region], np.ndarray], layout: Layout) -> LazyArray:
     return LazyArray.whole(fetch, layout.dtype, layout.shape)
 
 
-def _through(read: Callable[[Region], Any], layout: Layout) -> Any:
+def _decoded(read: Callable[[Region], Any], layout: Layout) -> Any:
+    """Return a value that a library reads: lazily if it is an array, otherwise at once."""
     return read(()) if layout.dtype is None else _lazy(read, layout)
 
 

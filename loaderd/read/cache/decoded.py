@@ -42,6 +42,8 @@ def mark_of(stat: Stat) -> int:
 
 
 class DecodedCache:
+    """One worker's mapping of the decoded cache. It stops growing at `limit` bytes, or when memory runs low."""
+
     def __init__(self, borrowed_fd: int, limit: int) -> None:
         self.memory = map_file(borrowed_fd, writable=True, is_sparse=True)
         self.fd, self.limit = os.dup(borrowed_fd), limit
@@ -51,7 +53,7 @@ class DecodedCache:
 
     @property
     def missing_share(self) -> float:
-        """How much of the data will never be in it, once that is known."""
+        """The share of the data that will never be cached. It is 0 until the cache is full."""
         return 1 - self._used_bytes / len(self.memory) if self.is_full else 0.0
 
     @property
@@ -59,12 +61,16 @@ class DecodedCache:
         return memfd.allocated_bytes(os.fstat(self.fd))
 
     def marks_at(self, place: int, size: int) -> np.ndarray | bytes:
-        """A look through the map allocates a page, and a full cache cannot spare one for each value that it lacks."""
+        """Return the marks at a value's place.
+
+        A full cache uses `pread`: a look through the map allocates a page, which it cannot spare for each absent value.
+        """
         if self.is_full and size <= mmap.PAGESIZE:
             return os.pread(self.fd, size, place)
         return self.memory[place : place + size]
 
     def make_room(self, size: int) -> bool:
+        """Return whether `size` more bytes may be written. After one refusal the cache counts as full for good."""
         self._unreviewed += size
         if self._unreviewed >= REVIEW_BYTES and not self.is_full:
             self._unreviewed, self.is_full = 0, available_memory() - size < SPARE_BYTES
@@ -73,8 +79,12 @@ class DecodedCache:
 
 
 class CachedValue:
+    """One value's entry in the cache: its array, and a mark for each unit of it.
+
+    `mark` is that of the file as it is now. Units that came from another file count as absent.
+    """
+
     def __init__(self, cache: DecodedCache, place: int, layout: Layout, mark: int) -> None:
-        """`mark` is that of the file as it is now. Units that came from another are as good as absent."""
         self._cache, self._place, self.mark, self.memory = cache, place, mark, cache.memory
         self.unit, self.offset = unit_shape(layout), place + marks_bytes(layout)
         self._marks = np.ndarray(unit_counts(layout), np.int64, cache.marks_at(place, marks_bytes(layout)))
@@ -91,7 +101,7 @@ class CachedValue:
         return bool((self._marks[self._units_of(region)] == self.mark).all())
 
     def holds_rows(self, firsts: np.ndarray, count: int) -> np.ndarray:
-        """A mask of the runs of `count` whole rows that are there."""
+        """Return a mask of which runs of `count` whole rows, starting at `firsts`, are cached."""
         holds = np.ones(len(firsts), bool)
         for row in {*range(0, count, self.unit[0]), count - 1}:
             holds &= (self._marks[(firsts + row) // self.unit[0]] == self.mark).reshape(len(firsts), -1).all(axis=1)
@@ -103,25 +113,28 @@ class CachedValue:
         return view
 
     def fill(self, regions: Iterable[Region], decode: Decode) -> None:
-        """As far as there is room. Units that other workers are decoding come last, and by then are mostly done."""
+        """Decode and store the absent units that these regions touch, as far as there is room.
+
+        Units that other workers are decoding come last, and by then are mostly done.
+        """
         if not self._cache.is_full:
             with suppress(ShortageError), naming_shortages("nothing is cached"):  # the caller then decodes for itself
                 self._fill(regions, decode)
 
     def _fill(self, regions: Iterable[Region], decode: Decode) -> None:
         spans = ((range(part.start, part.stop) for part in self._units_of(region)) for region in regions)
-        taken = []
+        busy = []
         for unit in dict.fromkeys(unit for span in spans for unit in itertools.product(*span)):
             if self._marks[unit] != EMPTY:
                 continue
             if not try_lock(self._cache.fd, lock := self._lock_of(unit)):
-                taken.append(unit)
+                busy.append(unit)
                 continue
             try:
                 self._decode(unit, decode)
             finally:
                 unlock(self._cache.fd, lock)
-        for unit in taken:
+        for unit in busy:
             with locked(self._cache.fd, self._lock_of(unit)):
                 self._decode(unit, decode)
 

@@ -1,4 +1,4 @@
-"""The blocks that block order is mixing, for data that neither the page cache nor the decoded cache keeps.
+"""The shuffle buffer: the blocks being mixed, for data that neither the page cache nor the decoded cache keeps.
 
 Every batch takes a few rows from hundreds of blocks, whichever worker makes it, so the workers share one memfd:
 
@@ -35,7 +35,7 @@ Load = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
 
 
 def shuffle_buffer_bytes(index: Index) -> int:
-    """The most that one rank can need."""
+    """Return the most memory that one rank's shuffle buffers can need."""
     return sum(_bytes_for(index, layout, _places_for(index, LANES, 1)) for layout in _sample_layouts(index).values())
 
 
@@ -50,6 +50,8 @@ def open_shuffle_buffers(index: Index, borrowed_fd: int) -> dict[str, ShuffleBuf
 
 
 class ShuffleBuffer:
+    """One field's shuffle buffer: places that hold a block each, of which the least recently used is reused."""
+
     def __init__(
         self, index: Index, layout: Layout, borrowed_fd: int, memory: np.ndarray, start: int, places: int
     ) -> None:
@@ -63,23 +65,32 @@ class ShuffleBuffer:
         weakref.finalize(self, os.close, self._fd)
 
     def places_needed(self, step: int, bypass_share: float) -> int:
-        """For a rank that takes every `step`-th position; 0 if there are too few. The others are never touched."""
+        """Count the places for a rank that takes every `step`-th position. Returns 0 if the buffer has too few.
+
+        Places beyond that count are never touched.
+        """
         needed = _places_for(self._index, LANES // math.gcd(LANES, step), bypass_share)
         return needed if needed <= len(self._table) else 0
 
     def is_worth_loading(self, epoch: int, indices: np.ndarray, samples_left: int) -> bool:
-        """Not if the next epoch has taken these blocks' places, while the last batches of this one were waiting."""
+        """Return whether enough of the epoch is left to justify loading these samples' absent blocks.
+
+        It is not if the next epoch has taken their places while the last batches of this one were waiting.
+        """
         if samples_left >= len(self._rows):
             return True
         lacking = np.setdiff1d(self._blocks_of(epoch, indices), self._table["block"])
         return len(lacking) * self._length <= 2 * samples_left
 
     def read(self, epoch: int, indices: np.ndarray, out: np.ndarray, rows: np.ndarray, usable: int, load: Load) -> bool:
-        """Fill `out[rows]` with these samples. On False its content is undefined."""
+        """Fill `out[rows]` with these samples, loading their blocks into the first `usable` places as needed.
+
+        Returns False if that failed, and the rows' content is then undefined.
+        """
         blocks, block_of = np.unique(self._blocks_of(epoch, indices), return_inverse=True)
         if len(blocks) > usable:
             halves = zip(np.array_split(indices, 2), np.array_split(rows, 2), strict=True)
-            return all(self.read(epoch, some, out, their_rows, usable, load) for some, their_rows in halves)
+            return all(self.read(epoch, half, out, half_rows, usable, load) for half, half_rows in halves)
         if (found := self._gather_blocks(blocks, usable, load)) is None:
             return False
         places, versions = found
@@ -91,11 +102,14 @@ class ShuffleBuffer:
         return bool(((entries["version"] == versions) & (entries["is_ready"] == 1)).all())
 
     def _blocks_of(self, epoch: int, indices: np.ndarray) -> np.ndarray:
-        """A new table is all zeros. Each epoch has its own numbers, so that it reads the files and notices a change."""
+        """Number each sample's block, from 1, because a new table is all zeros.
+
+        Each epoch has its own numbers, so that it reads the files again and notices a change.
+        """
         return np.asarray(1 + epoch % EPOCHS_TOLD_APART * self._blocks + indices // self._length)
 
     def _gather_blocks(self, blocks: np.ndarray, usable: int, load: Load) -> tuple[np.ndarray, np.ndarray] | None:
-        """Each block's place and its version, once this worker and the others are done loading them."""
+        """Load these blocks, or wait for the workers that are loading them. Returns their places and versions."""
         try:
             with locked(self._fd, self._lock):
                 places, claimed = self._claim(blocks, usable)
@@ -111,7 +125,7 @@ class ShuffleBuffer:
             return (places, versions) if self._table["is_ready"][places].all() else None
 
     def _claim(self, blocks: np.ndarray, usable: int) -> tuple[np.ndarray, list[int]]:
-        """The blocks' places, and which of the blocks this worker is to load. It holds those places' locks."""
+        """Give each block a place. Also returns which blocks this worker must load, with their places locked."""
         table, now = self._table, self._table["used"].max() + 1
         holders = np.flatnonzero(np.isin(table["block"], blocks, kind="sort"))
         places = np.full(len(blocks), NONE)
@@ -151,7 +165,10 @@ class ShuffleBuffer:
 
 
 def _sample_layouts(index: Index) -> dict[str, Layout]:
-    """Of the fields whose samples are arrays that follow each other in a file, without much overlap."""
+    """Return the sample layout of each field that can use a buffer.
+
+    Those are the fields whose samples are arrays that follow each other in a file, without much overlap.
+    """
     tables = {
         name: t for name, t in index.parts[0].fields.items() if isinstance(t, FileTable) and not t.is_inlined.all()
     }
@@ -163,9 +180,9 @@ def _sample_layouts(index: Index) -> dict[str, Layout]:
     }
 
 
-def _places_for(index: Index, lanes: int, share: float) -> int:
+def _places_for(index: Index, lanes: int, bypass_share: float) -> int:
     blocks = -(-index.summary.count // index.summary.block_length)
-    return min(blocks, int(SLACK * lanes * index.summary.lane_blocks * share) + SPARE_PLACES)
+    return min(blocks, int(SLACK * lanes * index.summary.lane_blocks * bypass_share) + SPARE_PLACES)
 
 
 def _bytes_for(index: Index, layout: Layout, places: int) -> int:

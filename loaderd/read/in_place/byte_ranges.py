@@ -66,7 +66,10 @@ class ByteRangeReader(InPlaceReader):
     def _copy_inlined(
         self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray
     ) -> tuple[ByteRanges, np.ndarray, np.ndarray] | None:
-        """Returns what is left to read, if anything is: the ranges, the bytes of `out`, and their places there."""
+        """Copy the inlined samples into `out`, and return what is left to read, if anything.
+
+        That is the other samples' ranges, the bytes of `out`, and their offsets there.
+        """
         if not out.nbytes:
             return None
         memory, places, size = bytes_and_places(out, rows)

@@ -1,4 +1,4 @@
-"""Rows of arrays that a library must decode: gathered from the decoded cache, or else decoded a run at a time."""
+"""Read rows of arrays that a library must decode: from the decoded cache, or else by decoding a run at a time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ DECODED_AT_ONCE_BYTES = 16 * 2**20
 
 
 class _Rows(NamedTuple):
-    """Sample k of an array of this layout is its `length` rows from `start + k * step` on."""
+    """How an array is cut into samples: sample k is its `length` rows from `start + k * step` on."""
 
     whole: Layout
     sample: Layout
@@ -36,6 +36,8 @@ class _Rows(NamedTuple):
 
 
 class DecodedRowReader(InPlaceReader):
+    """Reads samples that are whole rows of a chunked or compressed array, filling the decoded cache as it goes."""
+
     def __init__(self, table: FileTable, decoder: Decoder) -> None:
         self._table, self._decoder = table, decoder
         self._rows = lru_cache(1024)(partial(_rows_of, table))
@@ -50,8 +52,8 @@ class DecodedRowReader(InPlaceReader):
         return Prefetched([], np.zeros(len(wanted.groups), bool))
 
     def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, is_buffered: bool) -> None:
-        for group, own, rows, starts in self._by_group(firsts) if self.form(firsts.groups) else ():
-            value, stops = self._decoder.cached(group), rows.start + lasts[own] * rows.step + rows.length
+        for group, members, rows, starts in self._by_group(firsts) if self.form(firsts.groups) else ():
+            value, stops = self._decoder.cached(group), rows.start + lasts[members] * rows.step + rows.length
             missing = slice(None) if value is None else ~value.holds_rows(starts, rows.length)
             self._decoder.prefetch(group, map(rows.region, starts[missing].tolist(), stops[missing].tolist()))
 
@@ -64,9 +66,9 @@ class DecodedRowReader(InPlaceReader):
 
     def bypassing(self, wanted: FieldSamples) -> np.ndarray:
         bypassing = np.ones(len(wanted.groups), bool)
-        for group, own, rows, firsts in self._by_group(wanted):
+        for group, members, rows, firsts in self._by_group(wanted):
             if (value := self._decoder.cached(group)) is not None:
-                bypassing[own] = ~value.holds_rows(firsts, rows.length)
+                bypassing[members] = ~value.holds_rows(firsts, rows.length)
         return bypassing
 
     def bypass_share(self) -> float:
@@ -75,14 +77,14 @@ class DecodedRowReader(InPlaceReader):
     def read(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray, started: list[Prefetch]) -> bool:
         memory, places, size = bytes_and_places(out, rows)
         try:
-            for group, own, cut, firsts in self._by_group(wanted):
-                missing = np.ones(len(own), bool)
+            for group, members, cut, firsts in self._by_group(wanted):
+                missing = np.ones(len(members), bool)
                 if (value := self._decoder.cached(group)) is not None:
                     missing = ~self._fill_cache(value, group, cut, firsts)
                     starts = value.offset + firsts[~missing] * (size // cut.length)
-                    copy_runs(value.memory, starts, memory, places[own[~missing]], size)
+                    copy_runs(value.memory, starts, memory, places[members[~missing]], size)
                 if missing.any():
-                    self._decode(group, cut, firsts[missing], memory, places[own[missing]])
+                    self._decode(group, cut, firsts[missing], memory, places[members[missing]])
         except FAILURES:
             return False
         return True
@@ -91,11 +93,11 @@ class DecodedRowReader(InPlaceReader):
         if (is_cached := value.holds_rows(firsts, cut.length)).all():
             return is_cached
         regions = (cut.region(first, first + cut.length) for first in firsts[~is_cached].tolist())
-        value.fill(regions, partial(self._decoder.decode_to_keep, group, value.mark))
+        value.fill(regions, partial(self._decoder.decode_for_cache, group, value.mark))
         return value.holds_rows(firsts, cut.length)
 
     def _decode(self, group: int, cut: _Rows, firsts: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
-        """`firsts` are sorted."""
+        """Decode samples into `out`, with one call for each run of neighbours. `firsts` must be sorted."""
         row_bytes = cut.sample.nbytes // cut.length
         stretches = firsts * row_bytes // DECODED_AT_ONCE_BYTES
         for run in run_slices((firsts[1:] <= firsts[:-1] + cut.length) & (stretches[1:] == stretches[:-1])):
@@ -105,24 +107,23 @@ class DecodedRowReader(InPlaceReader):
             copy_runs(source, (firsts[run] - first) * row_bytes, out, places[run], cut.sample.nbytes)
 
     def _by_group(self, wanted: FieldSamples) -> Iterator[tuple[int, np.ndarray, _Rows, np.ndarray]]:
-        """Each group, which of the samples are its, how it is cut, and their first rows in rising order."""
+        """Yield each group, its samples' positions in `wanted`, how it is cut, and their first rows in rising order."""
         order = np.lexsort((wanted.samples, wanted.groups))
-        for group, own in by_value(wanted.groups[order]):
+        for group, run in by_value(wanted.groups[order]):
             rows = self._rows(self._table.layout.item(group))
             assert rows is not None
-            yield group, order[own], rows, rows.start + wanted.samples[order[own]] * rows.step
+            yield group, order[run], rows, rows.start + wanted.samples[order[run]] * rows.step
 
 
 def _rows_of(table: FileTable, number: int) -> _Rows | None:
+    """Work out how arrays of this layout are cut, or return None unless each sample is a run of whole rows."""
     if number == NONE:
         return None
     whole = layout_from_text(table.layouts[number])
     if whole.dtype is None or not is_number(whole.dtype) or not whole.shape or not whole.nbytes or whole.strides:
         return None
-    measured, row_bytes = (
-        measure(whole, list(zip(table.spec.operations, table.starts, strict=True))),
-        whole.nbytes // whole.shape[0],
-    )
+    measured = measure(whole, list(zip(table.spec.operations, table.starts, strict=True)))
+    row_bytes = whole.nbytes // whole.shape[0]
     if measured.run is None or not measured.sample.nbytes:
         return None
     start, step, count = (divmod(size, row_bytes) for size in (*measured.run, measured.sample.nbytes))

@@ -1,4 +1,4 @@
-"""One unscanned file a sample. A single read fetches header and data; the header must be the expected one."""
+"""Read a field that has one unscanned file for each sample."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ PAUSE_LIMIT = 1024  # batches
 
 
 class WholeFileReader(InPlaceReader):
+    """Fetches each file's header and data in a single read.
+
+    It learns the header from one file, and declines a batch in which any file has another.
+    """
+
     def __init__(self, table: FileTable, storage: RangeReader) -> None:
         self._table, self._storage = table, storage
         self._header = b""
@@ -39,7 +44,7 @@ class WholeFileReader(InPlaceReader):
             return None
         if not self._header:
             with suppress(*FAILURES):
-                self._expect_like(self._table.files[self._table.file.item(groups[0])])
+                self._learn_header(self._table.files[self._table.file.item(groups[0])])
             if not self._header:
                 self._note_failure()
         return self._layout
@@ -61,7 +66,7 @@ class WholeFileReader(InPlaceReader):
         self._header, self._layout = b"", None  # the expected file may have been the odd one
         self._paused_for, self._pause = self._pause, min(2 * self._pause + 1, PAUSE_LIMIT)
 
-    def _expect_like(self, path: str) -> None:
+    def _learn_header(self, path: str) -> None:
         with opened(self._table.spec.format, path, self._table.spec.options) as source:
             stored = source.locate(()) if (header := source.deciding_header()) else None
             if stored is None or stored.offset is None or stored.layout.dtype is None:
