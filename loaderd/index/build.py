@@ -1,4 +1,4 @@
-"""From a declaration to its index."""
+"""Build a declaration's index."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from loaderd.protocol.job import Summary
 
 
 def build_index(declaration: Declaration, executor: Executor) -> Index:
+    """Index each part, select the dataset's samples and summarise them. `executor` runs the scans of files."""
     declared = parts_of(declaration)
     warnings: list[str] = []
     parts = list(_index_parts(declared, executor, warnings.append))
@@ -40,7 +41,7 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
 
 
 def _index_parts(declared: Sequence[Part], executor: Executor, warn: Callable[[str], None]) -> Iterator[PartIndex]:
-    """With their columns encoded."""
+    """Index every part, then finish the column fields, whose class numbers span all parts."""
     tables = list(map(table_of, declared))
     parts = [index_part(part, table, executor, warn) for part, table in zip(declared, tables, strict=True)]
     uses: dict[str, list[tuple[ColumnField, Column]]] = {}
@@ -48,7 +49,7 @@ def _index_parts(declared: Sequence[Part], executor: Executor, warn: Callable[[s
         for name, spec in part.fields.items():
             if isinstance(spec, ColumnField) and spec.encode:
                 uses.setdefault(name, []).append((spec, indexed.columns[spec.name]))
-    classes = {name: class_numbers(name, own) for name, own in uses.items()}
+    classes = {name: class_numbers(name, field_uses) for name, field_uses in uses.items()}
     for part, table, indexed in zip(declared, tables, parts, strict=True):
         finished = {
             name: column_field(spec, indexed.columns[spec.name], classes[name] if spec.encode else None, table)
@@ -59,7 +60,7 @@ def _index_parts(declared: Sequence[Part], executor: Executor, warn: Callable[[s
 
 
 def _bytes_per_sample(table: FileTable) -> int:
-    """How far apart neighbours lie, which for overlapping windows is less than their size."""
+    """Return how far apart neighbouring samples lie, which for overlapping windows is less than their size."""
     return int(table.step.max()) or layout_from_text(table.example).nbytes
 
 

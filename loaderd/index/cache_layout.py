@@ -24,7 +24,10 @@ SPACE_LIMIT = 2**44  # bytes of addresses; values beyond it are not cached
 
 
 def plan_decoding(parts: Sequence[PartIndex]) -> Decoding:
-    """Fields that decode the same values share their places, whatever they cut out of them or cast them to."""
+    """Lay out the decoded cache.
+
+    Fields that decode the same values share their places, whatever they cut out of them or cast them to.
+    """
     known: dict[bytes, np.ndarray] = {}
     places: list[dict[str, np.ndarray]] = []
     size = 0
@@ -39,7 +42,7 @@ def plan_decoding(parts: Sequence[PartIndex]) -> Decoding:
 
 
 def reachable_bytes(index: Index) -> int:
-    """The most of the decoded cache that the selected samples can fill. A subset may touch few of the values.
+    """Return the most of the decoded cache that the selected samples can fill. A subset may touch few of the values.
 
     Each value counts whole, and with the pages that it shares with its two neighbours.
     """
@@ -59,7 +62,7 @@ def reachable_bytes(index: Index) -> int:
 
 @lru_cache(maxsize=4096)
 def unit_shape(layout: Layout) -> tuple[int, ...]:
-    """The box of a value that is decoded at a time."""
+    """Return the shape of a unit, the part of a value that is decoded and cached at a time."""
     assert layout.dtype is not None
     unit = list(map(min, layout.chunks or layout.shape, layout.shape))
     size = math.prod(unit) * layout.dtype.itemsize
@@ -73,11 +76,12 @@ def unit_shape(layout: Layout) -> tuple[int, ...]:
 
 @lru_cache(maxsize=4096)
 def unit_counts(layout: Layout) -> tuple[int, ...]:
+    """Count a value's units along each axis."""
     return tuple(-(-length // unit) for length, unit in zip(layout.shape, unit_shape(layout), strict=True))
 
 
 def marks_bytes(layout: Layout) -> int:
-    """A value's place begins with a mark for each of its units."""
+    """Return the size of the marks, one for each unit, with which a value's place begins."""
     is_one_unit = not layout.chunks and layout.nbytes <= LARGEST_UNIT_BYTES  # as `unit_shape` finds, but slowly
     return _aligned(MARK_BYTES * (1 if is_one_unit else math.prod(unit_counts(layout))))
 
@@ -94,6 +98,7 @@ def _sizes(table: FileTable) -> np.ndarray:
 
 
 def _place(table: FileTable, sizes: np.ndarray, start: int) -> tuple[np.ndarray, int]:
+    """Place each distinct value, from `start` on. Returns each group's place, and where the last one ends."""
     values = table.file.astype(np.int64) * len(table.keys) + table.key
     _, first, value_of = np.unique(values, return_index=True, return_inverse=True)
     fitting = np.where(start + np.cumsum(sizes[first], dtype=float) <= SPACE_LIMIT, sizes[first], 0)
@@ -102,6 +107,7 @@ def _place(table: FileTable, sizes: np.ndarray, start: int) -> tuple[np.ndarray,
 
 
 def _identity(table: FileTable) -> bytes:
+    """Hash what decides a field's decoded values, so that fields with the same ones can be recognised."""
     spec, used = table.spec, [table.layouts[number] for number in np.unique(table.layout[table.layout != NONE])]
     found = table.files, table.stamps, table.keys, table.file, table.key, table.layout, table.is_inlined, used
     return hashlib.sha256(parcel_bytes([spec.format, repr(spec.options), *found])).digest()

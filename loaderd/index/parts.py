@@ -24,18 +24,21 @@ EXAMPLE_ATTEMPTS = 100  # files tried for a field's first readable sample
 
 
 def table_of(part: Part) -> Table:
+    """Load a part's table. The names that its fields use show which row of a CSV file is the header."""
     columns = (spec.name for spec in part.fields.values() if isinstance(spec, ColumnField))
     placeholders = (name for spec in part.fields.values() if isinstance(spec, FileField) for name in names_in(spec))
     return Table.of(part, {*columns, *placeholders})
 
 
 def index_part(part: Part, table: Table, executor: Executor, warn: Callable[[str], None]) -> PartIndex:
-    """Column fields still hold their raw values: encoding them needs every part."""
+    """Match and pair one part's fields. Column fields keep their raw values, since encoding needs every part."""
     specs = {name: spec for name, spec in part.fields.items() if isinstance(spec, FileField)}
     context = MatchContext(part.root, table, executor)
     found = match_fields(specs, context, by_name=part.pair == "name")
     starts = shared_starts([entries.spec for entries in found])
-    measured = [Measured.of(entries, own, context) for entries, own in zip(found, starts, strict=True)]
+    measured = [
+        Measured.of(entries, field_starts, context) for entries, field_starts in zip(found, starts, strict=True)
+    ]
     groups = (pair_by_name if part.pair == "name" else pair_by_position)(measured, context)
     if not groups.counts.any():
         raise found[0].error(0, "the dataset has no samples", "Check that its arrays have rows, and fit a window")
@@ -90,6 +93,7 @@ def _file_table(field: Measured, repeat: np.ndarray) -> FileTable:
 
 
 def _example(field: Measured) -> str:
+    """Return the layout of the field's first sample, as text. For an unscanned field, that opens a file."""
     entries = field.entries
     if field.measures:
         return layout_to_text(field.measures[entries.layout[np.argmax(entries.layout != NONE)]].sample)

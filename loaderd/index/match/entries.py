@@ -31,7 +31,7 @@ class Vocabulary:
         self._codes: defaultdict[str, dict[str, int]] = defaultdict(dict)
 
     def texts(self, name: str) -> list[str]:
-        """In the order of their codes."""
+        """Return a placeholder's values, in the order of their codes."""
         return list(self._codes[name])
 
     def encode(self, name: str, texts: Iterable[str]) -> np.ndarray:
@@ -39,6 +39,7 @@ class Vocabulary:
         return np.array([codes.setdefault(text, len(codes)) for text in texts], np.int64)
 
     def natural_rank(self, name: str, codes: np.ndarray) -> np.ndarray:
+        """Rank these codes by the natural order of their texts. A table's rows keep their own order."""
         if name == TABLE_ROW:
             return codes
         order = _natural_order(self.texts(name))
@@ -47,6 +48,8 @@ class Vocabulary:
         return np.take(ranks, codes)
 
     def describe(self, codes: dict[str, np.ndarray], entry: int) -> str:
+        """Spell out one entry's placeholder values, for a message."""
+
         def one(name: str, code: int) -> str:
             if name == TABLE_ROW:
                 return f"table row {code + 1}"
@@ -58,6 +61,8 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Entries:
+    """One field's matches as parallel arrays. An entry is one stored value, with its placeholders' codes."""
+
     name: str
     spec: FileField
     files: Texts
@@ -79,11 +84,11 @@ class Entries:
 
     @property
     def pattern(self) -> str:
-        """For messages."""
+        """The field's path and key patterns as one text, for messages."""
         return "/".join([self.spec.path, *self.spec.key]).replace(OWN, "")
 
     def taken(self, entries: np.ndarray) -> Entries:
-        """These entries. NONE stands for an absent one."""
+        """Select these entries, in this order. NONE stands for an absent one."""
         absent = entries == NONE
         return dataclasses.replace(
             self,
@@ -97,6 +102,7 @@ class Entries:
         )
 
     def place(self, entry: int) -> str:
+        """Name an entry's file and key, for a message."""
         path, key = self._location(entry)
         return f"{path}, key '{key}'" if key else path
 
@@ -111,7 +117,7 @@ class Entries:
 
 
 def natural_key(text: str) -> str:
-    """Sorts 2 before 10. Texts that differ only in leading zeros keep a fixed order too."""
+    """Return a sort key that puts 2 before 10. Texts that differ only in leading zeros keep a fixed order too."""
     return f"{_DIGITS.sub(lambda digits: _number_key(digits[0]), text)}\0\0{text}"
 
 

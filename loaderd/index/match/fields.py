@@ -17,7 +17,10 @@ from loaderd.protocol.declaration import FileField, Key, Pick, Rows
 
 
 def match_fields(specs: Mapping[str, FileField], context: MatchContext, *, by_name: bool) -> list[Entries]:
-    """Fields that are paired by name share the names of their rows: the user's, and those that lists bring."""
+    """Return each field's entries.
+
+    Fields that are paired `by_name` share the names of their rows: the user's, and those that lists bring.
+    """
     if not by_name:
         return [_match(name, spec, context) for name, spec in specs.items()]
     named = [step.name for spec in specs.values() for step in spec.operations if isinstance(step, Rows) and step.name]
@@ -27,7 +30,10 @@ def match_fields(specs: Mapping[str, FileField], context: MatchContext, *, by_na
 
 
 def _match(name: str, spec: FileField, context: MatchContext) -> Entries:
-    """An operation that steps into a dict or a list becomes part of the key, so the arrays there are located too."""
+    """Find one field's entries.
+
+    An operation that steps into a dict or a list becomes part of the key, so the arrays there are located too.
+    """
     query = FieldQuery.of(name, spec, context.table)
     entries = find_files(query, context)
     if source_type(spec.format).scanned or query.needs_shapes:
@@ -45,7 +51,7 @@ def _match(name: str, spec: FileField, context: MatchContext) -> Entries:
 
 
 def _members(parents: Entries, name: str, context: MatchContext) -> Entries:
-    """What each entry holds under `name`."""
+    """Replace each entry by what it holds under `name`."""
     found = _one_level_down(parents, name.replace("{", "{{").replace("}", "}}"), context)
     number_of = {place: number for number, place in enumerate(_places(found))}
     numbers = np.array([number_of.get((file, (*key, name)), NONE) for file, key in _places(parents)])
@@ -85,7 +91,7 @@ def _places(entries: Entries) -> list[tuple[int, Key]]:
 
 
 def _with_stars_as_placeholders(entries: Entries, query: FieldQuery, context: MatchContext) -> Entries:
-    """Identical patterns get the same placeholder, which pairs them by file or by key."""
+    """Add a placeholder for what each pattern's stars matched. Identical patterns share it, which pairs them."""
     codes = dict(entries.codes)
     for role, pattern, texts, numbers in (
         ("path", query.path, entries.files, entries.file),
@@ -99,7 +105,7 @@ def _with_stars_as_placeholders(entries: Entries, query: FieldQuery, context: Ma
 
 
 def _with_rows_named(spec: FileField, names: Iterable[str]) -> FileField:
-    """Unnamed rows take, in order, the names that the field does not use yet."""
+    """Give the field's unnamed rows, in order, those of `names` that it does not use yet."""
     spare = (name for name in dict.fromkeys(names) if name not in names_in(spec))
     steps = list(spec.operations)
     for at, step in enumerate(steps):

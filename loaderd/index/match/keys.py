@@ -23,7 +23,10 @@ _ABSENT = Item("", [], None, NONE, None, None)
 
 
 def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may_be_empty: bool) -> Entries:
-    """`may_be_empty` says that a file need not have a match for a key with wildcards, because the caller checks."""
+    """Scan the files in `found`, and return an entry for each value that matches the field's key.
+
+    `may_be_empty` says that a file need not have a match for a key with wildcards, because the caller checks.
+    """
     files, patterns = found.file.tolist(), list(_key_patterns(found, query, context))
     # Each file is asked for each of its distinct patterns once.
     asked: list[dict[Pattern, int]] = [{} for _ in range(len(found.files))]
@@ -48,7 +51,7 @@ def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may
             values.add(entry, NONE, _ABSENT)
     _report_problems(values, found, query, context)
 
-    codes = {name: own[values.entry] for name, own in found.codes.items()}
+    codes = {name: file_codes[values.entry] for name, file_codes in found.codes.items()}
     codes |= {name: context.vocabulary.encode(name, texts) for name, texts in values.placeholders.items()}
     return dataclasses.replace(
         found,
@@ -108,8 +111,8 @@ def _key_patterns(found: Entries, query: FieldQuery, context: MatchContext) -> I
 
 
 def _scan(files: Texts, asked: Sequence[dict[Pattern, int]], query: FieldQuery, context: MatchContext) -> list[Scan]:
-    spec, share = query.spec, max(INLINED_FIELD_BYTES // len(files), ALIGNMENT)
-    requests = [ScanRequest(spec, files[file], tuple(patterns), share) for file, patterns in enumerate(asked)]
+    spec, inlined_bytes = query.spec, max(INLINED_FIELD_BYTES // len(files), ALIGNMENT)
+    requests = [ScanRequest(spec, files[file], tuple(patterns), inlined_bytes) for file, patterns in enumerate(asked)]
     # Tables that name different keys of one file, as for training and validation, must not evict each other.
     listed_keys = [cells for name, cells in query.cells.items() if name in query.key.names]
     format = spec.format, FORMATS[spec.format].version
@@ -137,7 +140,10 @@ def _no_such_key(path: str, pattern: Pattern, hint: str, query: FieldQuery) -> D
 
 
 def _report_problems(values: _Values, found: Entries, query: FieldQuery, context: MatchContext) -> None:
-    """A broken value fails when it is read, so that it can be skipped. That needs its samples to be countable."""
+    """Warn of broken values, or raise if the samples cannot be counted without them.
+
+    Where they can, a broken value fails only when it is read, so that it can be skipped.
+    """
     if values.problems and (query.needs_shapes or not values.layouts):
         raise error_from_wire(values.problems[0])
     if not values.layouts:

@@ -1,4 +1,4 @@
-"""Names that can be searched once for each row of a table, without reading them all each time."""
+"""Search a listing's names once for each row of a table, without reading them all each time."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ import numpy as np
 from loaderd.index.match.patterns import Segment
 
 FEW_NAMES = 16  # are quicker to try than to narrow down
-FULL_SEARCHES = 8  # cost about as much as indexing the names' insides, which is put off until then
+FULL_SEARCHES = 8  # cost about as much as indexing the names' substrings, which is put off until then
 GRAM_BYTES = 8
 
 T = TypeVar("T")
 
 
 class Listing(Generic[T]):
-    """Names, each with a note of where it lies."""
+    """Sorted names, each with a note of where it lies, that can be searched for a pattern's segment."""
 
     def __init__(self, names: list[str], places: list[T]) -> None:
         """`names` are sorted."""
@@ -39,18 +39,21 @@ class Listing(Generic[T]):
         if last - first > FEW_NAMES:
             self._searched += last - first
             if self._searched > FULL_SEARCHES * len(self._names):
-                found = self._insides.holders(_literals(segment), fewer_than=last - first)
+                found = self._substrings.containing(_literals(segment), fewer_than=last - first)
                 if found is not None:
                     return [self._names[at] for at in found], [self._places[at] for at in found]
         return self._names[first:last], self._places[first:last]
 
     @cached_property
-    def _insides(self) -> _Insides:
-        return _Insides(self._names)
+    def _substrings(self) -> _SubstringIndex:
+        return _SubstringIndex(self._names)
 
 
-class _Insides:
-    """The names end to end, with a zero byte round each, and every position sorted by the 8 bytes from there on."""
+class _SubstringIndex:
+    """Finds the names that contain a text.
+
+    The names lie end to end, with a zero byte round each, and every position is sorted by the 8 bytes from there on.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
         encoded = [_encode(name) for name in names]
@@ -61,7 +64,7 @@ class _Insides:
         spans[-1] += 1
         self._grams, self._owners = grams[order], np.repeat(numbers, spans)[order]
 
-    def holders(self, texts: Iterable[str], *, fewer_than: int) -> list[int] | None:
+    def containing(self, texts: Iterable[str], *, fewer_than: int) -> list[int] | None:
         """The names that hold the rarest piece of these texts, if that piece is rare enough."""
         best = None
         for text in map(_encode, texts):

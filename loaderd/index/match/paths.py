@@ -24,7 +24,7 @@ NAMES_SORTED = 1000  # of a folder's names, to show the first few where a patter
 
 
 def find_files(query: FieldQuery, context: MatchContext) -> Entries:
-    """One entry for each match. With a table, several entries may share a file."""
+    """Return an entry for each file that the field's path matches. With a table, several may share a file."""
     rows, paths, values = _matches(query, context)
     if query.cells:
         numbers: dict[str, int] = {}
@@ -75,7 +75,7 @@ def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[
 def _candidates(
     query: FieldQuery, root: str, count: int
 ) -> tuple[list[int], list[str], list[tuple[str, ...]], list[str]]:
-    """As `_matches`, but also with paths that no listing has shown to exist. Those are given once more, apart."""
+    """Like `_matches`, but include paths that no listing has shown to exist. The last list repeats those."""
     if not (query.free_in_path or query.path.has_stars):
         paths = [query.path.text(query.cells_of(row)) for row in range(count)]
         return list(range(count)), paths, [], paths

@@ -14,6 +14,8 @@ _TOKEN = re.compile(r"\{\{|\}\}|\{[^{}]*\}|\*+|[^{}*]+|.", re.DOTALL)
 
 
 class Wildcard(NamedTuple):
+    """A `{name}` placeholder or a star. `deep` marks `**`, which spans any number of levels."""
+
     name: str | None  # None for a star
     deep: bool = False
 
@@ -24,6 +26,8 @@ ANY_DEPTH: Segment = (Wildcard(None, deep=True),)
 
 @dataclass(frozen=True)
 class Pattern:
+    """A parsed path or key: a segment for each level, made of literal text and wildcards."""
+
     segments: tuple[Segment, ...]
     splits: bool  # whether a slash in a filled-in value starts a new segment
 
@@ -48,7 +52,7 @@ class Pattern:
         return None if self._wildcards else tuple("".join(map(str, segment)) for segment in self.segments)
 
     def filled(self, values: Mapping[str, str]) -> Pattern:
-        """With these placeholders replaced by literal text."""
+        """Return the pattern with these placeholders replaced by literal text."""
         segments: list[list[str | Wildcard]] = []
         for segment in self.segments:
             segments.append([])

@@ -14,6 +14,8 @@ from loaderd.protocol.declaration import FileField, Pick, Rows
 
 @dataclass
 class MatchContext:
+    """What the fields of one part share while they are matched."""
+
     root: str
     table: Table
     executor: Executor
@@ -23,6 +25,8 @@ class MatchContext:
 
 @dataclass(frozen=True)
 class FieldQuery:
+    """One field's parsed path and key patterns, with the table's cells that fill their placeholders."""
+
     name: str
     spec: FileField
     path: Pattern
@@ -46,7 +50,7 @@ class FieldQuery:
 
     @property
     def needs_shapes(self) -> bool:
-        """Whether samples cannot be counted without them."""
+        """Whether the values' shapes are needed to count the field's samples."""
         return not all(isinstance(step, Pick) for step in self.spec.operations)
 
     def cells_of(self, row: int) -> dict[str, str]:
@@ -54,6 +58,7 @@ class FieldQuery:
 
 
 def patterns_of(spec: FileField) -> tuple[Pattern, Pattern]:
+    """Parse a field's path and key."""
     key_splits = source_type(spec.format).keys_are_paths
     return Pattern.parse(spec.path.split("/"), splits=True), Pattern.parse(spec.key, splits=key_splits)
 

@@ -17,6 +17,8 @@ FILL_OR_MISSING = "Fill in such cells, drop those rows, or give the field a miss
 
 @dataclass(frozen=True)
 class Table:
+    """A part's table, from a CSV file or from the declaration itself."""
+
     name: str  # for messages
     columns: TableColumns  # none in a part that has no table
     lines: Sequence[int] = ()  # of a CSV file, for each row
@@ -39,11 +41,14 @@ class Table:
         return len(next(iter(self.columns.values()), ()))
 
     def place(self, row: int) -> str:
-        """As people count, from 1. A spreadsheet shows the line, which counts the header and blank rows too."""
+        """Name a row for a message, counting from 1.
+
+        A CSV file's line is added: a spreadsheet shows that, and it counts the header and blank rows too.
+        """
         return f"row {row + 1:,}" + (f" (line {self.lines[row]:,})" if self.lines else "")
 
     def check_filled(self, row: int, names: Iterable[str], consequence: str, remedy: str) -> None:
-        """For a row that names nothing: an empty cell among `names` is the likely cause."""
+        """Raise if the row has an empty cell among `names`, which is the likely cause when it matches nothing."""
         for name in names:
             if name in self.columns and not self.texts(name)[row].strip():
                 raise DataError(self.name, f"it has an empty cell in {self.place(row)}, so {consequence}", remedy, name)

@@ -37,7 +37,7 @@ class Folders:
         return os.path.join(self._root, "/" if key == ("",) else "/".join(key))
 
     def _list(self, parent: Key) -> tuple[Children, str, list[str]]:
-        """Returns the folder's path and its links too, since each of those needs a further call."""
+        """List one folder. Its path and its links are returned too, since each link needs a further call."""
         entries = self._store.list(folder := self.path(parent)) or ((), (), ())
         folders, files, links = (list(filterfalse(is_hidden, names)) for names in entries)
         return Children(folders, files), folder, links
@@ -45,14 +45,16 @@ class Folders:
 
 @dataclass(frozen=True)
 class Keys:
+    """The keys inside one open file."""
+
     source: Source
 
     def children(self, parents: Sequence[Key]) -> list[Children]:
-        """Any name may be either: looking each one up would take as long as the scan itself."""
+        """List each parent's names as both branches and leaves: telling which would take as long as the scan."""
         return [Children(names, names) for names in (list(self.source.children(parent)) for parent in parents)]
 
     def lists(self, name: str) -> bool:
-        """Elsewhere a key has several spellings, such as -1 for a list's last item."""
+        """Trust a listing only where keys are paths. Elsewhere a key has several spellings, such as -1 for the last."""
         return self.source.keys_are_paths and name not in ("", ".")
 
     def path(self, key: Key) -> str:

@@ -27,17 +27,19 @@ class Children(NamedTuple):
 
 
 class Tree(Protocol):
+    """What a PatternWalker searches: folders, or the keys inside a file."""
+
     def children(self, parents: Sequence[Key]) -> list[Children]: ...
 
     def lists(self, name: str) -> bool:
         """Whether `children` gives this name wherever it leads to something."""
 
     def path(self, key: Key) -> str:
-        """For messages."""
+        """Name a node, for messages."""
 
 
 class Matches(NamedTuple):
-    """Those of one listing. They travel as lists, since a folder may hold millions."""
+    """What a pattern matched in one listing, as parallel lists, since a folder may hold millions of names."""
 
     parents: list[Key]
     names: list[str]
@@ -54,7 +56,7 @@ class Matches(NamedTuple):
 
 
 class _Scope(NamedTuple):
-    """The names among which a segment is sought."""
+    """The names among which a segment is looked for."""
 
     parent: Key
     deep: bool  # those at any depth below it
@@ -90,19 +92,22 @@ class PatternWalker:
         self._junctions: dict[tuple[Pattern, bool], Listing[tuple[Key, tuple[str, ...]]]] = {}
 
     def walk(self, patterns: Iterable[Pattern]) -> Iterator[tuple[int, Matches]]:
-        """Matches, each with the number of its pattern. A pattern has at least one segment."""
+        """Yield the patterns' matches, each with the number of its pattern. A pattern needs at least one segment."""
         for batch in batches((_Trail(number, (), (), pattern) for number, pattern in enumerate(patterns)), BREADTH):
             junction = _junction([trail.rest for trail in batch]) if len(batch) >= MANY or self._junctions else 0
             yield from self._follow(self._shortcuts(batch, junction) if junction else batch)
 
     def _shortcuts(self, trails: list[_Trail], at: int) -> Iterator[_Trail]:
-        """For `*/{id}.npy` and a table of ids, list each folder once instead of trying each id in each folder."""
+        """Advance the trails to segment `at`, through listings that they share.
+
+        For `*/{id}.npy` and a table of ids, this lists each folder once instead of trying each id in each folder.
+        """
         heads = [
             (Pattern(trail.rest.segments[:at], trail.rest.splits), len(trail.rest.segments) == at + 1)
             for trail in trails
         ]
         for leaves in (False, True):
-            self._list_junctions([head for head, own in dict.fromkeys(heads) if own == leaves], leaves)
+            self._list_junctions([head for head, is_last in dict.fromkeys(heads) if is_last == leaves], leaves)
         for trail, (head, leaves) in zip(trails, heads, strict=True):
             tail = Pattern(trail.rest.segments[at:], head.splits)
             if not tail.segments or tail.segments[0] == ANY_DEPTH or not self._is_listed(tail.segments[0]):
@@ -119,13 +124,15 @@ class PatternWalker:
         heads = [head for head in heads if (head, leaves) not in self._junctions]
         found: list[list[tuple[str, tuple[Key, tuple[str, ...]]]]] = [[] for _ in heads]
         anything = [Pattern((*head.segments, (Wildcard(None),)), head.splits) for head in heads]
-        for number, matches in self._follow((_Trail(at, (), (), own) for at, own in enumerate(anything)), leaves):
+        for number, matches in self._follow(
+            (_Trail(at, (), (), pattern) for at, pattern in enumerate(anything)), leaves
+        ):
             found[number] += zip(matches.names, zip(matches.parents, matches.values, strict=True), strict=True)
         for head, pairs in zip(heads, found, strict=True):
             self._junctions[head, leaves] = Listing.of(pairs)
 
     def _follow(self, trails: Iterable[_Trail], leaves: bool = True) -> Iterator[tuple[int, Matches]]:
-        """`leaves` says what the last segment matches."""
+        """Match the rest of each trail. `leaves` says whether the last segment matches leaves or branches."""
         for batch in batches(trails, BREADTH):
             steps = [trail.next_wildcard(leaves) for trail in batch]
             self._list(scope for scope, segments in steps if segments)

@@ -27,7 +27,10 @@ logger = logging.getLogger("loaderd")
 
 
 class ScanCache:
-    """The results for one field. `partial` says that this run may ask for only some of its files."""
+    """One field's scan results by path, in one cache file.
+
+    Saving drops the results that this run did not use, unless `partial` says that it may ask for only some files.
+    """
 
     def __init__(self, identity: str, *, partial: bool) -> None:
         folder, name = _cache_folder(), _digest(f"{VERSION} {identity}".encode()).hex()
@@ -38,7 +41,7 @@ class ScanCache:
 
     @staticmethod
     def signature(path: str, question: str) -> bytes | None:
-        """What must be unchanged for a result to hold, or None if a change could go unseen."""
+        """Hash what must be unchanged for a file's result to hold. Returns None if a change could go unseen."""
         (store := store_for(path)).check_allowed(path)
         with suppress(LoaderError):  # the scan will report it
             if (stat := store.stat(path)) and stat.is_settled:
@@ -46,6 +49,7 @@ class ScanCache:
         return None
 
     def get(self, path: str, signature: bytes | None) -> bytes | None:
+        """Return a file's result, if it was stored under this signature."""
         entry = self._known.get(path)
         if entry is None or entry[:_DIGEST_BYTES] != signature:
             return None
@@ -53,6 +57,7 @@ class ScanCache:
         return entry[_DIGEST_BYTES:]
 
     def put(self, path: str, signature: bytes | None, result: bytes) -> None:
+        """Store a file's result, unless it has no signature, and save the cache if that is due."""
         if signature is not None:
             self._kept[path] = signature + result
         if (started := time.monotonic()) >= self._next_save:
@@ -60,6 +65,7 @@ class ScanCache:
             self._next_save = started + max(SAVE_INTERVAL_S, 10 * (time.monotonic() - started))
 
     def save(self) -> None:
+        """Replace the cache file atomically. A failure only logs a warning."""
         if self._path is None:
             _warn_uncached("this user has no home folder")
             return
@@ -97,7 +103,7 @@ def _prune(folder: Path) -> None:
 
 
 def _cache_folder() -> Path | None:
-    """None for a user without a home, as containers often run."""
+    """Return the folder of the cache files, or None for a user without a home, as containers often run."""
     if caches := variable("XDG_CACHE_HOME"):
         return Path(caches, "loaderd", "index")
     with suppress(KeyError):

@@ -27,7 +27,7 @@ from loaderd.protocol.dtypes import is_number
 from loaderd.storage.concurrent_calls import ConcurrentCalls
 from loaderd.system.shortage import wait_out
 
-# A label costs a whole disk page and a system call for its few bytes, so the index holds such values itself.
+# A label costs a whole disk page and a system call for its few bytes, so such values are inlined in the index.
 INLINED_SAMPLE_BYTES = 64
 INLINED_FIELD_BYTES = 32 * 2**20
 KEYS_SHOWN = 8
@@ -35,6 +35,8 @@ KEYS_SHOWN = 8
 
 @dataclass(frozen=True)
 class ScanRequest:
+    """One file to scan, and the key patterns to look for in it."""
+
     field: FileField
     path: str
     patterns: tuple[Pattern, ...]  # of keys
@@ -42,6 +44,8 @@ class ScanRequest:
 
 
 class Item(NamedTuple):
+    """One value that a key pattern matched: where it lies, or why it is broken."""
+
     key: str
     values: list[str]  # of the key pattern's placeholders
     layout: str | None  # None if the value is broken
@@ -55,6 +59,8 @@ class Item(NamedTuple):
 
 
 class Scan(NamedTuple):
+    """What scanning one file found."""
+
     stamp: list[int]  # size and mtime
     items: list[list[Any]]  # for each pattern, what matched it, as Items
     hint: str  # some keys that the file does have, if a pattern matched none
@@ -62,7 +68,7 @@ class Scan(NamedTuple):
 
 
 class Overdue(BaseException):
-    """A scan passed its deadline. No Exception, since `reading` would blame the file for that."""
+    """A scan passed its deadline. It is not an Exception, since `reading` would blame the file for one."""
 
 
 # Runs `scan_file` on each request, perhaps in parallel, and yields the results in order. The text names the work.
@@ -70,14 +76,15 @@ Executor = Callable[[Sequence[ScanRequest], str], Iterable[tuple[bytes, bool]]]
 
 
 def scan_files(requests: Sequence[ScanRequest], cache: ScanCache, executor: Executor) -> Iterable[Scan]:
+    """Return a Scan for each request: from the cache where it is still valid, otherwise through `executor`."""
     signatures = ConcurrentCalls().map(lambda request: cache.signature(request.path, repr(request.patterns)), requests)
     results = [cache.get(request.path, signature) for request, signature in zip(requests, signatures, strict=True)]
     if unknown := [at for at, result in enumerate(results) if result is None]:
         try:
             scanned = executor([requests[at] for at in unknown], requests[0].field.path)
-            for at, (result, lasting) in zip(unknown, scanned, strict=True):
+            for at, (result, is_cacheable) in zip(unknown, scanned, strict=True):
                 results[at] = result
-                if lasting:
+                if is_cacheable:
                     cache.put(requests[at].path, signatures[at], result)
         finally:
             cache.save()  # an interrupted scan continues where it stopped
@@ -85,7 +92,7 @@ def scan_files(requests: Sequence[ScanRequest], cache: ScanCache, executor: Exec
 
 
 def scan_file(request: ScanRequest, deadline: float = math.inf) -> tuple[bytes, bool]:
-    """A packed `Scan`, and whether it holds for as long as the file is unchanged."""
+    """Scan one file. Returns a packed `Scan`, and whether it may be cached for as long as the file is unchanged."""
     return wait_out(partial(_scan_file, request, deadline))
 
 
@@ -93,10 +100,10 @@ def _scan_file(request: ScanRequest, deadline: float) -> tuple[bytes, bool]:
     try:
         with opened(request.field.format, request.path, request.field.options) as source:
             scan = _Scanner(request, source, deadline).scan()
-            lasting = source.self_contained and not any(item.problem for items in scan.items for item in items)
+            is_cacheable = source.self_contained and not any(item.problem for items in scan.items for item in items)
     except DataError as error:
-        scan, lasting = Scan([NONE, NONE], [], "", error_to_wire(error)), False
-    return msgpack.packb(scan, unicode_errors="surrogatepass"), lasting
+        scan, is_cacheable = Scan([NONE, NONE], [], "", error_to_wire(error)), False
+    return msgpack.packb(scan, unicode_errors="surrogatepass"), is_cacheable
 
 
 def _candidates(walker: PatternWalker, patterns: Sequence[Pattern]) -> Iterator[tuple[int, Key, tuple[str, ...]]]:
@@ -107,6 +114,8 @@ def _candidates(walker: PatternWalker, patterns: Sequence[Pattern]) -> Iterator[
 
 
 class _Scanner:
+    """Locates the values in one open file that match a request's patterns, and inlines the small ones."""
+
     def __init__(self, request: ScanRequest, source: Source, deadline: float) -> None:
         self._request, self._source, self._room, self._deadline = request, source, request.inlined_bytes, deadline
         self._keys_seen = 0
@@ -137,11 +146,11 @@ class _Scanner:
         except DataError as error:
             return Item.broken(key, error_to_wire(error), values)
         offset = NONE if stored.offset is None else stored.offset
-        layout = stored.layout if inlined is None else replace(stored.layout, strides=None)  # it is held in C order
+        layout = stored.layout if inlined is None else replace(stored.layout, strides=None)  # inlined in C order
         return Item(key_to_text(key), values, layout_to_text(layout), offset, inlined, None)
 
     def _inlined(self, key: Key, stored: Stored) -> bytes | None:
-        """The value's bytes in C order, if the index should keep them."""
+        """Return the value's bytes in C order if it should be inlined, and otherwise None."""
         layout, array = stored.layout, stored.inlined
         if array is None:
             samples = max(1, layout.shape[0]) if self._by_rows and layout.shape else 1
@@ -158,7 +167,7 @@ class _Scanner:
         return bytes(bytes_of(np.ascontiguousarray(array, layout.dtype)))
 
     def _some_keys(self, pattern: Pattern) -> str:
-        """The names at the deepest level that the pattern's literal start reaches."""
+        """List a few keys for an error's hint, from the deepest level that the pattern's literal start reaches."""
         group: Key = ()
         for segment in pattern.segments:
             name = Pattern((segment,), pattern.splits).literal
