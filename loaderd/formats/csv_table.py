@@ -31,12 +31,16 @@ _SAVE_AS_CSV = "Save it as 'CSV UTF-8', or read it with pandas and pass the Data
 
 
 class CsvTable(NamedTuple):
+    """A CSV file's named columns, as text."""
+
     columns: dict[str, list[str]]
     lines: Sequence[int]  # of the file, on which each row begins
 
 
 @dataclass(frozen=True)
 class _Header:
+    """A row that may be the header, as split by one delimiter."""
+
     delimiter: str
     row: int  # from 0, blank rows included
     cells: list[str]
@@ -54,7 +58,7 @@ class _Header:
 
 
 def read_csv(path: str, wanted: Collection[str]) -> CsvTable:
-    """Every named column, as text. The header is the first of the rows that hold the most of the `wanted` names."""
+    """Read every named column as text. The header is the first of the rows that hold the most `wanted` names."""
     text = _read_text(path)
     lines = io.StringIO(text, newline="")
     declared = _DECLARED_DELIMITER.match(text)
@@ -131,8 +135,13 @@ def _find_header(path: str, lines: io.StringIO, delimiters: str, wanted: Collect
 
 
 def _below_titles(first: _Header, candidates: list[_Header]) -> _Header:
-    """With no names to go by, a title is a row with a single cell, above rows that agree on having more."""
-    by_delimiter = [[row for row in candidates if row.delimiter == own] for own in DELIMITERS + first.delimiter]
+    """Find the header when there are no names to go by, skipping titles.
+
+    A title is a row with a single cell, above rows that agree on having more.
+    """
+    by_delimiter = [
+        [row for row in candidates if row.delimiter == delimiter] for delimiter in DELIMITERS + first.delimiter
+    ]
     headers = []
     for rows in by_delimiter if first.filled == 1 else ():
         below = list(dropwhile(lambda row: row.filled == 1 and row.row < TITLE_ROWS, rows))
@@ -162,7 +171,7 @@ def _rows(path: str, lines: io.StringIO, header: _Header) -> Iterator[tuple[int,
 
 
 def _column_names(path: str, line: int, cells: list[str]) -> list[str]:
-    """Up to the last named column. One before it may have no name, as the index that pandas writes has none."""
+    """Return the names up to the last named column. An earlier one may have none, like the index that pandas writes."""
     names = [cell.strip() for cell in cells]
     while names and not names[-1]:
         names.pop()

@@ -37,14 +37,14 @@ def index_path(shard: str) -> str:
 
 
 def stored_dtype(type: str) -> np.dtype:
-    """What the header says for a field of this type. A .npy file cannot name bfloat16, so that is opaque there."""
+    """Return the .npy header's dtype for a field of this type. A .npy file cannot name bfloat16, so that is opaque."""
     if type in TENSOR_ONLY:
         return np.dtype((np.void, np.dtype(TENSOR_ONLY[type]).itemsize))
     return np.dtype(np.uint8 if type in DECODERS else type)
 
 
 class ShardSource(Source):
-    """The options are the field's `type` and `shape`, as the manifest gives them."""
+    """One shard of an export. Its options are the field's `type` and `shape`, as the manifest gives them."""
 
     def open(self) -> None:
         self._type, self._shape = self.options["type"], tuple(self.options["shape"])

@@ -25,6 +25,8 @@ _STILL_FORMATS = ("MPO", "PSD")
 
 
 class ImageSource(Source):
+    """One image, converted to the field's `mode` and resized to its `size`, if it has one."""
+
     scanned = False
 
     def open(self) -> None:
@@ -92,7 +94,7 @@ class ImageSource(Source):
 
 
 def _deep_grey_bits(image: Image.Image) -> int | None:
-    """The depth of unsigned grey beyond 8 bits. Pillow scales deep colour by itself, but would clip this."""
+    """Return the depth of unsigned grey beyond 8 bits, or None. Pillow scales deep colour, but would clip this."""
     if image.mode.startswith("I;16"):
         bits: int = getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE, (16,))[0]
         return bits

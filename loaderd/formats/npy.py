@@ -29,6 +29,8 @@ _PYTHON2_LONG = re.compile(r"""('[^']*'|"[^"]*")|(?<=\d)L""")
 
 
 class NpySource(TreeSource):
+    """A .npy file. Only an array of objects, or a key into the array, needs the pickle tree."""
+
     scanned, key_depth = False, 0
 
     def open(self) -> None:
@@ -47,7 +49,7 @@ class NpySource(TreeSource):
 
 
 def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> PickleTree:
-    """What follows the header: the array's bytes or, if it holds Python objects, a pickle of it."""
+    """Build the tree of what follows a .npy header: the array's bytes or, if it holds objects, a pickle of it."""
     data = file.part(offset, file.size - offset)
 
     def load() -> Any:
@@ -60,7 +62,7 @@ def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> Pic
 
 
 def read_header(first_bytes: Callable[[int], bytes]) -> tuple[Layout, int]:
-    """The layout and the offset of the data, given a function that returns up to so many of the first bytes."""
+    """Parse a .npy header into the data's layout and offset. `first_bytes(n)` returns up to n of the first bytes."""
     head = first_bytes(128)
     if not head.startswith(MAGIC):
         raise ValueError("it does not begin like one")
@@ -79,7 +81,7 @@ def read_header(first_bytes: Callable[[int], bytes]) -> tuple[Layout, int]:
 
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> Layout:
-    """NumPy's own header readers are not used: the public ones lack version 3, and warn about Python 2 files."""
+    """Parse a header's text. NumPy's public readers will not do: they lack version 3, and warn about Python 2 files."""
     header = ast.literal_eval(_PYTHON2_LONG.sub(lambda found: found[1] or "", text).strip())
     if not isinstance(header, dict) or header.keys() != {"descr", "fortran_order", "shape"}:
         raise ValueError("its header lacks the usual keys")

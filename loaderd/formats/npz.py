@@ -15,7 +15,7 @@ from loaderd.protocol.declaration import Key
 
 
 class NpzSource(Source):
-    """A key begins with a member's name. Further segments lead into an array of objects."""
+    """A .npz file. A key begins with a member's name, and further segments lead into an array of objects."""
 
     key_depth = 1
 

@@ -30,13 +30,13 @@ def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
         raise diagnose(path, "/".join(key), FORMATS[format].description, error) from error
 
 
-def open_source(format: str, path: str, options: Mapping[str, Any], copy: MemoryFile | None = None) -> Source:
-    """Open a file, or a `copy` that was fetched earlier. The caller closes the source, and uses it inside `reading`."""
+def open_source(format: str, path: str, options: Mapping[str, Any], snapshot: MemoryFile | None = None) -> Source:
+    """Open a file, or a `snapshot` of it. The caller closes the source, and uses it inside `reading`."""
     if options.get("trust") and is_confined():
         raise DaemonError("a shared daemon runs no code from files, so it refuses trust=True. Use a private daemon.")
     with reading(format, path):
         kind = source_type(format)
-        return kind(open_file(path) if copy is None or kind.opens_path else copy, options)
+        return kind(open_file(path) if snapshot is None or kind.opens_path else snapshot, options)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ PADDING_BYTES = 4096  # editors add a newline to a text pickle, and some writers
 
 
 class PickleSource(TreeSource):
-    """A file with several dumps, one after another, is the list of them."""
+    """A pickle or joblib file, compressed or not. Several dumps, one after another, are read as a list of them."""
 
     def record(self) -> PickleTree:
         content = decompressed(Blob.of_file(self))

@@ -15,6 +15,8 @@ from loaderd.system.extras import require
 
 
 class PtSource(TreeSource):
+    """A file from torch.save, in either the zip format or the legacy one."""
+
     def record(self) -> PickleTree:
         file = Blob.of_file(self)
         zipped = file.head(len(zip_archive.MAGIC)) == zip_archive.MAGIC

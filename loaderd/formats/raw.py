@@ -11,6 +11,8 @@ from loaderd.protocol.dtypes import dtype_from_text
 
 
 class RawSource(Source):
+    """A file of fixed-size items after an optional header, read as one array with a row for each item."""
+
     scanned = False
 
     def open(self) -> None:

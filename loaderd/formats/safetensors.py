@@ -43,6 +43,8 @@ class _Tensor(NamedTuple):
 
 
 class SafetensorsSource(Source):
+    """A safetensors file. A key is the name of one tensor."""
+
     def open(self) -> None:
         size = self.file.stat.size
         head = self.file.read(0, _LENGTH_BYTES + 1)
@@ -92,7 +94,10 @@ def _parse(name: str, entry: Any) -> _Tensor:
 
 
 def _packed_size(tensors: dict[str, _Tensor]) -> int:
-    """The format allows no gap and no overlap, which exposes an offset that is wrong but inside the file."""
+    """Return the size of all tensors, checking that they have no gap and no overlap.
+
+    The format allows neither, which exposes an offset that is wrong but inside the file.
+    """
     end = 0
     for tensor, name in sorted(zip(tensors.values(), tensors, strict=True)):
         if tensor.start != end:

@@ -26,7 +26,7 @@ class Stored:
 
     layout: Layout
     offset: int | None = None  # the file holds the array as plain bytes from here on
-    inlined: np.ndarray | None = None  # the array itself, where finding it meant decoding it; the index keeps it
+    inlined: np.ndarray | None = None  # the array itself, where finding it meant decoding it; it goes into the index
 
 
 class Source(ABC):
@@ -36,7 +36,7 @@ class Source(ABC):
     scanned: ClassVar[bool] = True
     # Whether a slash in a key separates two levels, as in a path.
     keys_are_paths: ClassVar[bool] = False
-    # Whether its library opens a local file by its path, so that `file` must be the file itself and no copy of it.
+    # Whether its library opens a local file by its path, so that `file` must be the file itself and no snapshot.
     opens_path: ClassVar[bool] = False
     # How many levels of keys its fields can name, if there is a limit.
     key_depth: ClassVar[int | None] = None
@@ -57,19 +57,19 @@ class Source(ABC):
         """Check that `file` holds this format, and read what describes the whole file."""
 
     def children(self, group: Key) -> Iterable[str]:
-        """The names directly below `group`; none if that is absent or no container."""
+        """List the names directly below `group`. There are none if it is absent or no container."""
         return ()
 
     @abstractmethod
     def locate(self, key: Key) -> Stored | None:
-        """Where the value at `key` lies, or None if there is none."""
+        """Find where the value at `key` lies. Returns None if there is none."""
 
     def read(self, key: Key, region: Region) -> Any:
-        """A located value through the format's library: that region of an array, or the whole of anything else."""
+        """Decode a located value through the format's library: that region of an array, or all of anything else."""
         raise NotImplementedError
 
     def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
-        """The offset and size of each stretch of the file that `read` would need, as far as they are known."""
+        """List the offset and size of each range that `read` would need, as far as they are known, for prefetching."""
         return ()
 
     def is_packed(self, key: Key) -> bool:
@@ -77,14 +77,17 @@ class Source(ABC):
         return True
 
     def deciding_header(self) -> bytes:
-        """The file's first bytes, if any file that begins with them holds the same layout right after them."""
+        """Return the file's header, if any file that begins with it holds the same layout right after it.
+
+        Unscanned files can then be read in place, by comparing headers. The default, no bytes, rules that out.
+        """
         return b""
 
     def close(self) -> None:
         self.file.close()
 
     def plain(self, layout: Layout, offset: int, key: Key = ()) -> Stored:
-        """A plain byte range, checked against the size of the file."""
+        """Describe an array that is stored as plain bytes from `offset` on. Raises if the file is too short for it."""
         assert layout.dtype is not None
         end = offset + span(layout.shape, layout.byte_strides, layout.dtype.itemsize)
         if end > self.file.stat.size:
@@ -92,7 +95,7 @@ class Source(ABC):
         return Stored(layout, offset)
 
     def check_decoded_size(self, size: int, key: Key = ()) -> None:
-        """Call before allocating what a header asks for."""
+        """Raise if `size` is over DECODED_LIMIT. Call it before allocating what a header asks for."""
         if size > DECODED_LIMIT:
             raise self.error(
                 f"decoding it would take {format_bytes(size)}, over the limit of {format_bytes(DECODED_LIMIT)}",

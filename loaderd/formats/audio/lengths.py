@@ -1,4 +1,4 @@
-"""Hold the length in an audio file's header against the file itself.
+"""Check the length in an audio file's header against the file itself.
 
 libsndfile does not: it reads a cut file short, stops where a stale header says, and guesses the length of an MP3,
 all without an error. A length that can be recovered is mended in what the library sees; any other is a ValueError.
@@ -48,7 +48,7 @@ class MendedFile:
 
 @dataclass(frozen=True)
 class LengthCheck:
-    """What libsndfile does not find out, or does not tell."""
+    """The result of `check_length`: what libsndfile does not find out, or does not tell."""
 
     mended: MendedFile | None = None  # to be decoded in place of the file
     frames: int | None = None  # replaces the library's count
@@ -56,25 +56,26 @@ class LengthCheck:
 
 
 def check_length(file: File, size: int) -> LengthCheck:
+    """Check a file's declared length, as its container requires. Raises ValueError if it is beyond mending."""
     start = 0
     while (head := file.read(start, 64)).startswith(b"ID3"):
         start += 10 + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(reversed(head[6:10])))
     if head.startswith((b"RIFF", b"RIFX")) and head[8:12] == b"WAVE":
-        return _survey_wav(file, start, size, "little" if head.startswith(b"RIFF") else "big")
+        return _check_wav(file, start, size, "little" if head.startswith(b"RIFF") else "big")
     if head.startswith(b"fLaC"):
-        return _survey_flac(file, start, size, head)
+        return _check_flac(file, start, size, head)
     if head.startswith(b"OggS"):
         _check_ogg_end(file, size)
     elif head.startswith(b"NIST_1A"):
         count = re.search(rb"\nsample_count -i (\d+)", file.read(start, 1024))
         return LengthCheck(frames=int(count[1]) if count else None)
     elif start or head[:2] >= b"\xff\xe0":
-        return _survey_mp3(file, start, size)
+        return _check_mp3(file, start, size)
     return LengthCheck()
 
 
 def check_log(log: str) -> None:
-    """For the containers whose wrong sizes libsndfile notes in its log before it carries on."""
+    """Raise if libsndfile's log notes a wrong size, which for some containers it does before carrying on."""
     if wrong := re.search(r"(?:SSND|Data Size|data|Riff size|riff) *: (\d+) \(should be (\d+)\)", log):
         raise wrong_length(int(wrong[2]), int(wrong[1]), "bytes")
 
@@ -94,7 +95,7 @@ _CHUNK_NAME = re.compile(rb"(?!RIFF)[\w ]{4}")
 _PADDING_BYTES = 4096  # some recorders fill their last disk block with zeros
 
 
-def _survey_wav(file: File, start: int, size: int, order: Literal["little", "big"]) -> LengthCheck:
+def _check_wav(file: File, start: int, size: int, order: Literal["little", "big"]) -> LengthCheck:
     offset = start + 12
     while not (chunk := file.read(offset, 8)).startswith(b"data") or len(chunk) < 8:
         if len(chunk) < 8 or not any(chunk):
@@ -134,7 +135,7 @@ _FLAC_BLOCK_SIZES = {1: 192} | {code: 144 << code for code in range(2, 6)} | {co
 _FLAC_FRAMES_MASK = 2**36 - 1
 
 
-def _survey_flac(file: File, start: int, size: int, head: bytes) -> LengthCheck:
+def _check_flac(file: File, start: int, size: int, head: bytes) -> LengthCheck:
     block_size, block_bytes, packed = (int.from_bytes(field) for field in (head[10:12], head[15:18], head[18:26]))
     declared, channels = packed & _FLAC_FRAMES_MASK, (packed >> 41 & 7) + 1
     block_bytes = block_bytes or 5 * channels * block_size  # a streaming encoder leaves this open too
@@ -176,7 +177,7 @@ def _flac_blocks_backwards(data: bytes, block_size: int) -> Iterator[range]:
 
 
 def _crc8(data: bytes) -> int:
-    """Zero for bytes that end in their own checksum."""
+    """Compute FLAC's CRC-8, which is zero for bytes that end in their own checksum."""
     crc = 0
     for byte in data:
         crc ^= byte
@@ -195,7 +196,10 @@ _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def check_ogg_pages(file: File) -> None:
-    """The decoder skips a damaged page. If that is the first or the last, the length shrinks to match."""
+    """Verify every page's checksum, and that the file holds only one stream.
+
+    The decoder skips a damaged page. If that is the first or the last, the length shrinks to match.
+    """
     offset = 0
     while page := _ogg_page(file.read(offset, _OGG_PAGE_BYTES)):
         # Ogg's checksum is zlib's with every bit in the opposite order, and without its two inversions.
@@ -238,7 +242,7 @@ _MPEG2_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160,
 _XING = re.compile(rb".{13,36}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f](.{4})(.{4})", re.DOTALL)
 
 
-def _survey_mp3(file: File, start: int, size: int) -> LengthCheck:
+def _check_mp3(file: File, start: int, size: int) -> LengthCheck:
     head = file.read(start, 64)
     xing = _XING.match(head) if _mp3_block_bytes(head, 0) else None
     if xing and size - start - int.from_bytes(xing[2]) in (0, _ID3V1_BYTES):
@@ -275,7 +279,7 @@ def _mp3_blocks(data: bytes) -> Iterator[range]:
 
 
 def _mp3_block_bytes(data: bytes, at: int) -> int:
-    """Zero if no block begins there."""
+    """Return the size of the block that begins at `at`, or 0 if none does."""
     if not _MP3_SYNC.match(data, at) or at + 2 >= len(data):
         return 0
     bit_rate_code, rate_code, padding = data[at + 2] >> 4, data[at + 2] >> 2 & 3, data[at + 2] >> 1 & 1

@@ -31,13 +31,16 @@ _EXACT_SEEKING = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 
 
 class AudioSource(Source):
+    """One recording, as (channels, frames), or as (frames,) with `mono`.
+
+    A codec that cannot seek exactly is decoded whole, once, and kept for further windows.
+    """
+
     def open(self) -> None:
         self._length = check_length(self.file, self.file.stat.size)
         self._sound = self._open_decoder()
-        self._container, self._subtype = (
-            self._sound.format,
-            self._sound.subtype,
-        )  # soundfile searches for these each time
+        # soundfile searches for these each time.
+        self._container, self._subtype = self._sound.format, self._sound.subtype
         self._mono: bool = self.options.get("mono", False)
         self._rate: int = self.options.get("rate") or self._sound.samplerate
         self._stored_frames: int = self._length.frames or self._sound.frames
@@ -114,11 +117,11 @@ class AudioSource(Source):
         self.check_decoded_size(frames * self._sound.channels * FLOAT32.itemsize)
 
     def _resampled_length(self, stored_frames: int) -> int:
-        """soxr's own arithmetic: a length that ends in exactly one half rounds as its floats do."""
+        """Count the frames after resampling, by soxr's own arithmetic, so that an exact half rounds the same way."""
         return int(stored_frames / (self._sound.samplerate / self._rate) + 0.5)
 
     def _window(self, start: int, stop: int) -> np.ndarray:
-        """Those frames of the result, with time as the first axis."""
+        """Decode and resample these frames of the result, with time as the first axis."""
         stored_rate = self._sound.samplerate
         if self._rate == stored_rate:
             return self._decode(start, stop)
@@ -136,7 +139,7 @@ class AudioSource(Source):
         return resampled[start:stop]
 
     def _decode(self, start: int, stop: int) -> np.ndarray:
-        """Those frames of the file, mixed down on request."""
+        """Decode these frames of the file, mixed down on request."""
         self._check_size(stop - start)
         is_16_bit = self._subtype == "PCM_16"  # NumPy makes the same floats of these several times as fast
         try:
@@ -156,7 +159,7 @@ class AudioSource(Source):
 
 
 def _mix_down(samples: np.ndarray) -> np.ndarray:
-    """`samples.mean(axis=1)`, which for a few channels is ten times slower than adding them one by one."""
+    """Average the channels. For a few of them, adding one by one is ten times faster than `samples.mean(axis=1)`."""
     channels = samples.shape[1]
     if channels == 1:
         return samples[:, 0]

@@ -22,7 +22,7 @@ class Blob:
     start: int
     size: int
     decoded: Callable[[], bytes] | None = None
-    known: bytes | None = None  # the bytes themselves, if they were read in passing
+    known: bytes | None = None  # the bytes themselves, if they have already been read
 
     @staticmethod
     def of_file(source: Source) -> Blob:
@@ -34,7 +34,7 @@ class Blob:
 
     @staticmethod
     def decoding(source: Source, size: int, decode: Callable[[], bytes]) -> Blob:
-        """`decode` runs at most once, and the source retains its result."""
+        """Make a blob of what `decode` returns. It runs on the first read only, and the source retains its result."""
         data: bytes | None = None
 
         def decoded() -> bytes:
@@ -55,12 +55,13 @@ class Blob:
         return None if self.decoded else self.start
 
     def part(self, start: int, size: int) -> Blob:
+        """Return a range of this blob, unread. Raises ValueError if it does not fit."""
         if start < 0 or not 0 <= size <= self.size - start:
             raise ValueError(f"it is truncated: it declares {size:,} bytes where {max(self.size - start, 0):,} remain")
         return Blob(self.source, self.start + start, size, self.decoded)
 
     def head(self, size: int) -> bytes:
-        """Up to so many of the first bytes."""
+        """Read up to `size` of the first bytes."""
         return self.part(0, min(size, self.size)).load()
 
     def load(self) -> bytes:

@@ -61,7 +61,7 @@ def _chunks(file: Blob, module: str) -> Iterator[bytes]:
 
 
 def _zlib_chunks(stream: io.BufferedReader) -> Iterator[bytes]:
-    """zlib alone has no file reader. As with the others, several streams may follow each other."""
+    """Inflate zlib data, for which Python has no file reader. As with gzip, several streams may follow each other."""
     pending = b""
     while pending or stream.peek(1):
         inflater = zlib.decompressobj()

@@ -19,6 +19,8 @@ _SEVERAL = "it holds several archives, one after another", "Save each to a file 
 
 
 class Archive:
+    """A source's file, opened as a zip archive."""
+
     def __init__(self, source: Source) -> None:
         self._source, self._file = source, Blob.of_file(source)
         try:
@@ -35,7 +37,7 @@ class Archive:
             raise source.error(*_SEVERAL)
 
     def member(self, name: str) -> Blob:
-        """Nothing is inflated until the blob is read. Only then is a checksum verified."""
+        """Return a member as a blob. A deflated one is inflated, and its checksum verified, only when it is read."""
         entry = self._zip.getinfo(name)
         # zipfile puts no bound on what the other methods expand to.
         if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -52,7 +54,7 @@ class Archive:
         return Blob.decoding(self._source, entry.file_size, lambda: self.head(name, entry.file_size))
 
     def head(self, name: str, size: int) -> bytes:
-        """Up to so many of a member's first bytes, without inflating the rest."""
+        """Read up to `size` of a member's first bytes, without inflating the rest."""
         with self._zip.open(name) as member:
             return member.read(size)
 

@@ -1,4 +1,4 @@
-"""Where a dataset's chunks lie in its file. This serves read-ahead alone, so a wrong answer costs only time.
+"""Where a dataset's chunks lie in its file. This serves prefetching alone, so a wrong answer costs only time.
 
 HDF5 tells one chunk's place no faster than all of them, so they are listed once, and the list outlives the open file.
 """
@@ -24,7 +24,7 @@ IDLE_S = 60  # a table that was used within this time stays: listing chunks agai
 
 
 class _Tables:
-    """For each dataset, (offset, size) on its grid of chunks. An unwritten chunk's size is 0."""
+    """A cache of each dataset's (offset, size) pairs, on its grid of chunks. An unwritten chunk's size is 0."""
 
     def __init__(self) -> None:
         self._tables: OrderedDict[Hashable, tuple[np.ndarray, float]] = OrderedDict()

@@ -1,6 +1,7 @@
-"""Chunked HDF5 numbers, past HDF5's filters: libdeflate is faster than zlib, and HDF5 pads a short chunk with garbage.
+"""Decode chunks of numbers without HDF5's filters.
 
-HDF5 still finds each chunk, in logarithmic time, and makes up those that were never written.
+libdeflate is faster than zlib, and HDF5 pads a short chunk with garbage. HDF5 still finds each chunk, in logarithmic
+time, and makes up those that were never written.
 """
 
 from __future__ import annotations
@@ -37,6 +38,8 @@ class Piece(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """An inflated chunk. HDF5's byte shuffle is undone later, and only for the part that is read."""
+
     values: np.ndarray  # if shuffled, bytes with a further first axis: each number's first byte, then its second...
     is_shuffled: bool
 
@@ -49,7 +52,7 @@ class RecentChunks:
         self._chunks: OrderedDict[tuple[Key, Corner], Chunk] = OrderedDict()
 
     def make_room(self, count: int, chunk_bytes: int) -> None:
-        """Let a read of `count` chunks find them all again."""
+        """Raise the limit so that the `count` chunks of one read all stay, unless that takes over RECENT_LIMIT."""
         if self._limit < (needed := count * (chunk_bytes + ENTRY_BYTES)) <= RECENT_LIMIT:
             self._limit = needed
 
@@ -70,7 +73,7 @@ class RecentChunks:
 
 
 class ChunkReader:
-    """One dataset whose filters pass `is_decodable`, and whose numbers need no conversion."""
+    """Reads regions of one dataset, whose filters must pass `is_decodable` and whose numbers need no conversion."""
 
     def __init__(self, source: Source, key: Key, dataset: h5py.Dataset, filters: Filters, recent: RecentChunks) -> None:
         self._source, self._key, self._dataset, self._recent = source, key, dataset, recent
@@ -109,7 +112,7 @@ class ChunkReader:
         return bool(runs * GAP_BYTES + math.prod(shape) * self._dtype.itemsize < self._chunk_bytes)
 
     def _decode(self, corner: Corner) -> Chunk | None:
-        """None for a chunk that is left to HDF5."""
+        """Read and inflate one chunk, and keep it. Returns None for a chunk that is left to HDF5."""
         try:
             skipped, data = self._dataset.id.read_direct_chunk(corner)
         except Exception:  # of any type, for an unwritten chunk; if the cause is damage, HDF5 meets it again
@@ -141,7 +144,7 @@ class ChunkReader:
 
 
 def is_decodable(filters: Filters, itemsize: int) -> bool:
-    """No filter, gzip, or shuffle and then gzip."""
+    """Return whether ChunkReader handles these filters: none, gzip, or shuffle and then gzip."""
     codes = [code for code, _ in filters]
     if codes == [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE]:
         return filters[0][1] == (itemsize,)

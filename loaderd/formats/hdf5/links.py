@@ -1,4 +1,4 @@
-"""The other files that an HDF5 file depends on. HDF5 reads zeros where one is missing or short, so check first."""
+"""Check the other files that an HDF5 file depends on, since HDF5 reads zeros where one is missing or short."""
 
 from __future__ import annotations
 
@@ -71,9 +71,9 @@ def stored_sources(source: Source, dataset: h5py.Dataset, key: Key, depth: int =
                 key,
             )
         file_name, inner = mapping.file_name.replace("%%", "%"), mapping.dset_name.replace("%%", "%")
-        path = own = _file_of(dataset.id)
+        path = referrer = _file_of(dataset.id)
         if file_name != ".":
-            path = _find(source, file_name, own, "HDF5_VDS_PREFIX", "its virtual source", key)
+            path = _find(source, file_name, referrer, "HDF5_VDS_PREFIX", "its virtual source", key)
         file = _open_other(source, path, "its virtual source", key, needs_lock=LOCKS_SOURCES)
         origin = h5py.Dataset(_descend(source, file.id, inner.encode(), key, depth))
         if not _covers(origin, mapping):
@@ -89,7 +89,7 @@ def _require_local(source: Source, key: Key) -> None:
 
 
 def _size_of(path: str) -> int | None:
-    """None unless there is a regular file."""
+    """Return the size of the regular file at `path`, or None if there is none."""
     with suppress(DataError):
         return stat.size if (stat := LOCAL.stat(path)) else None
     return None

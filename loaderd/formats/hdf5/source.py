@@ -27,6 +27,8 @@ REFERENCE_DEPTH = 8  # MATLAB nests cells; a longer chain is taken for a cycle
 
 
 class _Opened(NamedTuple):
+    """An open dataset, and how its chunks are read."""
+
     dataset: h5py.Dataset
     is_local: bool
     filters: Filters
@@ -34,6 +36,8 @@ class _Opened(NamedTuple):
 
 
 class Hdf5Source(Source):
+    """An HDF5 file. A key is the path of a dataset or, with the `attribute` option, of that attribute's owner."""
+
     keys_are_paths = opens_path = True
 
     def open(self) -> None:
@@ -220,7 +224,7 @@ class Hdf5Source(Source):
         return self._dereferenced(_as_array(value, described.dtype, bool(described.shape)), holder.file)
 
     def _dereferenced(self, array: np.ndarray, file: h5py.File, depth: int = 0) -> np.ndarray:
-        """A reference means nothing outside its open file, so it arrives as what it points at."""
+        """Replace each reference by what it points at, since it means nothing outside its open file."""
         if not array.dtype.hasobject:
             return array
         if depth > REFERENCE_DEPTH:
@@ -253,7 +257,7 @@ def _has_external_storage(dataset: h5d.DatasetID) -> bool:
 
 
 def _as_array(value: Any, dtype: np.dtype, has_axes: bool) -> np.ndarray:
-    """h5py unwraps a scalar, so one of variable length looks like an array or a string of its own."""
+    """Make an array of what h5py returned. It unwraps scalars, so one of variable length looks like an array itself."""
     if has_axes or dtype.subdtype:
         return np.asarray(value)
     array = np.empty((), dtype)

@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 class PickleTree:
-    """A recorded value that lies at the key `within`. `load` runs only if trusted, once the record falls short."""
+    """Lists, locates and reads the values of one recorded pickle, which lies at the key `within` of its source.
+
+    `load` really unpickles it. That runs only under trust=True, and only once the record falls short.
+    """
 
     def __init__(
         self, source: Source, root: Any, calls: Iterable[Call], load: Callable[[], Any], within: Key = ()
@@ -40,6 +43,7 @@ class PickleTree:
         return self._serve((), Walker.whole)
 
     def _serve(self, key: Key, request: Callable[[Walker], T]) -> T:
+        """Run a request on the record, and again on the unpickled value if it needs trust and has that."""
         try:
             try:
                 return request(self._recorded)
@@ -64,10 +68,11 @@ class PickleTree:
 
 
 class TreeSource(Source):
-    """A file that is one tree."""
+    """A Source whose whole file is one PickleTree. Subclasses implement `record`."""
 
     @abstractmethod
-    def record(self) -> PickleTree: ...
+    def record(self) -> PickleTree:
+        """Parse the file into a tree, without running any code that it names."""
 
     @cached_property
     def tree(self) -> PickleTree:
