@@ -27,13 +27,15 @@ _NAME_PART = re.compile(r"[A-Za-z0-9]+")
 
 
 def propose(root: str, found: Sequence[Series], table: FoundTable | None = None) -> Iterator[Snippet]:
-    """Declarations to try, the best first."""
+    """Yield declarations to try, the best first."""
     if found:
         yield from Proposal(root, found, table).snippets()
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """A guess at a dataset: the largest series, those that pair with it, and whether its rows are the samples."""
+
     root: str
     found: Sequence[Series]
     table: FoundTable | None
@@ -47,13 +49,14 @@ class Proposal:
 
     @cached_property
     def _eligible(self) -> list[Series]:
-        """Held-out data is never mixed into training data."""
+        """The series that may become fields. Held-out data is never mixed into training data."""
         if not any(_words_of(series) & TRAINING for series in self.found):
             return list(self.found)
         return [series for series in self.found if _words_of(series) & TRAINING or not _words_of(series) & HELD_OUT]
 
     @cached_property
     def _lead(self) -> Series:
+        """The largest series, which the other fields must pair with."""
         return max(self._eligible, key=lambda series: series.nbytes)
 
     @cached_property
@@ -74,6 +77,7 @@ class Proposal:
 
     @cached_property
     def _cuts_rows(self) -> bool:
+        """Whether each row is a sample, rather than each whole value."""
         lead, count = self._lead, len(self._lead.values)
         if lead.files.format in MEDIA or not self._aligned:
             return False
@@ -140,6 +144,7 @@ class Proposal:
 
 
 def place_of(series: Series) -> str:
+    """Name a series by its path and key patterns."""
     return f"{series.files.pattern}, key {'/'.join(series.key)}" if series.key else series.files.pattern
 
 
@@ -157,7 +162,7 @@ def _is_scalar_number(series: Series) -> bool:
 
 
 def _unexpanded(path: str) -> str:
-    """A leading tilde would be taken for a home folder."""
+    """Protect a leading tilde, which would be taken for a home folder."""
     return f"./{path}" if path.startswith("~") else path
 
 
@@ -168,7 +173,7 @@ def _key_of(series: Series) -> tuple[object, ...]:
 
 
 def _keywords(series: Series) -> dict[str, object]:
-    """What makes the values of a series stack into a batch."""
+    """Choose the field's keyword arguments that let the values of a series stack into a batch."""
     if series.files.format == "audio":
         rates = Counter(value.layout.rate for value in series.kinds.elements())
         channels = {layout.shape[0] for layout in series.layouts}
@@ -180,10 +185,10 @@ def _keywords(series: Series) -> dict[str, object]:
 
 
 def _names_of(chosen: Sequence[Series]) -> Iterator[str]:
-    """Each is named by the words that set it apart."""
+    """Name each series by the words that set it apart from the others."""
     spelled = [dict.fromkeys(_NAME_PART.findall(_literal_text(series))) for series in chosen]
-    for series, own in zip(chosen, spelled, strict=True):
-        distinct = [word for word in own if not all(word in other for other in spelled)]
+    for series, its_words in zip(chosen, spelled, strict=True):
+        distinct = [word for word in its_words if not all(word in other for other in spelled)]
         yield "_".join(distinct) or MEDIA.get(series.files.format, "x")
 
 

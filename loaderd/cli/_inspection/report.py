@@ -20,10 +20,11 @@ from loaderd.system.sizes import format_bytes
 
 LISTED = 20  # of any one kind of line
 # Chunks get a warning if a row costs both this many times its size and this many bytes.
-WASTE_FACTOR, WASTE_BYTES = 4, 64 * 2**10
+AMPLIFICATION_FACTOR, AMPLIFICATION_BYTES = 4, 64 * 2**10
 
 
 def report(found: Survey) -> Iterator[str]:
+    """Yield the report's lines: the files by pattern, the tables, what is broken, and a declaration to paste."""
     sets = [(files, list(series_in(files))) for files in file_sets(found.files)]
     sets.sort(key=lambda entry: -sum(series.nbytes for series in entry[1]))
     tables = list(_read_tables(found))
@@ -49,7 +50,7 @@ def report(found: Survey) -> Iterator[str]:
 
 
 def _read_tables(found: Survey) -> Iterator[FoundTable]:
-    """One that lists training data comes first."""
+    """Read the first few tables, starting with those that list training data."""
     paths = sorted(found.tables, key=lambda path: (not words(path) & TRAINING, bool(words(path) & HELD_OUT)))
     for path in paths[:LISTED]:
         try:
@@ -63,6 +64,7 @@ def _is_broken(file: FoundFile) -> bool:
 
 
 def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
+    """Yield the lines of the first snippet that works, or else say why the best one fails."""
     failures: list[tuple[Snippet, str]] = []
     for snippet in snippets:
         if fault := _fault_of(snippet, found):
@@ -84,6 +86,7 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
 
 
 def _fault_of(snippet: Snippet, found: Survey) -> str | None:
+    """Index a snippet and read its first and last samples. Returns what went wrong, if anything did."""
     known = {problem.path for problem in found.problems if isinstance(problem, DataError)}
     try:
         dataset = snippet.build()
@@ -117,7 +120,7 @@ def _describe_values(series: Series) -> str:
     for layout in layouts:
         shapes[len(layout.shape)].append(layout.shape)
     spans = _either(
-        f"({', '.join(map(_span, zip(*own, strict=True)))}{',' * (axes == 1)})" for axes, own in shapes.items()
+        f"({', '.join(map(_span, zip(*alike, strict=True)))}{',' * (axes == 1)})" for axes, alike in shapes.items()
     )
     if series.files.format == "audio":
         return f"{dtypes} {spans} at {_either(f'{layout.rate:,}' for layout in layouts)} Hz"
@@ -138,7 +141,7 @@ def _chunk_warning(layout: Layout) -> str | None:
     row = layout.nbytes // layout.shape[0]
     covered = (math.ceil(length / chunk) * chunk for length, chunk in zip(layout.shape, layout.chunks, strict=True))
     touched = layout.chunks[0] * math.prod(islice(covered, 1, None)) * layout.dtype.itemsize
-    if touched < max(WASTE_FACTOR * row, WASTE_BYTES):
+    if touched < max(AMPLIFICATION_FACTOR * row, AMPLIFICATION_BYTES):
         return None
     return (
         f"    warning: a shuffled row of {format_bytes(row)} costs {format_bytes(touched)} of chunks. "
@@ -147,7 +150,7 @@ def _chunk_warning(layout: Layout) -> str | None:
 
 
 def _describe_problems(problems: Iterable[LoaderError]) -> Iterator[str]:
-    """By cause, so that thousands of one kind do not hide a single one of another."""
+    """List problems by cause, so that thousands of one kind do not hide a single one of another."""
     by_cause: dict[str, list[str]] = defaultdict(list)
     for problem in problems:
         by_cause[re.sub(r"[\d,]+", "", getattr(problem, "cause", str(problem)))].append(str(problem))

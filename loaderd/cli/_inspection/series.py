@@ -34,6 +34,8 @@ class FileSet:
 
 @dataclass(frozen=True)
 class Series:
+    """The values that one path pattern and one key pattern match, by their placeholders' values."""
+
     files: FileSet
     key: Key  # a pattern for each segment
     key_placeholders: tuple[str, ...]
@@ -45,11 +47,12 @@ class Series:
 
     @cached_property
     def kinds(self) -> Counter[FoundValue]:
+        """How many of the sound values have each layout and way of storage."""
         return Counter(filter(None, self.values.values()))
 
     @cached_property
     def layouts(self) -> list[Layout]:
-        """The commonest first."""
+        """The values' layouts, the commonest first."""
         return [value.layout for value, _ in self.kinds.most_common()]
 
     @cached_property
@@ -58,24 +61,25 @@ class Series:
 
     @cached_property
     def lengths(self) -> dict[Ids, int]:
-        """The first axis of each value that has one."""
+        """The length of each value's first axis, where it has one."""
         return {ids: value.layout.shape[0] for ids, value in self.values.items() if value and value.layout.shape}
 
 
 def escaped(text: str) -> str:
-    """As literal text in a pattern."""
+    """Escape braces, so that `text` is literal in a pattern."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
 def file_sets(files: Iterable[FoundFile]) -> Iterator[FileSet]:
-    shelves: dict[tuple[str, int], dict[Name, FoundFile]] = defaultdict(dict)
+    """Group files by format and by the pattern that their paths follow."""
+    by_depth: dict[tuple[str, int], dict[Name, FoundFile]] = defaultdict(dict)
     for file in files:
         stem, extension = os.path.splitext(file.path)
         name = (*stem.split("/"), extension)
-        shelves[file.format, len(name)][name] = file
-    for (format, depth), shelf in shelves.items():
-        layouts = {name: None if format in MEDIA else _first_layout(file) for name, file in shelf.items()}
-        for family in Sorter(layouts, "media" if format in MEDIA else "files").families(list(shelf)):
+        by_depth[file.format, len(name)][name] = file
+    for (format, depth), by_name in by_depth.items():
+        layouts = {name: None if format in MEDIA else _first_layout(file) for name, file in by_name.items()}
+        for family in Sorter(layouts, "media" if format in MEDIA else "files").families(list(by_name)):
             *folders, last = _numbered("folder", family.segments[:-1]) or [""]
             placeholders = (*folders, "id") if last else ()
             yield FileSet(
@@ -83,25 +87,26 @@ def file_sets(files: Iterable[FoundFile]) -> Iterator[FileSet]:
                 "/".join(_patterns(family.segments[:-1], placeholders)),
                 sorted(map(escaped, {name[-1] for name in family.names})),
                 placeholders,
-                [(ids, shelf[name]) for ids, name in zip(family.ids(depth - 1), family.names, strict=True)],
+                [(ids, by_name[name]) for ids, name in zip(family.ids(depth - 1), family.names, strict=True)],
             )
 
 
 def series_in(files: FileSet) -> Iterator[Series]:
-    shelves: dict[int, dict[Key, Layout | None]] = defaultdict(dict)
+    """Group the values in a set of files by the pattern that their keys follow."""
+    by_depth: dict[int, dict[Key, Layout | None]] = defaultdict(dict)
     for contents in {id(file.contents): file.contents for _, file in files.members}.values():
         for key, value in contents or ():
-            shelves[len(key)][key] = shelves[len(key)].get(key) or (value.layout if value else None)
+            by_depth[len(key)][key] = by_depth[len(key)].get(key) or (value.layout if value else None)
     found: list[Series] = []
-    homes: dict[Key, tuple[Series, Ids]] = {}
-    for depth, layouts in shelves.items():
+    series_of_key: dict[Key, tuple[Series, Ids]] = {}
+    for depth, layouts in by_depth.items():
         for family in Sorter(layouts, "keys").families(list(layouts)):
             found.append(series := _empty_series(files, family))
-            homes |= {key: (series, ids) for key, ids in zip(family.names, family.ids(depth), strict=True)}
-    fixed_keys = [(key, None) for key, (_, key_ids) in homes.items() if not key_ids]
+            series_of_key |= {key: (series, ids) for key, ids in zip(family.names, family.ids(depth), strict=True)}
+    fixed_keys = [(key, None) for key, (_, key_ids) in series_of_key.items() if not key_ids]
     for file_ids, file in files.members:
         for key, value in fixed_keys if file.contents is None else file.contents:
-            series, key_ids = homes[key]
+            series, key_ids = series_of_key[key]
             series.values[file_ids + key_ids] = value
     return (series for series in found if series.kinds)
 

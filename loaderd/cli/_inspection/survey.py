@@ -28,6 +28,8 @@ _COMPRESSED = (".gz", ".bz2", ".xz", ".z")  # only pickles are read through thes
 
 
 class FoundValue(NamedTuple):
+    """One value in a surveyed file."""
+
     layout: Layout
     is_plain: bool  # whether part of it can be read without decoding
 
@@ -36,6 +38,8 @@ Contents = tuple[tuple[Key, FoundValue | None], ...]  # None for a value that is
 
 
 class FoundFile(NamedTuple):
+    """One data file, with the keys and values in it."""
+
     path: str  # relative to the root
     format: str
     contents: Contents | None  # None if the whole file is broken
@@ -43,6 +47,8 @@ class FoundFile(NamedTuple):
 
 @dataclass
 class Survey:
+    """All that was found below one folder: data files, tables, ignored files and problems."""
+
     root: str
     files: list[FoundFile] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
@@ -56,7 +62,7 @@ class Survey:
 
 
 def survey(path: str) -> Survey:
-    """A table stands for its folder, where the files that it names lie."""
+    """Survey a folder or one file. A table stands for its folder, where the files that it names lie."""
     path = os.path.abspath(path)
     found = Survey(path if store_for(path).is_reachable_folder(path) else os.path.dirname(path))
     if path == found.root:
@@ -81,7 +87,7 @@ def survey(path: str) -> Survey:
 
 
 def _walk(found: Survey) -> Iterator[str]:
-    """Follows links as patterns do, but never into a folder that it is already in."""
+    """Yield the relative path of every visible file. Links are followed as patterns do, but never in a cycle."""
     pending: list[tuple[str, tuple[str, ...]]] = [("", ())]
     while pending:
         prefix, above = pending.pop()
@@ -101,7 +107,7 @@ def _walk(found: Survey) -> Iterator[str]:
 
 
 def _format_of(root: str, path: str) -> str | None:
-    """The extension decides. Only a file without one is asked for its first bytes."""
+    """Name a file's format, or "table", by its extension. Only a file without one is asked for its first bytes."""
     stem, extension = os.path.splitext(path.lower())
     if extension in _COMPRESSED:
         return "pickle" if format_with_extension(os.path.splitext(stem)[1]) == "pickle" else None
