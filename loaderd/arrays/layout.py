@@ -31,6 +31,12 @@ class Layout:
         assert self.dtype is not None
         return self.strides or c_strides(self.shape, self.dtype.itemsize)
 
+    def decoded_bytes(self, region: Region) -> int:
+        """Count the bytes of the chunks that a region touches. Without chunks, that is the whole value."""
+        assert self.dtype is not None
+        chunks = zip(region, self.chunks or self.shape, strict=True)
+        return math.prod(((part.stop - 1) // n - part.start // n + 1) * n for part, n in chunks) * self.dtype.itemsize
+
 
 def last_axes(array: np.ndarray, region: Region) -> np.ndarray:
     """Slice a region out of the array's last axes. Even a 0-d result stays an array."""

@@ -2,7 +2,7 @@
 
 Start with `model`, which defines the index, and then `build.build_index`. For each part, `parts` runs these steps:
 
-- `match/` finds the files and keys that each field's patterns name.
+- `match/` finds the files and keys that each field's `patterns/` name.
 - `scan/` opens those files, where that is needed, to locate their values.
 - `join/` pairs the fields' values into groups of samples, which `operations` cuts out of them.
 

@@ -14,12 +14,11 @@ from loaderd.arrays.layout import Layout
 from loaderd.index.model import NONE, Decoding, FileTable, Index, PartIndex, layout_from_text, narrowed
 from loaderd.index.runs import Runs
 from loaderd.protocol.dtypes import is_number
-from loaderd.protocol.parcel import parcel_bytes
+from loaderd.protocol.parcel import ALIGNMENT, parcel_bytes
 
 SMALLEST_UNIT_BYTES = 64 * 2**10  # smaller chunks are decoded several at a time
 LARGEST_UNIT_BYTES = 16 * 2**20  # a window of a long recording should not wait for all of it
 MARK_BYTES = 8
-ALIGNMENT = 64
 SPACE_LIMIT = 2**44  # bytes of addresses; values beyond it are not cached
 
 
@@ -48,11 +47,9 @@ def reachable_bytes(index: Index) -> int:
     """
     if not index.decoding.size:
         return 0
-    pieces, total = index.part_runs.take(index.selection), 0
-    owners, starts = index.part_runs.locate(pieces.starts)
-    for number, (part, places) in enumerate(zip(index.parts, index.decoding.places, strict=True)):
-        runs = part.groups.take(Runs.of(starts[owners == number], pieces.lengths[owners == number]))
-        groups = part.groups.locate(runs.starts)[0]
+    total = 0
+    for number, groups, _, _ in index.runs_by_part(Runs.end_to_end([index.selection.count])):
+        part, places = index.parts[number], index.decoding.places[number]
         for name, table in part.fields.items():
             if name in places and isinstance(table, FileTable):
                 touched = groups[np.unique(places[name][groups], return_index=True)[1]]  # one group for each value

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
@@ -158,6 +158,18 @@ class Index:
     selection: Runs  # the dataset's samples among those
     summary: Summary
     decoding: Decoding
+
+    def runs_by_part(self, samples: Runs) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+        """Cut runs of the dataset's samples where groups end.
+
+        Yields each part's number, and for its runs: the group, the first sample within that group, and the length.
+        """
+        pieces = self.part_runs.take(self.selection.take(samples))
+        parts, starts = self.part_runs.locate(pieces.starts)
+        for number in np.unique(parts).tolist():
+            groups = self.parts[number].groups
+            runs = groups.take(Runs.of(starts[parts == number], pieces.lengths[parts == number]))
+            yield number, *groups.locate(runs.starts), runs.lengths
 
 
 def narrowed(numbers: np.ndarray) -> np.ndarray:

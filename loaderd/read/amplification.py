@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from loaderd.arrays.extents import Extent
-from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.source import RECENT_BYTES
 from loaderd.index.model import NONE, layout_from_text
 from loaderd.protocol.declaration import Rows
@@ -62,7 +60,7 @@ def _remedy(cost: _Cost, *, in_blocks: bool) -> str:
         return "Pass shuffle='blocks', or store each sample's bytes together"
     room = "cache= (and a shared daemon's --cache) room for all of it, or store a sample in each chunk"
     if in_blocks:
-        return f"Give {room}. Whole rows can do with memory for the block window instead (a shared daemon's --memory)"
+        return f"Give {room}. Whole rows can do with memory for the shuffle buffer instead (a shared daemon's --memory)"
     return f"Pass shuffle='blocks', give {room}"
 
 
@@ -76,7 +74,7 @@ def _cost(field: FieldReader, ref: SampleRef) -> _Cost | None:
         pieces = (piece for region in regions for _, piece in Extent.of(layout, 0, region).pieces())
         return _Cost(used, sum(piece.span + SECTOR_BYTES[0] for piece in pieces), field.storage.bypass_share(), False)
     has_rows = any(isinstance(step, Rows) for step in table.spec.operations)
-    spent = sum(_chunk_bytes(layout, region) for region in regions) if layout.chunks or has_rows else 0
+    spent = sum(layout.decoded_bytes(region) for region in regions) if layout.chunks or has_rows else 0
     return _Cost(used, spent, 1 - field.decoder.cacheable_share(), True)
 
 
@@ -91,10 +89,3 @@ def _is_decoded_once(field: FieldReader, group: int) -> bool:
         return True
     has_whole_rows = layout.chunks is not None and layout.chunks[1:] == layout.shape[1:]
     return has_whole_rows and not field.decoder.is_packed(group)
-
-
-def _chunk_bytes(layout: Layout, region: Region) -> int:
-    assert layout.dtype is not None
-    chunks = layout.chunks or layout.shape
-    touched = (((part.stop - 1) // n - part.start // n + 1) * n for part, n in zip(region, chunks, strict=True))
-    return math.prod(touched) * layout.dtype.itemsize

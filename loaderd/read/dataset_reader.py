@@ -133,14 +133,9 @@ class DatasetReader:
             bypass_share = max(each.in_place.bypass_share() if isinstance(each, FieldReader) else 0 for each in fields)
             if places := self._buffer_places(name, located, request.step, bypass_share):
                 located.buffer_places[name] = places
-        pieces = self._index.part_runs.take(self._index.selection.take(new_blocks)) if new_blocks.count else new_blocks
-        parts, starts = self._index.part_runs.locate(pieces.starts)
-        for number in np.unique(parts).tolist():
-            all_groups = self._index.parts[number].groups
-            runs = all_groups.take(Runs.of(starts[parts == number], pieces.lengths[parts == number]))
-            groups, within = all_groups.locate(runs.starts)
+        for number, groups, within, lengths in self._index.runs_by_part(new_blocks) if new_blocks.count else ():
             for name, reader in self._file_fields(self._parts[number]):
-                firsts, lasts = reader.wanted(groups, within), reader.wanted(groups, within + runs.lengths - 1)
+                firsts, lasts = reader.wanted(groups, within), reader.wanted(groups, within + lengths - 1)
                 reader.in_place.prefetch_runs(firsts, lasts.samples, is_buffered=name in located.buffer_places)
         self.prefetch(located, in_blocks=True)
 

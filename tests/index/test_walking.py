@@ -12,10 +12,10 @@ import loaderd as ld
 from every_route import fresh
 from formats.located import seeded
 from loaderd import DataError
-from loaderd.index.match import name_search, walker
-from loaderd.index.match.patterns import Pattern
-from loaderd.index.match.trees import Folders
-from loaderd.index.match.walker import PatternWalker
+from loaderd.index.patterns import name_search, walker
+from loaderd.index.patterns.syntax import Pattern
+from loaderd.index.patterns.trees import Folders
+from loaderd.index.patterns.walker import PatternWalker
 
 NAMES = st.sampled_from(["a", "b", "a_a", "a_b", "b_a", "é_long_name_a", ".a"])
 SEGMENTS = st.sampled_from(["*", "**", "a", "{p}", "{q}", "{id}", "{id}", "*_{id}", "{id}_*", "*{id}*", "{p}_{id}"])

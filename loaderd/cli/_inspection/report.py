@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -139,8 +138,7 @@ def _chunk_warning(layout: Layout) -> str | None:
     if not layout.chunks or layout.dtype is None or not layout.nbytes:
         return None
     row = layout.nbytes // layout.shape[0]
-    covered = (math.ceil(length / chunk) * chunk for length, chunk in zip(layout.shape, layout.chunks, strict=True))
-    touched = layout.chunks[0] * math.prod(islice(covered, 1, None)) * layout.dtype.itemsize
+    touched = layout.decoded_bytes((slice(0, 1), *(slice(0, length) for length in layout.shape[1:])))
     if touched < max(AMPLIFICATION_FACTOR * row, AMPLIFICATION_BYTES):
         return None
     return (

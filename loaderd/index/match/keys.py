@@ -11,10 +11,10 @@ import numpy as np
 from loaderd.errors import DataError, error_from_wire
 from loaderd.formats.registry import FORMATS
 from loaderd.index.match.entries import TABLE_ROW, Entries
-from loaderd.index.match.patterns import Pattern
 from loaderd.index.match.query import FieldQuery, MatchContext
 from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts, layout_from_text
+from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.cache import ScanCache
 from loaderd.index.scan.scanner import INLINED_FIELD_BYTES, Item, Scan, ScanRequest, scan_files
 from loaderd.protocol.parcel import ALIGNMENT

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from loaderd.formats.registry import source_type
 from loaderd.index.match.entries import Vocabulary
-from loaderd.index.match.patterns import Pattern
 from loaderd.index.match.table import Table
+from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.scanner import Executor
 from loaderd.protocol.declaration import FileField, Pick, Rows
 

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from loaderd.index.match.patterns import Segment
+from loaderd.index.patterns.syntax import Segment
 
 FEW_NAMES = 16  # are quicker to try than to narrow down
 FULL_SEARCHES = 8  # cost about as much as indexing the names' substrings, which is put off until then

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import filterfalse
 
 from loaderd.formats.source import Source
-from loaderd.index.match.walker import Children
+from loaderd.index.patterns.walker import Children
 from loaderd.protocol.declaration import Key
 from loaderd.storage.concurrent_calls import ConcurrentCalls
 from loaderd.storage.registry import store_for

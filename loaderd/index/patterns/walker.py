@@ -9,8 +9,8 @@ from itertools import compress
 from typing import NamedTuple, Protocol
 
 from loaderd.errors import DataError
-from loaderd.index.match.name_search import Listing
-from loaderd.index.match.patterns import ANY_DEPTH, Pattern, Segment, Wildcard
+from loaderd.index.patterns.name_search import Listing
+from loaderd.index.patterns.syntax import ANY_DEPTH, Pattern, Segment, Wildcard
 from loaderd.protocol.declaration import Key
 from loaderd.storage.concurrent_calls import batches
 
