@@ -1,7 +1,5 @@
 """The errors that users see. An error's type says whose fault it is."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any

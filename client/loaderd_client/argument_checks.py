@@ -1,7 +1,5 @@
 """Check the user's arguments, with messages that name the argument."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Collection
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Check the Loader's arguments against each other, and turn the looser ones into definite values."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import random

@@ -1,7 +1,5 @@
 """What the passes over one loader share: its feed, its order, and its position."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sized
 from itertools import chain, count

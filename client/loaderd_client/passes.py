@@ -1,7 +1,5 @@
 """One pass over an epoch: get the batch for each request in the queue, and replace a batch that loses every sample."""
 
-from __future__ import annotations
-
 import copy
 import logging
 from itertools import chain, takewhile

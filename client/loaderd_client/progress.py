@@ -1,7 +1,5 @@
 """Progress bars for long scans and for exports."""
 
-from __future__ import annotations
-
 import threading
 import time
 from typing import Any

@@ -1,7 +1,5 @@
 """`Loader.stats()`: where the time went, which stage is the bottleneck, and what to do about it."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections import deque

@@ -1,7 +1,5 @@
 """Convert the user's table, in whatever form, to plain columns that can be sent to a daemon."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Convert stored values to what users receive: checked casts, and one form for each kind of value."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation

@@ -1,7 +1,5 @@
 """Describe a stored array without reading it: its type, shape, strides and chunks."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Turn samples into a batch: declared fields by loaderd's rules, and whatever user code returns by DataLoader's."""
 
-from __future__ import annotations
-
 import copy
 import sys
 from collections.abc import Callable, Collection, Mapping, MutableMapping, MutableSequence, Sequence

@@ -1,7 +1,5 @@
 """Gather a batch's samples: read and transform each, leave out those that fail, and replace a batch that all did."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Fetch samples from an `IterableDataset` or a generator function, which can only go forwards."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any

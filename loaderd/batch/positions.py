@@ -1,7 +1,5 @@
 """Turn a request's positions in the epoch into dataset indices, and find the blocks that those lie in."""
 
-from __future__ import annotations
-
 import pickle
 from typing import Any
 

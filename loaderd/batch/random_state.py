@@ -1,7 +1,5 @@
 """Seed, save and restore the global random generators of `random`, NumPy and torch."""
 
-from __future__ import annotations
-
 import pickle
 import random
 import sys

@@ -1,7 +1,5 @@
 """Seed `random`, NumPy and torch for each sample, so that results do not depend on which worker made it."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from enum import IntEnum

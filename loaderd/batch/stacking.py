@@ -1,7 +1,5 @@
 """Stack the arrays of a batch's samples into a sink, padded if the user asked for that."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache

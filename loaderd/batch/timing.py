@@ -1,7 +1,5 @@
 """Measure where a batch's time went: waiting for the disk, decoding, or user code."""
 
-from __future__ import annotations
-
 from resource import RUSAGE_THREAD, getrusage
 from time import perf_counter
 

@@ -1,7 +1,5 @@
 """The user's own objects, and what a worker must set up so that they behave as they do under DataLoader."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import stat

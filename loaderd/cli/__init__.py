@@ -4,8 +4,6 @@ Start with `main`, below. Each public module defines the subcommand of its name:
 `demo`. `_dashboard` draws the table for `status` and `top`, and `_inspection` does the work of `inspect`.
 """
 
-from __future__ import annotations
-
 from pkgutil import iter_modules, resolve_name
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A daemon's status as a table."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rich.console import Console, Group

@@ -1,7 +1,5 @@
 """`loaderd demo`: train on generated data. The model is plain NumPy, so that the demo needs no framework."""
 
-from __future__ import annotations
-
 import tempfile
 import time
 from pathlib import Path

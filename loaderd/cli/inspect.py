@@ -1,7 +1,5 @@
 """`loaderd inspect`: describe the data under a path, and propose a declaration for it."""
 
-from __future__ import annotations
-
 import click
 
 from loaderd.cli._inspection.report import report

@@ -1,7 +1,5 @@
 """`loaderd serve`: read the options of a shared daemon, and run it."""
 
-from __future__ import annotations
-
 import grp
 import logging
 import sys

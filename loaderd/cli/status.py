@@ -1,7 +1,5 @@
 """`loaderd status`: print a daemon's status report once."""
 
-from __future__ import annotations
-
 import json
 from contextlib import closing
 from typing import Any

@@ -1,7 +1,5 @@
 """`loaderd top`: show a daemon's status report, refreshed every second."""
 
-from __future__ import annotations
-
 import time
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """A job's recent throughput and waiting time, for `status`, `top` and the metrics."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from statistics import fmean

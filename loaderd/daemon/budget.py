@@ -1,7 +1,5 @@
 """Divide shared memory among jobs. Running out of it ends in the OOM killer, so jobs are refused beforehand."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from loaderd.daemon.config import Config

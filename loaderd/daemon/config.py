@@ -1,7 +1,5 @@
 """A daemon's settings, and their defaults."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 DEFAULT_MAX_JOBS = 64

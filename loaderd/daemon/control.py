@@ -1,7 +1,5 @@
 """The ZeroMQ socket on which clients request batches and hear that their slots are filled."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Launch the fork server whose workers read declared data, and launch it again if it is lost."""
 
-from __future__ import annotations
-
 import logging
 import subprocess
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Have a worker build one job's index, and try again if that worker dies."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The shared daemon's log: one line a record on standard error, whatever a file name or a label holds."""
 
-from __future__ import annotations
-
 import json
 import logging
 from datetime import UTC, datetime

@@ -1,7 +1,5 @@
 """The daemon's status for Prometheus. Imported only when metrics are on."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Iterator
 from typing import Any

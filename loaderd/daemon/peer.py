@@ -1,7 +1,5 @@
 """A channel on the event loop. It never blocks, so that no peer can stall the daemon."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os

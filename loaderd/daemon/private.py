@@ -1,7 +1,5 @@
 """The daemon that a Loader starts for itself. It ends when its one client's channel closes, for whatever reason."""
 
-from __future__ import annotations
-
 import logging
 import os
 import resource

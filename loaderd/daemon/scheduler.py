@@ -3,8 +3,6 @@
 From `submit` until a `Return`, a slot has exactly one owner: its job's queue, or one worker.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto

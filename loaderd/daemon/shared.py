@@ -1,7 +1,5 @@
 """The daemon that serves every job on a machine, through the sockets in one folder."""
 
-from __future__ import annotations
-
 import asyncio
 import fcntl
 import logging

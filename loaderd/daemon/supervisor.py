@@ -1,7 +1,5 @@
 """Carry out the scheduler's actions on real workers, and turn what happens to those into its events."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections import Counter

@@ -1,7 +1,5 @@
 """Tell systemd that the daemon is ready, that it still runs, and that it is stopping. See sd_notify(3)."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os

@@ -1,7 +1,5 @@
 """A CSV table as people and spreadsheets save it. The names that a declaration uses show which row is the header."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """Say why a file cannot be read, in its user's terms. Libraries often name the wrong cause."""
 
-from __future__ import annotations
-
 from loaderd.errors import DataError, ShortageError, printable
 from loaderd.formats.registry import FORMATS, format_beginning_with
 from loaderd.storage.registry import open_file

@@ -4,8 +4,6 @@ Samples of one shape are the rows of a .npy file. Others lie end to end in a fla
 holds where sample i starts, then its shape.
 """
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """NumPy's .npz files: a zip archive of .npy files, which are plain ranges unless they are compressed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
 from typing import Any

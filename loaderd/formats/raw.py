@@ -1,7 +1,5 @@
 """Files that do not describe themselves: the declaration gives an item's type and shape, and the size their count."""
 
-from __future__ import annotations
-
 from loaderd.arrays.layout import Layout
 from loaderd.formats.diagnosis import POINTERS
 from loaderd.formats.registry import format_beginning_with

@@ -1,7 +1,5 @@
 """safetensors files: the length of a JSON header, the header, then every tensor as plain bytes."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The interface of a format: where a file's arrays lie, and how to decode those that are not plain bytes."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

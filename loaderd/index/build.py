@@ -1,7 +1,5 @@
 """Build a declaration's index."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 

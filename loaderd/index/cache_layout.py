@@ -1,7 +1,5 @@
 """Give each array that must be decoded a place in the decoded cache, so that workers need no allocator and no keys."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import mmap

@@ -4,8 +4,6 @@ Saved states hold these fingerprints, so their recipe must not change. It leaves
 folder that the data lies in, the times and the contents of its files, and their casts.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

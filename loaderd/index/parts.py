@@ -1,7 +1,5 @@
 """Index one call of `ld.dataset`: match its fields, pair them, and lay the result out for reading."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Which of the parts' samples a dataset holds after `+`, `subset` and `split`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

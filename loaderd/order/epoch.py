@@ -1,7 +1,5 @@
 """An epoch's global order: sequential, an exact shuffle, or a shuffle of blocks."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 import numpy as np

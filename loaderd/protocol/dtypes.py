@@ -1,7 +1,5 @@
 """Write NumPy dtypes as text for messages and caches, read them back, and tell their kinds apart."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Sequence
 from functools import lru_cache

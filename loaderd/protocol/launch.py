@@ -1,7 +1,5 @@
 """Start one of loaderd's own programs as a clean process, tied to its parent by a channel."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

@@ -1,7 +1,5 @@
 """Start ZeroMQ safely. It aborts the whole process if it cannot get a thread or a descriptor."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import zmq

@@ -1,7 +1,5 @@
 """Warn of read amplification: a layout that makes a shuffle read or decode many times the bytes that it uses."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

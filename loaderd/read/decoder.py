@@ -1,7 +1,5 @@
 """Get a field's located values through their format's library, or from the decoded cache."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial

@@ -1,7 +1,5 @@
 """The readers of one field of one part."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

@@ -4,8 +4,6 @@ A cache that evicts is nearly useless under a shuffle: a sample comes again only
 depends on nothing but the files and the free memory, so workers, ranks and later runs agree on it without talking.
 """
 
-from __future__ import annotations
-
 import mmap
 import time
 from collections import Counter

@@ -1,7 +1,5 @@
 """Where a batch's arrays are made: in a slot, or in the private memory of the process that will use them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol

@@ -1,7 +1,5 @@
 """Find runs of neighbours in sorted arrays, and copy many runs of bytes with few calls."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

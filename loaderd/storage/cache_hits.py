@@ -1,7 +1,5 @@
 """Learn whether a field's data is in the store's cache, where hints to prefetch it would be wasted calls."""
 
-from __future__ import annotations
-
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager

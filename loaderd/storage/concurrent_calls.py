@@ -1,7 +1,5 @@
 """Overlap many listings or stats on threads, but only after they prove to wait: otherwise threads only cost time."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """An open file of any store, and what identifies a file's content."""
 
-from __future__ import annotations
-
 import io
 import time
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """Learn whether each call on a field's files waits, as over a network, so that only threads can overlap them."""
 
-from __future__ import annotations
-
 import resource
 import time
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Environment variables. A blank one counts as unset: job scripts and templates leave many."""
 
-from __future__ import annotations
-
 import os
 
 

@@ -1,7 +1,5 @@
 """How much of this machine a process may use, with container limits counted."""
 
-from __future__ import annotations
-
 import math
 import mmap
 import os

@@ -1,7 +1,5 @@
 """Locks between workers, each on one byte of a shared file. The kernel releases those of a worker that dies."""
 
-from __future__ import annotations
-
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager

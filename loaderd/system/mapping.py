@@ -3,8 +3,6 @@
 Shared memory is a memfd, which has no name to go stale, and which the kernel frees with its last user.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import mmap

@@ -1,7 +1,5 @@
 """Create, seal and measure memfds. A Python built for old systems, as conda-forge's is, has no calls to make them."""
 
-from __future__ import annotations
-
 import ctypes
 import fcntl
 import os

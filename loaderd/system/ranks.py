@@ -1,7 +1,5 @@
 """Where this process stands in a distributed run, and how many of the run's ranks share its node."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

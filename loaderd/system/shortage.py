@@ -3,8 +3,6 @@
 A shortage says nothing about a sample, so it is never a DataError, and `on_error="skip"` never passes over it.
 """
 
-from __future__ import annotations
-
 import errno
 import inspect
 import math

@@ -1,7 +1,5 @@
 """Read and write sizes in bytes as people do: "2GB", "512MiB"."""
 
-from __future__ import annotations
-
 import re
 
 SMALLEST_SIZE, LARGEST_SIZE = 1000, 2**62  # a smaller one, except 0, has lost its unit

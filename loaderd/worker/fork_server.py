@@ -1,7 +1,5 @@
 """The single-threaded parent of workers. Each is forked from the same clean copy, so replacing one takes a moment."""
 
-from __future__ import annotations
-
 import gc
 import multiprocessing
 import os

@@ -1,7 +1,5 @@
 """Build a dataset's index in a worker that ends afterwards, which frees the memory that building it took."""
 
-from __future__ import annotations
-
 import gc
 import hashlib
 import os

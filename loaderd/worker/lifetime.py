@@ -1,7 +1,5 @@
 """End a worker when its parent dies, and measure whether its memory has grown too much."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os

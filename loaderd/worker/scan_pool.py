@@ -3,8 +3,6 @@
 ProcessPoolExecutor needs threads, and hangs if it cannot start one. This works with as many processes as it gets.
 """
 
-from __future__ import annotations
-
 import gc
 import multiprocessing
 import os

@@ -4,8 +4,6 @@ Start at `export`, below. It takes batches from `resumable_epoch.py` and splits 
 commits them, through `shard_writer.py` and `manifest.py`.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Callable

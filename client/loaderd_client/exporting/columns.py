@@ -1,7 +1,5 @@
 """Split a batch of any structure into named columns, each with one unpadded value for each sample."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

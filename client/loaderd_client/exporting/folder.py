@@ -5,8 +5,6 @@ position as well. Whenever the process or the machine stops, the manifest theref
 right after them. Files of the shard after those are leftovers.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import errno
 import fcntl

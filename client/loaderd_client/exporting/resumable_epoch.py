@@ -1,7 +1,5 @@
 """The loader's side of an export: one epoch that can be continued, and what must not change in between."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 from collections.abc import Generator, Iterable

@@ -1,7 +1,5 @@
 """Write one field's shard as its batches come. `loaderd.formats.export_shard` reads it."""
 
-from __future__ import annotations
-
 import math
 import os
 from array import array

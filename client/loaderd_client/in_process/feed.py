@@ -1,7 +1,5 @@
 """Make batches in the caller with the workers' own code, for `num_workers=0`."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Feed Keras's fit, evaluate and predict."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from loaderd.system.extras import require

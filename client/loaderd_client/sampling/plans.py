@@ -1,7 +1,5 @@
 """Plans, which list the requests of an epoch: for the loader's own order, for a sampler, and for an iterable."""
 
-from __future__ import annotations
-
 import operator
 import pickle
 from abc import ABC, abstractmethod

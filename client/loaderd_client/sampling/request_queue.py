@@ -1,7 +1,5 @@
 """The queue of planned requests. A pass takes from its head, and the feed looks further along it to read ahead."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple

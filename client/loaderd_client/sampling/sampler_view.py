@@ -1,7 +1,5 @@
 """What `loader.sampler` is when the user gave none. Training loops call its `set_epoch`, and some count or list it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Ask for several quick batches as one, and cut them apart again. A request costs more than a small batch does."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ ZeroMQ carries requests and answers (`send`, `receive`). A Unix socket, the chan
 else (`tell`, `hear`), and its EOF says that the daemon is gone.
 """
 
-from __future__ import annotations
-
 import os
 import secrets
 import signal

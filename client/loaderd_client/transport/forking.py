@@ -1,7 +1,5 @@
 """Start the fork server: the copy of the trainer from which the workers for user code are forked."""
 
-from __future__ import annotations
-
 import multiprocessing
 import warnings
 

@@ -1,7 +1,5 @@
 """Divide a node's memory among its ranks, and a rank's among the private daemons of its loaders."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

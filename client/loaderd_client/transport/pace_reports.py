@@ -1,7 +1,5 @@
 """Tell a shared daemon what only the client knows of its job's pace, which `loaderd top` shows."""
 
-from __future__ import annotations
-
 import time
 
 from loaderd.protocol.job import Report

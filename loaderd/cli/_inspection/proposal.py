@@ -1,7 +1,5 @@
 """Choose the series that make a sample, and write them as fields."""
 
-from __future__ import annotations
-
 import keyword
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """The lines that `loaderd inspect` prints."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence

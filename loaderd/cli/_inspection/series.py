@@ -1,7 +1,5 @@
 """Group the surveyed values into series: all that one path pattern and one key pattern match, and so one field."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """A declaration that can be both printed and tried, so that what is tried is what is printed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import reduce

@@ -1,7 +1,5 @@
 """Open every data file below a path, and note what it holds or why it cannot be read."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter, deque
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ libsndfile does not: it reads a cut file short, stops where a stale header says,
 all without an error. A length that can be recovered is mended in what the library sees; any other is a ValueError.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import zlib

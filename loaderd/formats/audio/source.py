@@ -1,7 +1,5 @@
 """Audio through libsndfile, as float32, mixed down and resampled on request. A window costs only its own frames."""
 
-from __future__ import annotations
-
 import math
 import os
 from functools import reduce

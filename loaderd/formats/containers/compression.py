@@ -1,7 +1,5 @@
 """Files that are compressed as a whole, as by joblib.dump(compress=...) or gzip.open."""
 
-from __future__ import annotations
-
 import io
 import zlib
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The members of a zip archive as blobs. One that is stored uncompressed is a plain range of the file."""
 
-from __future__ import annotations
-
 import struct
 import zipfile
 

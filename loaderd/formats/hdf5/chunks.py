@@ -4,8 +4,6 @@ libdeflate is faster than zlib, and HDF5 pads a short chunk with garbage. HDF5 s
 time, and makes up those that were never written.
 """
 
-from __future__ import annotations
-
 import math
 from collections import OrderedDict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Check the other files that an HDF5 file depends on, since HDF5 reads zeros where one is missing or short."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import suppress

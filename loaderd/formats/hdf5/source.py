@@ -1,7 +1,5 @@
 """HDF5, with netCDF-4 and MATLAB v7.3. Contiguous numbers are plain bytes; chunks and all else are decoded."""
 
-from __future__ import annotations
-
 import math
 from collections import OrderedDict
 from collections.abc import Iterable

@@ -4,8 +4,6 @@ NumPy's own `__setstate__` methods believe their arguments, to the point of taki
 each dtype is described afresh to the public constructor, and no array of objects is ever made.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator

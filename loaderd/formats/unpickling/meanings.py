@@ -3,8 +3,6 @@
 A meaning refers to its call's arguments and never copies them, since a small pickle can repeat a large call at will.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 

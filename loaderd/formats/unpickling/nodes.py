@@ -3,8 +3,6 @@
 The file chooses how nodes are linked, cycles included, so nothing hashes or prints one before checking its type.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field

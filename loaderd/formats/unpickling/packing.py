@@ -1,7 +1,5 @@
 """Convert a list of Python numbers or strings to one array, where that loses nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

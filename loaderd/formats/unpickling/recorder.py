@@ -1,7 +1,5 @@
 """An unpickler that imports nothing, calls nothing and hashes nothing: it writes down what the pickle asks for."""
 
-from __future__ import annotations
-
 import pickle
 import struct
 from collections.abc import Callable

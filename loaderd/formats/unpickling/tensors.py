@@ -1,7 +1,5 @@
 """Interpret the calls with which PyTorch pickles tensors, without PyTorch. A tensor is a strided view of a storage."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

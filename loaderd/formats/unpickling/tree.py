@@ -1,7 +1,5 @@
 """The keys of a Source, served from a pickle's record or, under trust=True, from the real library."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Follow a key through nested containers, and say or build what lies at its end."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping

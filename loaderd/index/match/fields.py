@@ -1,7 +1,5 @@
 """Match each field of a part against the files and keys that its patterns name."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 

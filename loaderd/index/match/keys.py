@@ -1,7 +1,5 @@
 """Replace each file that a field matched by the values in it that match the field's key."""
 
-from __future__ import annotations
-
 import dataclasses
 from array import array
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The two things that patterns are matched against: folders, and the keys inside a file."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass

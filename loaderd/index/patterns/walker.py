@@ -1,7 +1,5 @@
 """Match patterns against a tree, a level at a time, so that the tree can list many of its nodes at once."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache

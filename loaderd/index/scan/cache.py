@@ -1,7 +1,5 @@
 """Scan results kept between runs, in the user's cache folder. Losing them costs time and nothing else."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import os

@@ -6,8 +6,6 @@ A value is decoded a unit at a time. Its mark is written last, by the worker tha
 very file that the unit came from. Nothing is ever evicted or overwritten, so readers need no lock.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import mmap

@@ -1,7 +1,5 @@
 """Read samples whose bytes the index has located: rows, windows and whole arrays, in files of any format."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Read rows of arrays that a library must decode: from the decoded cache, or else by decoding a run at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import NamedTuple

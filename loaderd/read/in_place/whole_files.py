@@ -1,7 +1,5 @@
 """Read a field that has one unscanned file for each sample."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 import numpy as np

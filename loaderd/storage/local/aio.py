@@ -3,8 +3,6 @@
 Unlike io_uring, container runtimes allow it. It is asynchronous only for descriptors opened with O_DIRECT.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import itertools

@@ -1,7 +1,5 @@
 """Confine a shared daemon's workers to the folders that it serves."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 

@@ -4,8 +4,6 @@ Only workers may do this: touching a map of a file that has been truncated is SI
 reading, which reports the cause.
 """
 
-from __future__ import annotations
-
 import mmap
 import resource
 

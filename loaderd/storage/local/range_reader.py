@@ -1,7 +1,5 @@
 """Choose how each range of a local file travels: through the page cache, from a map, past the cache, or on a thread."""
 
-from __future__ import annotations
-
 import errno
 from collections.abc import Callable
 from functools import partial
