@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from loaderd_client.dataset import Dataset, dataset
     from loaderd_client.exporting import export, exported
     from loaderd_client.fields import audio, column, h5, image, npy, npz, path, pickle, pt, raw, safetensors
-    from loaderd_client.keras.adapter import keras
+    from loaderd_client.keras.factory import keras
     from loaderd_client.loader import Loader
     from loaderd_client.stats import Stats
 
@@ -48,7 +48,7 @@ _HOMES = {
     "loaderd.errors": ("DaemonError", "DataError", "LoaderError"),
     "loaderd_client.dataset": ("Dataset", "dataset"),
     "loaderd_client.exporting": ("export", "exported"),
-    "loaderd_client.keras.adapter": ("keras",),
+    "loaderd_client.keras.factory": ("keras",),
     "loaderd_client.loader": ("Loader",),
     "loaderd_client.stats": ("Stats",),
 }

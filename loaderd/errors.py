@@ -1,4 +1,4 @@
-"""The errors that users see. An error's type says whose fault it is."""
+"""The errors that users see, and how they cross a process boundary."""
 
 from collections.abc import Iterable
 from itertools import islice

@@ -27,10 +27,10 @@ from loaderd.protocol.declaration import (
     parts_of,
     url_scheme,
 )
-from loaderd.protocol.job import Summary
+from loaderd.protocol.requests import Summary
 from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.fields import Field, PathLike
-from loaderd_client.tables import plain_table
+from loaderd_client.table_input import plain_table
 
 if TYPE_CHECKING:
     from loaderd_client.in_process.dataset import IndexedDataset

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from loaderd.protocol.job import BATCH_LIMIT, Settings
+from loaderd.protocol.requests import BATCH_LIMIT, Settings
 from loaderd.system.ranks import local_ranks, torch_ranks
 from loaderd_client import loader_options as options
 from loaderd_client.argument_checks import integer, one_of
-from loaderd_client.iterator import LoaderIterator
-from loaderd_client.loader_state import LoaderState
+from loaderd_client.iteration.iterator import LoaderIterator
+from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.sampling.plans import IterablePlan, Plan, SamplerPlan, Shard, ShardedPlan
 from loaderd_client.sampling.sampler_view import EpochSetter, SamplerView
 from loaderd_client.stats import Stats
@@ -33,9 +33,12 @@ _FIXED = frozenset(
 class Loader:
     """Iterate over batches of a dataset, made ahead of time by worker processes. It can replace torch's DataLoader.
 
-    Each `iter(loader)` starts a pass over the next epoch. An error belongs to one batch, so you may catch it and go on.
-    A batch stays valid for as long as anything refers to it. One thread at a time may use a loader. Its processes end
-    with `close()`, with the last reference to it, or with the program.
+    Unlike there, arguments after `shuffle` are keyword-only, and workers run by default.
+
+    Each `iter(loader)` starts a pass over the next epoch. After an error in a batch, `next()` goes on to the following
+    one; after a lack of resources or an unreachable daemon, it tries the same batch again. A batch stays valid for as
+    long as anything refers to it. One thread at a time may use a loader. Its processes end with `close()`, with the
+    last reference to it, or with the program.
 
     Args:
         dataset: An `ld.dataset(...)`, a map-style dataset, an IterableDataset or a generator function.
@@ -44,12 +47,12 @@ class Loader:
             those, which is quicker for small rows on a disk.
         seed: Decides the order and seeds your code. By default it is drawn from `generator`, or else from torch's
             global generator (NumPy's if torch is not imported); it is 0 when distributed.
-        num_workers: The worker processes. By default the usable CPUs, from 2 to 8, divided among the node's ranks; 1
-            for an iterable. A generator function has at most 1. With 0, the same code runs in the caller.
+        num_workers: The worker processes. By default one for each of this rank's CPUs, at most 8, and at least 2 on
+            a node; 1 for an iterable. A generator function has at most 1. With 0, the same code runs in the caller.
         output: Arranges a batch: a field's name, or nested tuples and dicts of names. By default a dict of all fields.
         framework: "torch" for tensors, or "numpy" for arrays.
         device: The torch device to deliver tensors on. Copies to a GPU are started ahead of their use.
-        pad: A fill value, or a dict of them by field. Arrays are padded to the batch's longest, and each padded field
+        pad: Pad arrays to the batch's longest with this value, or with a dict of values by field. Each padded field
             gets a `<field>_length`. Without it, samples of different shapes are an error.
         transform: A function from a sample to a sample, which runs in the workers.
         distributed: True divides the samples among the ranks that torch.distributed, torchrun, mpirun or srun report.
@@ -62,7 +65,7 @@ class Loader:
         on_error: "raise", or "skip" to log an unreadable sample and leave it out of its batch.
         max_worker_growth: By how much memory a worker that runs your code may grow before it is replaced: bytes, or
             text such as "2GB". By default the workers share half of the available memory.
-        cache: Whether to keep decoded values in memory: True, False or a size.
+        cache: Keep decompressed and decoded data in memory between epochs: True, False or a size.
         address: A shared daemon's socket folder. By default $LOADERD_ADDRESS, or else the loader starts a private
             daemon. A shared daemon runs no code of yours.
         drop_last: Leave out an incomplete last batch.
@@ -73,8 +76,8 @@ class Loader:
         worker_init_fn: Called in each worker as it starts, with the worker's number.
         timeout: The seconds that a worker may spend on one batch before it is replaced. 0 is no limit.
         generator: A torch or NumPy generator, which is drawn from once for the default `seed`.
-        prefetch_factor: The requests in flight for each worker. By default 3 for declared data, otherwise 2. Fewer are
-            sent if memory is short.
+        prefetch_factor: The batches made ahead for each worker. By default 3 for declared data, otherwise 2. It is
+            more where small batches are requested together, and fewer if memory is short.
         pin_memory: Copy tensors to pinned memory, if there is a GPU. `device=` is quicker.
         persistent_workers: Keep the workers that run your code between passes, so they see no later change to the
             dataset.
@@ -220,7 +223,7 @@ class Loader:
         """Set the epoch of the next pass, and pass it on to the sampler.
 
         Args:
-            epoch: The epoch, from 0. A loaded position in that very epoch is kept.
+            epoch: The epoch, from 0. If `load_state_dict` has resumed inside this epoch, the pass still starts there.
             skip_batches: Begin the pass after this many batches, for trainers that resume from a count of steps.
         """
         epoch = integer("epoch", epoch, least=0)
@@ -249,7 +252,7 @@ class Loader:
             )
 
     def stats(self) -> Stats:
-        """Return the figures of the run so far. Print them for the bottleneck and what to try."""
+        """Return throughput and timing statistics. Print them for the bottleneck and what to try."""
         return self._state.stats()
 
     def close(self) -> None:

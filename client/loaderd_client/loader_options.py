@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from loaderd.protocol.job import output_names
+from loaderd.protocol.requests import output_names
 from loaderd.system.environment import variable
 from loaderd.system.extras import require
 from loaderd.system.limits import WORKERS_LIMIT, available_memory, default_workers

@@ -10,7 +10,7 @@ from statistics import quantiles
 from typing import Any, Literal, NamedTuple
 
 from loaderd.errors import printable
-from loaderd.protocol.job import Report
+from loaderd.protocol.requests import Report
 from loaderd.system.sizes import format_bytes
 
 Bottleneck = Literal["disk", "decode", "transform", "consumer"]

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from loaderd.batch.batch_stats import BatchStats
 from loaderd.batch.positions import IndexResolver
 from loaderd.batch.seeding import Seeder, Stage, sample_seeds, seed_at
-from loaderd.batch.timing import BatchStats
 from loaderd.batch.user_code import note_origin
 from loaderd.errors import ShortageError, examples
 from loaderd.index.model import FileTable, Index
-from loaderd.protocol.job import Request
+from loaderd.protocol.requests import Request
 from loaderd.read.dataset_reader import DatasetReader, Located
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Sink, Stacked

@@ -8,7 +8,7 @@ from loaderd.batch.fetchers import BatchPlan, Fetcher
 from loaderd.batch.seeding import seed_all, worker_seed
 from loaderd.batch.user_code import UserCode, note_origin
 from loaderd.errors import DaemonError
-from loaderd.protocol.job import Order, Request
+from loaderd.protocol.requests import Order, Request
 
 
 class IterableFetcher(Fetcher):

@@ -8,13 +8,13 @@ from typing import Any
 
 from loaderd.batch.collate import Collator, select_output
 from loaderd.batch.fetchers import BatchPlan, DeclaredFetcher, Fetcher, MapFetcher, describe_batch
-from loaderd.batch.gathering import CrashTracer, Gatherer
 from loaderd.batch.iterables import IterableFetcher
+from loaderd.batch.sample_loop import CrashTracer, Gatherer
 from loaderd.batch.seeding import IterableSeeder, Seeder, Stage, seed_all, seed_at, worker_seed
 from loaderd.batch.user_code import UserCode, note_origin
 from loaderd.errors import DataError
 from loaderd.index.model import Index
-from loaderd.protocol.job import Report, Request, Settings, output_names
+from loaderd.protocol.requests import Report, Request, Settings, output_names
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import Sink
 

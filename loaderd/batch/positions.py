@@ -7,7 +7,7 @@ import numpy as np
 
 from loaderd.index.runs import Runs
 from loaderd.order.epoch import samples_at
-from loaderd.protocol.job import BATCH_LIMIT, Order, Request
+from loaderd.protocol.requests import BATCH_LIMIT, Order, Request
 
 # Computing the order has a fixed cost of some hundred NumPy calls, so small requests share a longer chunk of it.
 SMALL_REQUEST = 1024

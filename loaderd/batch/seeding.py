@@ -18,7 +18,7 @@ from loaderd.batch.random_state import (
 )
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
-from loaderd.protocol.job import Request
+from loaderd.protocol.requests import Request
 
 # Seeding costs more than a tiny sample does. `random` and NumPy are only watched if this many leave them alone.
 WARMUP_SAMPLES = 16

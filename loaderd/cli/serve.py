@@ -117,7 +117,7 @@ def serve(
 
     Each option is also a variable: --max-jobs is LOADERD_MAX_JOBS.
     """
-    from loaderd.daemon import shared
+    from loaderd.daemon import shared_daemon
 
     try:
         resident_limit()  # or each job would fail, with an error about an environment that is not its own
@@ -131,6 +131,8 @@ def serve(
         logger.warning(
             "--memory is %s, but jobs can have only the %s available", *map(format_bytes, (memory, available))
         )
-    options = shared.ListenOptions(address, group, (metrics_host, metrics_port) if metrics_port else None)
+    options = shared_daemon.ListenOptions(address, group, (metrics_host, metrics_port) if metrics_port else None)
     cache = available // CACHE_SHARE if cache is None else cache
-    sys.exit(shared.serve(options, Config(workers or default_workers(1), memory, root, max_jobs, timeout, cache)))
+    sys.exit(
+        shared_daemon.serve(options, Config(workers or default_workers(1), memory, root, max_jobs, timeout, cache))
+    )

@@ -55,7 +55,7 @@ class Budget:
         if indexed is None:
             return self._grant_ring(job, 0, 0)
         granted = self._grant_ring(job, indexed.sample_bytes, indexed.samples)
-        self._grant_shuffle_buffer(job, indexed.window_bytes)
+        self._grant_shuffle_buffer(job, indexed.shuffle_buffer_bytes)
         self._grant_cache(job, indexed)
         return granted
 

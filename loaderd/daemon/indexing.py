@@ -69,7 +69,7 @@ class Indexing:
             self._worker.end()
 
     def on_started(self, worker: WorkerHandle) -> None:
-        worker.peer.send(Resolve(careful=bool(self._deaths)), self._declaration_fd)
+        worker.peer.send(Resolve(traces_crashes=bool(self._deaths)), self._declaration_fd)
 
     def on_message(self, worker: WorkerHandle, message: Message, fd: int | None) -> None:
         if isinstance(message, Reading):

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from loaderd.daemon.activity import Activity
-from loaderd.daemon.peer import Peer
+from loaderd.daemon.async_channel import Peer
+from loaderd.daemon.job_stats import Activity
 from loaderd.daemon.pool import Pool
 from loaderd.errors import printable
 from loaderd.protocol.messages import Open

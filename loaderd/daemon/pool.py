@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from loaderd.daemon.peer import Peer
+from loaderd.daemon.async_channel import Peer
 from loaderd.errors import ShortageError
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Message, Reap, Reaped, Spawn, Started, Starved

@@ -11,14 +11,14 @@ import time
 from functools import partial
 from typing import Any
 
+from loaderd.daemon.async_channel import Peer
 from loaderd.daemon.budget import Budget
 from loaderd.daemon.config import Config
-from loaderd.daemon.control import Control
 from loaderd.daemon.fork_server_manager import ForkServerManager
 from loaderd.daemon.indexing import Indexing, check_declaration
 from loaderd.daemon.job import Job, SharedFile, SlotMemory
-from loaderd.daemon.peer import Peer
 from loaderd.daemon.pool import Pool
+from loaderd.daemon.request_socket import Control
 from loaderd.daemon.scheduler import ANY_WORKER, Scheduler, Work
 from loaderd.daemon.supervisor import COMMON_POOL, Supervisor
 from loaderd.errors import DaemonError, error_to_wire

@@ -18,7 +18,7 @@ from loaderd.formats.source import Stored
 from loaderd.formats.unpickling.arrays import holds_objects
 from loaderd.formats.unpickling.nodes import Array
 from loaderd.formats.unpickling.recorder import Recorder
-from loaderd.formats.unpickling.tree import PickleTree, TreeSource
+from loaderd.formats.unpickling.source import PickleTree, TreeSource
 from loaderd.protocol.declaration import Key
 
 MAGIC = b"\x93NUMPY"

@@ -8,7 +8,7 @@ from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.containers.zip_archive import Archive
 from loaderd.formats.npy import array_tree, read_header
 from loaderd.formats.source import Source, Stored
-from loaderd.formats.unpickling.tree import PickleTree
+from loaderd.formats.unpickling.source import PickleTree
 from loaderd.protocol.declaration import Key
 
 

@@ -10,8 +10,8 @@ from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.containers.compression import decompressed
 from loaderd.formats.source import Stored
 from loaderd.formats.unpickling.recorder import Recorder
+from loaderd.formats.unpickling.source import PickleTree, TreeSource
 from loaderd.formats.unpickling.tensors import LEGACY_MAGIC
-from loaderd.formats.unpickling.tree import PickleTree, TreeSource
 from loaderd.protocol.declaration import Key
 
 PADDING_BYTES = 4096  # editors add a newline to a text pickle, and some writers fill their last block with zeros

@@ -9,8 +9,8 @@ from loaderd.formats.containers import zip_archive
 from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.unpickling.nodes import Call
 from loaderd.formats.unpickling.recorder import Recorder
+from loaderd.formats.unpickling.source import PickleTree, TreeSource
 from loaderd.formats.unpickling.tensors import attach_storages, read_legacy
-from loaderd.formats.unpickling.tree import PickleTree, TreeSource
 from loaderd.system.extras import require
 
 

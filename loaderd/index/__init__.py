@@ -1,11 +1,11 @@
 """Turn a declaration into an index: flat arrays that say where every sample's values lie.
 
-Start with `model`, which defines the index, and then `build.build_index`. For each part, `parts` runs these steps:
+Start with `model`, which defines the index, and then `build.build_index`. For each part, `build_part` runs these steps:
 
 - `match/` finds the files and keys that each field's `patterns/` name.
 - `scan/` opens those files, where that is needed, to locate their values.
 - `join/` pairs the fields' values into groups of samples, which `operations` cuts out of them.
 
-`selection` then applies subsets and splits, `fingerprint` identifies the result, and `cache_layout` lays out the
-decoded cache. `runs` is the run-length arithmetic that they share.
+`selection` then applies subsets and splits, `fingerprint` identifies the result, and `decoded_cache_layout` lays out
+the decoded cache. `runs` is the run-length arithmetic that they share.
 """

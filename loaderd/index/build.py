@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from loaderd.index.cache_layout import plan_decoding
+from loaderd.index.build_part import index_part, table_of
+from loaderd.index.decoded_cache_layout import plan_decoding
 from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
 from loaderd.index.join.columns import class_numbers, column_field
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, layout_from_text
-from loaderd.index.parts import index_part, table_of
 from loaderd.index.scan.scanner import Executor
 from loaderd.index.selection import Selector
 from loaderd.order.epoch import choose_blocks
 from loaderd.protocol.declaration import ColumnField, Declaration, Part, Rows, parts_of
-from loaderd.protocol.job import Summary
+from loaderd.protocol.requests import Summary
 
 
 def build_index(declaration: Declaration, executor: Executor) -> Index:

@@ -21,8 +21,8 @@ from loaderd.arrays.layout import Layout
 from loaderd.index.runs import Runs
 from loaderd.protocol.declaration import FileField, Key
 from loaderd.protocol.dtypes import dtype_from_text, dtype_to_text
-from loaderd.protocol.job import Summary
 from loaderd.protocol.parcel import portable
+from loaderd.protocol.requests import Summary
 
 NONE = -1  # in any array of numbers below: there is no such thing
 

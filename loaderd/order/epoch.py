@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 from loaderd.order.permutation import derive, permute
-from loaderd.protocol.job import Order
+from loaderd.protocol.requests import Order
 
 LANES = 64
 MIXED_BLOCKS = 256  # from here on, batches are about as varied as under an exact shuffle

@@ -243,10 +243,10 @@ class Started(Message):
 class Resolve(Message):
     """Daemon to worker: build an index. The answer is Resolved or Refused. +fd: the declaration.
 
-    `careful` turns on crash tracing: the worker sends Reading before it scans each file.
+    With `traces_crashes`, the worker sends Reading before it scans each file.
     """
 
-    careful: bool
+    traces_crashes: bool
 
 
 class Resolved(Message):
@@ -257,7 +257,7 @@ class Resolved(Message):
     decoded_digest: bytes  # of what the decoded cache would hold
     sample_bytes: int
     decoded_bytes: int
-    window_bytes: int  # of the shuffle buffer that block order needs
+    shuffle_buffer_bytes: int  # for block order
     samples: int
     reachable_bytes: int  # the part of `decoded_bytes` that those samples can fill
 
@@ -268,7 +268,7 @@ class Share(Message):
     +fd: its sparse memory, which all of the job's workers map.
     """
 
-    is_window: bool  # True for the shuffle buffer, False for the decoded cache
+    is_shuffle_buffer: bool  # or else the decoded cache
     limit: int  # on the bytes that may be filled
 
 
@@ -289,7 +289,7 @@ class Task(Message):
     slot: int
     serial: int
     request: bytes
-    careful: bool  # crash tracing, since a worker died with this task: send Reading before each step
+    traces_crashes: bool  # a worker died with this task: send Reading before each step
 
 
 class Forget(Message):

@@ -18,14 +18,14 @@ from loaderd.index.runs import Runs
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
 from loaderd.protocol.dtypes import native
-from loaderd.protocol.job import Request
+from loaderd.protocol.requests import Request
 from loaderd.read.amplification import amplification_warning
 from loaderd.read.cache.shuffle_buffer import open_shuffle_buffers
 from loaderd.read.field_reader import FieldReader, open_fields
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import Sink, Stacked
 from loaderd.read.value_reader import SampleRef, Snapshots
-from loaderd.storage.prefetch import FAILURES, Prefetch
+from loaderd.storage.ranges.prefetch import FAILURES, Prefetch
 
 
 @dataclass
@@ -114,7 +114,7 @@ class DatasetReader:
                 if name in located.buffer_places and (bypassing := reader.in_place.bypassing(wanted)).any():
                     part.buffered[name] = bypassing
                     if not bypassing.all():
-                        part.started[name] = reader.in_place.prefetch(wanted.part(~bypassing), in_blocks=True).started
+                        part.started[name] = reader.in_place.prefetch(wanted.select(~bypassing), in_blocks=True).started
                     continue
                 prefetched = reader.in_place.prefetch(wanted, in_blocks=in_blocks)
                 part.started[name] = prefetched.started
@@ -227,9 +227,9 @@ class DatasetReader:
         wanted, rows, started = reader.wanted(part.groups, part.within), part.rows, part.started.pop(name, [])
         if (bypassing := part.buffered.get(name)) is not None:
             is_read = self._read_buffer(name, located, out, rows[bypassing])
-            if not (is_read or reader.in_place.read_bypassing(wanted.part(bypassing), out, rows[bypassing])):
+            if not (is_read or reader.in_place.read_bypassing(wanted.select(bypassing), out, rows[bypassing])):
                 return False
-            wanted, rows = wanted.part(~bypassing), rows[~bypassing]
+            wanted, rows = wanted.select(~bypassing), rows[~bypassing]
         return not len(rows) or reader.in_place.read(wanted, out, rows, started)
 
     def _read_buffer(self, name: str, located: Located, out: np.ndarray, rows: np.ndarray) -> bool:

@@ -16,8 +16,8 @@ from loaderd.protocol.declaration import Key
 from loaderd.read.cache.decoded import CachedValue, mark_of
 from loaderd.read.resources import Resources
 from loaderd.storage.file import SMALL_FILE_BYTES
-from loaderd.storage.file_list import FileList
-from loaderd.storage.threads import Snapshot
+from loaderd.storage.ranges.file_list import FileList
+from loaderd.storage.ranges.read_threads import Snapshot
 
 
 class Decoder:

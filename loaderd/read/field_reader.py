@@ -13,12 +13,12 @@ from loaderd.read.in_place.whole_files import WholeFileReader
 from loaderd.read.residency import Residency
 from loaderd.read.resources import Resources
 from loaderd.read.value_reader import ValueReader
-from loaderd.storage.file_list import FileList
+from loaderd.storage.ranges.file_list import FileList
 from loaderd.storage.registry import store_for
 
 
 class FieldReader:
-    """Both routes to one field's samples: `in_place` for a whole batch, and `one_by_one`, which it falls back on."""
+    """Holds both routes to one field's samples: `in_place` for a whole batch, and `one_by_one` for when that fails."""
 
     def __init__(
         self, table: FileTable, resources: Resources, residency: Residency | None, places: np.ndarray | None
@@ -39,7 +39,7 @@ class FieldReader:
             self.in_place = ByteRangeReader(table, self.storage)
 
     def wanted(self, groups: np.ndarray, within: np.ndarray) -> FieldSamples:
-        """Turn samples of groups into this field's own samples, one of which may serve several of a group's."""
+        """Map samples of the dataset, given by group and number within it, to this field's own rows or windows."""
         return FieldSamples(groups, np.asarray(self.table.first[groups] + within // self.table.repeat[groups]))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from loaderd.read.cache.decoded import DecodedCache
 from loaderd.read.open_sources import OpenSources
 from loaderd.storage.open_files import OpenFiles
-from loaderd.storage.prefetch import Prefetcher
+from loaderd.storage.ranges.prefetch import Prefetcher
 
 
 @dataclass(frozen=True)

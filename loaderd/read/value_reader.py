@@ -25,8 +25,8 @@ from loaderd.protocol.dtypes import dtype_from_text, is_array_type, is_number
 from loaderd.read.decoder import Decoder
 from loaderd.read.resources import Resources
 from loaderd.storage.file import SMALL_FILE_BYTES, File
-from loaderd.storage.range_reader import RangeReader
-from loaderd.storage.threads import Snapshot
+from loaderd.storage.ranges.read_threads import Snapshot
+from loaderd.storage.ranges.reader import RangeReader
 from loaderd.system.shortage import wait_out
 
 Value = tuple[Any, np.ndarray | None]  # with its mask, if it has one
@@ -104,7 +104,7 @@ class ValueReader:
         return layout_from_text(self._table.example).nbytes
 
     def _fills_a_small_file(self, group: int) -> bool:
-        """Whether the sample is all that the field takes from its file, as far as is known."""
+        """Whether to fetch this sample's whole file: it is small, and the field takes nothing else from it."""
         table, number = self._table, self._table.layout.item(group)
         if number == NONE:
             return True

@@ -4,7 +4,7 @@ Start with the three interfaces:
 
 - `store.Store` lists folders and opens files. `registry` chooses one for a path.
 - `file.File` is an open file, and `file.Stat` says whether a file is still the same one.
-- `range_reader.RangeReader` reads all of a batch's byte ranges at once, and ahead of time.
+- `ranges.reader.RangeReader` reads all of a batch's byte ranges at once, and ahead of time.
 
 `local/` implements them for Linux file systems. The other modules serve any store.
 """

@@ -28,12 +28,12 @@ class Stat(NamedTuple):
 
     @property
     def stamp(self) -> Stamp:
-        """The part whose change fails a running job. The rest also changes on a chmod, which may only cost a cache."""
+        """The size and the mtime. A change in either fails a running job, whereas the rest also changes on a chmod."""
         return self[:2]
 
     @property
     def is_settled(self) -> bool:
-        """Whether a further change is sure to show. Within one tick of the file system's clock it might not."""
+        """Whether the file is old enough that another write would change its ctime, however coarse the clock is."""
         tick = _FINE_CLOCK_TICK_NS if self.ctime_ns % 10**9 else _COARSE_CLOCK_TICK_NS
         return abs(time.time_ns() - self.ctime_ns) >= tick
 

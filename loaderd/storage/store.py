@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loaderd.errors import DataError
 from loaderd.storage.file import File, Stat
-from loaderd.storage.range_reader import RangeReader
+from loaderd.storage.ranges.reader import RangeReader
 
 
 class FolderEntries(NamedTuple):

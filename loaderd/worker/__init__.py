@@ -5,5 +5,6 @@ Start at `Worker.run` in `process`. The batches themselves are made by `loaderd.
 fork_server   forks and reaps workers for the daemon
 process       takes tasks, and fills their slots
 indexer       builds a dataset's index, with `scan_pool` to scan its files in parallel
-lifetime      ends a worker with its parent, and measures its memory growth
+parent_death  ends a worker with its parent
+memory_growth tells when a worker has leaked too much
 """

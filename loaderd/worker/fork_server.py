@@ -18,7 +18,8 @@ from loaderd.protocol.messages import Reap, Reaped, Spawn, Starved
 from loaderd.storage.local.confinement import confine
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.shortage import starting_process
-from loaderd.worker.lifetime import continue_without_parent, die_with_parent, release_free_heap
+from loaderd.worker.memory_growth import release_free_heap
+from loaderd.worker.parent_death import continue_without_parent, die_with_parent
 from loaderd.worker.process import Worker
 
 STOP_SIGNAL = signal.SIGRTMIN  # SIGTERM's handler would be inherited by the processes that user code starts

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from loaderd.errors import DaemonError, error_to_wire
 from loaderd.index.build import build_index
-from loaderd.index.cache_layout import reachable_bytes
+from loaderd.index.decoded_cache_layout import reachable_bytes
 from loaderd.index.scan.scanner import Overdue, ScanRequest, scan_file
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.declaration import Declaration, FileField, parts_of

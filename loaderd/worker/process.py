@@ -18,7 +18,6 @@ from loaderd.batch.pickling import Pickled
 from loaderd.batch.user_code import UserCode
 from loaderd.errors import error_to_wire
 from loaderd.protocol.channel import Channel
-from loaderd.protocol.job import Report, Request
 from loaderd.protocol.messages import (
     Done,
     Forget,
@@ -33,6 +32,7 @@ from loaderd.protocol.messages import (
     Task,
 )
 from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
+from loaderd.protocol.requests import Report, Request
 from loaderd.read.cache.decoded import DecodedCache
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import SlotSink
@@ -40,7 +40,7 @@ from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import create_memfd, map_file
 from loaderd.system.shortage import shortage_behind
 from loaderd.worker.indexer import resolve
-from loaderd.worker.lifetime import MemoryGrowth
+from loaderd.worker.memory_growth import MemoryGrowth
 
 SLOT_HEADROOM = 1.125  # batches vary a little, and the next one should fit too
 SLOT_SPARE_BYTES = 16 * 2**10  # for the manifest and small fields
@@ -114,12 +114,12 @@ class Worker:
                 self._resources.close_files()
                 gc.collect()  # a reader holds cycles, and with them the job's index and slots
             case Resolve() if fd is not None:
-                resolve(self._channel, fd, trace_crashes=message.careful)
+                resolve(self._channel, fd, trace_crashes=message.traces_crashes)
 
     def _attach_shared_memory(self, share: Share, fd: int) -> None:
         """Keep a shuffle buffer or decoded cache for the job that the next `Serve` names."""
         with suppress(OSError):  # addresses or descriptors are short, and the job can do without
-            if share.is_window:
+            if share.is_shuffle_buffer:
                 self._next_job_fds.callback(os.close, kept := os.dup(fd))
                 self._next_resources = replace(self._next_resources, shuffle_buffer_fd=kept)
             else:
@@ -142,7 +142,7 @@ class Worker:
         try:
             if job.slots.get(task.slot, (None,))[0] != task.serial:
                 job.slots[task.slot] = task.serial, _NO_MEMORY if slot_fd is None else map_file(slot_fd, writable=True)
-            return job, job.maker.fetcher.plan(Request.from_bytes(task.request), read_ahead=not task.careful)
+            return job, job.maker.fetcher.plan(Request.from_bytes(task.request), read_ahead=not task.traces_crashes)
         except Exception as error:
             return error
 
@@ -175,7 +175,7 @@ class Worker:
 
     def _write(self, job: _ServedJob, task: Task, plan: BatchPlan, writer: ParcelWriter) -> Report:
         """Write the batch and its report into the slot. User code's exception takes the batch's place."""
-        sink, trace = SlotSink(writer), self._trace if task.careful else None
+        sink, trace = SlotSink(writer), self._trace if task.traces_crashes else None
         if self._code is None:
             batch, report = job.maker.make(plan, sink, trace)
         else:

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from loaderd.errors import ShortageError
 from loaderd.index.scan.scanner import ScanRequest, scan_file
 from loaderd.system.shortage import descriptor_load, starting_process
-from loaderd.worker.lifetime import die_with_parent
+from loaderd.worker.parent_death import die_with_parent
 
 CHUNK_LIMIT = 256  # files for one call to a scanner
 CHUNKS_AHEAD = 2  # for each scanner, so that none waits for its next

@@ -9,10 +9,10 @@ import pytest
 from pytest import approx
 
 import loaderd as ld
-import loaderd_client.iterator
+import loaderd_client.iteration.iterator
 from clocks import Clock
-from loaderd.batch import timing
-from loaderd.protocol.job import Report
+from loaderd.batch import batch_stats
+from loaderd.protocol.requests import Report
 from loaderd_client.stats import StatsRecorder
 from loaderd_client.transport.feed import DaemonFeed
 from support import numbered
@@ -21,7 +21,7 @@ from support import numbered
 @pytest.fixture
 def clock(monkeypatch):
     """Times passes, and batches that are made in this process or in its forks."""
-    return Clock().install(monkeypatch, timing, loaderd_client.iterator)
+    return Clock().install(monkeypatch, batch_stats, loaderd_client.iteration.iterator)
 
 
 @pytest.fixture

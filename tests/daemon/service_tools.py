@@ -10,9 +10,9 @@ import psutil
 
 import loaderd as ld
 from loaderd.protocol.channel import Channel, path_through
-from loaderd.protocol.job import Settings
 from loaderd.protocol.messages import ATTACH_SOCKET, Open, Opened, Progress
 from loaderd.protocol.parcel import parcel_bytes, parcel_memfd
+from loaderd.protocol.requests import Settings
 from loaderd.system.descriptors import O_PATH, closing_fd
 from loaderd_client.transport.connection import Connection
 from support import numbers_in

@@ -20,8 +20,8 @@ from loaderd.daemon.indexing import DECLARATION_LIMIT
 from loaderd.protocol import messages as m
 from loaderd.protocol.channel import PACKET_BYTES
 from loaderd.protocol.declaration import Concat, Part, Split, Subset
-from loaderd.protocol.job import Order, Request, Settings
 from loaderd.protocol.parcel import parcel_bytes
+from loaderd.protocol.requests import Order, Request, Settings
 from loaderd.system import memfd
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import create_memfd

@@ -7,7 +7,7 @@ import socket
 import pytest
 import uvloop
 
-from loaderd.daemon.peer import Peer
+from loaderd.daemon.async_channel import Peer
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Ping, Started
 

@@ -23,7 +23,7 @@ from service_tools import NUMPY, bare_channel, expected, is_alive, open_files, o
 
 import loaderd as ld
 from loaderd.cli import main
-from loaderd.daemon import shared
+from loaderd.daemon import shared_daemon
 from loaderd.daemon.config import Config
 from loaderd.daemon.server import SPARE_CONNECTIONS
 from loaderd.errors import printable
@@ -66,7 +66,7 @@ def parse(monkeypatch):
 
     def parse(*arguments, env=None):
         calls = []
-        monkeypatch.setattr(shared, "serve", lambda *settings: calls.append(settings))
+        monkeypatch.setattr(shared_daemon, "serve", lambda *settings: calls.append(settings))
         monkeypatch.setattr("loaderd.cli.serve.start_logging", lambda *settings: calls.append(settings))
         result = run("serve", *arguments, env=env)
         return (*calls[0], *calls[1]) if result.exit_code == 0 else result.output
@@ -92,7 +92,12 @@ def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
         "\n".join(f"{name} = {json.dumps(value)}" for name, value in (options | {"root": roots}).items())
     )
     variables = {f"LOADERD_{name.upper().replace('-', '_')}": str(value) for name, value in options.items()}
-    wanted = "json", "error", shared.ListenOptions("a", 0, ("::1", 9)), Config(3, MIB, tuple(roots), 5, 2.5, 7000)
+    wanted = (
+        "json",
+        "error",
+        shared_daemon.ListenOptions("a", 0, ("::1", 9)),
+        Config(3, MIB, tuple(roots), 5, 2.5, 7000),
+    )
     assert parse(*(f"--{name}={value}" for name, value in options.items()), *(f"--root={r}" for r in roots)) == wanted
     assert parse(env=variables | {"LOADERD_ROOT": ":".join(roots)}) == wanted
     assert parse("--config", config) == parse(env={"LOADERD_CONFIG": str(config)}) == wanted

@@ -116,7 +116,7 @@ def folder(tmp_path):
 @pytest.fixture(params=["local", "memory"])
 def publish(request, folder, monkeypatch):
     """Returns a function that puts the folder's files into a store, and returns their root there."""
-    return lambda: str(folder) if request.param == "local" else upload(folder, monkeypatch) and ROOT
+    return {"local": lambda: str(folder), "memory": lambda: upload(folder, monkeypatch)}[request.param]
 
 
 def field_of(case):

@@ -13,8 +13,8 @@ from every_route import fresh
 from formats.located import seeded
 from loaderd import DataError
 from loaderd.index.patterns import name_search, walker
+from loaderd.index.patterns.namespaces import Folders
 from loaderd.index.patterns.syntax import Pattern
-from loaderd.index.patterns.trees import Folders
 from loaderd.index.patterns.walker import PatternWalker
 
 NAMES = st.sampled_from(["a", "b", "a_a", "a_b", "b_a", "é_long_name_a", ".a"])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from loaderd.order.epoch import LANES, MIXED_BLOCKS, choose_blocks, samples_at
 from loaderd.order.permutation import TABLE_SIDE, derive, permute
-from loaderd.protocol.job import Order
+from loaderd.protocol.requests import Order
 from loaderd_client.sampling.plans import Shard, ShardedPlan
 
 BILLION = 10**9 + 7

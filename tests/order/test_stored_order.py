@@ -7,7 +7,7 @@ import pytest
 
 import loaderd as ld
 from loaderd.order.epoch import samples_at
-from loaderd.protocol.job import Order
+from loaderd.protocol.requests import Order
 from support import numbered, numbers_in
 
 HERE = {"num_workers": 0, "framework": "numpy"}

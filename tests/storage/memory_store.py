@@ -68,7 +68,7 @@ class _Object(MemoryFile):
 
 
 def upload(folder, monkeypatch):
-    """Move a folder's files into a store at ROOT, which this process and those that it starts will find."""
+    """Move a folder's files into a store that this process and those that it starts will find. Returns their root."""
     store, site = MemoryStore(), folder.with_name(f"{folder.name}-site")
     for path in filter(Path.is_file, folder.rglob("*")):
         store.put(f"{ROOT}/{path.relative_to(folder)}", path.read_bytes())
@@ -80,4 +80,4 @@ def upload(folder, monkeypatch):
     )
     monkeypatch.setitem(STORES, "memory", store)
     monkeypatch.setenv("PYTHONPATH", f"{site}:{Path(__file__).parents[1]}", prepend=":")
-    return store
+    return ROOT

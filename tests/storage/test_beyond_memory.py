@@ -18,9 +18,9 @@ from clocks import Clock
 from every_route import fresh
 from loaderd.read import residency
 from loaderd.read.cache import shuffle_buffer
-from loaderd.storage import cache_hits, latency, prefetch
 from loaderd.storage.local import aio
-from loaderd.storage.range_reader import RangeReader
+from loaderd.storage.ranges import cache_probe, latency_probe, prefetch
+from loaderd.storage.ranges.reader import RangeReader
 from storage.page_cache import PageCache
 from support import Served, numbered, numbers_in
 from watching import die_once, spy
@@ -33,7 +33,7 @@ ROW = 32 * 2**10
 @pytest.fixture(autouse=True)
 def quick_disk(tmp_path, monkeypatch):
     """Forked workers find a disk that takes direct reads and never makes them wait, whatever the real one does."""
-    Clock().install(monkeypatch, latency, cache_hits)
+    Clock().install(monkeypatch, latency_probe, cache_probe)
     with tempfile.TemporaryFile(dir=tmp_path) as file:
         try:
             fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
@@ -130,8 +130,8 @@ def test_only_the_resident_part_stays_in_the_page_cache(
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_threads_clear_out_the_pages_that_another_program_left(tmp_path, forked, monkeypatch, a_third_fits, shuffle):
-    monkeypatch.setattr(latency, "_is_slow", lambda *_: True)
-    monkeypatch.setattr(latency, "THREADED_BATCHES", 10**6)
+    monkeypatch.setattr(latency_probe, "_is_slow", lambda *_: True)
+    monkeypatch.setattr(latency_probe, "THREADED_BATCHES", 10**6)
     data, cache = numbered(tmp_path, 3072, ROW // 4), PageCache(monkeypatch, tmp_path.glob("x_*.npy"))
     cache.fill()
     with forked(data, 64, shuffle) as loader:

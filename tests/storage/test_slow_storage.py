@@ -10,7 +10,7 @@ import soundfile
 
 import loaderd as ld
 from clocks import Clock, Gate
-from loaderd.storage import latency, prefetch, range_reader, threads
+from loaderd.storage.ranges import latency_probe, prefetch, read_threads, reader
 from watching import Notes, spy
 
 COUNT = 96
@@ -25,7 +25,7 @@ def gate():
 @pytest.fixture
 def callers(tmp_path, monkeypatch, gate):
     """Makes each open and read of the test's data seem slow to workers, and notes which thread made it."""
-    notes, test, clock = Notes(tmp_path / "callers"), os.getpid(), Clock().install(monkeypatch, latency)
+    notes, test, clock = Notes(tmp_path / "callers"), os.getpid(), Clock().install(monkeypatch, latency_probe)
     (tmp_path / "data").mkdir()
 
     def delayed(call):
@@ -99,8 +99,8 @@ def test_the_worker_reads_for_itself_when_threads_run_out(tmp_path, forked, monk
 
 def test_the_files_that_threads_hold_are_limited_in_bytes(tmp_path, forked, monkeypatch, callers):
     data = ld.dataset(x=write(tmp_path / "data", "h5-gzip"), root=tmp_path / "data")
-    monkeypatch.setattr(range_reader, "SNAPSHOTS_BYTES", int(5.5 * os.path.getsize(tmp_path / "data/0.h5")))
-    copies = spy(monkeypatch, tmp_path, threads, "_snapshot")
+    monkeypatch.setattr(reader, "SNAPSHOTS_BYTES", int(5.5 * os.path.getsize(tmp_path / "data/0.h5")))
+    copies = spy(monkeypatch, tmp_path, read_threads, "_snapshot")
     with forked(data, COUNT, False, num_workers=1, cache=False) as loader:
         [batch] = loader
     np.testing.assert_array_equal(batch["x"], [sample["x"] for sample in data])

@@ -11,10 +11,10 @@ import pytest
 
 import loaderd as ld
 from clocks import Gate
-from loaderd.storage.file_list import FileList
 from loaderd.storage.open_files import OpenFiles
-from loaderd.storage.prefetch import Prefetcher
-from loaderd.storage.range_reader import ByteRanges
+from loaderd.storage.ranges.file_list import FileList
+from loaderd.storage.ranges.prefetch import Prefetcher
+from loaderd.storage.ranges.reader import ByteRanges
 from loaderd.storage.registry import STORES, store_for
 from storage.memory_store import ROOT, MemoryStore
 from support import wait_until

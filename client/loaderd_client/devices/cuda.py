@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderd.protocol.job import Report
 from loaderd.protocol.parcel import array_at, parcel_size, read_parcel
+from loaderd.protocol.requests import Report
 from loaderd.system.mapping import address_of
 from loaderd_client.devices.host import TorchDelivery
 from loaderd_client.transport.ring import Fence, Ring, Slot

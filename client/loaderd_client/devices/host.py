@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from loaderd.protocol.dtypes import TENSOR_ONLY
-from loaderd.protocol.job import Report
 from loaderd.protocol.parcel import array_at, parcel_size, read_parcel
+from loaderd.protocol.requests import Report
 from loaderd_client.transport.ring import Ring, Slot
 
 COPY_BYTES = 64 * 2**10  # a smaller array is copied, so that a kept label does not hold a whole slot

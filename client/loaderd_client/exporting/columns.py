@@ -9,7 +9,7 @@ import numpy as np
 
 from loaderd.batch.stacking import is_tensor, tensor_values
 from loaderd.protocol.dtypes import dtype_to_text, is_array_type, native
-from loaderd.protocol.job import output_names
+from loaderd.protocol.requests import output_names
 from loaderd_client.dataset import Dataset
 from loaderd_client.exporting.manifest import FieldSchema
 from loaderd_client.loader import Loader

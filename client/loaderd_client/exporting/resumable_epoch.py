@@ -11,10 +11,10 @@ from loaderd.errors import printable
 from loaderd.protocol.declaration import FileField, parts_of
 from loaderd_client.dataset import Dataset
 from loaderd_client.exporting.manifest import ExportPosition, Manifest
-from loaderd_client.iterator import LoaderIterator
+from loaderd_client.iteration.iterator import LoaderIterator
+from loaderd_client.iteration.state_dict import StateError
 from loaderd_client.loader import Loader
 from loaderd_client.sampling.plans import IterablePlan, SamplerPlan, Shard, ShardedPlan
-from loaderd_client.state_dict import StateError
 
 _OTHER_FOLDER = "Export to another folder, or delete this one."
 

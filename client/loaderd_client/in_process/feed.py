@@ -5,7 +5,7 @@ from typing import Any
 
 from loaderd.batch import stacking
 from loaderd.batch.maker import BatchMaker
-from loaderd.protocol.job import Report
+from loaderd.protocol.requests import Report
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink
 from loaderd_client.devices.host import Delivery, TorchDelivery

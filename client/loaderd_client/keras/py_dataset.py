@@ -21,8 +21,8 @@ import numpy as np
 
 from loaderd.errors import LoaderError
 from loaderd_client.argument_checks import integer
-from loaderd_client.iterator import LoaderIterator
-from loaderd_client.loader_state import LoaderState, Position
+from loaderd_client.iteration.iterator import LoaderIterator
+from loaderd_client.iteration.loader_state import LoaderState, Position
 from loaderd_client.stats import Stats
 
 _ENDED = object()

@@ -10,7 +10,7 @@ from itertools import count, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from loaderd.protocol.job import Order, Request
+from loaderd.protocol.requests import Order, Request
 from loaderd_client.sampling.request_queue import PlannedRequest
 
 _REPLICA_COUNTS = "num_replicas", "world_size", "num_processes"  # what samplers that shard call theirs

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from loaderd.protocol.job import Request
+from loaderd.protocol.requests import Request
 
 
 class PlannedRequest(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from loaderd_client.loader_state import LoaderState
+from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.sampling.plans import Shard, ShardedPlan
 
 INDICES_AT_ONCE = 8192

@@ -10,8 +10,8 @@ import numpy as np
 
 from loaderd.errors import LoaderError
 from loaderd.protocol.dtypes import TENSOR_ONLY
-from loaderd.protocol.job import NO_WORK, Report, Summary
 from loaderd.protocol.parcel import parcel_size
+from loaderd.protocol.requests import NO_WORK, Report, Summary
 from loaderd_client.devices.host import COPY_BYTES, Delivery, NumpyDelivery, TorchDelivery
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport.feed import DaemonFeed, Feed, JobSpec

@@ -36,7 +36,7 @@ from loaderd.protocol.zeromq import new_context
 from loaderd.system.descriptors import O_PATH
 from loaderd.system.environment import variable
 from loaderd.system.shortage import wait_out
-from loaderd_client.transport.memory_share import Allowance
+from loaderd_client.transport.memory_allowance import Allowance
 
 # $LOADERD_WAIT replaces the first three.
 ATTACH_WAIT_S = 10.0  # for a shared daemon to appear

@@ -17,15 +17,15 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from loaderd.errors import DaemonError, DataError, ShortageError, error_from_wire
 from loaderd.protocol import messages
 from loaderd.protocol.declaration import Declaration
-from loaderd.protocol.job import Report, Request, Settings, Summary
 from loaderd.protocol.messages import SHORTAGE, Failed, Filled
 from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
+from loaderd.protocol.requests import Report, Request, Settings, Summary
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.shortage import shortage_behind, wait_out
 from loaderd_client.devices.host import Delivery
 from loaderd_client.progress import ProgressBar
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
-from loaderd_client.transport import memory_share
+from loaderd_client.transport import memory_allowance
 from loaderd_client.transport.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, wait_limit
 from loaderd_client.transport.pace_reports import PaceReporter
 from loaderd_client.transport.ring import Ring, Slot
@@ -136,7 +136,7 @@ class DaemonFeed:
     def close(self) -> None:
         """Disconnect, which ends a private daemon. The next `get` connects again."""
         link, self._link = self._link, None
-        memory_share.release(self)
+        memory_allowance.release(self)
         if link and link[0].pid == os.getpid():
             link[1].close()
             link[0].close()
@@ -200,14 +200,14 @@ class DaemonFeed:
         self.close()
         job, self._earlier_restarts = self._job, self.worker_restarts
         wait_s = wait_limit(RETURN_WAIT_S if self.summary else ATTACH_WAIT_S)
-        allowance = memory_share.allowance(0 if job.code else job.workers, job.world_size)
+        allowance = memory_allowance.allowance(0 if job.code else job.workers, job.world_size)
         connection = Connection(job.address or allowance, wait_s)
         try:
             opened = self._open(connection)
             summary = from_parcel_bytes(opened.summary) if opened.summary else None
             self._check_same_dataset(summary)
             if not job.address:
-                memory_share.reserve(self, *_reservation(connection))
+                memory_allowance.reserve(self, *_reservation(connection))
         except BaseException:
             connection.close()
             raise

@@ -2,8 +2,8 @@
 
 import time
 
-from loaderd.protocol.job import Report
 from loaderd.protocol.messages import PACE_INTERVAL_S, Pace
+from loaderd.protocol.requests import Report
 
 
 class PaceReporter:

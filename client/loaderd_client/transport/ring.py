@@ -1,4 +1,4 @@
-"""The client's slots. Handing one to the daemon is what asks for a batch, so the ring is also the read-ahead.
+"""Manage the shared-memory slots, and keep a request in flight for each free one.
 
 free ──Fill──► requested ──Filled──► taken ──► leased to the user ──last view dies──► free
                    │                   └─────► copying to a GPU ──its event──► free
@@ -17,8 +17,8 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from loaderd.protocol.job import Request
 from loaderd.protocol.messages import SLOT_LIMIT, Buffer, Cancel, Cancelled, Failed, Fill, Filled, Message
+from loaderd.protocol.requests import Request
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import address_of, map_file
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue

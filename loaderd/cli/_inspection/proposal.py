@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from loaderd.cli._inspection.naming import HELD_OUT, TRAINING, overlap, words
+from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, overlap, words
 from loaderd.cli._inspection.series import MEDIA, Series
 from loaderd.cli._inspection.snippet import FieldCall, Snippet
 from loaderd.cli._inspection.tables import FoundTable

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from loaderd.arrays.layout import Layout
-from loaderd.cli._inspection.naming import HELD_OUT, TRAINING, words
+from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, words
 from loaderd.cli._inspection.proposal import propose
 from loaderd.cli._inspection.series import MEDIA, FileSet, Series, file_sets, series_in
 from loaderd.cli._inspection.snippet import Snippet

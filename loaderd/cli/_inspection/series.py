@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from loaderd.arrays.layout import Layout
-from loaderd.cli._inspection.naming import Family, Ids, Name, NameSegment, Sorter
+from loaderd.cli._inspection.name_patterns import Family, Ids, Name, NameSegment, Sorter
 from loaderd.cli._inspection.survey import FoundFile, FoundValue
 from loaderd.formats.registry import FORMATS
 from loaderd.protocol.declaration import Key

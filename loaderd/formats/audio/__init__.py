@@ -1,4 +1,4 @@
 """Read audio files.
 
-Start with `source.AudioSource`. `lengths` catches the truncated files and stale headers that libsndfile accepts.
+Start with `source.AudioSource`. `length_check` catches the truncated files and stale headers that libsndfile accepts.
 """

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from loaderd.arrays.layout import Layout, Region
-from loaderd.formats.audio.lengths import MendedFile, check_length, check_log, check_ogg_pages, wrong_length
+from loaderd.formats.audio.length_check import MendedFile, check_length, check_log, check_ogg_pages, wrong_length
 from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import Key
 from loaderd.system.extras import require

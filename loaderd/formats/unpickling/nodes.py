@@ -1,4 +1,4 @@
-"""What a pickle is read into, beside Python's own scalars, lists and tuples.
+"""The node types of a parsed pickle. Python's own scalars, lists and tuples stand for themselves.
 
 The file chooses how nodes are linked, cycles included, so nothing hashes or prints one before checking its type.
 """

@@ -12,9 +12,9 @@ import numpy as np
 from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.source import Source, Stored
-from loaderd.formats.unpickling import meanings, tensors
+from loaderd.formats.unpickling import known_calls, tensors
+from loaderd.formats.unpickling.list_to_array import is_scalar_type, packed
 from loaderd.formats.unpickling.nodes import Array, DictNode, Encoded, Grid, NeedsTrust, SetNode, Unsupported, objects
-from loaderd.formats.unpickling.packing import is_scalar_type, packed
 from loaderd.protocol.declaration import Key
 
 ITEM_BYTES = 64  # roughly what an item of a container takes, beside its data
@@ -79,7 +79,7 @@ class Walker:
         return self._value(self._root)
 
     def _resolve(self, node: Any) -> Any:
-        return meanings.resolve(node, self._exposed)
+        return known_calls.resolve(node, self._exposed)
 
     def _find(self, key: Key) -> Any:
         node = self._resolve(self._root)

@@ -15,7 +15,7 @@ from loaderd.index.match.entries import TABLE_ROW, Entries, natural_key
 from loaderd.index.match.query import FieldQuery, MatchContext
 from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts
-from loaderd.index.patterns.trees import Folders
+from loaderd.index.patterns.namespaces import Folders
 from loaderd.index.patterns.walker import PatternWalker
 from loaderd.storage.concurrent_calls import ConcurrentCalls
 from loaderd.storage.registry import store_for

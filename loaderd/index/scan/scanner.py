@@ -18,8 +18,8 @@ from loaderd.errors import DataError, error_to_wire
 from loaderd.formats.opening import opened, reading
 from loaderd.formats.source import Source, Stored
 from loaderd.index.model import NONE, key_to_text, layout_to_text
+from loaderd.index.patterns.namespaces import Keys
 from loaderd.index.patterns.syntax import Pattern
-from loaderd.index.patterns.trees import Keys
 from loaderd.index.patterns.walker import PatternWalker
 from loaderd.index.scan.cache import ScanCache
 from loaderd.protocol.declaration import FileField, Key, Rows

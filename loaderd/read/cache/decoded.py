@@ -18,7 +18,7 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout, Region
 from loaderd.errors import ShortageError
-from loaderd.index.cache_layout import MARK_BYTES, marks_bytes, unit_counts, unit_shape
+from loaderd.index.decoded_cache_layout import MARK_BYTES, marks_bytes, unit_counts, unit_shape
 from loaderd.storage.file import Stat
 from loaderd.system import memfd
 from loaderd.system.limits import available_memory

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loaderd.arrays.layout import Layout
-from loaderd.storage.prefetch import Prefetch
+from loaderd.storage.ranges.prefetch import Prefetch
 
 
 class FieldSamples(NamedTuple):
@@ -17,7 +17,7 @@ class FieldSamples(NamedTuple):
     groups: np.ndarray
     samples: np.ndarray
 
-    def part(self, chosen: np.ndarray) -> FieldSamples:
+    def select(self, chosen: np.ndarray) -> FieldSamples:
         return FieldSamples(self.groups[chosen], self.samples[chosen])
 
 

@@ -9,8 +9,8 @@ from loaderd.index.model import NONE, FileTable, layout_from_text
 from loaderd.protocol.dtypes import is_array_type
 from loaderd.read.in_place.base import FieldSamples, InPlaceReader, Prefetched, bytes_and_places
 from loaderd.storage.byte_runs import copy_runs
-from loaderd.storage.prefetch import Prefetch
-from loaderd.storage.range_reader import ByteRanges, RangeReader
+from loaderd.storage.ranges.prefetch import Prefetch
+from loaderd.storage.ranges.reader import ByteRanges, RangeReader
 
 LAYOUTS_CACHED = 1024
 
@@ -27,15 +27,17 @@ class ByteRangeReader(InPlaceReader):
             return Prefetched([], ~is_inlined)
         others, started = (self._table.form[wanted.groups] == NONE) & ~is_inlined, []
         if layout := self.form(wanted.groups):
-            started = self._storage.prefetch(self._ranges(wanted.part(~is_inlined), layout.nbytes), in_blocks=in_blocks)
-        elif not in_blocks and len((stored := wanted.part(~others & ~is_inlined)).groups):
+            started = self._storage.prefetch(
+                self._ranges(wanted.select(~is_inlined), layout.nbytes), in_blocks=in_blocks
+            )
+        elif not in_blocks and len((stored := wanted.select(~others & ~is_inlined)).groups):
             self._storage.hint(self._table.file[stored.groups], self._offsets(stored), self._sizes(stored.groups))
         return Prefetched(started, others)
 
     def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, is_buffered: bool) -> None:
         table = self._table
         if (asked := (table.form[firsts.groups] != NONE) & ~table.is_inlined[firsts.groups]).any():
-            firsts, groups = firsts.part(asked), firsts.groups[asked]
+            firsts, groups = firsts.select(asked), firsts.groups[asked]
             offsets = self._offsets(firsts), self._offsets(FieldSamples(groups, lasts[asked]))
             self._storage.prefetch_blocks(table.file[groups], *offsets, self._sizes(groups), is_buffered=is_buffered)
 
@@ -75,7 +77,7 @@ class ByteRangeReader(InPlaceReader):
         if not inlined.any():
             return ranges, memory, places
         copy_runs(self._table.inlined, ranges.offsets[inlined], memory, places[inlined], size)
-        return None if inlined.all() else (ranges.part(~inlined), memory, places[~inlined])
+        return None if inlined.all() else (ranges.select(~inlined), memory, places[~inlined])
 
     def _ranges(self, wanted: FieldSamples, size: int) -> ByteRanges:
         return ByteRanges(self._table.file[wanted.groups], self._offsets(wanted), size)

@@ -15,7 +15,7 @@ from loaderd.read.cache.decoded import CachedValue
 from loaderd.read.decoder import Decoder
 from loaderd.read.in_place.base import FieldSamples, InPlaceReader, Prefetched, bytes_and_places
 from loaderd.storage.byte_runs import by_value, copy_runs, run_slices
-from loaderd.storage.prefetch import FAILURES, Prefetch
+from loaderd.storage.ranges.prefetch import FAILURES, Prefetch
 
 DECODED_AT_ONCE_BYTES = 16 * 2**20
 

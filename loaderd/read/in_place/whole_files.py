@@ -10,8 +10,8 @@ from loaderd.formats.opening import opened
 from loaderd.index.model import NONE, FileTable
 from loaderd.protocol.dtypes import is_array_type
 from loaderd.read.in_place.base import FieldSamples, InPlaceReader, Prefetched, bytes_and_places
-from loaderd.storage.prefetch import FAILURES, Prefetch
-from loaderd.storage.range_reader import ByteRanges, RangeReader
+from loaderd.storage.ranges.prefetch import FAILURES, Prefetch
+from loaderd.storage.ranges.reader import ByteRanges, RangeReader
 
 PAUSE_LIMIT = 1024  # batches
 

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 import numpy as np
 
 from loaderd.storage.byte_runs import by_value
-from loaderd.storage.file_list import FileList
 from loaderd.storage.local.aio import ReadQueue, Submission
 from loaderd.storage.local.file import LocalFile
 from loaderd.storage.open_files import concurrency
-from loaderd.storage.prefetch import Reads, Wait
+from loaderd.storage.ranges.file_list import FileList
+from loaderd.storage.ranges.prefetch import Reads, Wait
 
 SECTOR_BYTES = (512, 4096)  # O_DIRECT reads whole sectors, and only a refusal tells their size
 
@@ -27,7 +27,7 @@ def start_direct_reads(
     submission, by_file, at_once = Submission(memory), list(by_value(reads.files)), concurrency()
     for first in range(0, len(by_file), at_once):
         some = by_file[first : first + at_once]
-        part = reads.part(slice(some[0][1].start, some[-1][1].stop))
+        part = reads.select(slice(some[0][1].start, some[-1][1].stop))
         with ExitStack() as borrowed:
             opened = {number: borrowed.enter_context(files.borrow(number, _open_direct)) for number, _ in some}
             fds = {number: file.fd for number, file in opened.items() if file.fd is not None}

@@ -1,4 +1,4 @@
-"""An open local file. This is the one place where a data file's descriptor is made."""
+"""An open local file, and why one cannot be opened."""
 
 import os
 from collections.abc import Sequence

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 
 from loaderd.storage.file import File
-from loaderd.storage.file_list import FileList
 from loaderd.storage.local.aio import ReadQueue
 from loaderd.storage.local.direct import SECTOR_BYTES, start_direct_reads
 from loaderd.storage.local.mapped import MAPPED_FILES_LIMIT, ROW_BYTES_LIMIT, MappedFiles
 from loaderd.storage.local.page_cache import Evictor, is_bypassing, resident_part
-from loaderd.storage.prefetch import Arrival, Prefetch, Prefetcher, Reads, Wait
-from loaderd.storage.range_reader import ByteRanges, RangeReader
+from loaderd.storage.ranges.file_list import FileList
+from loaderd.storage.ranges.prefetch import Arrival, Prefetch, Prefetcher, Reads, Wait
+from loaderd.storage.ranges.reader import ByteRanges, RangeReader
 
 
 class LocalRangeReader(RangeReader):

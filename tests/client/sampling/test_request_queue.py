@@ -7,8 +7,8 @@ from itertools import count, islice
 import pytest
 
 import loaderd as ld
-from loaderd.protocol.job import Request
 from loaderd.protocol.messages import Cancel, Fill
+from loaderd.protocol.requests import Request
 from loaderd_client.sampling.plans import ShardedPlan
 from loaderd_client.transport.connection import Connection
 from loaderd_client.transport.feed import DaemonFeed

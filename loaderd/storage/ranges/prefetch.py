@@ -31,7 +31,7 @@ class Reads(NamedTuple):
     sizes: np.ndarray
     needed: np.ndarray  # of each size; the rest is for alignment, and may lie past the file's end
 
-    def part(self, chosen: slice) -> Reads:
+    def select(self, chosen: slice) -> Reads:
         return Reads(*(array[chosen] for array in self))
 
 
@@ -68,7 +68,7 @@ class _Piece(NamedTuple):
 
 
 class Prefetcher:
-    """Starts a worker's prefetches in their order, as far as the buffers allow. One that is dropped frees its own."""
+    """Starts a worker's queued reads in order, within a memory limit. A Prefetch that is dropped frees its buffers."""
 
     def __init__(self) -> None:
         self._engines: dict[type[Engine], Any] = {}

@@ -28,7 +28,7 @@ def allowance(workers: int, world_size: int) -> Allowance:
 
 
 def reserve(owner: object, daemon_pid: int, size: int) -> None:
-    """Keep so many bytes of a daemon's out of later allowances, until `release`."""
+    """Reserve `size` bytes for a daemon, so that later allowances leave them out, until `release`."""
     _reserved[id(owner)] = daemon_pid, size
 
 

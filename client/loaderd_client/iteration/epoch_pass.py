@@ -6,9 +6,9 @@ from itertools import chain, takewhile
 from typing import Any
 
 from loaderd.errors import DaemonError, LoaderError, ShortageError
-from loaderd.protocol.job import NO_WORK, Report
+from loaderd.protocol.requests import NO_WORK, Report
 from loaderd.system.shortage import shortage_behind
-from loaderd_client.loader_state import LoaderState, Position
+from loaderd_client.iteration.loader_state import LoaderState, Position
 from loaderd_client.sampling.plans import Plan
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport.feed import RetryableError
@@ -61,7 +61,7 @@ class Pass:
         self.is_over = self._ends_at(0)
 
     def _advance(self) -> None:
-        """Pop the head. What may be interrupted comes first, while the head can still be asked for again."""
+        """Move on to the next request. The head is popped last, so that after Ctrl-C it is asked for again."""
         if (is_last := self._ends_at(1)) and self._ends_pass:
             self._state.open_feed().end_pass()
         self.is_over = is_last
@@ -93,7 +93,7 @@ class Pass:
             raise
 
     def _substitute(self, lost: Report) -> tuple[Any, Report]:
-        """Get a neighbouring batch of the sampler's. Samples that it does not choose may be another split's."""
+        """Replace a wholly skipped batch by another that the sampler chose. Other samples may be held-out data."""
         places = takewhile(lambda ahead: not self._ends_at(ahead), range(1, SUBSTITUTE_BATCHES + 1))
         for planned in filter(None, chain(map(self._queue.peek, places), [self._last_good])):
             batch, report = self._get(planned, RequestQueue([planned]))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import islice
 
 from loaderd.errors import DataError
-from loaderd.storage.file_list import FileList
+from loaderd.storage.ranges.file_list import FileList
 
 # Beside a wait of this length for each sample, handing it to a thread costs next to nothing.
 SLOW_SAMPLE_S = 250e-6

@@ -5,9 +5,9 @@ from __future__ import annotations
 from time import perf_counter
 from typing import Any
 
-from loaderd.protocol.job import Report
-from loaderd_client.loader_state import LoaderState, Position
-from loaderd_client.passes import IterablePass, Pass
+from loaderd.protocol.requests import Report
+from loaderd_client.iteration.epoch_pass import IterablePass, Pass
+from loaderd_client.iteration.loader_state import LoaderState, Position
 from loaderd_client.sampling.plans import IterablePlan
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from loaderd.arrays.layout import Region
 from loaderd.formats.source import Source, Stored
-from loaderd.formats.unpickling.meanings import exposed
+from loaderd.formats.unpickling.known_calls import exposed
 from loaderd.formats.unpickling.nodes import Call, NeedsTrust, Unsupported
 from loaderd.formats.unpickling.walkers import LiveWalker, Walker
 from loaderd.protocol.declaration import Key

@@ -7,7 +7,7 @@ from loaderd.batch.fetchers import BatchPlan, Fetcher, describe_batch
 from loaderd.batch.seeding import Seeder, sample_seeds
 from loaderd.batch.user_code import note_origin
 from loaderd.errors import LoaderError
-from loaderd.protocol.job import Request
+from loaderd.protocol.requests import Request
 from loaderd.system.shortage import shortage_behind
 
 SUBSTITUTE_ATTEMPTS = 1000

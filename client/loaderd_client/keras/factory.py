@@ -4,8 +4,8 @@ from typing import Any
 
 from loaderd.system.extras import require
 from loaderd_client.argument_checks import integer
+from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.loader import Loader
-from loaderd_client.loader_state import LoaderState
 
 
 def keras(dataset: Any, batch_size: int, *, output: Any, steps: int | None = None, **keywords: Any) -> Any:

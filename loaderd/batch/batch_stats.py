@@ -3,7 +3,7 @@
 from resource import RUSAGE_THREAD, getrusage
 from time import perf_counter
 
-from loaderd.protocol.job import Report
+from loaderd.protocol.requests import Report
 
 _BLOCK_BYTES = 512  # the unit of ru_inblock
 _BRIEF_S = 2e-5  # too short a time to have waited for storage in

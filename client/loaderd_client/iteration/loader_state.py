@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sized
 from itertools import chain, count
 from typing import Any, Literal, NamedTuple
 
-from loaderd.protocol.job import Order
+from loaderd.protocol.requests import Order
 from loaderd_client.devices.host import Delivery
+from loaderd_client.iteration.state_dict import SavedState, StateError
 from loaderd_client.sampling.plans import Plan, ShardedPlan
 from loaderd_client.sampling.request_queue import RequestQueue
-from loaderd_client.state_dict import SavedState, StateError
 from loaderd_client.stats import Stats, StatsRecorder
 from loaderd_client.transport.bundling import daemon_feed
 from loaderd_client.transport.feed import Feed, JobSpec

@@ -12,12 +12,12 @@ import numpy as np
 
 from loaderd.errors import DataError
 from loaderd.storage.byte_runs import by_value, copy_runs, run_begins
-from loaderd.storage.cache_hits import CacheHitProbe
 from loaderd.storage.file import File
-from loaderd.storage.file_list import FileList
-from loaderd.storage.latency import Latency
-from loaderd.storage.prefetch import FAILURES, SAMPLE_BYTES_LIMIT, Arrival, Prefetch, Prefetcher
-from loaderd.storage.threads import AfterReading, ReadThreads, Snapshot
+from loaderd.storage.ranges.cache_probe import CacheHitProbe
+from loaderd.storage.ranges.file_list import FileList
+from loaderd.storage.ranges.latency_probe import Latency
+from loaderd.storage.ranges.prefetch import FAILURES, SAMPLE_BYTES_LIMIT, Arrival, Prefetch, Prefetcher
+from loaderd.storage.ranges.read_threads import AfterReading, ReadThreads, Snapshot
 
 SNAPSHOTS_LIMIT, SNAPSHOTS_BYTES = 512, 64 * 2**20  # for one batch
 
@@ -34,12 +34,12 @@ class ByteRanges(NamedTuple):
     def stored_size(self) -> int:
         return len(self.header) + self.size
 
-    def part(self, chosen: np.ndarray) -> ByteRanges:
+    def select(self, chosen: np.ndarray) -> ByteRanges:
         return ByteRanges(self.files[chosen], self.offsets[chosen], self.size, self.header)
 
 
 class RangeReader:
-    """Reads one field's files, with one call for each batch and never one for each sample.
+    """Reads one field's byte ranges. It is given a whole batch at a time, so that it can merge and overlap the reads.
 
     The worker makes the calls itself for as long as they are quick, and leaves them to threads once they wait.
     That works on any store. A store's own subclass may add quicker ways, and a cache that some reads bypass.
@@ -64,7 +64,7 @@ class RangeReader:
         if self._prefetcher and 0 < ranges.stored_size <= SAMPLE_BYTES_LIMIT:
             started = self._start(ranges, self.latency.own_rows(self.files, ranges.files))
         if not in_blocks:
-            files, offsets, *_ = ranges.part(_not_among(started, len(ranges.files))) if started else ranges
+            files, offsets, *_ = ranges.select(_not_among(started, len(ranges.files))) if started else ranges
             self.hint(files, offsets, ranges.stored_size)
         return started
 
@@ -101,7 +101,7 @@ class RangeReader:
             if not (started := [each for each in started if each.size == ranges.stored_size]):
                 return self._read_now(ranges, out, places)
             leftovers = self._leftovers(len(places), started, accept)
-            return all(self._read_now(ranges.part(some), out, places[some]) for some in leftovers)
+            return all(self._read_now(ranges.select(some), out, places[some]) for some in leftovers)
         return False
 
     def read_bypassing(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:

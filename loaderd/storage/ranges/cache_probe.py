@@ -9,7 +9,7 @@ PROVEN_BATCHES = 4  # in a row that did not wait, although ever more of their ro
 
 
 class CacheHitProbe:
-    """Leaves one row of a batch without a hint, then two, then four. A single wait starts it over."""
+    """Detects cached data by hinting at ever fewer rows of each batch, until a read has to wait."""
 
     def __init__(self) -> None:
         self._streak = -COLD_BATCHES

@@ -1,4 +1,4 @@
-"""Tell which parts of many names say what a value is (x, mask) and which say whose it is (17, demo_3).
+"""Split many names into the part that names a field (x, mask) and the part that names a sample (17, demo_3).
 
 Names that differ only in the second kind of part form a family, which one pattern matches.
 """

@@ -10,9 +10,9 @@ import numpy as np
 
 from loaderd.storage.byte_runs import by_value
 from loaderd.storage.file import SMALL_FILE_BYTES, File, MemoryFile, Stat
-from loaderd.storage.file_list import FileList
 from loaderd.storage.open_files import concurrency
-from loaderd.storage.prefetch import Reads, Wait
+from loaderd.storage.ranges.file_list import FileList
+from loaderd.storage.ranges.prefetch import Reads, Wait
 
 AfterReading = Callable[[File, int, int, int], None]  # given the file, its number, the offset and the size
 _Result = TypeVar("_Result")

@@ -1,28 +1,14 @@
-"""End a worker when its parent dies, and measure whether its memory has grown too much."""
+"""Measure whether a worker's memory has grown too much, as it does when user code leaks."""
 
 import ctypes
 import mmap
 import os
-import signal
 
 from loaderd.system.sizes import format_bytes
 
-_PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MMAP_THRESHOLD_CEILING = 32 * 2**20  # as far as glibc raises it by itself; it trims at twice that
 _TRIMMING_FREE_BYTES = 2**16  # freeing less does not make it look at the heap's end
-
-
-def die_with_parent(parent: int) -> None:
-    """Have the kernel kill this process when its parent dies, which works even if it is stuck in a library."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def continue_without_parent() -> None:
-    """Have the kernel continue this process when its parent dies, so that even a stopped one gets to see its EOF."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def release_free_heap() -> None:
