@@ -208,7 +208,7 @@ def dataset(
             raise ValueError(f"the padded windows of '{name}' add '{name}_mask', so no field can have that name")
     if not specs or (table is None and all(isinstance(spec, ColumnField) for spec in specs.values())):
         raise ValueError("a dataset needs a field that is read from files, such as x=ld.npy('x_{id}.npy')")
-    folder = os.fspath(root) if url_scheme(os.fspath(root)) else os.path.abspath(os.path.expanduser(root))
+    folder = path if url_scheme(path := os.fsdecode(root)) else os.path.abspath(os.path.expanduser(path))
     part = Part(folder, specs, plain_table(table, folder), one_of("pair", pair, ("name", "position")))
     return Dataset(part, [_FirstSight()])
 

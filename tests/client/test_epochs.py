@@ -102,3 +102,12 @@ def test_a_closed_loader_says_so(tmp_path):
     with pytest.raises(ValueError, match="closed"):
         next(batches)
     assert numbers_in([kept]) == [0, 1]
+
+
+def test_a_pass_whose_loader_is_closed_still_ends(tmp_path):
+    with ld.Loader(numbered(tmp_path, 6), 2, num_workers=0) as loader:
+        next(batches := iter(loader))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="closed"):
+            next(batches)
+    assert list(batches) == []

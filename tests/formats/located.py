@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,12 @@ from hypothesis import strategies as st
 
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Region
-from loaderd.formats.opening import opened
+from loaderd.errors import DataError
+from loaderd.formats.opening import open_source, reading
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
+from loaderd.storage.file import MemoryFile
+from loaderd.storage.registry import open_file
 
 
 def seeded(examples: int) -> settings:
@@ -40,11 +44,29 @@ def read_located(source: Source, key: Key = (), region: Region | None = None) ->
 
 
 def load(format: str, path: Path, key: Key = (), **options: Any) -> np.ndarray:
-    with opened(format, str(path), options) as source:
-        try:
-            return read_located(source, key)
-        except AssertionError as failure:
-            broken_promise = failure  # inside `opened` it would pass for a DataError
+    """Read a value, or raise its DataError. A snapshot of the file, which has no descriptor, must fare the same."""
+    with open_file(str(path)) as file:
+        snapshot = MemoryFile(file.path, file.stat, path.read_bytes())
+    from_file, from_snapshot = (_value_or_error(format, str(path), key, options, each) for each in (None, snapshot))
+    assert type(from_snapshot) is type(from_file), (from_file, from_snapshot)
+    if isinstance(from_file, DataError):
+        raise from_file
+    if from_file.dtype.hasobject:
+        np.testing.assert_equal(from_snapshot, from_file)
+    else:
+        assert (from_snapshot.shape, from_snapshot.tobytes()) == (from_file.shape, from_file.tobytes())
+    return from_file
+
+
+def _value_or_error(format: str, path: str, key: Key, options: Any, snapshot: MemoryFile | None) -> Any:
+    try:
+        with closing(open_source(format, path, options, snapshot)) as source, reading(format, path):
+            try:
+                return read_located(source, key)
+            except AssertionError as failure:
+                broken_promise = failure  # inside `reading` it would pass for a DataError
+    except DataError as error:
+        return error
     raise broken_promise
 
 

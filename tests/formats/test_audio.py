@@ -188,6 +188,8 @@ def test_mp3_without_a_length_is_counted(path, rate, mode):
         ("WAV", b"", b"id3 \x02\0\0\0ab"),
         ("WAV", b"", bytes(300)),
         ("WAV", b"", ID3V1),
+        ("WAV", ID3V2, b""),
+        ("WAVEX", ID3V2, ID3V1),
         ("FLAC", ID3V2, ID3V1),
         ("OGG", b"", ID3V1),
         ("MP3", ID3V2, ID3V1),

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from loaderd.errors import DataError, printable
-from loaderd.protocol.declaration import FileField
+from loaderd.protocol.declaration import FileField, url_scheme
 from loaderd.storage.registry import LOCAL
 from loaderd_client import progress
 from loaderd_client.dataset import Dataset, dataset
@@ -95,4 +95,6 @@ def _write(epoch: ResumableEpoch, splitter: ColumnSplitter, target: ExportFolder
 
 
 def _absolute(folder: PathLike) -> Path:
+    if url_scheme(os.fsdecode(folder)):
+        raise ValueError(f"an export lies in a local folder, and {folder!r} is a URL. Mount it, or copy the folder.")
     return Path(os.path.abspath(os.path.expanduser(folder)))

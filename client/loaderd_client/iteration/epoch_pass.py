@@ -63,7 +63,7 @@ class Pass:
     def _advance(self) -> None:
         """Move on to the next request. The head is popped last, so that after Ctrl-C it is asked for again."""
         if (is_last := self._ends_at(1)) and self._ends_pass:
-            self._state.open_feed().end_pass()
+            self._state.end_pass()
         self.is_over = is_last
         self._queue.pop()
         if is_last:

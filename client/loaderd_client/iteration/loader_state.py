@@ -78,6 +78,11 @@ class LoaderState:
             self._feed, self._close_feed = feed, weakref.finalize(self, feed.close)
         return self._feed
 
+    def end_pass(self) -> None:
+        """Tell the feed that a pass is over, unless the loader was closed during it."""
+        if not self._is_closed:
+            self.open_feed().end_pass()
+
     def close(self) -> None:
         self._is_closed = True
         if self._close_feed:

@@ -104,7 +104,8 @@ def _check_wav(file: File, start: int, size: int, order: Literal["little", "big"
     declared, actual = int.from_bytes(chunk[4:], order), size - offset
     samples_offset = offset if order == "little" else None
     if declared <= actual and _audio_ends_at(file, offset + declared, size, order):
-        return LengthCheck(samples_offset=samples_offset)
+        # Given a file object, libsndfile takes a leading tag's length off the audio's.
+        return LengthCheck(MendedFile(file, start, size - start) if start else None, samples_offset=samples_offset)
     # A writer that cannot seek back leaves zero, or about the largest signed or unsigned size.
     is_placeholder = declared == 0 or 0x7FFF0000 <= declared <= 0x80000000 or declared >= 0xFFFF0000
     if is_placeholder and actual < 2**32:

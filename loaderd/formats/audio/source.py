@@ -3,7 +3,7 @@
 import math
 import os
 from functools import reduce
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -78,12 +78,12 @@ class AudioSource(Source):
         super().close()
 
     def _open_decoder(self) -> Any:
-        file: MendedFile | BinaryIO | int
+        file: MendedFile | int
         if self._length.mended:
             file = self._length.mended
             file.seek(0)
         elif self.file.fd is None:
-            file = self.file.stream()
+            file = MendedFile(self.file, 0, self.file.stat.size)  # unlike a stream, it forgives a seek before its start
         else:
             file = os.dup(self.file.fd)  # some versions close a descriptor on failure even when told not to
             os.lseek(file, 0, os.SEEK_SET)

@@ -136,3 +136,10 @@ def test_a_full_disk_is_a_clear_error_and_can_be_continued(tmp_path, out):
     assert sorted(os.listdir(out)) == before
     ld.export(loader, out, unchanged)
     assert written(out) == list(range(100))
+
+
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        ld.export(ld.Loader([1, 2], num_workers=0), "tape://shelf/out")
+    assert not list(tmp_path.iterdir())
