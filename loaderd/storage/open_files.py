@@ -41,6 +41,9 @@ class OpenFiles:
         self._borrowed: list[FileKey] = []
         self._lock = threading.Lock()
 
+    def __len__(self) -> int:
+        return len(self._files)
+
     def get(self, key: FileKey) -> File:
         """Return the open file, which stays open until the next call."""
         if (file := self._files.get(key)) is not None:
@@ -75,7 +78,7 @@ class OpenFiles:
 
     def take(self, key: FileKey) -> File:
         """Hand over an unscanned file, which is read once an epoch. The caller closes it."""
-        if not self._files or key not in self._files:
+        if key not in self._files:
             return key.open()
         with self._lock:
             return self._files.pop(key)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from stat import S_ISREG
 
 from loaderd.errors import DataError, ShortageError
@@ -28,13 +29,16 @@ class LocalFile(File):
         try:
             if is_confined():
                 check_resolved(path, os.readlink(f"/proc/self/fd/{self.fd}"))
-            status = os.fstat(self.fd)
-            if not S_ISREG(status.st_mode):
+            self._status = os.fstat(self.fd)
+            if not S_ISREG(self._status.st_mode):
                 raise irregular(path)
-            self.stat = stat_of(status)
         except BaseException:
             os.close(self.fd)
             raise
+
+    @cached_property
+    def stat(self) -> Stat:  # type: ignore[override]
+        return stat_of(self._status)  # only on demand, since it costs a tenth of reading a small file
 
     def readv(self, offset: int, buffers: Sequence[memoryview | bytearray]) -> int:
         return os.preadv(self.fd, buffers, offset)

@@ -44,7 +44,7 @@ class FileList:
 
     def take(self, number: int) -> File:
         """Open an unscanned file, or take over the one that `get` has opened ahead. The caller closes it."""
-        return self._open_files.take(self.key(number))
+        return self._open_files.take(self.key(number)) if self._open_files else self.store.open(self.paths[number])
 
     def discard(self, numbers: Iterable[int]) -> None:
         """Close what `get` has opened ahead for an earlier batch: such a file may have been replaced since."""
