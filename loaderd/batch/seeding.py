@@ -72,6 +72,7 @@ class Seeder:
         self._in_caller = in_caller
         self._used = [TORCH] if "torch" in sys.modules else []
         self._unused = list(WATCHED)
+        self._last: SavedStates = {}  # of the unused generators, after the last batch
         self._warmup_left = WARMUP_SAMPLES
         self._warmup_seed: int | None = None  # the last one that the unused generators got in this batch
 
@@ -95,7 +96,8 @@ class Seeder:
 
     def run(self, make: Callable[[], _Batch]) -> _Batch:
         """Call `make`, and again if it drew from an unseeded generator. Only the last call's result or error counts."""
-        before = save_states(loaded_generators() if self._in_caller else self._unused)
+        # In a worker nothing draws between batches, so the states after the last one are those before this one.
+        before = save_states(loaded_generators()) if self._in_caller else self._last or save_states(self._unused)
         self._warmup_seed, seeds_all = None, self._warmup_left > 0
         try:
             while True:
@@ -113,7 +115,7 @@ class Seeder:
 
     def _check_seeded(self, before: SavedStates) -> bool:
         """Mark the generators that the batch drew from as used, and say whether all of them had been seeded."""
-        after = save_states(self._unused)
+        self._last = after = save_states(self._unused)
         if self._warmup_seed is None:
             drawn = [generator for generator, state in after.items() if state != before[generator]]
         else:
