@@ -25,7 +25,7 @@ class Format(NamedTuple):
 
 _PICKLE_PROTOCOLS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 
-# Each name is also that of the function which declares such a field, such as ld.npy.
+# Each name is also that of the function which declares such a field, such as ld.npy. Shards come from ld.exported.
 FORMATS = {
     "npy": Format("npy:NpySource", "a .npy file", ".npy", (b"\x93NUMPY",)),
     "npz": Format("npz:NpzSource", "a .npz file, which is a zip archive of .npy files", ".npz"),

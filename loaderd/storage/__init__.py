@@ -1,5 +1,7 @@
 """Get bytes from wherever the user's files lie. Nothing above this package opens, lists or stats one of them.
 
+The exception is HDF5's library, which opens a local file again by its path.
+
 Start with the three interfaces:
 
 - `store.Store` lists folders and opens files. `registry` chooses one for a path.

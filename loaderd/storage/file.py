@@ -18,7 +18,7 @@ Stamp = tuple[int, ...]  # a `Stat.stamp`, or () for a file that the index has n
 class Stat(NamedTuple):
     """A file's identity. It is the same file, with the same content, for as long as this stays equal.
 
-    Every cache is keyed by the whole of it. The last two fields catch a rewrite that keeps the size and the mtime.
+    The scan cache and the decoded cache go by all of it. The last two fields catch a rewrite that keeps the first two.
     """
 
     size: int

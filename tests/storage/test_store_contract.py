@@ -45,6 +45,7 @@ def write_locally(path, content):
 def place(request, tmp_path, monkeypatch):
     if not request.param:
         return Place(str(tmp_path), write_locally)
+    assert request.param == "memory", "say here how files get into this store"
     monkeypatch.setitem(STORES, "memory", store := MemoryStore())
     return Place(ROOT, store.put)
 

@@ -53,22 +53,22 @@ class LengthCheck:
     samples_offset: int | None = None  # of a little-endian WAV file
 
 
-def check_length(file: File, size: int) -> LengthCheck:
+def check_length(file: File) -> LengthCheck:
     """Check a file's declared length, as its container requires. Raises ValueError if it is beyond mending."""
     start = 0
     while (head := file.read(start, 64)).startswith(b"ID3"):
         start += 10 + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(reversed(head[6:10])))
     if head.startswith((b"RIFF", b"RIFX")) and head[8:12] == b"WAVE":
-        return _check_wav(file, start, size, "little" if head.startswith(b"RIFF") else "big")
+        return _check_wav(file, start, "little" if head.startswith(b"RIFF") else "big")
     if head.startswith(b"fLaC"):
-        return _check_flac(file, start, size, head)
+        return _check_flac(file, start, head)
     if head.startswith(b"OggS"):
-        _check_ogg_end(file, size)
+        _check_ogg_end(file)
     elif head.startswith(b"NIST_1A"):
         count = re.search(rb"\nsample_count -i (\d+)", file.read(start, 1024))
         return LengthCheck(frames=int(count[1]) if count else None)
     elif start or head[:2] >= b"\xff\xe0":
-        return _check_mp3(file, start, size)
+        return _check_mp3(file, start)
     return LengthCheck()
 
 
@@ -83,8 +83,8 @@ def wrong_length(actual: int, declared: int, unit: str) -> ValueError:
     return ValueError(f"{verdict}: it has {actual:,} {unit} of audio, but its header declares {declared:,}")
 
 
-def _tail(file: File, size: int, count: int) -> bytes:
-    return file.read(max(0, size - count), count)
+def _tail(file: File, count: int) -> bytes:
+    return file.read(max(0, file.stat.size - count), count)
 
 
 # WAV: chunks, each a name, a size and that many bytes, padded to an even count.
@@ -93,7 +93,7 @@ _CHUNK_NAME = re.compile(rb"(?!RIFF)[\w ]{4}")
 _PADDING_BYTES = 4096  # some recorders fill their last disk block with zeros
 
 
-def _check_wav(file: File, start: int, size: int, order: Literal["little", "big"]) -> LengthCheck:
+def _check_wav(file: File, start: int, order: Literal["little", "big"]) -> LengthCheck:
     offset = start + 12
     while not (chunk := file.read(offset, 8)).startswith(b"data") or len(chunk) < 8:
         if len(chunk) < 8 or not any(chunk):
@@ -101,26 +101,27 @@ def _check_wav(file: File, start: int, size: int, order: Literal["little", "big"
         length = int.from_bytes(chunk[4:], order)
         offset += 8 + length + length % 2
     offset += 8
-    declared, actual = int.from_bytes(chunk[4:], order), size - offset
+    declared, actual = int.from_bytes(chunk[4:], order), file.stat.size - offset
     samples_offset = offset if order == "little" else None
-    if declared <= actual and _audio_ends_at(file, offset + declared, size, order):
+    if declared <= actual and _audio_ends_at(file, offset + declared, order):
         # Given a file object, libsndfile takes a leading tag's length off the audio's.
-        return LengthCheck(MendedFile(file, start, size - start) if start else None, samples_offset=samples_offset)
+        untagged = MendedFile(file, start, file.stat.size - start) if start else None
+        return LengthCheck(untagged, samples_offset=samples_offset)
     # A writer that cannot seek back leaves zero, or about the largest signed or unsigned size.
     is_placeholder = declared == 0 or 0x7FFF0000 <= declared <= 0x80000000 or declared >= 0xFFFF0000
     if is_placeholder and actual < 2**32:
-        mended = MendedFile(file, start, size - start, actual.to_bytes(4, order), offset - 4 - start)
+        mended = MendedFile(file, start, file.stat.size - start, actual.to_bytes(4, order), offset - 4 - start)
         return LengthCheck(mended, samples_offset=samples_offset)
     raise wrong_length(actual, declared, "bytes")
 
 
-def _audio_ends_at(file: File, end: int, size: int, order: Literal["little", "big"]) -> bool:
+def _audio_ends_at(file: File, end: int, order: Literal["little", "big"]) -> bool:
     """Whether what lies from `end` on is padding or metadata, and not more audio."""
     rest = file.read(end, _PADDING_BYTES)
     if len(rest) < _PADDING_BYTES and not rest.strip(b"\0"):
         return True
     for chunk in (rest[:8], rest[1:9]):  # writers disagree on the byte that pads an odd size
-        is_chunk = _CHUNK_NAME.match(chunk) and end + 8 + int.from_bytes(chunk[4:], order) <= size
+        is_chunk = _CHUNK_NAME.match(chunk) and end + 8 + int.from_bytes(chunk[4:], order) <= file.stat.size
         if is_chunk or chunk.startswith((b"ID3", b"TAG", b"LIST", b"APETAGEX")):
             return True
     return False
@@ -134,11 +135,11 @@ _FLAC_BLOCK_SIZES = {1: 192} | {code: 144 << code for code in range(2, 6)} | {co
 _FLAC_FRAMES_MASK = 2**36 - 1
 
 
-def _check_flac(file: File, start: int, size: int, head: bytes) -> LengthCheck:
+def _check_flac(file: File, start: int, head: bytes) -> LengthCheck:
     block_size, block_bytes, packed = (int.from_bytes(field) for field in (head[10:12], head[15:18], head[18:26]))
     declared, channels = packed & _FLAC_FRAMES_MASK, (packed >> 41 & 7) + 1
     block_bytes = block_bytes or 5 * channels * block_size  # a streaming encoder leaves this open too
-    tail = _tail(file, size, 2 * block_bytes + _ID3V1_BYTES)
+    tail = _tail(file, 2 * block_bytes + _ID3V1_BYTES)
     last = next(_flac_blocks_backwards(tail, block_size), None)
     if last and last.stop == declared:
         return LengthCheck()
@@ -150,7 +151,7 @@ def _check_flac(file: File, start: int, size: int, head: bytes) -> LengthCheck:
         raise wrong_length(actual, declared, "frames")
     if not actual:
         raise ValueError("it holds no audio frames")
-    return LengthCheck(MendedFile(file, start, size - start, (packed - declared + actual).to_bytes(8), 18))
+    return LengthCheck(MendedFile(file, start, file.stat.size - start, (packed - declared + actual).to_bytes(8), 18))
 
 
 def _flac_blocks_backwards(data: bytes, block_size: int) -> Iterator[range]:
@@ -214,8 +215,8 @@ def check_ogg_pages(file: File) -> None:
     raise ValueError(f"its page at byte {offset:,} is damaged")
 
 
-def _check_ogg_end(file: File, size: int) -> None:
-    tail = _tail(file, size, _OGG_PAGE_BYTES + _ID3V1_BYTES)
+def _check_ogg_end(file: File) -> None:
+    tail = _tail(file, _OGG_PAGE_BYTES + _ID3V1_BYTES)
     page = _ogg_page(tail[tail.rfind(b"OggS\0") :])
     if not page or not page[_OGG_FLAGS] & _OGG_LAST_PAGE:
         raise ValueError("it is truncated: its last page is cut or does not end the stream")
@@ -241,12 +242,12 @@ _MPEG2_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160,
 _XING = re.compile(rb".{13,36}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f](.{4})(.{4})", re.DOTALL)
 
 
-def _check_mp3(file: File, start: int, size: int) -> LengthCheck:
+def _check_mp3(file: File, start: int) -> LengthCheck:
     head = file.read(start, 64)
     xing = _XING.match(head) if _mp3_block_bytes(head, 0) else None
-    if xing and size - start - int.from_bytes(xing[2]) in (0, _ID3V1_BYTES):
+    if xing and file.stat.size - start - int.from_bytes(xing[2]) in (0, _ID3V1_BYTES):
         return LengthCheck()
-    data = file.read(start, max(0, size - start))
+    data = file.read(start, max(0, file.stat.size - start))
     blocks = list(_mp3_blocks(data))
     if not blocks:
         raise ValueError("it holds no MP3 audio")

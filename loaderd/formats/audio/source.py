@@ -35,7 +35,7 @@ class AudioSource(Source):
     """
 
     def open(self) -> None:
-        self._length = check_length(self.file, self.file.stat.size)
+        self._length = check_length(self.file)
         self._sound = self._open_decoder()
         # soundfile searches for these each time.
         self._container, self._subtype = self._sound.format, self._sound.subtype

@@ -26,11 +26,10 @@ class ByteRangeReader(InPlaceReader):
         if (is_inlined := self._table.is_inlined[wanted.groups]).all():
             return Prefetched([], ~is_inlined)
         others, started = (self._table.form[wanted.groups] == NONE) & ~is_inlined, []
+        stored = wanted.select(~left_out) if (left_out := others | is_inlined).any() else wanted
         if layout := self.form(wanted.groups):
-            started = self._storage.prefetch(
-                self._ranges(wanted.select(~is_inlined), layout.nbytes), in_blocks=in_blocks
-            )
-        elif not in_blocks and len((stored := wanted.select(~others & ~is_inlined)).groups):
+            started = self._storage.prefetch(self._ranges(stored, layout.nbytes), in_blocks=in_blocks)
+        elif not in_blocks and len(stored.groups):
             self._storage.hint(self._table.file[stored.groups], self._offsets(stored), self._sizes(stored.groups))
         return Prefetched(started, others)
 

@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import cast
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def start_direct_reads(
         part = reads.select(slice(some[0][1].start, some[-1][1].stop))
         with ExitStack() as borrowed:
             opened = {number: borrowed.enter_context(files.borrow(number, _open_direct)) for number, _ in some}
-            fds = {number: file.fd for number, file in opened.items() if file.fd is not None}
+            fds = {number: cast(LocalFile, file).fd for number, file in opened.items()}
             queue.submit(submission, np.repeat([*fds.values()], [own.stop - own.start for _, own in some]), *part[1:])
             after(fds, part.files, part.offsets)
 

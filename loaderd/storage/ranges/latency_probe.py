@@ -20,7 +20,7 @@ PROBES = 2
 _CONVINCING, _EVERY_ROW = 8, 32
 
 
-class Latency:
+class LatencyProbe:
     """Decides how many rows the worker reads itself, and how many it leaves to threads.
 
     After a slow batch, threads do all the reading. Then the worker tries one row itself, then two, then four.

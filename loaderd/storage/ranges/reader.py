@@ -15,7 +15,7 @@ from loaderd.storage.byte_runs import by_value, copy_runs, run_begins
 from loaderd.storage.file import File
 from loaderd.storage.ranges.cache_probe import CacheHitProbe
 from loaderd.storage.ranges.file_list import FileList
-from loaderd.storage.ranges.latency_probe import Latency
+from loaderd.storage.ranges.latency_probe import LatencyProbe
 from loaderd.storage.ranges.prefetch import FAILURES, SAMPLE_BYTES_LIMIT, Arrival, Prefetch, Prefetcher
 from loaderd.storage.ranges.read_threads import AfterReading, ReadThreads, Snapshot
 
@@ -52,7 +52,7 @@ class RangeReader:
 
         `resident_share` tells how much of the field fits in memory. `has_rows` says that a file holds many samples.
         """
-        self.files, self.latency = files, Latency()
+        self.files, self.latency = files, LatencyProbe()
         self._prefetcher, self._cache_hits, self._is_in_blocks = prefetcher, CacheHitProbe(), False
 
     def prefetch(self, ranges: ByteRanges, *, in_blocks: bool = False) -> list[Prefetch]:
@@ -135,7 +135,7 @@ class RangeReader:
 
     def _start(self, ranges: ByteRanges, own_rows: int) -> list[Prefetch]:
         """Start the ranges that the worker should not read itself. It may read the first `own_rows`."""
-        return self._on_threads(ranges, np.arange(own_rows, len(ranges.files))) if own_rows < len(ranges.files) else []
+        return self._on_threads(ranges, np.arange(own_rows, len(ranges.files)))
 
     def _start_bypassing(self, ranges: ByteRanges) -> list[Prefetch]:
         return self._on_threads(ranges, np.arange(len(ranges.files)), self.after_reading)
