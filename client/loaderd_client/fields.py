@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import wraps
+from typing import Any, Literal, ParamSpec
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,6 +17,7 @@ from loaderd.protocol.declaration import (
     FieldSpec,
     FileField,
     Key,
+    Null,
     Operation,
     PathField,
     Pick,
@@ -28,6 +30,7 @@ from loaderd_client.argument_checks import integer, one_of
 PathLike = str | os.PathLike[str]
 Edge = Literal["drop", "zero", "repeat"]
 NestedKey = str | bytes | int | tuple[str | bytes | int, ...] | None
+_Arguments = ParamSpec("_Arguments")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +116,19 @@ class Field:
         return Field(dataclasses.replace(self._file, operations=(*self._file.operations, operation)))
 
 
+def _none_is_a_value(declare: Callable[_Arguments, Field]) -> Callable[_Arguments, Field]:
+    """Make a field function tell `missing=None` from no `missing=` at all, and keep its released signature."""
+
+    @wraps(declare)
+    def wrapper(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Field:
+        if "missing" in keywords and keywords["missing"] is None:
+            keywords["missing"] = Null()
+        return declare(*arguments, **keywords)
+
+    return wrapper
+
+
+@_none_is_a_value
 def npy(path: PathLike, *, trust: bool = False, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
     """Declare a field that is the array in a .npy file, as `np.load` returns it.
 
@@ -120,11 +136,12 @@ def npy(path: PathLike, *, trust: bool = False, dtype: DTypeLike | None = None, 
         path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
         trust: Load any object in an array of objects, which runs code that the file names. A shared daemon refuses it.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key. It does not cover broken files.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     return _file_field("npy", path, (), dtype, missing, trust=bool(trust))
 
 
+@_none_is_a_value
 def npz(path: PathLike, key: str, *, trust: bool = False, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
     """Declare a field that is one array of a .npz archive.
 
@@ -133,28 +150,37 @@ def npz(path: PathLike, key: str, *, trust: bool = False, dtype: DTypeLike | Non
         key: The array's name, or a pattern.
         trust: Load any object in an array of objects, which runs code that the file names. A shared daemon refuses it.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key. It does not cover broken files.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     return _file_field("npz", path, (_text("key", key),), dtype, missing, trust=bool(trust))
 
 
-def h5(path: PathLike, key: str, *, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
+@_none_is_a_value
+def h5(
+    path: PathLike, key: str, *, unpack: bool | None = None, dtype: DTypeLike | None = None, missing: Any = None
+) -> Field:
     """Declare a field that is a dataset or an attribute in an HDF5 file, as h5py returns it.
 
     Args:
         path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
         key: The dataset's path in the file, or a pattern. `"group/data@name"` is an attribute, and `@@` a literal @.
+        unpack: True applies netCDF's `scale_factor`, `add_offset` and `_FillValue` (as NaN), as xarray does. False
+            gives the stored numbers. Left out, a packed dataset gives them with a warning.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key. It does not cover broken files.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     *groups, last = _text("key", key).replace("@@", "\0").split("/")
     name, at, attribute = last.partition("@")
     names = tuple(name.replace("\0", "@") for name in (*groups, name) if name not in ("", "."))
     if "{" in attribute:
         raise ValueError(f"the name of an attribute cannot hold a placeholder: {key!r}")
-    return _file_field("h5", path, names, dtype, missing, attribute=attribute.replace("\0", "@") if at else None)
+    options: dict[str, Any] = {"attribute": attribute.replace("\0", "@") if at else None}
+    if one_of("unpack", unpack, (None, False, True)) is not None:
+        options["unpack"] = bool(unpack)
+    return _file_field("h5", path, names, dtype, missing, **options)
 
 
+@_none_is_a_value
 def pickle(
     path: PathLike, key: NestedKey = None, trust: bool = False, *, dtype: DTypeLike | None = None, missing: Any = None
 ) -> Field:
@@ -167,11 +193,12 @@ def pickle(
         key: A dict key, an index, or a tuple of them for a nested value. None is the whole content.
         trust: Load any object, which runs code that the file names. A shared daemon refuses it.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key. It does not cover broken files.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     return _file_field("pickle", path, _nested(key), dtype, missing, trust=bool(trust))
 
 
+@_none_is_a_value
 def pt(
     path: PathLike, key: NestedKey = None, trust: bool = False, *, dtype: DTypeLike | None = None, missing: Any = None
 ) -> Field:
@@ -184,11 +211,12 @@ def pt(
         key: A dict key, an index, or a tuple of them for a nested value. None is the whole content.
         trust: Load any object, which runs code that the file names. A shared daemon refuses it.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key. It does not cover broken files.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     return _file_field("pt", path, _nested(key), dtype, missing, trust=bool(trust))
 
 
+@_none_is_a_value
 def safetensors(path: PathLike, key: str, *, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
     """Declare a field that is one tensor of a .safetensors file.
 
@@ -196,11 +224,12 @@ def safetensors(path: PathLike, key: str, *, dtype: DTypeLike | None = None, mis
         path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
         key: The tensor's name, or a pattern.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key. It does not cover broken files.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     return _file_field("safetensors", path, (_text("key", key),), dtype, missing)
 
 
+@_none_is_a_value
 def raw(
     path: PathLike,
     stored_dtype: DTypeLike,
@@ -218,7 +247,7 @@ def raw(
         shape: The shape of one item. The array's is `(items, *shape)`.
         header_bytes: The bytes to skip at the file's start.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key. It does not cover broken files.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     lengths = tuple(integer("shape", n, least=1) for n in (shape if isinstance(shape, Iterable) else (shape,)))
     if not (name := _tensor_only(stored_dtype)):
@@ -230,6 +259,7 @@ def raw(
     return _file_field("raw", path, (), dtype, missing, stored_dtype=name, shape=lengths, header_bytes=header_bytes)
 
 
+@_none_is_a_value
 def audio(
     path: PathLike, rate: int | None = None, mono: bool = False, *, dtype: DTypeLike | None = None, missing: Any = None
 ) -> Field:
@@ -240,35 +270,44 @@ def audio(
         rate: The sample rate to resample to. Without it, files of mixed rates are an error.
         mono: Take the mean of the channels, which gives `(frames,)`.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key. It does not cover broken files.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     rate = None if rate is None else integer("rate", rate, least=1)
     return _file_field("audio", path, (), dtype, missing, rate=rate, mono=bool(mono))
 
 
+@_none_is_a_value
 def image(
     path: PathLike,
-    mode: str = "RGB",
+    mode: str | None = "RGB",
     size: tuple[int, int] | None = None,
     *,
+    exif: bool | None = None,
     dtype: DTypeLike | None = None,
     missing: Any = None,
 ) -> Field:
-    """Declare a field that is an image file, decoded to uint8 `(height, width, channels)`.
+    """Declare a field that is an image file, decoded to `(height, width, channels)`.
 
     Args:
         path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
-        mode: Pillow's mode: "L", "LA", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", or "P" for a palette's indices.
+        mode: Pillow's mode: "L", "LA", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", or "P" for a palette's indices. All give
+            uint8. None gives the stored values in their own type, as 16-bit masks and depth maps need.
         size: The `(height, width)` to stretch each image to.
+        exif: True turns each image as its EXIF orientation says, and False turns none. Left out, only TIFF files are
+            turned, as by Pillow, and a file that asks to be turned draws a warning.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key. It does not cover broken files.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     if size is not None and not (isinstance(size, Sequence) and len(size) == 2):
         raise TypeError(f"size must be (height, width), not {size!r}")
     lengths = size and tuple(integer("size", n, least=1) for n in size)
-    return _file_field("image", path, (), dtype, missing, mode=one_of("mode", mode, IMAGE_CHANNELS), size=lengths)
+    options: dict[str, Any] = {"mode": one_of("mode", mode, (*IMAGE_CHANNELS, None)), "size": lengths}
+    if one_of("exif", exif, (None, False, True)) is not None:
+        options["exif"] = bool(exif)
+    return _file_field("image", path, (), dtype, missing, **options)
 
 
+@_none_is_a_value
 def column(
     name: str,
     encode: bool = False,
@@ -284,7 +323,7 @@ def column(
         encode: Give each value's number among the sorted values, in place of the value.
         classes: Give each value's place in this sequence. Any other value is an error.
         dtype: The type to cast to. Without it, placeholders and CSV cells are text.
-        missing: The value for a blank cell.
+        missing: The value for a blank cell, which may be None.
     """
     if isinstance(classes, str | set | frozenset):
         raise TypeError("classes must be a sequence, whose order gives the codes")

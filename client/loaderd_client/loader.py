@@ -14,6 +14,7 @@ from loaderd_client import loader_options as options
 from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.iteration.iterator import LoaderIterator
 from loaderd_client.iteration.loader_state import LoaderState
+from loaderd_client.pillow_settings import with_pillow_settings
 from loaderd_client.sampling.plans import IterablePlan, Plan, SamplerPlan, Shard, ShardedPlan
 from loaderd_client.sampling.sampler_view import EpochSetter, SamplerView
 from loaderd_client.stats import Stats
@@ -164,7 +165,7 @@ class Loader:
         substitutes = skip_errors and shard.equal_steps and (shard.world_size > 1 or not is_stream)
         max_growth = options.choose_growth(max_worker_growth, workers, ranks_here)
         job = JobSpec(
-            declaration=dataset._declaration if kind == "declared" else None,
+            declaration=with_pillow_settings(dataset._declaration) if kind == "declared" else None,
             code=code,
             settings=Settings(output, pad, is_batched, skip_errors, max_growth, substitutes),
             batch_size=shard.batch_size,

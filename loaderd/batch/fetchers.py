@@ -96,7 +96,7 @@ class DeclaredFetcher(Fetcher):
         """
         assert plan.located is not None
         columns = self._reader.read(plan.located, sink, may_lend=may_lend)
-        plan.stats.charge_reading(decoded=self._reader.used_library())
+        self._account(plan.stats)
         return columns
 
     def fetch_batch(self, plan: BatchPlan) -> Sequence[Any]:
@@ -108,13 +108,17 @@ class DeclaredFetcher(Fetcher):
         def read(index: int) -> Any:
             plan.stats.charge_user_code()
             sample = self._reader.sample(index, plan.request.order.seed, plan.request.epoch)
-            plan.stats.charge_reading(decoded=self._reader.used_library())
+            self._account(plan.stats)
             return sample
 
         return read
 
     def describe(self, index: int, name: str = "") -> str:
         return self._reader.describe(index, name)
+
+    def _account(self, stats: BatchStats) -> None:
+        stats.charge_reading(decoded=self._reader.used_library())
+        stats.warnings += self._reader.take_warnings()
 
     def _read_ahead(self, located: Located, request: Request, stats: BatchStats) -> None:
         if request.is_in_blocks:

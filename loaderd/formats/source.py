@@ -44,6 +44,7 @@ class Source(ABC):
         self.file, self.path, self.options = file, file.path, options
         self.self_contained = True  # False once a value proves to depend on another file: it is then not cached
         self.retained_bytes = 0  # decoded data kept for later reads; a worker closes sources to bound the total
+        self.warnings: dict[str, str] = {}  # by topic
         try:
             self.open()
         except BaseException:
@@ -100,6 +101,13 @@ class Source(ABC):
                 "If the file is sound, store it uncompressed or in smaller pieces",
                 key,
             )
+
+    def warn(self, topic: str, surprise: str, remedy: str, key: Key = ()) -> None:
+        """Tell the user of a value that is delivered, but may not be what was meant. A field warns once of a topic.
+
+        Call it from `open` or `locate`, whose warnings are cached with the scan. An unscanned format may from `read`.
+        """
+        self.warnings.setdefault(topic, str(self.error(surprise, remedy, key)))
 
     def error(self, cause: str, remedy: str, key: Key = ()) -> DataError:
         return DataError(self.path, cause, remedy, "/".join(key))

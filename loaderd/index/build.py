@@ -41,13 +41,16 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
 def _index_parts(declared: Sequence[Part], executor: Executor, warn: Callable[[str], None]) -> Iterator[PartIndex]:
     """Index every part, then finish the column fields, whose class numbers span all parts."""
     tables = list(map(table_of, declared))
+    for table in tables:
+        for warning in table.warnings:
+            warn(warning)
     parts = [index_part(part, table, executor, warn) for part, table in zip(declared, tables, strict=True)]
     uses: dict[str, list[tuple[ColumnField, Column]]] = {}
     for part, indexed in zip(declared, parts, strict=True):
         for name, spec in part.fields.items():
             if isinstance(spec, ColumnField) and spec.encode:
                 uses.setdefault(name, []).append((spec, indexed.columns[spec.name]))
-    classes = {name: class_numbers(name, field_uses) for name, field_uses in uses.items()}
+    classes = {name: class_numbers(name, field_uses, warn) for name, field_uses in uses.items()}
     for part, table, indexed in zip(declared, tables, parts, strict=True):
         finished = {
             name: column_field(spec, indexed.columns[spec.name], classes[name] if spec.encode else None, table)

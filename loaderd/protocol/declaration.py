@@ -59,8 +59,17 @@ Operation = Pick | Rows | Windows
 
 @portable
 @dataclass(frozen=True)
+class Null:
+    """Stands for `missing=None` in a field, whose own None means that it was given no such value."""
+
+
+@portable
+@dataclass(frozen=True)
 class FileField:
-    """A field that is read from files: their format, patterns for the path and the key, and operations to apply."""
+    """A field that is read from files: their format, patterns for the path and the key, and operations to apply.
+
+    `options` are the format's. One that is newer than wire protocol 1 is there only if the user has set it.
+    """
 
     format: str
     path: str
@@ -102,12 +111,23 @@ TableColumns = dict[str, np.ndarray | list[Any]]
 
 @portable
 @dataclass(frozen=True)
+class CsvTable:
+    """A table from `ld.csv`: a file's path, and what is not to be guessed about it."""
+
+    path: str
+    columns: tuple[str, ...] | None = None
+    separator: str | None = None
+    quoted: bool | None = None
+
+
+@portable
+@dataclass(frozen=True)
 class Part:
     """One call of `ld.dataset`. A table given as text is the path of a CSV file."""
 
     root: str
     fields: dict[str, FieldSpec]
-    table: TableColumns | str | None
+    table: TableColumns | CsvTable | str | None
     pair: str
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -87,7 +87,8 @@ class DatasetReader:
             for name in index.parts[0].fields
             if names is None or {name, f"{name}_mask", f"{name}_length"} & {*names}
         ]
-        self._parts = open_fields(index, resources, self.names)
+        self._warnings: dict[str, str] = {}
+        self._parts = open_fields(index, replace(resources, warnings=self._warnings), self.names)
         self._buffers = (
             {} if resources.shuffle_buffer_fd is None else open_shuffle_buffers(index, resources.shuffle_buffer_fd)
         )
@@ -182,6 +183,12 @@ class DatasetReader:
             per_decode = partial(self._samples_per_decode, name, located, request.step)
             if text := amplification_warning(name, reader, ref, count, per_decode if request.is_in_blocks else None):
                 yield f"amplification {name}", text
+
+    def take_warnings(self) -> list[tuple[str, str]]:
+        """Return each topic and warning that unscanned files have raised since the last call."""
+        taken = list(self._warnings.items())
+        self._warnings.clear()
+        return taken
 
     def used_library(self) -> bool:
         """Return whether a format's library has decoded anything since the last call."""

@@ -22,6 +22,7 @@ class Resources:
     prefetcher: Prefetcher | None = None
     cache: DecodedCache | None = None
     shuffle_buffer_fd: int | None = None  # borrowed while the reader is set up
+    warnings: dict[str, str] = field(default_factory=dict)  # by topic; each dataset's reader has its own
 
     @staticmethod
     def for_worker() -> Resources:

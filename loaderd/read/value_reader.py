@@ -42,7 +42,7 @@ class ValueReader:
 
     def __init__(self, table: FileTable, resources: Resources, storage: RangeReader, decoder: Decoder) -> None:
         self._table, self._storage, self._decoder, self._spec = table, storage, decoder, table.spec
-        self._files, self._close_files = storage.files, resources.close_files
+        self._files, self._close_files, self._warnings = storage.files, resources.close_files, resources.warnings
         self._steps = list(zip(table.spec.operations, table.starts, strict=True))
         self.dtype = dtype_from_text(table.spec.dtype) if table.spec.dtype else None
         self._counts = lru_cache(1024)(lambda number: measure(self._layout(number), self._steps).counts)
@@ -180,6 +180,8 @@ class ValueReader:
                 value = _lazy(lambda region: Extent.of(layout, offset, region).read(source.file), layout)
             finished = self._finish(Cut(value, self._steps, (), draw), may_lend=False)
             self._storage.after_reading(source.file, self._table.file.item(group), 0, source.file.stat.size)
+            for topic, text in source.warnings.items():
+                self._warnings.setdefault(f"{topic} {spec.path}", text)
             return finished
 
     def _read_extent(self, file: File, number: int, layout: Layout, offset: int, region: Region) -> np.ndarray:

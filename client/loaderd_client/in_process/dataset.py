@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -31,14 +32,20 @@ class IndexedDataset:
 
     def __init__(self, declaration: Declaration) -> None:
         self.index = index_here(declaration)
+        self._warned: set[str] = set()
 
     def sample(self, number: int) -> dict[str, Any]:
         # Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it.
         resources = Resources()
         try:
-            return DatasetReader(self.index, resources).sample(number, 0, 0)
+            sample = (reader := DatasetReader(self.index, resources)).sample(number, 0, 0)
         finally:
             resources.close_files()
+        for topic, text in reader.take_warnings():
+            if topic not in self._warned:
+                self._warned.add(topic)
+                warnings.warn(text, RuntimeWarning, stacklevel=3)
+        return sample
 
     def column(self, name: str) -> np.ndarray:
         values, runs = Selector(self.index.parts).values(self.index.selection, name)

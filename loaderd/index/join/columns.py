@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def distinct_values(column: Column) -> list[Any]:
     return list(values.tolist() if isinstance(values, np.ndarray) else values)
 
 
-def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]]) -> dict[Any, int]:
+def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]], warn: Callable[[str], None]) -> dict[Any, int]:
     """Number the classes of an encoded field: in the order of `classes=`, or else sorted.
 
     `uses` holds the field of every part, so that their numbers agree.

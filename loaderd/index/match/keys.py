@@ -48,6 +48,7 @@ def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may
         if not items and is_literal:
             values.add(entry, NONE, _ABSENT)
     _report_problems(values, found, query, context)
+    context.warnings += {topic: text for scan in reversed(scans) for topic, text in scan.warnings.items()}.values()
 
     codes = {name: file_codes[values.entry] for name, file_codes in found.codes.items()}
     codes |= {name: context.vocabulary.encode(name, texts) for name, texts in values.placeholders.items()}

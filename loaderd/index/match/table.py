@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from loaderd.errors import DataError
 from loaderd.formats.csv_table import read_csv
-from loaderd.protocol.declaration import Part, TableColumns
+from loaderd.protocol.declaration import CsvTable, Part, TableColumns
 
 FILL_OR_MISSING = "Fill in such cells, drop those rows, or give the field a missing= value"
 
@@ -22,14 +22,16 @@ class Table:
     name: str  # for messages
     columns: TableColumns  # none in a part that has no table
     lines: Sequence[int] = ()  # of a CSV file, for each row
+    warnings: list[str] = field(default_factory=list)
 
     @staticmethod
     def of(part: Part, wanted: Collection[str]) -> Table:
         if part.table is None:
             return Table(part.root, {})
-        if isinstance(part.table, str):
-            columns, lines = read_csv(part.table, wanted)
-            table = Table(part.table, dict(columns), lines)
+        if isinstance(part.table, str | CsvTable):
+            path = part.table if isinstance(part.table, str) else part.table.path
+            columns, lines = read_csv(path, wanted)
+            table = Table(path, dict(columns), lines)
         else:
             table = Table("the table", part.table)
         if not table.length:

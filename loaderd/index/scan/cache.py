@@ -16,7 +16,7 @@ from loaderd.errors import LoaderError, printable
 from loaderd.storage.registry import store_for
 from loaderd.system.environment import variable
 
-VERSION = 1  # part of each cache file's name, so a new version simply starts afresh
+VERSION = 2  # part of each cache file's name, so a new version simply starts afresh
 SAVE_INTERVAL_S = 10  # a scan that is killed loses this much work; more, if saving would take over a tenth of its time
 UNUSED_LIFETIME_S = 30 * 86_400
 _DIGEST_BYTES = 16

@@ -65,6 +65,7 @@ class Scan(NamedTuple):
     items: list[list[Any]]  # for each pattern, what matched it, as Items
     hint: str  # some keys that the file does have, if a pattern matched none
     problem: list[str] | None  # why the file cannot be opened
+    warnings: dict[str, str]  # by topic
 
 
 class Overdue(BaseException):
@@ -102,7 +103,7 @@ def _scan_file(request: ScanRequest, deadline: float) -> tuple[bytes, bool]:
             scan = _Scanner(request, source, deadline).scan()
             is_cacheable = source.self_contained and not any(item.problem for items in scan.items for item in items)
     except DataError as error:
-        scan, is_cacheable = Scan([NONE, NONE], [], "", error_to_wire(error)), False
+        scan, is_cacheable = Scan([NONE, NONE], [], "", error_to_wire(error), {}), False
     return msgpack.packb(scan, unicode_errors="surrogatepass"), is_cacheable
 
 
@@ -128,7 +129,7 @@ class _Scanner:
             if item := self._item(key, list(values)):
                 items[number].append(item)
         hint = "" if all(items) else self._some_keys(self._request.patterns[items.index([])])
-        return Scan(list(self._source.file.stat.stamp), items, hint, None)
+        return Scan(list(self._source.file.stat.stamp), items, hint, None, self._source.warnings)
 
     def _item(self, key: Key, values: list[str]) -> Item | None:
         self._keys_seen += 1
