@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from loaderd_client.keras.factory import keras
     from loaderd_client.loader import Loader
     from loaderd_client.stats import Stats
+    from loaderd_client.table_input import csv
 
 __all__ = [
     "DaemonError",
@@ -29,6 +30,7 @@ __all__ = [
     "Stats",
     "audio",
     "column",
+    "csv",
     "dataset",
     "export",
     "exported",
@@ -51,6 +53,7 @@ _HOMES = {
     "loaderd_client.keras.factory": ("keras",),
     "loaderd_client.loader": ("Loader",),
     "loaderd_client.stats": ("Stats",),
+    "loaderd_client.table_input": ("csv",),
 }
 
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists

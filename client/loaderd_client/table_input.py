@@ -1,23 +1,59 @@
 """Convert the user's table, in whatever form, to plain columns that can be sent to a daemon."""
 
+import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from loaderd.protocol.declaration import TableColumns
+from loaderd.protocol.declaration import CsvTable, TableColumns
 from loaderd.protocol.dtypes import exact_array, is_array_type
 
 _SCALARS = int | float | complex | np.number | np.bool_ | np.datetime64
 
 
-def plain_table(table: Any, root: str) -> TableColumns | str | None:
+def csv(
+    path: str | os.PathLike[str],
+    *,
+    columns: Iterable[str] | None = None,
+    separator: str | None = None,
+    quoted: bool | None = None,
+) -> CsvTable:
+    """Declare a CSV file as a dataset's table, and say what is not to be guessed about it. No file is touched yet.
+
+        ld.dataset(ld.csv("metadata.csv", columns=["id", "text"], quoted=False), text=ld.column("text"))
+
+    Args:
+        path: The file, relative to the dataset's root.
+        columns: The names of all columns, in order, for a file without a header.
+        separator: The character between cells. Left out, it is the comma, semicolon, tab or bar that fits.
+        quoted: False makes quotation marks plain text, so that each line is a row. True lets them enclose cells, which
+            may then hold separators and line breaks. Left out, the file's content decides.
+    """
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"path must be a file's path, not a {type(path).__name__}")
+    if not (file := os.fsdecode(path)) or "\0" in file:
+        raise ValueError(f"{file!r} is no path")
+    if not isinstance(separator, str | None):
+        raise TypeError(f"separator must be a str, not a {type(separator).__name__}")
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
+        raise ValueError(f"separator must be one character, and no quotation mark or line break, not {separator!r}")
+    if not isinstance(quoted, bool | np.bool_ | None):  # the csv module's QUOTE_NONE would count as true
+        raise TypeError(f"quoted must be True, False or None, not {quoted!r}")
+    names = None if columns is None else _column_names(columns)
+    return CsvTable(file, names, separator, None if quoted is None else bool(quoted))
+
+
+def plain_table(table: Any, root: str) -> TableColumns | CsvTable | str | None:
     """Return the table's columns. A CSV file stays a path, so that the daemon reads it where the data is."""
     if table is None:
         return None
+    if isinstance(table, CsvTable):
+        return dataclasses.replace(table, path=_below(root, table.path))
     if isinstance(table, str | os.PathLike):
-        return os.path.join(root, os.path.expanduser(table))
+        return _below(root, os.fsdecode(table))
     if isinstance(table, Mapping):
         columns = dict(table)
     elif hasattr(table, "columns"):
@@ -28,24 +64,43 @@ def plain_table(table: Any, root: str) -> TableColumns | str | None:
         columns = {name: [row.get(name) for row in table] for name in dict.fromkeys(n for row in table for n in row)}
     else:
         raise TypeError(
-            "the table must be a dict of columns, a list of dicts, a DataFrame or a CSV file's path, "
+            "the table must be a dict of columns, a list of dicts, a DataFrame, a CSV file's path or ld.csv(...), "
             f"not a {type(table).__name__}. Fields are keywords, as in ld.dataset(x=ld.npy(...))."
         )
     plain = {str(name): _plain_column(name, cells) for name, cells in columns.items()}
+    if len(plain) != len(columns):
+        raise ValueError(f"the table has two columns of the same name: {list(columns)}")
     if len(set(lengths := {name: len(cells) for name, cells in plain.items()}.values())) != 1 or 0 in lengths:
         described = ", ".join(f"{name} has {len(cells)}" for name, cells in plain.items()) or "it has no columns"
         raise ValueError(f"the table's columns need rows, and equally many: {described}")
     return plain
 
 
+def _below(root: str, path: str) -> str:
+    """Resolve a table's path, without normalising it: only the file system knows where "link/.." leads."""
+    return os.path.join(root, os.path.expanduser(path))
+
+
+def _column_names(columns: Iterable[str]) -> tuple[str, ...]:
+    is_ordered = isinstance(columns, Iterable) and not isinstance(columns, str | bytes | set | frozenset)
+    names = tuple(columns) if is_ordered else ()
+    if not is_ordered or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"columns must be a sequence of names, not {columns!r:.80}")
+    if not names or not all(names) or len(set(names)) != len(names):
+        raise ValueError(f"columns must give each column a name of its own, not {list(names)}")
+    return tuple(map(str, names))
+
+
 def _plain_column(name: str, cells: Any) -> np.ndarray | list[Any]:
     if isinstance(cells, str | bytes | Mapping | set) or not hasattr(cells, "__len__"):
         raise TypeError(f"the table's column {name!r} must be a sequence, not a {type(cells).__name__}")
-    # Nullable integers would become floats, and pandas' own blanks would become text.
+    # Integers beside blanks would become floats, and pandas' own blanks would become text.
     if hasattr(cells, "isna") and (not isinstance(cells.dtype, np.dtype) or cells.dtype.hasobject):
-        cells = cells.to_numpy(object, na_value=None)
+        cells = np.where(cells.isna(), np.array(None), cells.astype(object))
     if np.ma.is_masked(cells):
-        cells = cells.tolist()
+        cells = cells.filled(np.array("NaT", cells.dtype)) if cells.dtype.kind in "mM" else cells.tolist()
+    if hasattr(cells, "null_count") and _may_be_rounded(np.asarray(cells)):  # Arrow and Polars, likewise
+        cells = cells.to_pylist() if hasattr(cells, "to_pylist") else cells.to_list()
     if hasattr(cells, "__array__"):
         if is_array_type((array := np.asarray(cells)).dtype):
             return array.copy()
@@ -56,8 +111,14 @@ def _plain_column(name: str, cells: Any) -> np.ndarray | list[Any]:
 
 
 def _plain_cell(cell: Any) -> Any:
-    if isinstance(cell, np.generic):
-        cell = cell.item()
+    if type(cell) in (str, float):
+        return cell
+    if (pandas := sys.modules.get("pandas")) and (cell is pandas.NA or cell is pandas.NaT):
+        return None
+    if isinstance(cell, np.generic):  # a time in nanoseconds would become a bare integer
+        cell = str(cell) if cell.dtype.kind == "M" and isinstance(cell.item(), int) else cell.item()
+    if np.ma.is_masked(cell):
+        return cell.tolist()
     if hasattr(cell, "__array__"):
         return np.asarray(cell).copy()
     if isinstance(cell, list | tuple):
@@ -69,3 +130,7 @@ def _plain_cell(cell: Any) -> Any:
     if isinstance(cell, int) and not -(2**63) <= cell < 2**64:
         return str(cell)
     return cell if cell is None or isinstance(cell, str | bytes | int | float) else str(cell)
+
+
+def _may_be_rounded(array: np.ndarray) -> bool:
+    return array.dtype == np.float64 and bool((abs(array) >= 2**53).any())

@@ -325,6 +325,15 @@ def test_a_table_may_have_a_title(tmp_path):
     assert numbers_of(pasted(inspect(tmp_path)), {"x": (3,), "y": ()}) == NUMBERS
 
 
+@pytest.mark.parametrize(("header", "name"), [("id|text|normal\n", "text"), ("", "column_2")])
+def test_a_corpus_keeps_its_rows_and_its_quotation_marks(tmp_path, header, name):
+    texts = ["Well, yes, it is, now", '"It is late.', "Between", 'Go home."']
+    for n in range(len(texts)):
+        save(tmp_path / f"mel/LJ-{n}.npy", filled(n, 3))
+    (tmp_path / "metadata.csv").write_text(header + "".join(f"LJ-{n}|{t}|{t}\n" for n, t in enumerate(texts)))
+    assert [(sample["x"][0], sample[name]) for sample in pasted(inspect(tmp_path))] == list(enumerate(texts))
+
+
 def test_masks_get_a_note_that_gives_their_classes(tmp_path):
     (tmp_path / "masks").mkdir()
     for n in NUMBERS:

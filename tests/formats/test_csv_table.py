@@ -1,12 +1,17 @@
 import csv
+import errno
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from formats.located import mutations, seeded
 from loaderd.errors import DataError
-from loaderd.formats.csv_table import DELIMITERS, read_csv
+from loaderd.formats.csv_header import DELIMITERS
+from loaderd.formats.csv_table import read_csv
+from loaderd.protocol.declaration import CsvTable
+from loaderd.storage.local.file import LocalFile
 
 CLEAN = 'id,label\n007,"cat, black"\n1.50,Bär\n'
 COLUMNS = {"id": ["007", "1.50"], "label": ["cat, black", "Bär"]}
@@ -37,9 +42,21 @@ def path(tmp_path):
     return tmp_path / "labels.csv"
 
 
-def read(path, content, wanted=("id", "label", "split")):
+def content_of(path, content, wanted=("id", "label", "split"), **options):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_csv(str(path), wanted).columns
+    return read_csv(CsvTable(str(path), **options), wanted)
+
+
+def read(path, *arguments, **options):
+    """The columns of a table that must draw no warning."""
+    columns, _, warnings = content_of(path, *arguments, **options)
+    assert not warnings
+    return columns
+
+
+def corpus(sentences, separator="\t"):
+    rows = [("id", "label", "votes"), *((f"{n}.mp3", sentence, "2") for n, sentence in enumerate(sentences))]
+    return "".join(separator.join(row) + "\n" for row in rows)
 
 
 @seeded(80)
@@ -87,6 +104,13 @@ def test_a_cell_that_equals_a_name_is_not_the_header(path):
         ("id,label,\n1,cat,black\n", "line 2 has 3 cells"),
         ("id,label, id\n1,cat,2\n", "the header on line 1 has 2 columns named 'id'"),
         (CLEAN * 2, "line 4 repeats the header"),
+        (f"\ufeff{CLEAN}" * 2, "line 4 repeats the header"),
+        ("007|cat\n008|dog\n", r"ld.csv\(path, columns="),
+        ('id,label\n1,"big" cat\n', r"line 2 has an unclosed or stray quote.*ld.csv\(path, quoted=False\)"),
+        ('"id"\t"label"\n"1"\t"cat\n', "line 2 has an unclosed or stray quote"),
+        ('id\tlabel\n1\t"cat\n2\tdog\n3\n', "line 4 has 1 cells"),
+        ('id\tlabel\n1\t"two\nlines"\n2\t"cut', "line 4 has an unclosed or stray quote"),
+        ("\ufeff", "no header row"),
         ('id,label\n1,"cat\n2,dog\n', "line 2 has an unclosed or stray quote"),
         ('id,label\n1,"cat\n2,"dog"\n', "line 2 has an unclosed or stray quote"),
         ('id,label\n1,"cat\n' + "2,dog\n" * 30_000, "line 2 has an unclosed or stray quote"),
@@ -104,6 +128,148 @@ def test_bad_tables_are_explained(path, content, message):
         read(path, content)
 
 
+SENTENCES = {
+    "across rows": ["plain", '"It is late.', "in between", 'Go home."', "last"],
+    "across two rows": ['"It is late.', 'Go home."'],
+    "never closed": ["plain", '"It is late.', "last"],
+    "closed inside the cell": ['"Go," she said.', '"Now."'],
+    "one inside a cell": ['a 12" record', '"Now."'],
+    "a lone mark": ['"', "plain", '"'],
+}
+
+
+@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize("kind", SENTENCES)
+def test_quotation_marks_in_a_corpus_are_text(path, kind, separator):
+    text = corpus(SENTENCES[kind], separator)
+    assert read(path, text)["label"] == read(path, text, ())["label"] == SENTENCES[kind]
+    assert read(path, text.partition("\n")[2], columns=("a", "b", "c"))["b"] == SENTENCES[kind]
+
+
+@seeded(300)
+@given(sentences=st.lists(st.text('a ,"', max_size=5), min_size=1, max_size=5), separator=st.sampled_from("\t|,"))
+def test_no_row_of_a_corpus_is_swallowed_in_silence(path, sentences, separator):
+    sentences = [sentence.replace(separator, "") for sentence in sentences]
+    text = corpus(sentences, separator)
+    assert read(path, text, quoted=False)["label"] == sentences
+    try:
+        columns, _, warnings = content_of(path, text)
+    except DataError as error:
+        assert separator == "," and "quoted=False" in error.remedy
+    else:
+        assert len(columns["label"]) == len(sentences) or "quoted=False" in warnings[0]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC, csv.QUOTE_ALL])
+@pytest.mark.parametrize("separator", "\t|,")
+@pytest.mark.parametrize("label", ['"Go," she said.', '"Now."', "two\nlines", "Dear Al,\nthanks, Bo", "a\tb|c,d", ""])
+def test_what_pandas_quoted_is_read_without_a_warning(path, label, separator, quoting):
+    columns = {"id": ["1", "2"], "label": [label, "plain"], "note": ["", ""]}
+    assert read(path, pd.DataFrame(columns).to_csv(sep=separator, index=False, quoting=quoting)) == columns
+
+
+def test_excel_quotes_commas_between_tabs(path):
+    assert read(path, CLEAN.replace(",", "\t").replace("\t ", ", ").replace("\n", "\r\n")) == COLUMNS
+
+
+@pytest.mark.parametrize(
+    ("content", "labels", "as_text", "warning"),
+    [
+        (corpus(["plain", '"Now."']), ["plain", "Now."], ["plain", '"Now."'], "line 3 were removed"),
+        (corpus(['"a ""b"""', '1"']), ['a "b"', '1"'], ['"a ""b"""', '1"'], "line 2 were removed"),
+        ('id\tlabel\na\t"one\nb\ttwo"\n', ["one\nb\ttwo"], ['"one', 'two"'], "on line 2 closes on line 3"),
+        ('id,label\n1,"one\n2,two"\n', ["one\n2,two"], ['"one', 'two"'], "on line 2 closes on line 3"),
+        ('label\n"one\ntwo"\n', ["one\ntwo"], ['"one', 'two"'], "on line 2 closes on line 3"),
+    ],
+)
+def test_an_ambiguous_table_is_read_as_quoted_with_one_warning(path, content, labels, as_text, warning):
+    columns, _, [said] = content_of(path, content)
+    assert columns["label"] == read(path, content, quoted=True)["label"] == labels
+    assert read(path, content, quoted=False)["label"] == as_text
+    assert warning in said and "quoted=False" in said and str(path) in said
+
+
+def test_swallowed_rows_are_found_among_real_quoting(path):
+    sound = '7,"Dear Al,\nthanks"\n' * 30
+    [said] = content_of(path, f'id,label\n{sound}1,"Late, he said.\n2,dog\n3,Go."\n').warnings
+    assert "on line 62 closes on line 64" in said
+
+
+def test_a_corpus_with_some_real_quoting_keeps_its_rows(path):
+    sentences = ['"""Go,"" she said."', '"It is late.', "last"]
+    columns, _, [said] = content_of(path, corpus(sentences))
+    assert columns["label"] == sentences
+    assert "line 3 is not validly quoted" in said and "line 2 look like quoting" in said
+
+
+def test_a_long_cell_leaves_the_limit_of_the_process_alone(path):
+    limit, runs = csv.field_size_limit(), "12 " * 50_000
+    assert read(path, f'id,label\n1,{runs}\n2,"{runs},"\n')["label"] == [runs, f"{runs},"]
+    assert csv.field_size_limit() == limit < len(runs)
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_a_row_of_empty_cells_in_quotes_is_kept(tmp_path, separator):
+    path, one, two = tmp_path / "t.tsv", {"label": ["", "a", ""]}, {"id": ["", "1"], "label": ["", "a"]}
+    assert read(path, pd.DataFrame(one).to_csv(sep=separator, index=False)) == one
+    assert read(path, pd.DataFrame(two).to_csv(sep=separator, index=False, quoting=csv.QUOTE_ALL)) == two
+
+
+def test_only_line_breaks_end_a_row(path):
+    label = "a\x0b\x0c\x1c\x85\u2028\u2029b"
+    assert read(path, corpus([label, '"open']))["label"] == [label, '"open']
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "rows"),
+    [
+        ("LJ1|Well, yes|Well, yes\n", {}, [("LJ1", "Well, yes", "Well, yes")]),
+        ('LJ1|"No|"No\nLJ2|go"|go"\n', {}, [("LJ1", '"No', '"No'), ("LJ2", 'go"', 'go"')]),
+        ('\ufeff1,"a, b"\r\n\r\n2, c\r\n', {}, [("1", "a, b"), ("2", " c")]),
+        ('"1"\t"a"\n', {}, [("1", "a")]),
+        ("Well, yes\nNo\n", {}, [("Well, yes",), ("No",)]),
+        ('1, "a, b"\n2, c\n', {}, [("1", "a, b"), ("2", "c")]),
+        ("sep=:\n1:a\n", {}, [("1", "a")]),
+        ("a.jpg 3\n", {"separator": " "}, [("a.jpg", "3")]),
+        ("1,a|b\n", {"separator": "|"}, [("1,a", "b")]),
+    ],
+)
+def test_a_table_without_a_header(path, content, options, rows):
+    columns = read(path, content, columns=("x", "y", "z")[: len(rows[0])], **options)
+    assert list(zip(*columns.values(), strict=True)) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "message"),
+    [
+        ("ID,label\n1,a\n", ("id", "label"), "line 1 is a header. Leave out columns="),
+        ("1|a|b\n", ("id", "label"), "line 1 has 3 cells, but columns= has 2"),
+        ("1,a\n2,b\n", ("id",), "line 1 has 2 cells, but columns= has 1"),
+        ("1,a|b\n", ("id", "label"), "both ',' and '[|]'.*separator="),
+        ("\n", ("id",), "no rows"),
+    ],
+)
+def test_columns_that_do_not_fit(path, content, columns, message):
+    with pytest.raises(DataError, match=message):
+        read(path, content, columns=columns)
+
+
+def test_a_header_is_not_mistaken_for_a_row_or_a_row_for_the_header(path):
+    [said] = content_of(path, "file,class\n1,a\n2,b\n", columns=("id", "label")).warnings
+    assert "line 1 is read as a row" in said
+    [said] = content_of(path, "1.wav,cat\n2.wav,label\n3.wav,dog\n").warnings
+    assert "line 2 was taken for its header" in said and "columns=" in said
+
+
+def test_a_failed_read_is_a_data_error(path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(LocalFile, "readv", fail)
+    with pytest.raises(DataError, match="cannot be read.*Input/output error"):
+        read(path, CLEAN)
+
+
 def test_an_absent_file_is_a_data_error(path):
     with pytest.raises(DataError, match="the file does not exist"):
         read_csv(str(path), ["id"])
@@ -113,7 +279,7 @@ def test_an_absent_file_is_a_data_error(path):
 @given(kind=st.sampled_from(list(SAME_TABLE)), data=st.data())
 def test_mutated_bytes_give_even_columns_or_a_data_error(path, kind, data):
     try:
-        columns = read(path, data.draw(mutations(SAME_TABLE[kind].encode())))
+        columns = content_of(path, data.draw(mutations(SAME_TABLE[kind].encode()))).columns
         assert len({len(cells) for cells in columns.values()}) == 1
     except DataError as error:
         assert error.path == str(path)

@@ -81,6 +81,12 @@ def test_errors_show_how_the_table_spells_names(root):
     refused(ld.dataset({"id": [1.0, np.nan]}, x=ld.npy("{id}.npy", missing=0), root=root), None, "1.0.npy")
 
 
+@pytest.mark.parametrize("ids", [[7.0, None, 8], pd.Categorical([7, None, 8]), pd.array([7, None, 8], "Int64")])
+def test_integer_ids_stay_integers_beside_a_blank(tmp_path, ids):
+    save(tmp_path, {"7.npy": 7, "8.npy": 8})
+    check(ld.dataset({"id": ids}, x=ld.npy("{id}.npy", missing=0), root=tmp_path), None, x=[7, 0, 8])
+
+
 def test_a_row_may_stand_for_many_files(tmp_path):
     save(tmp_path, {"a/10.npy": 2, "a/9.npy": 1, "b/1.npy": 0, "c/1.npy": -1})
     table, fields = {"who": ["b", "a"], "age": [30, 40]}, {"age": ld.column("age")}
@@ -134,6 +140,13 @@ def test_csv_cells_stay_text_unless_cast(tmp_path):
         (pd.Series(["b", None, "a"], dtype="category"), {"encode": True, "missing": -1}, np.int64([1, -1, 0])),
         ([10, 9, 10], {"encode": True, "dtype": "u1"}, np.uint8([1, 0, 1])),
         (["a", None], {"missing": "?"}, ["a", "?"]),
+        (["a", pd.NA, pd.NaT], {"missing": "?"}, ["a", "?", "?"]),
+        ([1, np.ma.masked], {"missing": -1}, np.int64([1, -1])),
+        (pd.Series(pd.Categorical([2**60 + 1, None, 7])), {"missing": 0}, np.int64([2**60 + 1, 0, 7])),
+        (["1", "NaN"], {"dtype": "f4", "missing": 0}, np.float32([1, 0])),
+        (["a\0", ""], {"dtype": str, "missing": "?"}, ["a\0", "?"]),
+        ([np.datetime64(1, "ns"), None], {"dtype": "M8[ns]", "missing": "1970"}, np.array([1, 0], "M8[ns]")),
+        (np.ma.array(np.array([1, 2], "M8[ns]"), mask=[0, 1]), {"missing": "1970"}, np.array([1, 0], "M8[ns]")),
         ([1, 20], {"dtype": str}, ["1", "20"]),
         (np.array(["2024", "NaT"], "M8[D]"), {"missing": "1970"}, np.array(["2024", "1970"], "M8[D]")),
     ],
@@ -183,7 +196,84 @@ def test_codes_survive_selection_and_agree_across_addition(tmp_path, address):
         len(train + declared("test", classes=["9", "a"]))
 
 
-@pytest.mark.parametrize("table", [{"a": [1], "b": [1, 2]}, {"a": []}, {}, [], {"a": "text"}, [1, 2]])
+@pytest.mark.parametrize(
+    "table", [{"a": [1], "b": [1, 2]}, {"a": []}, {}, [], {"a": "text"}, [1, 2], {1: [1], "1": [2]}]
+)
 def test_malformed_tables_are_refused_at_once(table):
     with pytest.raises((TypeError, ValueError), match="table"):
         ld.dataset(table, a=ld.column("a"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "keywords", "expected"),
+    [
+        (["a", ""], {}, "a"),
+        (["1", " "], {"dtype": "f4"}, np.float32(1)),
+        (["b", None], {"encode": True}, np.int64(0)),
+        (np.float32([1, np.nan]), {}, np.float32(1)),
+        (pd.array([2**60 + 1, None], "Int64"), {}, np.int64(2**60 + 1)),
+    ],
+)
+def test_missing_none_gives_none(address, cells, keywords, expected):
+    dataset = ld.dataset({"c": cells}, c=ld.column("c", missing=None, **keywords))
+    with ld.Loader(dataset, 1, framework="numpy", address=address) as loader:
+        batched = [batch["c"][0] for batch in loader]
+    for first, second in batched, [sample["c"] for sample in dataset]:
+        assert (type(first), first, second) == (type(expected), expected, None)
+
+
+@pytest.mark.parametrize(
+    ("cells", "doubt"),
+    [
+        (["Cat", "cat"], "'Cat' and 'cat' differ only in case"),
+        (["1", "1.0"], "'1' and '1.0'"),
+        (["cat", "cat."], "'cat' and 'cat.'"),
+        (["a b", "\uff41\xa0b"], "a detail of typing"),
+        (["NA", "a"], "blank"),
+    ],
+)
+def test_classes_that_may_be_mistakes_get_a_warning(caplog, cells, doubt):
+    assert ld.dataset({"c": cells}, y=ld.column("c", classes=cells)).column("y").tolist() == [0, 1]
+    assert not caplog.messages
+    assert ld.dataset({"c": cells}, y=ld.column("c", encode=True)).column("y").tolist() == [0, 1]
+    [said] = caplog.messages
+    assert doubt in said and "classes=" in said
+
+
+def test_a_declared_csv_file(root, address, caplog):
+    (root / "metadata.csv").write_text('a|"It is late.\nb/007|Go home."\n')
+    table = ld.csv(Path("metadata.csv"), columns=["id", "text"], quoted=False)
+    dataset = ld.dataset(table, x=ld.npy("mel/{id}.npy"), text=ld.column("text"), root=root)
+    check(dataset, address, x=[1, 2], text=['"It is late.', 'Go home."'])
+    assert not caplog.messages
+    refused(ld.dataset("metadata.csv", text=ld.column("text"), root=root), None, "ld.csv(path, columns=")
+
+
+def test_a_doubt_about_quoting_is_logged(tmp_path, caplog):
+    (tmp_path / "t.tsv").write_text('id\ttext\n1\t"Now."\n')
+    assert ld.dataset("t.tsv", text=ld.column("text"), root=tmp_path)[0] == {"text": "Now."}
+    [said] = caplog.messages
+    assert "t.tsv" in said and "line 2" in said and "quoted=False" in said
+
+
+@pytest.mark.parametrize("declare", [str, ld.csv])
+def test_a_table_is_found_through_a_link(tmp_path, declare):
+    (tmp_path / "far/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("far/inner")
+    (tmp_path / "far/t.csv").write_text("c\nfar\n")
+    (tmp_path / "t.csv").write_text("c\nnear\n")
+    assert ld.dataset(declare("link/../t.csv"), c=ld.column("c"), root=tmp_path)[0] == {"c": "far"}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *({"path": path} for path in (3, "")),
+        *({"columns": columns} for columns in ("id", {"a", "b"}, [], ["a", "a"], ["a", ""], [0], 2)),
+        *({"separator": separator} for separator in ("", "\\t", '"', "\n", b",")),
+        {"quoted": 3},
+    ],
+)
+def test_csv_checks_its_arguments(arguments):
+    with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
+        ld.csv(**{"path": "t.csv"} | arguments)

@@ -40,7 +40,8 @@ class Proposal:
 
     def snippets(self) -> Iterator[Snippet]:
         count = sum(self._lead.lengths.values()) if self._cuts_rows else len(self._lead.values)
-        table, notes = _unexpanded(self.table.path) if self.table else None, list(self._notes())
+        table = self.table.argument(_unexpanded(self.table.path)) if self.table else None
+        notes = list(self._notes())
         yield Snippet(self.root, table, [self._fields(None)], count, notes)
         if len(extensions := self._lead.files.extensions) > 1:  # ".*" may match too much
             yield Snippet(self.root, table, list(map(self._fields, extensions)), count, notes)
@@ -128,6 +129,8 @@ class Proposal:
             yield "Each row is a sample. Remove .rows() if each whole array is one."
         elif self._aligned and self._lead.files.format not in MEDIA:
             yield "Each whole array is a sample. Add .rows() if its rows are."
+        if self.table and not self.table.has_header:
+            yield "The table has no header, so its columns are numbered. Rename them at will."
         if self._classes:
             yield f"The label numbers the folders: {examples(self._classes, len(self._classes))}."
         if sum(series.files.format == "image" for series in self._chosen) > 1:

@@ -11,7 +11,7 @@ import loaderd as ld
 
 @dataclass(frozen=True)
 class FieldCall:
-    """The call that declares one field, such as `ld.npy(path, dtype=...).rows()`. It can be printed or made."""
+    """The call that declares a field or a table, such as `ld.npy(path).rows()`. It can be printed or made."""
 
     function: str
     arguments: tuple[object, ...]
@@ -32,14 +32,15 @@ class Snippet:
     """A proposed declaration. `lines` gives its source code, and `build` the dataset that this code makes."""
 
     root: str
-    table: str | None
+    table: str | FieldCall | None
     parts: list[dict[str, FieldCall]]  # the fields of datasets that are added together
     samples: int  # how many the survey leads one to expect
     notes: list[str]
 
     def build(self) -> ld.Dataset:
         fields = ({name: call.build() for name, call in part.items()} for part in self.parts)
-        return reduce(add, (ld.dataset(self.table, root=self.root, fields=own) for own in fields))
+        table = self.table.build() if isinstance(self.table, FieldCall) else self.table
+        return reduce(add, (ld.dataset(table, root=self.root, fields=own) for own in fields))
 
     def lines(self) -> Iterator[str]:
         yield from ("import loaderd as ld", "")
@@ -55,6 +56,10 @@ class Snippet:
 
 def _literal(value: object) -> str:
     """Write a value as Python source, in double quotes where that needs no further escapes."""
+    if isinstance(value, FieldCall):
+        return str(value)
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
     if isinstance(value, tuple):
         return f"({', '.join(map(_literal, value))})"
     text = repr(value)

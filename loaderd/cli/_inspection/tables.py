@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 from loaderd.cli._inspection.series import FileSet, escaped
 from loaderd.cli._inspection.snippet import FieldCall
 from loaderd.cli._inspection.survey import FoundFile, Survey
+from loaderd.errors import DataError
 from loaderd.formats.csv_table import read_csv
+from loaderd.protocol.declaration import CsvTable
 
 CELLS_TRIED = 3  # the first rows' files may be missing
 PLACES_TRIED = 64  # for each of those cells; "1" is part of many paths
@@ -32,11 +35,21 @@ class FoundTable:
     columns: dict[str, list[str]]
     files: list[FileSet]  # those that its cells name
     naming: set[str]  # the columns that name them
+    has_header: bool
 
     @staticmethod
     def read(path: str, found: Survey) -> FoundTable:
+        """Read a table. It has no header if its first row names a file, as the others do."""
+        with suppress(DataError):
+            bare = FoundTable._linked(path, found, has_header=False)
+            if bare._begins_with_a_file():
+                return bare
+        return FoundTable._linked(path, found, has_header=True)
+
+    @staticmethod
+    def _linked(path: str, found: Survey, has_header: bool) -> FoundTable:
         """Read a table, and work out which of its columns name surveyed files."""
-        columns = read_csv(os.path.join(found.root, path), ()).columns
+        columns = read_csv(CsvTable(os.path.join(found.root, path), None if has_header else ()), ()).columns
         files = {file.path: file for file in found.files}
         links = [
             (name, affixes, share)
@@ -56,11 +69,22 @@ class FoundTable:
                 sets.append(FileSet(members[0][1].format, pattern, [""], ("row",), list(members)))
                 naming.add(name)
                 taken.update(paths)
-        return FoundTable(path, columns, sets, naming)
+        return FoundTable(path, columns, sets, naming, has_header)
+
+    def _begins_with_a_file(self) -> bool:
+        """Whether the first row names a file of its own. The 0 with which pandas heads a column may name another's."""
+        return any(
+            files.members[0][0] == ("0",) and all(file is not files.members[0][1] for _, file in files.members[1:])
+            for files in self.files
+        )
 
     @property
     def length(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    def argument(self, path: str) -> str | FieldCall:
+        """Return what declares this table, which lies at `path`."""
+        return path if self.has_header else FieldCall("csv", (path,), {"columns": list(self.columns)})
 
     def fields(self) -> Iterator[tuple[str, FieldCall]]:
         """Propose an `ld.column` field for each column that names no files."""

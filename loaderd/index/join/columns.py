@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,13 +10,17 @@ from typing import Any
 import numpy as np
 
 from loaderd.arrays.casting import CastError, cast, delivered
-from loaderd.errors import DataError, examples
+from loaderd.errors import DataError, examples, printable
 from loaderd.index.match.entries import OWN, TABLE_ROW
 from loaderd.index.match.query import MatchContext
 from loaderd.index.match.table import Table, is_blank
 from loaderd.index.model import Column, Texts, narrowed
-from loaderd.protocol.declaration import ColumnField
+from loaderd.protocol.declaration import ColumnField, Null
 from loaderd.protocol.dtypes import dtype_from_text, exact_array
+
+# How R, NumPy, pandas, Excel and databases write a blank.
+_BLANK_SPELLINGS = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+_SLIPS = re.compile(r"(?<=\d)\.0+\Z|(?<=\w)\.\Z|[\u200b\ufeff]")  # zero decimals, a final period, invisible spaces
 
 
 def group_columns(codes: dict[str, np.ndarray], context: MatchContext) -> dict[str, Column]:
@@ -57,6 +62,9 @@ def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]], warn: C
             classes = sorted({value for _, column in uses for value in distinct_values(column) if not is_blank(value)})
         except TypeError as error:
             raise ValueError(f"the values of '{name}' have no order to number them in ({error})") from None
+        if doubt := _doubt_about([label for label in classes if isinstance(label, str)]):
+            remedy = "Correct them, or list the classes in classes= if they are meant"
+            warn(printable(f"'{name}' has classes that may be mistakes: {doubt}. {remedy}."))
     numbers = {value: number for number, value in enumerate(classes)}
     return {str(value): number for value, number in numbers.items()} | numbers  # CSV cells are text
 
@@ -75,7 +83,7 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
         if classes is None and isinstance(column.values, np.ndarray):
             return Column(column.codes, _with_nan_filled(column.values, spec.missing, dtype))
         values = distinct_values(column)
-        blank = [_is_gap(value, dtype if classes is None else None) for value in values]
+        blank = [_is_gap(value, spec, dtype if classes is None else None) for value in values]
         present = [value for value, is_gap in zip(values, blank, strict=True) if not is_gap]
         has_no_nan = classes is not None or dtype is not None or (present and all(isinstance(v, int) for v in present))
         if spec.missing is None and any(blank) and has_no_nan:
@@ -93,11 +101,11 @@ def column_field(spec: ColumnField, column: Column, classes: dict[Any, int] | No
         raise DataError(origin, cause, "Correct the value, or choose another dtype=", spec.name) from None
 
 
-def _is_gap(value: Any, dtype: np.dtype | None) -> bool:
-    """Whether a cell counts as blank. Spaces may be a text or a class, but never a number or a time."""
-    return is_blank(value) or (
-        dtype is not None and dtype.kind not in "SU" and isinstance(value, str) and value.isspace()
-    )
+def _is_gap(value: Any, spec: ColumnField, dtype: np.dtype | None) -> bool:
+    """Whether a cell counts as blank. Spaces and "NaN" may be a text or a class, but never a number or a time."""
+    if dtype is None or dtype.kind in "SU" or not isinstance(value, str):
+        return is_blank(value)
+    return not (text := value.strip()) or (spec.missing is not None and text.lower() in ("nan", "nat"))
 
 
 def _first_place(column: Column, code: int, table: Table) -> str:
@@ -113,13 +121,34 @@ def _first_misfit(spec: ColumnField, column: Column, dtype: np.dtype | None) -> 
             if isinstance(values, np.ndarray):
                 _with_nan_filled(values[first:stop], None if spec.missing is None else 0, dtype)
             else:
-                delivered([value for value in values[first:stop] if not _is_gap(value, dtype)], dtype)
+                delivered([value for value in values[first:stop] if not _is_gap(value, spec, dtype)], dtype)
         except CastError as error:
             middle = (first + stop) // 2
             return (first, error) if middle == first else search(first, middle) or search(middle, stop)
         return None
 
     return search(0, len(values))
+
+
+def _doubt_about(labels: list[str]) -> str:
+    """Describe the classes that are probably none: a second spelling of another, or a word for a blank."""
+    seen: dict[str, str] = {}
+    doubts = []
+    for label in labels:
+        other = seen.setdefault(_loosely(label), label)
+        if _as_seen(other) != _as_seen(label):
+            doubts.append(f"{other!r} and {label!r} differ only in case or in a detail of typing")
+        elif label in _BLANK_SPELLINGS:
+            doubts.append(f"{label!r} may stand for a blank")
+    return examples(doubts, len(doubts))
+
+
+def _loosely(label: str) -> str:
+    return _SLIPS.sub("", " ".join(unicodedata.normalize("NFKC", label).casefold().split()))
+
+
+def _as_seen(label: str) -> str:
+    return unicodedata.normalize("NFC", label.strip())
 
 
 def _check_visibly_distinct(classes: Iterable[Any], name: str, origin: str) -> None:
@@ -131,7 +160,7 @@ def _check_visibly_distinct(classes: Iterable[Any], name: str, origin: str) -> N
     for label in classes:
         if not isinstance(label, str):
             continue
-        if (other := seen.setdefault(unicodedata.normalize("NFC", label.strip()), label)) != label:
+        if (other := seen.setdefault(_as_seen(label), label)) != label:
             cause = f"its classes {other!a} and {label!a} differ only in spaces, or in how accents are encoded"
             raise DataError(origin, cause, "Correct them, or list both in classes=", name)
 
@@ -146,8 +175,10 @@ def _encoded(values: list[Any], classes: dict[Any, int], name: str, origin: str)
 def _with_nan_filled(values: np.ndarray, missing: Any, dtype: np.dtype | None) -> Any:
     """Cast a column of numbers or times, and put `missing` in its blanks, which are NaN or NaT."""
     blank = values != values
-    if missing is None or not blank.any():
+    if missing is None or not blank.any() or (isinstance(missing, Null) and values.ndim > 1):
         return delivered(values, dtype)
+    if isinstance(missing, Null):
+        return _interleaved(delivered(values[~blank], dtype), blank.tolist(), None)
     dtype = values.dtype if dtype is None else dtype
     present = cast(np.where(blank, np.zeros((), values.dtype), values), dtype)
     return delivered(np.where(blank, cast(np.array(missing), dtype), present))
@@ -156,15 +187,22 @@ def _with_nan_filled(values: np.ndarray, missing: Any, dtype: np.dtype | None) -
 def _with_blanks_filled(
     present: list[Any], blank: list[bool], missing: Any, dtype: np.dtype | None
 ) -> np.ndarray | list[Any]:
-    if dtype is not None or not all(isinstance(value, int | float) for value in present):
+    converted: Any
+    if dtype is not None and dtype.kind == "U" and all(isinstance(value, str) for value in present):
+        converted = present  # an array would pad each to the longest, and drop trailing NULs
+    elif dtype is not None or not all(isinstance(value, int | float) for value in present):
         converted = delivered(present, dtype)
     elif (converted := exact_array(present)) is None:
         raise CastError("no one type holds all of its numbers without rounding an integer")
-    if not isinstance(converted, np.ndarray):
-        remaining = iter(converted)
-        return [missing if is_gap else next(remaining) for is_gap in blank]
+    if not isinstance(converted, np.ndarray) or (isinstance(missing, Null) and any(blank)):
+        return _interleaved(converted, blank, None if isinstance(missing, Null) else missing)
     filled = np.empty(len(blank), converted.dtype)
     filled[np.logical_not(blank)] = converted
     if any(blank):
         filled[blank] = cast(np.array(np.nan if missing is None else missing), converted.dtype)
     return filled
+
+
+def _interleaved(present: Iterable[Any], blank: list[bool], fill: Any) -> list[Any]:
+    remaining = iter(present)
+    return [fill if is_gap else next(remaining) for is_gap in blank]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -29,9 +30,10 @@ class Table:
         if part.table is None:
             return Table(part.root, {})
         if isinstance(part.table, str | CsvTable):
-            path = part.table if isinstance(part.table, str) else part.table.path
-            columns, lines = read_csv(path, wanted)
-            table = Table(path, dict(columns), lines)
+            columns, lines, warnings = read_csv(part.table, wanted)
+            table = Table(
+                part.table if isinstance(part.table, str) else part.table.path, dict(columns), lines, warnings
+            )
         else:
             table = Table("the table", part.table)
         if not table.length:
@@ -58,10 +60,18 @@ class Table:
     def texts(self, name: str) -> list[str]:
         """A column's cells as they fill a pattern."""
         cells = self.columns[name]
-        listed = cells.tolist() if isinstance(cells, np.ndarray) else cells
+        listed = cells.tolist() if isinstance(cells, np.ndarray) else _as_integers(cells)
         return [
             os.fsdecode(cell) if isinstance(cell, bytes) else "" if is_blank(cell) else str(cell) for cell in listed
         ]
+
+
+def _as_integers(cells: list[Any]) -> list[Any]:
+    """Turn 7.0 into 7 in a column of integers of which some have become floats. Any other column stays as it is."""
+    if not {int, float} <= set(map(type, cells)):
+        return cells
+    whole = [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in cells]
+    return whole if all(isinstance(cell, int) or is_blank(cell) for cell in whole) else cells
 
 
 def is_blank(cell: object) -> bool:
