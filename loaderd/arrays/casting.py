@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -17,12 +18,21 @@ class CastError(ValueError):
     """A value does not fit the dtype that was asked for. The caller knows its path."""
 
 
+@dataclass(frozen=True, slots=True)
+class Verbatim:
+    """A value that users receive as it is, with Python's own numbers in it."""
+
+    value: Any
+
+
 def delivered(value: Any, dtype: np.dtype | None = None) -> Any:
     """Convert a value to the form in which users receive it, cast to `dtype` if one is given.
 
     Numbers become C-contiguous native arrays or NumPy scalars, arrays of strings lists, and compound types dicts.
     Containers are converted item by item.
     """
+    if isinstance(value, Verbatim):
+        return value.value
     if isinstance(value, dict):
         return {name: delivered(item, dtype) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -134,4 +144,4 @@ def _array_of(items: list[Any] | tuple[Any, ...]) -> np.ndarray:
 
 
 def _is_nested(item: Any) -> bool:
-    return isinstance(item, list | tuple | dict | np.ndarray)
+    return isinstance(item, list | tuple | dict | np.ndarray | Verbatim)

@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from loaderd.arrays.casting import Verbatim
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
-from loaderd.formats.npy import read_header
+from loaderd.formats.containers.blobs import Blob
+from loaderd.formats.npy import read_header, warn_of_surplus
 from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text
@@ -42,11 +44,15 @@ def stored_dtype(type: str) -> np.dtype:
 
 
 class ShardSource(Source):
-    """One shard of an export. Its options are the field's `type` and `shape`, as the manifest gives them."""
+    """One shard of an export. Its options are the field's `type` and `shape`, as the manifest gives them.
+
+    The option `verbatim` keeps the numbers in JSON values Python's own. Without it, they arrive as NumPy scalars.
+    """
 
     def open(self) -> None:
         self._type, self._shape = self.options["type"], tuple(self.options["shape"])
         self._layout, self._offset = _checked_header(self.file, stored_dtype(self._type))
+        warn_of_surplus(Blob.of_file(self), self._offset + self._layout.nbytes)
         self._dtype = np.dtype(np.uint8) if self._type in DECODERS else dtype_from_text(self._type)
         self._is_flat = bool(self._shape) and len(self._layout.shape) == 1
         if not self._is_flat:
@@ -71,7 +77,8 @@ class ShardSource(Source):
         for at, row in enumerate(rows):
             start, shape = self._place(row)
             data = Extent(self._offset + start, self._dtype, shape, (1,)).read(self.file)
-            values[at] = DECODERS[self._type](data.tobytes())
+            value = DECODERS[self._type](data.tobytes())
+            values[at] = Verbatim(value) if self.options.get("verbatim") else value
         return values
 
     def close(self) -> None:

@@ -35,6 +35,8 @@ class NpySource(TreeSource):
 
     def open(self) -> None:
         self._layout, self._offset = read_header(lambda size: self.file.read(0, size))
+        if not holds_objects(self._layout):
+            warn_of_surplus(Blob.of_file(self), self._offset + self._layout.nbytes)
 
     def record(self) -> PickleTree:
         return array_tree(Blob.of_file(self), self._layout, self._offset)
@@ -45,7 +47,7 @@ class NpySource(TreeSource):
         return self.plain(self._layout, self._offset)
 
     def deciding_header(self) -> bytes:
-        return b"" if holds_objects(self._layout) else self.file.read(0, self._offset)
+        return b"" if holds_objects(self._layout) or self.warnings else self.file.read(0, self._offset)
 
 
 def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> PickleTree:
@@ -56,9 +58,24 @@ def array_tree(file: Blob, layout: Layout, offset: int, within: Key = ()) -> Pic
         return pickle.load(data.stream(), encoding="latin1")
 
     if not holds_objects(layout):
+        warn_of_surplus(file, offset + layout.nbytes, within)
         return PickleTree(file.source, Array(layout, data.part(0, layout.nbytes)), (), load, within)
     recorder = Recorder(data)
-    return PickleTree(file.source, recorder.load(), recorder.calls, load, within)
+    root = recorder.load()
+    warn_of_surplus(file, file.size - recorder.rest.size, within)
+    return PickleTree(file.source, root, recorder.calls, load, within)
+
+
+def warn_of_surplus(file: Blob, end: int, key: Key = ()) -> None:
+    """Warn if a .npy file goes on after its array's `end`. Only that array is delivered, as by np.load."""
+    if (size := file.size - end) <= 0:
+        return
+    if file.offset is not None and file.part(end, size).head(len(MAGIC)) == MAGIC:
+        cause, remedy = "as after several calls of np.save", "Save the arrays as one, or to a file each"
+    else:
+        cause = "more than its header declares"
+        remedy = "If they are further rows, save the whole array again, or read it with ld.raw and header_bytes="
+    file.source.warn("surplus", f"{size:,} bytes follow its first array, {cause}, and are ignored", remedy, key)
 
 
 def read_header(first_bytes: Callable[[int], bytes]) -> tuple[Layout, int]:

@@ -23,11 +23,14 @@ class NpzSource(Source):
         if self._archive.names and not names:
             raise self.error("it is a zip archive without .npy files", "Read a PyTorch file with ld.pt, or unpack it")
         self._members = {name.removesuffix(".npy"): name for name in names}
+        self._listed = list(self._members)
+        # np.load also finds a member by its whole name, which need not end in .npy.
+        self._members |= {name: name for name in self._archive.names if name not in self._members}
         self._trees: dict[str, PickleTree] = {}
 
     def children(self, group: Key) -> Iterable[str]:
         if not group:
-            return list(self._members)
+            return self._listed
         return self._tree(group[0]).children(group[1:]) if group[0] in self._members else ()
 
     def locate(self, key: Key) -> Stored | None:
@@ -37,7 +40,7 @@ class NpzSource(Source):
 
     def read(self, key: Key, region: Region) -> Any:
         if not key:
-            return {name: self._tree(name).whole() for name in self._members}
+            return {name: self._tree(name).whole() for name in self._listed}
         return self._tree(key[0]).read(key[1:], region)
 
     def close(self) -> None:

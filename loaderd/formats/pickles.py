@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from loaderd.formats.containers.blobs import Blob
-from loaderd.formats.containers.compression import decompressed
+from loaderd.formats.containers.compression import PADDING, decompressed
 from loaderd.formats.source import Stored
 from loaderd.formats.unpickling.recorder import Recorder
 from loaderd.formats.unpickling.source import PickleTree, TreeSource
@@ -57,7 +57,7 @@ class PickleSource(TreeSource):
 
 
 def _is_padding(rest: Blob) -> bool:
-    return rest.size <= PADDING_BYTES and not rest.load().strip(b"\0\r\n ")
+    return rest.size <= PADDING_BYTES and not rest.load().strip(PADDING)
 
 
 def _one_or_all(dumps: list[Any]) -> Any:

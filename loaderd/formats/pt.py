@@ -37,6 +37,9 @@ class PtSource(TreeSource):
             raise self.error(
                 "it is a zip archive that torch.save did not write", "Read a .npz file with ld.npz, or unpack it"
             )
+        if len({name for name in archive.names if name.partition("/")[2] == "data.pkl"}) > 1:
+            surprise = f"it holds several saved values, and only {members['data.pkl']} is read"
+            self.warn("surplus", surprise, "Save each value to a file of its own")
 
         @cache
         def storage(key: str) -> Blob:

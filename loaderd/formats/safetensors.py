@@ -54,13 +54,16 @@ class SafetensorsSource(Source):
         self._data_offset = _LENGTH_BYTES + length
         if self._data_offset > size:
             raise truncated(self.path, size, self._data_offset)
-        header = json.loads(self.file.read(_LENGTH_BYTES, length).decode())
+        header = json.loads(self.file.read(_LENGTH_BYTES, length).decode(), object_pairs_hook=_without_repeats)
         self._tensors = {name: _parse(name, entry) for name, entry in header.items() if name != "__metadata__"}
         end = self._data_offset + _packed_size(self._tensors)
         if end > size:
             raise truncated(self.path, size, end)
         if end < size:
-            raise ValueError(f"it has {size:,} bytes, but its header accounts for only {end:,}")
+            raise self.error(
+                f"it has {size:,} bytes, but its header accounts for only {end:,}",
+                "If more was appended to it, save all tensors with one call, or to a file each",
+            )
 
     def children(self, group: Key) -> Iterable[str]:
         return () if group else self._tensors.keys()
@@ -81,6 +84,15 @@ class SafetensorsSource(Source):
                 key,
             )
         return self.plain(layout, self._data_offset + tensor.start, key)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a dict of a JSON object. Raises ValueError if it describes one tensor in two ways."""
+    entries = dict(pairs)
+    for name, entry in pairs if len(entries) < len(pairs) else ():
+        if isinstance(entry, dict) and entry != entries[name]:
+            raise ValueError(f"its header has two entries named {name!r}")
+    return entries
 
 
 def _parse(name: str, entry: Any) -> _Tensor:

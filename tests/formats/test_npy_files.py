@@ -72,7 +72,7 @@ def test_columns_of_a_small_fortran_array(tmp_path, address):
         "{'descr': '<U0', 'fortran_order': False, 'shape': (2,), }\n",
     ],
 )
-@pytest.mark.filterwarnings("ignore:Reading `.npy`")
+@pytest.mark.filterwarnings("ignore:Reading `.npy`", "ignore:.*12 bytes follow")
 def test_headers_from_other_writers(tmp_path, address, header):
     (tmp_path / "x.npy").write_bytes(with_header(header, bytes(range(12))))
     array = np.load(tmp_path / "x.npy")
@@ -85,7 +85,7 @@ def test_one_odd_file_among_many(tmp_path, address, odd_at):
     values = list(np.arange(20 * 6, dtype="<f4").reshape(20, 2, 3))
     save(tmp_path, {f"{n}.npy": value for n, value in enumerate(values)})
     dataset, odd = ld.dataset(x=ld.npy("{id}.npy"), root=tmp_path), values[odd_at]
-    for content in encoded(np.asfortranarray(odd)), encoded(odd.astype(">f4")), encoded(odd, (2, 0)) + b"tail":
+    for content in encoded(np.asfortranarray(odd)), encoded(odd.astype(">f4")), encoded(odd, (2, 0)):
         (tmp_path / f"{odd_at}.npy").write_bytes(content)
         check(dataset, address, x=values)
 
@@ -115,6 +115,31 @@ def test_a_broken_file_is_named(tmp_path, address, content, cause):
     (tmp_path / "3.npy").write_bytes(content)
     for field in ld.npy("{id}.npy"), ld.npy("{id}.npy")[0], ld.npy("{id}.npy").rows():
         assert refused(ld.dataset(x=field, root=tmp_path), address, cause).path == str(tmp_path / "3.npy")
+
+
+ROWS = np.arange(6).reshape(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (encoded(ROWS) + encoded(ROWS + 1), "several calls of np.save"),
+        (encoded(ROWS) + ROWS.tobytes(), "48 bytes follow its first array, more than its header declares"),
+        (encoded(ROWS.astype(object)) * 2, "several calls of np.save"),
+    ],
+    ids=["saved twice", "rows appended", "objects"],
+)
+def test_data_after_the_first_array_gets_one_warning(tmp_path, caplog, content, cause):
+    for name in "ab":
+        (tmp_path / f"{name}.npy").write_bytes(content)
+    whole, rows = ld.npy("{id}.npy", dtype="i8"), ld.npy("{id}.npy", dtype="i8").rows()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        np.testing.assert_array_equal([sample["x"] for sample in ld.dataset(x=whole, root=tmp_path)], [ROWS] * 2)
+        with ld.Loader(ld.dataset(x=whole, root=tmp_path), 1, framework="numpy", num_workers=0) as loader:
+            assert len(list(loader)) == 2
+        assert len(ld.dataset(x=rows, root=tmp_path)) == 4
+    said = [*caplog.messages, *(str(warning.message) for warning in caught)]
+    assert len(said) == 3 and all(cause in text and "a.npy" in text for text in said), said
 
 
 def test_what_is_no_file(tmp_path, address):

@@ -1,4 +1,5 @@
 import io
+import warnings
 import zipfile
 
 import numpy as np
@@ -15,6 +16,7 @@ from pickled import (
     locate,
     objects,
     seeded,
+    value_of,
     written,
 )
 
@@ -110,6 +112,37 @@ def test_archives_one_after_another(tmp_path, monkeypatch, is_zip64, later):
     assert_same(load("npz", written(tmp_path, first), "x"), ROWS)
     with pytest.raises(DataError, match="several archives"):
         locate("npz", written(tmp_path, first + saved(np.savez, x=later)), "x")
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def appended(data, name, content):
+    with zipfile.ZipFile(file := io.BytesIO(data), "a") as archive, warnings.catch_warnings(action="ignore"):
+        archive.writestr(name, content)
+        archive.comment = b"no data"
+    return file.getvalue()
+
+
+SURPRISES = {
+    "nothing": (appended(saved(np.savez, x=ROWS), "y.npy", npy(1)), None),
+    "no extension": (zipped({"x": npy(ROWS), "y.npy": npy(1)}), None),
+    "repeated name": (appended(saved(np.savez, x=1), "x.npy", npy(ROWS)), "2 members named x.npy"),
+    "array after": (saved(np.savez, x=ROWS) + npy(1), "other data follows"),
+    "array before": (npy(1) + saved(np.savez, x=ROWS), "other data precedes"),
+    "two in a member": (zipped({"x.npy": npy(ROWS) + npy(1)}), "key 'x': 136 bytes follow its first array"),
+    "two deflated": (zipped({"x.npy": npy(ROWS) + npy(1)}, zipfile.ZIP_DEFLATED), "136 bytes follow"),
+}
+
+
+@pytest.mark.parametrize("name", SURPRISES)
+def test_data_that_is_passed_over_gets_a_warning(tmp_path, name):
+    data, surprise = SURPRISES[name]
+    with opened("npz", str(written(tmp_path, data)), {}) as source:
+        assert_same(value_of(source, ("x",)), ROWS)
+        assert [surprise in text for text in source.warnings.values()] == [True] * bool(surprise)
 
 
 def test_a_wrong_checksum_is_an_error(tmp_path):

@@ -1,8 +1,10 @@
 import argparse
+import bz2
 import collections
 import datetime
 import gzip
 import io
+import lzma
 import pickle
 import tracemalloc
 import zlib
@@ -360,3 +362,32 @@ def test_mutated_files(tmp_path, dump, options):
     }
     dump(value, file := io.BytesIO(), **options)
     assert_mutations_are_survived("pickle", tmp_path, file.getvalue(), 250)
+
+
+@pytest.mark.parametrize("library", [gzip, bz2, lzma, zlib])
+def test_a_damaged_later_stream_is_an_error(tmp_path, library):
+    first, second = (library.compress(pickle.dumps({"n": n})) for n in range(2))
+    assert load("pickle", written(tmp_path, first + second)) == [{"n": 0}, {"n": 1}]
+    damaged = second[:6] + bytes(8) + second[14:]
+    for rest in damaged, second[:-5]:
+        with pytest.raises(DataError):
+            load("pickle", written(tmp_path, first + rest))
+
+
+@pytest.mark.parametrize("library", [bz2, lzma])
+def test_what_follows_a_compressed_stream(tmp_path, library):
+    first = library.compress(pickle.dumps({"n": 0}))
+    with opened("pickle", str(written(tmp_path, first + bytes(4) + first + b"\n")), {}) as source:
+        assert source.read((), ()) == [{"n": 0}] * 2 and not source.warnings
+    with opened("pickle", str(written(tmp_path, first + pickle.dumps(1))), {}) as source:
+        assert source.read((), ()) == {"n": 0}
+        assert "bytes follow its compressed data" in source.warnings["surplus"]
+
+
+@pytest.mark.parametrize("compress", [0, 3, "bz2"])
+def test_joblib_dumps_one_after_another(tmp_path, compress):
+    with open(tmp_path / "data", "wb") as file:
+        for n in range(3):
+            joblib.dump({"x": np.full(5, n), "when": datetime.date(2024, 1, 1 + n)}, file, compress)
+    assert_same(load("pickle", tmp_path / "data", "2", "x"), np.full(5, 2))
+    assert [each["when"].day for each in load("pickle", tmp_path / "data", trust=True)] == [1, 2, 3]

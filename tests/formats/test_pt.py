@@ -12,6 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pickled import (
+    Calling,
     Trap,
     assert_mutations_are_survived,
     assert_region_matches,
@@ -21,6 +22,7 @@ from pickled import (
     locate,
     regions,
     seeded,
+    value_of,
     written,
 )
 
@@ -115,6 +117,37 @@ def test_saved_on_a_gpu(tmp_path, monkeypatch, zipped, trust):
     assert_same(load("pt", written(tmp_path, data), trust=trust)["x"], ROWS.T.numpy())
 
 
+@pytest.mark.parametrize(
+    ("rebuild", "data", "dtype"),
+    [
+        ("_rebuild_device_tensor_from_cpu_tensor", ROWS.T, torch.float32),
+        ("_rebuild_device_tensor_from_cpu_tensor", ROWS.bfloat16(), torch.bfloat16),
+        ("_rebuild_device_tensor_from_numpy", ROWS.numpy(), torch.float32),
+        ("_rebuild_device_tensor_from_numpy", ROWS.numpy(), torch.bfloat16),
+    ],
+)
+def test_saved_on_a_device_without_storages(tmp_path, rebuild, data, dtype):
+    on_device = Calling(getattr(torch._utils, rebuild), (data, dtype, "xla:0", False))
+    path = written(tmp_path, saved({"x": Calling(torch._utils._rebuild_parameter, (on_device, False, {}))}))
+    expected = as_numpy(torch.load(path, map_location="cpu", weights_only=False)["x"])
+    assert_same(load("pt", path, "x"), expected)
+    assert_same(load("pt", path), {"x": expected})
+    assert locate("pt", path, "x").layout.dtype == expected.dtype
+
+
+def test_attributes_as_an_older_torch_saved_them(tmp_path):
+    rebuild, arguments = ROWS.__reduce_ex__(2)
+    tagged = Calling(torch._tensor._rebuild_from_type, (rebuild, torch.Tensor, arguments, {"note": 1}))
+    assert_same(load("pt", written(tmp_path, saved(tagged))), ROWS.numpy())
+
+
+@pytest.mark.parametrize(("after", "count"), [(b"", 0), (saved(ROWS + 1, False), 1)], ids=["nothing", "legacy save"])
+def test_data_after_the_archive_gets_a_warning(tmp_path, after, count):
+    with opened("pt", str(written(tmp_path, saved(ROWS) + after)), {}) as source:
+        assert_same(value_of(source, ()), ROWS.numpy())
+        assert ["other data follows" in text for text in source.warnings.values()] == [True] * count
+
+
 def test_saved_on_a_big_endian_machine(tmp_path):
     changes = {"byteorder": b"big", "data/0": ROWS.numpy().astype(">f4").tobytes()}
     assert_same(load("pt", written(tmp_path, repacked(saved(ROWS), changes.get))), ROWS.numpy())
@@ -163,6 +196,7 @@ def test_code_runs_only_with_trust(tmp_path, zipped):
         (ROWS.to_sparse_csr, "sparse tensor.*to_dense"),
         (lambda: torch.quantize_per_tensor(ROWS, 0.1, 0, torch.qint8), "quantized tensor.*dequantize"),
         (lambda: ROWS.to("meta"), "meta device"),
+        (lambda: torch.masked.masked_tensor(ROWS, ROWS > 1), "wraps others"),
         (lambda: ROWS.to(torch.complex32), "type complex32, which NumPy lacks"),
     ],
 )

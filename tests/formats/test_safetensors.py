@@ -63,6 +63,7 @@ def test_absent_keys_have_no_value_and_no_children(path):
         (SAMPLE[:30], "truncated: it has 30 bytes"),
         (SAMPLE[:-1], f"truncated: .* declares {len(SAMPLE)}"),
         (SAMPLE + b"more", f"accounts for only {len(SAMPLE)}"),
+        (file_of(4, a=("I32", [1], [0, 4]), b=("F32", [1], [0, 4])).replace(b'"b"', b'"a"'), "two entries named 'a'"),
         (b"\xff" * 8 + b"{}", "over the limit of 100,000,000"),
         (file_of(4, a=("F32", [10**12], [0, 4 * 10**12])), "truncated"),
         (file_of(8, a=("F32", [3], [0, 8])), r"key 'a': F32 of shape \(3,\) takes 12 bytes, but the header gives it 8"),

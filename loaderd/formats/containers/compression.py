@@ -2,12 +2,14 @@
 
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
+from typing import Any
 
 from loaderd.formats.containers.blobs import Blob
 
 CHUNK_BYTES = 2**20
+PADDING = b"\0\r\n "  # the bytes that may follow data without being any
 # These formats do not declare their size. Beyond this much, a first pass only measures, so a bomb allocates nothing.
 UNMEASURED_BYTES = 256 * 2**20
 
@@ -53,9 +55,39 @@ def _chunks(file: Blob, module: str) -> Iterator[bytes]:
             f"it is compressed, and this Python was built without {module}",
             "Use a Python that has that module, or save the file uncompressed or with gzip",
         ) from None
+    if module != "gzip":
+        yield from _stream_chunks(
+            file, module, library.BZ2Decompressor if module == "bz2" else library.LZMADecompressor
+        )
+        return
     with library.open(file.stream()) as stream:
         while chunk := stream.read(CHUNK_BYTES):
             yield chunk
+
+
+def _stream_chunks(file: Blob, module: str, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
+    """Decompress each of a bz2 or xz file's streams. Python's file readers end silently at one that is damaged."""
+    magics = tuple(magic for magic, its_module in _MODULES.items() if its_module == module)
+    stream = file.stream()
+    while _skip_padding(stream):
+        if not (rest := file.part(stream.tell(), file.size - stream.tell())).head(8).startswith(magics):
+            surprise = f"{rest.size:,} bytes follow its compressed data, and are ignored"
+            file.source.warn("surplus", surprise, "If they are further dumps, compress all of them in one way")
+            return
+        decompressor = new_decompressor()
+        while not decompressor.eof:
+            packed = stream.read(CHUNK_BYTES) if decompressor.needs_input else b""
+            if decompressor.needs_input and not packed:
+                raise ValueError("it is truncated inside its compressed data")
+            yield decompressor.decompress(packed, CHUNK_BYTES)
+        stream.seek(-len(decompressor.unused_data), io.SEEK_CUR)
+
+
+def _skip_padding(stream: io.BufferedReader) -> bool:
+    """Move past any padding, and return whether something else follows."""
+    while (ahead := stream.peek(1)) and (size := len(ahead) - len(ahead.lstrip(PADDING))):
+        stream.read(size)
+    return bool(ahead)
 
 
 def _zlib_chunks(stream: io.BufferedReader) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 import struct
 import zipfile
+from collections import Counter
 
 from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.source import Source
@@ -13,6 +14,7 @@ _ENCRYPTED = 1
 # The three records that end a zip64 archive. The middle one holds a signature, and the offset of the first.
 _ZIP64_END = struct.Struct("<56x4s4xQ4x22x")
 _ZIP64_LOCATOR = b"PK\x06\x07"
+_END, _END_BYTES = b"PK\x05\x06", 22  # the last record, which only the archive's comment follows
 _SEVERAL = "it holds several archives, one after another", "Save each to a file of its own"
 
 
@@ -23,20 +25,29 @@ class Archive:
         self._source, self._file = source, Blob.of_file(source)
         try:
             self._zip = zipfile.ZipFile(self._file.stream())
-        except zipfile.BadZipFile:
+        except zipfile.BadZipFile as error:
+            if isinstance(failure := error.__context__, OSError) and failure.errno:  # zipfile takes it for damage
+                raise failure from None
             if self._repeats_a_zip64_archive():
                 raise source.error(*_SEVERAL) from None
             if self._file.head(len(MAGIC)) == MAGIC:
-                raise ValueError("the list of members at its end is truncated or damaged") from None
+                raise ValueError(
+                    "the list of members at its end is truncated or damaged, or more data follows it"
+                ) from None
             raise ValueError("it does not begin like one") from None
         self.names = self._zip.namelist()
         # zipfile would read the last archive, and take the others for a prefix.
         if self._file.head(len(MAGIC)) == MAGIC and all(entry.header_offset for entry in self._zip.infolist()):
             raise source.error(*_SEVERAL)
+        self._counts = Counter(self.names)
+        self._warn_of_surplus()
 
     def member(self, name: str) -> Blob:
         """Return a member as a blob. A deflated one is inflated, and its checksum verified, only when it is read."""
         entry = self._zip.getinfo(name)
+        if (count := self._counts[name]) > 1:
+            surprise = f"it has {count} members named {name}, as after appending to it, and only the last is read"
+            self._source.warn("repeated member", surprise, "Save it again, with a name of its own for each")
         # zipfile puts no bound on what the other methods expand to.
         if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise self._source.error(
@@ -55,6 +66,14 @@ class Archive:
         """Read up to `size` of a member's first bytes, without inflating the rest."""
         with self._zip.open(name) as member:
             return member.read(size)
+
+    def _warn_of_surplus(self) -> None:
+        """Warn of data before or after the archive, which zipfile passes over."""
+        end = self._file.size - len(self._zip.comment) - _END_BYTES
+        has_prefix = self.names and all(entry.header_offset for entry in self._zip.infolist())
+        if has_prefix or self._file.part(end, len(_END)).load() != _END:
+            surprise = f"other data {'precedes' if has_prefix else 'follows'} its zip archive, and is ignored"
+            self._source.warn("surplus", surprise, "Save each value to a file of its own")
 
     def _repeats_a_zip64_archive(self) -> bool:
         """Whether the last archive's offsets fit an earlier one of its size. A recent zipfile takes that for damage."""

@@ -96,12 +96,13 @@ class Array:
     layout: Layout
     blob: Blob
     pending: tuple[np.ufunc, ...] = ()  # torch saves a conjugated or negated view without applying that
+    dtype: np.dtype | None = None  # of the values, if they are stored in another
 
     def read(self, region: Region) -> np.ndarray:
         array = self.blob.array(self.layout, region)
         for operation in self.pending:
             array = np.asarray(operation(array))
-        return array
+        return array if self.dtype is None else array.astype(self.dtype)
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from loaderd.formats.unpickling.nodes import (
     as_text,
 )
 from loaderd.formats.unpickling.recorder import PERSISTENT, Recorder
-from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text
+from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, native
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # the first of the five pickles in a file from before PyTorch 1.6
 
@@ -52,6 +52,7 @@ _SPARSE = "it holds a sparse tensor", "Save tensor.to_dense() instead"
 _QUANTIZED = "it holds a quantized tensor", "Save tensor.dequantize() instead"
 _NESTED = "it holds a nested tensor", "Save tensor.unbind() instead"
 _META = "it holds a tensor on the meta device, which has no values", "Save it again from a real device"
+_WRAPPER = "it holds a tensor subclass that wraps others, such as a DTensor", "Save the plain tensors in it instead"
 # The tensors that no array can stand for, trusted or not: a cause and a remedy, by the function that rebuilds them.
 NOT_ARRAYS = {
     "torch._utils._rebuild_sparse_tensor": _SPARSE,
@@ -59,6 +60,7 @@ NOT_ARRAYS = {
     "torch._utils._rebuild_qtensor": _QUANTIZED,
     "torch._utils._rebuild_nested_tensor": _NESTED,
     "torch._utils._rebuild_meta_tensor_no_storage": _META,
+    "torch._utils._rebuild_wrapper_subclass": _WRAPPER,
 }
 
 
@@ -134,13 +136,23 @@ def tensor(call: Call, resolve: Callable[[Any], Any]) -> Array:
     return Array(Layout(dtype, shape, None if in_c_order else strides), blob, pending)
 
 
+def device_tensor(call: Call, resolve: Callable[[Any], Any]) -> Any:
+    """Interpret a tensor from a device without storages, such as a TPU, which is saved as a copy from the CPU.
+
+    Older versions saved a NumPy array, and so widened bfloat16.
+    """
+    data, kind, _device, _requires_grad = call.args
+    array, dtype = resolve(data), _dtype(kind.name.removeprefix("torch."))
+    return data if native(array.layout.dtype) == dtype else replace(array, dtype=dtype)
+
+
 def with_attributes(call: Call) -> Call:
     """Unwrap a tensor that was saved with its class and Python attributes, which are no part of its values.
 
     Any class but Tensor and Parameter needs trust.
     """
     rebuild, subclass, args, _attributes = call.args
-    if subclass.name not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
+    if subclass.name not in ("torch.Tensor", "torch.nn.parameter.Parameter") and rebuild.name not in NOT_ARRAYS:
         raise NeedsTrust(subclass.name)
     return Call(rebuild.name, args)
 
@@ -158,6 +170,7 @@ def live_array(value: Any) -> np.ndarray:
         (value.layout != torch.strided, _SPARSE),
         (value.is_quantized, _QUANTIZED),
         (value.is_meta, _META),
+        (type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__, _WRAPPER),
     ):
         if found:
             raise Unsupported(*refusal)

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -55,10 +55,10 @@ class Walker:
         if node is _ABSENT:
             return None
         if isinstance(node, Array):
-            if node.blob.offset is not None and not node.pending:
+            if node.blob.offset is not None and not node.pending and node.dtype is None:
                 return self._source.plain(node.layout, node.blob.offset, key)
             self._source.check_decoded_size(node.layout.nbytes, key)
-            return Stored(replace(node.layout, strides=None))
+            return Stored(Layout(node.layout.dtype if node.dtype is None else node.dtype, node.layout.shape))
         if type(node) is np.ndarray:
             return Stored(Layout(node.dtype, node.shape))
         if (array := self._packed(node)) is not None:

@@ -67,8 +67,8 @@ class WholeFileReader(InPlaceReader):
     def _learn_header(self, path: str) -> None:
         with opened(self._table.spec.format, path, self._table.spec.options) as source:
             stored = source.locate(()) if (header := source.deciding_header()) else None
-            if stored is None or stored.offset is None or stored.layout.dtype is None:
+            if stored is None or stored.offset != len(header) or stored.layout.dtype is None:
                 return
-            whole = Extent.of(stored.layout, stored.offset, tuple(slice(0, n, 1) for n in stored.layout.shape))
+            whole = Extent.of(stored.layout, len(header), tuple(slice(0, n, 1) for n in stored.layout.shape))
             if whole.is_contiguous and is_array_type(whole.dtype):
                 self._header, self._layout = header, Layout(whole.dtype, whole.shape)
