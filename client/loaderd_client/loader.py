@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from loaderd.protocol.requests import BATCH_LIMIT, Settings
-from loaderd.system.ranks import local_ranks, torch_ranks
+from loaderd.system.ranks import Ranks, local_ranks, task_ranks, torch_ranks
 from loaderd_client import loader_options as options
 from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.iteration.iterator import LoaderIterator
@@ -17,6 +17,7 @@ from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.pillow_settings import with_pillow_settings
 from loaderd_client.sampling.plans import IterablePlan, Plan, SamplerPlan, Shard, ShardedPlan
 from loaderd_client.sampling.sampler_view import EpochSetter, SamplerView
+from loaderd_client.sampling.self_sharding import seems_to_shard
 from loaderd_client.stats import Stats
 from loaderd_client.transport.feed import JobSpec
 
@@ -38,14 +39,15 @@ class Loader:
 
     Each `iter(loader)` starts a pass over the next epoch. After an error in a batch, `next()` goes on to the following
     one; after a lack of resources or an unreachable daemon, it tries the same batch again. A batch stays valid for as
-    long as anything refers to it. One thread at a time may use a loader. Its processes end with `close()`, with the
+    long as anything refers to it. Threads that share a loader take turns. Its processes end with `close()`, with the
     last reference to it, or with the program.
 
     Args:
         dataset: An `ld.dataset(...)`, a map-style dataset, an IterableDataset or a generator function.
         batch_size: The samples in a batch, on each rank. None gives single samples, without collation.
         shuffle: True permutes the whole dataset anew in each epoch. "blocks" shuffles blocks of neighbours and mixes
-            those, which is quicker for small rows on a disk.
+            those, which is quicker for small rows on a disk. For an IterDataPipe, True and False turn its own
+            shuffles on and off.
         seed: Decides the order and seeds your code. By default it is drawn from `generator`, or else from torch's
             global generator (NumPy's if torch is not imported); it is 0 when distributed.
         num_workers: The worker processes. By default one for each of this rank's CPUs, at most 8, and at least 2 on
@@ -92,7 +94,7 @@ class Loader:
         self,
         dataset: Any,
         batch_size: int | None = 1,
-        shuffle: bool | Literal["blocks"] | None = False,
+        shuffle: bool | Literal["blocks"] | None = options.SHUFFLE_LEFT_OUT,
         *,
         seed: int | None = None,
         num_workers: int | None = None,
@@ -127,7 +129,12 @@ class Loader:
         one_of("shuffle", shuffle, (None, False, True, "blocks"))
         is_batched = batch_size is not None or batch_sampler is not None
         is_stream = kind in ("iterable", "generator")
+        is_pipe, source = options.is_datapipe(dataset), dataset
+        if is_pipe and is_stream and shuffle != "blocks":
+            source, shuffle = options.with_shuffle(dataset, shuffle), False
         options.check_sampling(is_stream, batch_size, shuffle, drop_last, sampler, batch_sampler)
+        is_reworked = transform is not None or collate_fn is not None or batch_sampler is not None
+        options.check_batched_twice(dataset, batch_size, is_loader=isinstance(dataset, Loader), is_reworked=is_reworked)
         options.check_batching(dataset, is_batched, output, pad, transform, collate_fn)
 
         shards_itself = sampler is not None or batch_sampler is not None or kind == "iterable"
@@ -157,9 +164,16 @@ class Loader:
                 "it a num_replicas attribute.",
                 stacklevel=2,
             )
-        seed = options.choose_seed(seed, generator, is_distributed=ranks is not None)
 
-        code = self._user_code(kind, transform, worker_init_fn, shard.rank, ranks)
+        code = self._user_code(kind, source, transform, shard.rank, ranks)
+        if code and is_pipe:
+            from loaderd.batch.datapipes import PipeSettings
+
+            is_undivided = distributed is False or not shards_itself  # the loader divides a MapDataPipe itself
+            code.pipe = PipeSettings(source, (0, 1) if is_undivided else ranks, has_own_seed=seed is None)
+        self._ranks, self._doubts_sharding = ranks, kind == "iterable" and distributed is not False
+        self._warn_unless_sharded(code, is_starting=False)
+        seed = options.choose_seed(seed, generator, is_distributed=ranks is not None)
         skip_errors = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         # An iterable has no length to keep, so only other ranks need its steps.
         substitutes = skip_errors and shard.equal_steps and (shard.world_size > 1 or not is_stream)
@@ -197,7 +211,9 @@ class Loader:
         """Start a pass. Its epoch is fixed at its first `next()`: one more than the last pass's, or `set_epoch`'s."""
         if self._assumes_one_rank:  # Lightning, for one, starts its ranks after the script has built its loaders
             options.refuse_several_ranks()
-        self._state.open_feed()
+        self._warn_unless_sharded(self._state.job.code, is_starting=True)
+        with self._state.lock:
+            self._state.open_feed()
         return LoaderIterator(self._state)
 
     def __len__(self) -> int:
@@ -221,18 +237,21 @@ class Loader:
         return SamplerView(self.set_epoch, self._state, shard)
 
     def set_epoch(self, epoch: int, *, skip_batches: int | None = None) -> None:
-        """Set the epoch of the next pass, and pass it on to the sampler.
+        """Set the epoch of the next pass, and pass it on to the sampler or the iterable.
 
         Args:
             epoch: The epoch, from 0. If `load_state_dict` has resumed inside this epoch, the pass still starts there.
             skip_batches: Begin the pass after this many batches, for trainers that resume from a count of steps.
         """
-        epoch = integer("epoch", epoch, least=0)
-        if skip_batches is None:
-            self._state.set_epoch(epoch)
-        else:
-            self._state.skip_to(epoch, integer("skip_batches", skip_batches, least=0))
-        self._state.plan.set_sampler_epoch(epoch)
+        epoch, state = integer("epoch", epoch, least=0), self._state
+        with state.lock:
+            if skip_batches is None:
+                state.set_epoch(epoch)
+            else:
+                state.skip_to(epoch, integer("skip_batches", skip_batches, least=0))
+            state.plan.set_sampler_epoch(epoch)
+            if state.dataset_epoch:
+                state.dataset_epoch.request(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the seed and the position after the last batch that was handed out, as a small JSON-ready dict."""
@@ -244,7 +263,8 @@ class Loader:
         Args:
             state: What `state_dict` returned. One from another dataset or kind of order is a ValueError.
         """
-        saved, plan = self._state.restore(state), self._state.plan
+        with self._state.lock:
+            saved, plan = self._state.restore(state), self._state.plan
         if saved.cursor and isinstance(plan, SamplerPlan) and plan.is_unrepeatable():
             warnings.warn(
                 "the sampler draws a new order each time, so the rest of this epoch may repeat or miss samples. "
@@ -267,22 +287,43 @@ class Loader:
             return SamplerPlan(shard, self._sampler, is_batched=False, needs_integers=kind == "declared")
         if kind in ("iterable", "generator"):
             return IterablePlan(shard, max(1, self.num_workers), self.dataset)
+        options.refuse_columns(self.dataset)
         if not isinstance(self.dataset, Sized):
             raise TypeError(f"a {type(self.dataset).__name__} has no __len__, so it needs a sampler")
         return ShardedPlan(shard)
 
     def _user_code(
-        self, kind: options.Kind, transform: Any, worker_init_fn: Any, rank: int, ranks: tuple[int, int] | None
+        self, kind: options.Kind, source: Any, transform: Any, rank: int, ranks: Ranks | None
     ) -> UserCode | None:
-        callables = transform, self.collate_fn, worker_init_fn
+        callables = transform, self.collate_fn, self.worker_init_fn
         if kind == "declared" and all(function is None for function in callables):
             return None
         from loaderd.batch.user_code import UserCode
 
-        if self.num_workers and worker_init_fn is None:
+        if self.num_workers and self.worker_init_fn is None:
             options.warn_of_stored_generators(self.dataset, transform, self.collate_fn)
         shard = options.generator_keywords(self.dataset, ranks) if kind == "generator" else {}
-        return UserCode(kind, self.dataset, *callables, self.num_workers, rank, shard, self.drop_last)
+        return UserCode(kind, source, *callables, self.num_workers, rank, shard, self.drop_last)
+
+    def _warn_unless_sharded(self, code: UserCode | None, *, is_starting: bool) -> None:
+        """Warn once of an iterable that seems to ignore its rank. The ranks may be unknown until a pass starts."""
+        ranks = self._doubts_sharding and (self._ranks or torch_ranks() or task_ranks())
+        if not code or not ranks or ranks[1] == 1:
+            return
+        remedy = "Make it divide them, or pass distributed=False. If it does, give it a world_size attribute"
+        if code.pipe and code.pipe.has_sharding_filter():
+            code.pipe.join_process_group()
+            if code.pipe.ranks or not is_starting:
+                self._doubts_sharding = not code.pipe.ranks
+                return
+            remedy = "Pass distributed=True to let its sharding_filter divide them, or distributed=False"
+        self._doubts_sharding = False
+        if not seems_to_shard([self.dataset, self.worker_init_fn], ranks):
+            warnings.warn(
+                f"a loader never divides an iterable among ranks, and this {type(self.dataset).__name__} shows no sign "
+                f"of knowing its rank, so each of {ranks[1]} ranks may get the same samples. {remedy}.",
+                stacklevel=3,
+            )
 
 
 def _checked_batch_size(batch_size: int | None) -> int:

@@ -2,11 +2,13 @@
 
 import inspect
 import os
+import pickle
 import random
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
@@ -29,6 +31,16 @@ _SAY_HOW_TO_DIVIDE = (
 )
 
 
+class _LeftOut(int):
+    """The default of `shuffle`. It means False, but only a False that was passed stops a DataPipe's shuffles."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+SHUFFLE_LEFT_OUT: Any = _LeftOut()
+
+
 def kind_of(dataset: Any) -> Kind:
     torch = sys.modules.get("torch")
     if isinstance(dataset, Dataset):
@@ -37,17 +49,77 @@ def kind_of(dataset: Any) -> Kind:
         return "iterable"
     if inspect.isgenerator(dataset):
         raise TypeError("a generator runs only once; pass the function that makes it, without calling it")
-    if not isinstance(dataset, str | bytes | Field | type):
-        if hasattr(dataset, "__getitem__"):
-            return "map"
-        if isinstance(dataset, Iterable) and not isinstance(dataset, Iterator):
-            return "iterable"
-        if callable(dataset):
-            return "generator"
+    if isinstance(dataset, str | bytes | PurePath):
+        example = "ld.dataset(x=ld.npy(path).rows())"
+        raise TypeError(f"a Loader takes a dataset, not a path ({dataset!r:.80}). Declare its files, as in {example}.")
+    if isinstance(dataset, type):
+        raise TypeError(f"a Loader takes a dataset, not its class: pass {dataset.__name__}(...)")
+    if isinstance(dataset, Field):
+        raise TypeError("a Loader takes a dataset, not a Field: pass ld.dataset(x=field)")
+    if hasattr(dataset, "__getitem__"):
+        return "map"
+    if isinstance(dataset, Iterable) and not isinstance(dataset, Iterator):
+        return "iterable"
+    if callable(dataset):
+        return "generator"
     raise TypeError(
         "a Loader takes ld.dataset(...), a map-style dataset, an IterableDataset or a generator function, "
         f"not a {type(dataset).__name__}"
     )
+
+
+def refuse_columns(dataset: Any) -> None:
+    """Raise if a dataset that is to be indexed from 0 is a mapping of names, such as a dict of arrays or of splits."""
+    if isinstance(dataset, Mapping) and isinstance(name := next(iter(dataset), None), str):
+        try:
+            dataset[0]
+        except (KeyError, TypeError):
+            raise TypeError(
+                f"this {type(dataset).__name__} is indexed by names such as {name!r}, not by the samples' numbers. "
+                "Pass one of its values, torch's StackDataset(**arrays) for a dict of arrays, or its keys as sampler=."
+            ) from None
+
+
+def check_batched_twice(dataset: Any, batch_size: int | None, *, is_loader: bool, is_reworked: bool) -> None:
+    """Refuse to wrap each batch of another loader in a batch of one. Stacking several may be meant, and only warns."""
+    torch, keras = sys.modules.get("torch"), sys.modules.get("keras")
+    if keras and isinstance(dataset, keras.utils.PyDataset):
+        remedy = "Pass batch_size=None"
+    elif is_loader or (torch and isinstance(dataset, torch.utils.data.DataLoader)):
+        if dataset.batch_size is None and dataset.batch_sampler is None:
+            return
+        remedy = "Pass its .dataset in its place, or batch_size=None"
+    else:
+        return
+    mistake = f"a {type(dataset).__name__} gives whole batches, so batch_size={batch_size} adds a second batch axis"
+    if batch_size == 1 and not is_reworked:
+        raise TypeError(f"{mistake}. {remedy}.")
+    if batch_size is not None:
+        warnings.warn(f"{mistake}. {remedy}.", stacklevel=3)
+
+
+def is_datapipe(dataset: Any) -> bool:
+    """Say whether this is one of torch's DataPipes, and one whose graph can be followed."""
+    torch = sys.modules.get("torch")
+    if not torch or not isinstance(dataset, torch.utils.data.IterDataPipe | torch.utils.data.MapDataPipe):
+        return False
+    try:
+        torch.utils.data.graph.traverse_dps(dataset)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        warnings.warn(
+            f"torch cannot follow this DataPipe's graph ({error}), so its sharding_filter and shuffles get no "
+            "settings. Keep what cannot be pickled out of its lists and dicts.",
+            stacklevel=3,
+        )
+        return False
+    return True
+
+
+def with_shuffle(pipe: Any, shuffle: Any) -> Any:
+    """Turn an IterDataPipe's shuffles on or off, unless `shuffle` was left out. True adds one if there is none."""
+    from torch.utils.data.graph_settings import apply_shuffle_settings
+
+    return pipe if shuffle is None or shuffle is SHUFFLE_LEFT_OUT else apply_shuffle_settings(pipe, bool(shuffle))
 
 
 def choose_ranks(distributed: bool | None, rank: int | None, world_size: int | None) -> Ranks | None:

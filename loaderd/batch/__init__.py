@@ -9,5 +9,6 @@ collate       joins samples into a batch, whose arrays `stacking` writes
 pickling      carries user code's batches and exceptions from a worker to the trainer
 seeding       seeds user code's random generators, through `random_state`
 batch_stats   collects a batch's statistics
+datapipes     shards and seeds torch's DataPipes
 user_code     holds the user's objects, and prepares a forked worker to run them
 """

@@ -15,6 +15,7 @@ class IterableFetcher(Fetcher):
     """Takes each batch from this worker's own iterator, which starts again at position 0.
 
     A request's positions count this worker's samples only. Requests must follow each other without a gap.
+    In place of indices, the first may hold the epoch for the iterable's `set_epoch`.
     """
 
     is_stream = True
@@ -62,5 +63,10 @@ class IterableFetcher(Fetcher):
         if not self._is_seeded:
             seed_all(worker_seed(request, self._code.rank, self._worker))
         self._is_seeded = False
-        self._stream = iter(())  # if the next line raises, the last pass's samples must not go on
+        self._stream = iter(())  # if what follows raises, the last pass's samples must not go on
+        if request.indices and request.indices[0] != self._code.epoch:  # this worker persists from an earlier pass
+            self._code.dataset.set_epoch(request.indices[0])
+            self._code.epoch = request.indices[0]
+        if self._code.pipe:
+            self._code.pipe.seed(request)
         self._stream = self._code.stream()

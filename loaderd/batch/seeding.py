@@ -34,6 +34,7 @@ class Stage(IntEnum):
     GETITEMS = 1
     COLLATE = 2
     WORKER = 3
+    DATAPIPE = 4
 
 
 def seed_at(request: Request, stage: Stage, position: int) -> int:

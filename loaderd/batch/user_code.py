@@ -4,13 +4,15 @@ import fcntl
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Literal
 
 from threadpoolctl import threadpool_limits
 
+from loaderd.batch.datapipes import PipeSettings
 from loaderd.system.descriptors import O_TMPFILE
 from loaderd.system.shortage import naming_shortages
 
@@ -31,6 +33,8 @@ class UserCode:
     rank: int
     shard: dict[str, int]  # the keywords for a generator function
     drop_last: bool
+    pipe: PipeSettings | None = None  # if the dataset is a DataPipe
+    epoch: int | None = None  # the last that this process's copy of an iterable got from `set_epoch`
 
     @property
     def is_stream(self) -> bool:
@@ -38,17 +42,29 @@ class UserCode:
 
     def stream(self) -> Iterator[Any]:
         """Start a new pass over the iterable, or call the generator function for this shard."""
-        samples: Iterable[Any] = self.dataset(**self.shard) if self.kind == "generator" else self.dataset
-        return iter(samples)
+        samples = self.dataset(**self.shard) if self.kind == "generator" else self.dataset
+        # Only `next` may be used on the iterator: its `__iter__` may be missing, or start it again.
+        is_bare = hasattr(samples, "__next__") and not hasattr(samples, "__iter__")
+        return map(next, repeat(samples if is_bare else iter(samples)))
+
+    def begin_pass(self, epoch: int | None) -> None:
+        """Settle in the trainer what new workers inherit: the iterable's epoch, and this rank's share of a DataPipe."""
+        self.epoch = epoch
+        if self.pipe:
+            self.pipe.join_process_group()
+            if not self.workers:
+                self.pipe.shard(0, 1)
 
     def start_worker(self, number: int, seed: int) -> None:
-        """Set what torch's `get_worker_info()` returns, and call `worker_init_fn`."""
+        """Set what torch's `get_worker_info()` returns, shard a DataPipe, and call `worker_init_fn`."""
         if "torch" in sys.modules:
             from torch.utils.data._utils import worker  # get_worker_info() has no public setter
 
             worker._worker_info = worker.WorkerInfo(
                 id=number, num_workers=self.workers, seed=seed, dataset=self.dataset
             )
+        if self.pipe:
+            self.pipe.shard(number, self.workers)
         if self.worker_init_fn is not None:
             try:
                 self.worker_init_fn(number)

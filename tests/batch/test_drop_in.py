@@ -125,6 +125,7 @@ NUMBERS = Made(lambda i: (i, np.full(2, i)), 11)
 KEYWORDS = {
     "drop_last": (NUMBERS, {"batch_size": 4, "drop_last": True}),
     "empty": (Made(None, 0), {}),
+    "a dict by number": ({0: 5, 1: 6}, {"batch_size": 2}),
     "a plain list": ([(1, "a"), (2, "b"), (3, "c")], {"batch_size": 2}),
     "an array": (np.arange(12).reshape(6, 2), {"batch_size": 4}),
     "wrappers": (
@@ -373,6 +374,32 @@ def test_classes_of_the_main_script_under_fork_and_spawn(tmp_path):
     command = [sys.executable, tmp_path / "train.py"]
     done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
     assert (done.stdout, done.stderr) == ("True [0, 1, 2, 3] True\n" * 2, "")
+
+
+@pytest.mark.parametrize("inner", [DataLoader, ld.Loader])
+def test_a_loader_is_not_batched_twice_in_silence(inner):
+    batches = inner(range(8), 4, num_workers=0)
+    with pytest.raises(TypeError, match=f"a {inner.__name__} gives whole batches.*Pass its .dataset"):
+        ld.Loader(batches)
+    with pytest.warns(UserWarning, match="second batch axis"):
+        assert values(ld.Loader(batches, 2, num_workers=0)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert values(ld.Loader(batches, None, num_workers=0)) == [*range(8)]
+    assert values(ld.Loader(inner(range(8), None, num_workers=0), num_workers=0)) == [*range(8)]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [
+        ("data/x.npy", "not a path.*ld.dataset"),
+        (Path("data"), "not a path.*ld.dataset"),
+        (Made, r"not its class: pass Made\(...\)"),
+        (ld.npy("x.npy"), "not a Field"),
+        ({"x": np.zeros(9), "y": np.zeros(9)}, "indexed by names such as 'x'"),
+    ],
+)
+def test_what_is_no_dataset_is_named(dataset, message):
+    with pytest.raises(TypeError, match=message):
+        ld.Loader(dataset, 2)
 
 
 def test_workers_outlive_the_thread_that_began_their_pass():

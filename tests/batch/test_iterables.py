@@ -43,6 +43,35 @@ def test_uneven_shards_arrive_as_from_dataloader(keywords):
     assert_as_dataloader(shards, epochs=2, **keywords)
 
 
+class Countdown:
+    """An iterator without `__iter__`."""
+
+    left = 7
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        self.left -= 1
+        return self.left
+
+
+class Bare(IterableDataset):
+    def __iter__(self):
+        return Countdown()
+
+
+class Rewinding(Countdown, IterableDataset):
+    def __iter__(self):
+        self.left = 7
+        return self
+
+
+@pytest.mark.parametrize("kind", [Bare, Rewinding])
+def test_an_iterator_is_only_ever_asked_for_its_next(kind):
+    assert_as_dataloader(kind(), epochs=2, batch_size=3, num_workers=0)
+    assert values(ld.Loader(lambda: Countdown(), 3, num_workers=0)) == [*range(6, -1, -1)]
+
+
 def test_the_seeding_of_worker_init_fn_is_kept():
     draws = Streamed(lambda _: (random.random() for _ in range(5)))
     assert_as_dataloader(draws, batch_size=2, num_workers=2, worker_init_fn=random.seed)

@@ -110,6 +110,7 @@ class IterablePass(Pass):
     """
 
     def __init__(self, state: LoaderState, plan: Plan, start: Position, *, read_ahead: bool, ends_pass: bool) -> None:
+        state.overlap.begin_pass()
         super().__init__(state, plan, Position(start.epoch, 0), read_ahead=read_ahead, ends_pass=ends_pass)
         self._batches, self._replayed = 0, start.cursor
         self._spare: tuple[Any, Report] | None = None  # a copy of the first good batch
@@ -140,6 +141,8 @@ class IterablePass(Pass):
             self._exhausted.add(head.worker)
         elif self._state.job.settings.substitutes:
             self._prepare_substitutes(batch, report)
+        if not self._state.overlap.is_done:
+            self._state.overlap.add(head.worker, batch, report.samples, is_exhausted=report.is_exhausted)
         return batch, report
 
     def _prepare_substitutes(self, batch: Any, report: Report) -> None:

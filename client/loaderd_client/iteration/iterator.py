@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +16,7 @@ class LoaderIterator:
     """Hands out one pass's batches, and records the loader's position and statistics after each.
 
     It is not a generator, which would end for good at its first error: a caller may catch one and go on.
+    Threads may share it, and then take turns.
     """
 
     def __init__(self, state: LoaderState, start: Position | None = None, *, read_ahead: bool = True) -> None:
@@ -32,22 +34,31 @@ class LoaderIterator:
         return len(self._state)
 
     def __next__(self) -> Any:
-        asked_at, state = perf_counter(), self._state
-        this_pass = self._pass or self._begin()
-        while not this_pass.is_over:
-            batch, report = this_pass.take()
-            state.record_position(self, this_pass.position())
-            state.recorder.add_report(report)
-            if report.samples:
-                step_s = None if self._handed_out_at is None else asked_at - self._handed_out_at
-                self.report, self._handed_out_at = report, perf_counter()
-                state.recorder.add_step(step_s, self._handed_out_at - asked_at)
-                return batch
-        state.record_position(self, this_pass.position())
-        raise StopIteration
+        state = self._state
+        with state.lock:
+            try:
+                asked_at, this_pass = perf_counter(), self._pass or self._begin()
+                while not this_pass.is_over:
+                    batch, report = this_pass.take()
+                    state.record_position(self, this_pass.position())
+                    state.recorder.add_report(report)
+                    if report.samples:
+                        step_s = None if self._handed_out_at is None else asked_at - self._handed_out_at
+                        self.report, self._handed_out_at = report, perf_counter()
+                        state.recorder.add_step(step_s, self._handed_out_at - asked_at)
+                        return batch
+                state.record_position(self, this_pass.position())
+                raise StopIteration
+            finally:
+                if state.is_close_due:
+                    state.close()
 
     def _begin(self) -> Pass:
-        self._start = self._start or self._state.begin_pass(self)  # once, even if Ctrl-C interrupts what follows
-        kind = IterablePass if isinstance(self.plan, IterablePlan) else Pass
-        self._pass = kind(self._state, self.plan, self._start, read_ahead=self._read_ahead, ends_pass=self._ends_pass)
+        state, plan, kind = self._state, self.plan, Pass
+        self._start = start = self._start or state.begin_pass(self)  # once, even if Ctrl-C interrupts what follows
+        if code := state.job.code:
+            code.begin_pass(state.dataset_epoch.begin_pass(start.epoch) if state.dataset_epoch else None)
+            if isinstance(plan, IterablePlan):
+                plan, kind = replace(plan, source_epoch=code.epoch), IterablePass
+        self._pass = kind(state, plan, start, read_ahead=self._read_ahead, ends_pass=self._ends_pass)
         return self._pass

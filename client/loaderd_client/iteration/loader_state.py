@@ -1,5 +1,7 @@
 """What the passes over one loader share: its feed, its order, and its position."""
 
+import os
+import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sized
 from itertools import chain, count
@@ -8,7 +10,9 @@ from typing import Any, Literal, NamedTuple
 from loaderd.protocol.requests import Order
 from loaderd_client.devices.host import Delivery
 from loaderd_client.iteration.state_dict import SavedState, StateError
-from loaderd_client.sampling.plans import Plan, ShardedPlan
+from loaderd_client.iteration.worker_overlap import OverlapCheck
+from loaderd_client.sampling.dataset_epoch import DatasetEpoch
+from loaderd_client.sampling.plans import IterablePlan, Plan, ShardedPlan
 from loaderd_client.sampling.request_queue import RequestQueue
 from loaderd_client.stats import Stats, StatsRecorder
 from loaderd_client.transport.bundling import daemon_feed
@@ -16,6 +20,7 @@ from loaderd_client.transport.feed import Feed, JobSpec
 
 # Nothing tells how large a map-style dataset's samples are, so its blocks have a fixed length.
 USER_BLOCK_LENGTH, USER_LANE_BLOCKS, USER_LEAST_BLOCKS = 64, 16, 1024
+CLOSE_WAIT_S = 2.0  # for another thread's next(), whose batch may never come
 
 
 class Position(NamedTuple):
@@ -28,7 +33,8 @@ class Position(NamedTuple):
 class LoaderState:
     """The working parts of a Loader, which its iterators and the Keras adapter share.
 
-    It lives for as long as its Loader or any pass does, and then closes its feed.
+    It lives for as long as its Loader or any pass does, and then closes its feed. Hold `lock` to use the feed or to
+    move the position. Reading the position, the length or the statistics needs none, and so never waits for a batch.
     """
 
     def __init__(
@@ -47,7 +53,11 @@ class LoaderState:
         self.leftover_queue: RequestQueue | None = None  # a finished pass's, which may reach into the next epoch
         self.position: tuple[int, int] = self._next_start
         self._latest_pass: weakref.ref[object] | None = None  # the latest to begin; only it moves the position
-        self._is_closed = False
+        has_epochs, is_iterable = callable(getattr(dataset, "set_epoch", None)), isinstance(plan, IterablePlan)
+        self.dataset_epoch = DatasetEpoch(dataset, is_iterable=is_iterable) if has_epochs else None
+        self.overlap = OverlapCheck(dataset, job.workers)
+        self._is_closed = self.is_close_due = False
+        self._enter_process()
         self._feed: Feed | None = None
         self._close_feed: Callable[[], object] | None = None
         self.open_feed()
@@ -57,7 +67,11 @@ class LoaderState:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle without the feed: a copy in another process starts a daemon of its own."""
-        return vars(self) | dict.fromkeys(("_feed", "_close_feed", "_latest_pass", "leftover_queue"))
+        return vars(self) | dict.fromkeys(("_feed", "_close_feed", "_latest_pass", "leftover_queue", "lock"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._enter_process()
 
     @property
     def next_epoch(self) -> int:
@@ -84,9 +98,15 @@ class LoaderState:
             self.open_feed().end_pass()
 
     def close(self) -> None:
-        self._is_closed = True
-        if self._close_feed:
-            self._close_feed()
+        """Close the feed. If another thread stays in `next()`, that is left for it to do as it returns."""
+        self._is_closed = self.is_close_due = True
+        if (lock := self.lock).acquire(timeout=CLOSE_WAIT_S):
+            try:
+                self.is_close_due = False
+                if self._close_feed:
+                    self._close_feed()
+            finally:
+                lock.release()
 
     def stats(self) -> Stats:
         return self.recorder.stats(self._feed.worker_restarts if self._feed else 0)
@@ -163,6 +183,10 @@ class LoaderState:
         self._start_at(Position(state.epoch, state.cursor))
         return state
 
+    def _enter_process(self) -> None:
+        self.lock = threading.RLock()  # a signal handler or the user's own code may call the loader from inside next()
+        _states.add(self)
+
     def _start_at(self, start: Position) -> None:
         self.position = self._next_start = start
         self._latest_pass = None
@@ -173,3 +197,13 @@ class LoaderState:
         from loaderd_client.in_process.feed import InProcessFeed
 
         return InProcessFeed(self.job, self._make_delivery())
+
+
+def _renew_locks() -> None:
+    """Give a forked child locks of its own, since the threads that held its parent's are not there to release them."""
+    for state in list(_states):
+        state._enter_process()
+
+
+_states: weakref.WeakSet[LoaderState] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_renew_locks)

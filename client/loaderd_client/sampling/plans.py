@@ -63,6 +63,10 @@ class Plan(ABC):
         """Call the `set_epoch` of the user's sampler, if there is one."""
         return
 
+    def has_epochs(self) -> bool:
+        """Say whether the user's sampler has a `set_epoch`."""
+        return False
+
     def sampler_signature(self) -> SamplerSignature:
         return SamplerSignature()
 
@@ -146,6 +150,9 @@ class SamplerPlan(Plan):
             if set_epoch := getattr(sampler, "set_epoch", None):
                 set_epoch(epoch)
 
+    def has_epochs(self) -> bool:
+        return any(hasattr(sampler, "set_epoch") for sampler in self._samplers())
+
     def sampler_signature(self) -> SamplerSignature:
         found = []
         for sampler in self._nested_samplers():
@@ -202,6 +209,7 @@ class IterablePlan(Plan):
     shard: Shard
     workers: int
     source: object
+    source_epoch: int | None = None  # what its `set_epoch` got for this pass, for workers that persist
 
     def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
         size = self.shard.batch_size
@@ -210,7 +218,8 @@ class IterablePlan(Plan):
                 return
             if (worker := turn % self.workers) not in done:
                 start = turn // self.workers * size
-                yield PlannedRequest(Request(order, epoch, start, start + size, 1), turn + 1, worker)
+                told = None if start or self.source_epoch is None else [self.source_epoch]
+                yield PlannedRequest(Request(order, epoch, start, start + size, 1, told), turn + 1, worker)
 
     def cursor_after(self, batches: int) -> int:
         return batches

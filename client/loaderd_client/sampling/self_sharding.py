@@ -1,0 +1,110 @@
+"""Guess whether an iterable divides its samples among ranks. No rank can see what another gets."""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from numbers import Integral, Number
+from types import CodeType, ModuleType
+from typing import Any
+
+from loaderd.system.ranks import Ranks
+
+SEARCH_DEPTH, SEARCH_WIDTH, SEARCH_LIMIT = 8, 32, 2000  # references in a row, members of one container, all objects
+FEW_NUMBERS = 4
+_RANK = re.compile(r"(\w*_)?(rank(_id)?|shard(_id)?|process_index)", re.IGNORECASE)
+_WORLD = re.compile(r"(\w*_)?(world(_size)?|replicas|ranks|num_processes)", re.IGNORECASE)
+_LOOKUP = re.compile(r"get_\w*(rank|world_size)|Get_rank|process_index|global_ordinal|(\w*_)?RANK|SLURM_PROCID")
+# Their code is the same whether or not anything is divided, so only their objects' attributes count.
+_GENERAL_LIBRARIES = {"datasets", "loaderd_client", "numpy", "torch", *sys.stdlib_module_names}
+
+
+def seems_to_shard(owners: list[Any], ranks: Ranks) -> bool:
+    """Say whether these objects, or what they refer to, hold the rank or the world size, or have code that asks."""
+    seen: dict[int, Any] = {}  # the values keep the ids in use
+    for _ in range(SEARCH_DEPTH):
+        referred = []
+        for owner in owners:
+            if id(owner) not in seen and len(seen) < SEARCH_LIMIT:
+                seen[id(owner)] = owner
+                with suppress(Exception):  # a proxy may fail on any look at it, and this is only a guess
+                    if _asks_for_rank(owner) or _holds_ranks(members := _members(owner), *ranks):
+                        return True
+                    referred += [value for value in members.values() if not isinstance(value, Number | str | None)]
+        owners = referred
+    return False
+
+
+def _holds_ranks(members: dict[str, Any], rank: int, world_size: int) -> bool:
+    numbers = {name: int(n) for name, n in members.items() if isinstance(n, Integral) and not isinstance(n, bool)}
+    if worlds := [number for name, number in numbers.items() if _WORLD.fullmatch(name)]:
+        return max(worlds) > 1
+    is_named = any(_RANK.fullmatch(name) and (n == rank or 0 < n < world_size) for name, n in numbers.items())
+    # Under other names both must be there, and not just among many numbers or in a list of data.
+    are_few = len(numbers) <= FEW_NUMBERS and not any(name.isdecimal() for name in numbers)
+    return is_named or (are_few and {rank, world_size} <= {*numbers.values()})
+
+
+def _asks_for_rank(owner: Any) -> bool:
+    return inspect.isfunction(owner) and not _is_general(owner) and any(map(_LOOKUP.fullmatch, _words(owner.__code__)))
+
+
+def _members(owner: Any) -> dict[str, Any]:
+    """Return what an object refers to, by name: its attributes and methods, its items, or its code's variables."""
+    if isinstance(owner, ModuleType):
+        return {}
+    if isinstance(owner, type):
+        return _class_members(owner)
+    if inspect.isfunction(owner):
+        return {} if _is_general(owner) else _variables(owner)
+    if inspect.ismethod(owner):
+        return {"self": owner.__self__, "function": owner.__func__}
+    if isinstance(owner, partial):
+        return {"function": owner.func, **{f"_{at}": value for at, value in enumerate(owner.args)}, **owner.keywords}
+    if isinstance(owner, range):
+        return {"start": owner.start, "step": owner.step}
+    if type(owner) in (dict, list, tuple):
+        items = owner.items() if isinstance(owner, dict) else enumerate(owner)
+        return {str(key): value for (key, value), _ in zip(items, range(SEARCH_WIDTH), strict=False)}
+    members = _class_members(type(owner))
+    for name, slot in members.items():
+        if inspect.ismemberdescriptor(slot):
+            members[name] = getattr(owner, name, None)
+    with suppress(TypeError):
+        members |= vars(owner)
+    return members
+
+
+def _class_members(kind: type) -> dict[str, Any]:
+    own = [base for base in kind.__mro__ if not _is_general(base)]
+    found = [item for base in reversed(own) for item in vars(base).items() if not item[0].startswith("_abc")]
+    members = {name: getattr(value, "fget", None) if isinstance(value, property) else value for name, value in found}
+    return members | {"base classes": own[1:]}  # for the methods that were overridden
+
+
+def _variables(function: Any) -> dict[str, Any]:
+    """Return the globals that a function names, also inside modules, its closure, and the function that it wraps."""
+    words = set(_words(function.__code__))
+    found = {name: function.__globals__[name] for name in words & function.__globals__.keys()}
+    for module in [value for value in found.values() if isinstance(value, ModuleType)]:
+        found |= {name: vars(module)[name] for name in words & vars(module).keys()}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not yet assigned
+            found[name] = cell.cell_contents
+    return found
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    """Yield the names and the strings in a function's code."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _words(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _is_general(definition: Any) -> bool:
+    return str(definition.__module__).partition(".")[0] in _GENERAL_LIBRARIES
