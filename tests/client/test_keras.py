@@ -1,5 +1,6 @@
 """ld.keras, by the samples that reach a real model. `make test-integrations` runs this file on every backend."""
 
+import itertools
 from types import SimpleNamespace
 
 import keras
@@ -67,9 +68,9 @@ def dataset(tmp_path):
 def feed(dataset, address):
     feeds = []
 
-    def make(source=dataset, **keywords):
+    def make(source=dataset, batch_size=BATCH, **keywords):
         where = {"address": address} if isinstance(source, ld.Dataset) and "transform" not in keywords else {}
-        feeds.append(ld.keras(source, BATCH, **{"output": ("x", "y"), "seed": 1, **where, **keywords}))
+        feeds.append(ld.keras(source, batch_size, **{"output": ("x", "y"), "seed": 1, **where, **keywords}))
         return feeds[-1]
 
     yield make
@@ -151,7 +152,7 @@ def test_initial_epoch_continues_the_orders(dataset, feed):
     assert orders_in(fit(resumed, initial_epoch=2, epochs=4)) == expected[2:]
 
 
-def test_a_generator_starts_again_each_epoch(feed):
+def test_a_generator_function_is_called_again_once_it_ends(feed):
     def samples():
         for number in range(COUNT):
             yield {"x": np.full(2, number, "float32"), "y": number}
@@ -163,6 +164,135 @@ def test_a_generator_starts_again_each_epoch(feed):
         list(feed(samples, steps=STEPS + 1))
     with pytest.raises(TypeError, match="Pass steps="):
         feed(samples)
+
+
+def batch_of(numbers):
+    numbers = np.array(numbers, "float32")
+    return numbers[:, None], numbers
+
+
+def counting(count=None):
+    """Batches of two numbers, which wrap around at COUNT."""
+    for first in itertools.islice(itertools.count(0, 2), count):
+        yield batch_of([first % COUNT, first % COUNT + 1])
+
+
+def samples_in(history, name="totals"):
+    return [np.flatnonzero(totals).tolist() for totals in history[name]]
+
+
+def epoch_of(data):
+    data.on_epoch_begin()
+    firsts = [int(data[number][1][0]) for number in range(len(data))]
+    data.on_epoch_end()
+    return firsts
+
+
+@pytest.mark.parametrize("make", [lambda: counting, counting], ids=["function", "object"])
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_an_endless_generator_goes_on_across_epochs(feed, make, num_workers):
+    data, held_out = (feed(make(), None, steps=3, output=None, num_workers=num_workers) for _ in range(2))
+    history = fit(data, model := model_of(), epochs=2, validation_data=held_out)
+    assert samples_in(history) == samples_in(history, "val_totals") == [[*range(6)], [*range(6, 12)]]
+    assert samples_in(fit(data, model, steps_per_epoch=3)) == [[*range(12, 18)]]
+
+
+@pytest.mark.parametrize(
+    ("batches", "steps", "expected"),
+    [(3, 2, [[0, 2], [0, 2]]), (5, 3, [[0, 2, 4], [6, 8, 0], [2, 4, 6], [0, 2, 4]]), (None, 1, [[0], [2], [4]])],
+    ids=["a last batch to spare", "an end inside an epoch", "one step"],
+)
+def test_epochs_need_not_line_up_with_a_generators_end(feed, batches, steps, expected):
+    data = feed(lambda: counting(batches), None, steps=steps, output=None, num_workers=0)
+    assert [epoch_of(data) for _ in expected] == expected
+
+
+def test_looking_at_a_generators_batches_uses_up_none(feed):
+    data = feed(counting, None, steps=6, output=None)
+    for first in (0, 12):
+        assert [data[number][1][0] for number in (5, 0, 4)] == [(first + step) % COUNT for step in (10, 0, 8)]
+        assert epoch_of(data) == [(first + step) % COUNT for step in range(0, 12, 2)]
+
+
+def test_a_generator_object_that_ends_says_so(feed):
+    data = feed(counting(3), None, steps=2, output=None)
+    assert epoch_of(data) == [0, 2]
+    with pytest.raises(ld.LoaderError, match="ended after 1 of an epoch's 2 batches.*pass the function"):
+        epoch_of(data)
+    with pytest.raises(TypeError, match="only by fork"):
+        feed(counting(), None, steps=2, multiprocessing_context="spawn")
+
+
+def test_an_endless_sampler_goes_on_too(feed):
+    class Endless:
+        def __iter__(self):
+            return itertools.cycle(range(COUNT))
+
+    data = feed(sampler=Endless(), steps=2)
+    assert [epoch_of(data) for _ in range(2)] == [[0, 4], [8, 12]]
+
+
+class Rotating(keras.utils.PyDataset):
+    """Each hook moves it on to other samples."""
+
+    num_batches = 2
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.calls = 0, []
+
+    def __getitem__(self, number):
+        return batch_of([(self.first + 2 * number + row) % COUNT for row in range(2)])
+
+    def on_epoch_begin(self):
+        self.first, self.calls = self.first + 1, [*self.calls, "begin"]
+
+    def on_epoch_end(self):
+        self.first, self.calls = self.first + 3, [*self.calls, "end"]
+
+
+@pytest.mark.parametrize("keywords", [{"num_workers": 0}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_a_py_datasets_hooks_run_as_under_keras(feed, keywords):
+    ours, theirs = Rotating(), Rotating()
+    history = fit(feed(ours, None, output=None, shuffle=True, **keywords), epochs=3)
+    assert history["totals"] == fit(theirs, epochs=3)["totals"] and ours.calls == theirs.calls
+
+
+def test_a_hook_may_change_the_length(feed):
+    class Growing(Rotating):
+        def __len__(self):
+            return 1 + self.calls.count("end")
+
+    data = feed(Growing(), None, output=None, num_workers=0)
+    assert [epoch_of(data) for _ in range(2)] == [[1], [5, 7]]
+
+
+def test_an_endless_py_dataset_goes_on(feed):
+    class Endless(keras.utils.PyDataset):
+        num_batches = None
+
+        def __getitem__(self, number):
+            return batch_of([number])
+
+    data = feed(Endless(), None, steps=2, output=None, num_workers=0)
+    assert [epoch_of(data) for _ in range(2)] == [[0, 1], [2, 3]]
+    Endless.on_epoch_end = lambda self: None
+    with pytest.raises(TypeError, match="would not see what its on_epoch_end does"):
+        feed(Endless(), None, steps=2)
+
+
+def test_a_py_dataset_is_not_batched_twice_in_silence(feed):
+    with pytest.raises(TypeError, match="second batch axis. Pass batch_size=None"):
+        ld.Loader(Rotating(), sampler=[0], framework="numpy")
+    with pytest.warns(UserWarning, match="second batch axis"):
+        feed(Rotating(), output=None, num_workers=0)
+
+
+def test_a_generator_may_nest_its_inputs(feed):
+    first, second = keras.Input((1,)), keras.Input((1,))
+    model = keras.Model([first, second], first + second)
+    data = feed(lambda: (((x, 2 * x), y) for x, y in counting()), None, steps=2, output=None, num_workers=0)
+    assert model.predict(data, verbose=0).ravel().tolist() == [0, 3, 6, 9]
 
 
 def test_steps_per_epoch_may_be_the_length(dataset, feed):

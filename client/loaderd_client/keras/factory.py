@@ -5,18 +5,22 @@ from typing import Any
 from loaderd.system.extras import require
 from loaderd_client.argument_checks import integer
 from loaderd_client.iteration.loader_state import LoaderState
+from loaderd_client.keras import sources
+from loaderd_client.keras.stream import Stream
 from loaderd_client.loader import Loader
 
 
-def keras(dataset: Any, batch_size: int, *, output: Any, steps: int | None = None, **keywords: Any) -> Any:
+def keras(dataset: Any, batch_size: int | None, *, output: Any, steps: int | None = None, **keywords: Any) -> Any:
     """Make a `keras.utils.PyDataset` for `fit`, `evaluate` and `predict`. It also has `set_epoch`, `stats` and `close`.
 
     Args:
-        dataset: Anything that `ld.Loader` takes.
-        batch_size: The samples in a batch.
+        dataset: Anything that `ld.Loader` takes, a PyDataset or a generator. Its `on_epoch_begin` and `on_epoch_end`
+            are called as Keras would call them.
+        batch_size: The samples in a batch, or None if the dataset gives whole batches.
         output: The fields' names, arranged as Keras expects a batch: inputs, `(inputs, targets)` or `(inputs, targets,
-            weights)`.
-        steps: The batches in an epoch. A source without a length needs it; for others it makes epochs shorter.
+            weights)`. None leaves batches as they are.
+        steps: The batches in an epoch. A source without a length needs it, and goes on from one epoch to the next. For
+            others it makes epochs shorter.
         **keywords: The Loader's keywords, except `device` and `framework`. Pass `shuffle=True` for training, and never
             for `predict`.
     """
@@ -32,12 +36,27 @@ def keras(dataset: Any, batch_size: int, *, output: Any, steps: int | None = Non
     require("keras", extra="keras")
     from loaderd_client.keras.py_dataset import KerasData
 
-    state = Loader(dataset, batch_size, output=output, framework="numpy", **keywords)._state
+    if hooks := sources.hooks_of(dataset):
+        keywords["persistent_workers"] = False  # only new workers see what a hook has changed
+    source, runs_once = sources.for_loader(dataset, batch_size, keywords), sources.runs_once(dataset)
+    state = Loader(source, batch_size, output=output, framework="numpy", **keywords)._state
     try:
-        return KerasData(state, _choose_steps(state, steps))
+        count = _choose_steps(state, steps)
+        # Hooks and a sampler's `set_epoch` are there to prepare a new pass.
+        goes_on = runs_once or not (_has_length(state) or hooks or state.plan.has_epochs())
+        stream = Stream(state, count, runs_once=runs_once) if goes_on else None
+        return KerasData(state, count, stream, hooks, follows_length=steps is None)
     except BaseException:
         state.close()
         raise
+
+
+def _has_length(state: LoaderState) -> bool:
+    try:
+        len(state)
+    except TypeError:
+        return False
+    return True
 
 
 def _choose_steps(state: LoaderState, steps: int | None) -> int:

@@ -12,7 +12,6 @@ Keras also probes for shapes, and that must not use up an epoch. With B and E fo
 
 from __future__ import annotations
 
-import threading
 import warnings
 from typing import Any, Self
 
@@ -23,6 +22,8 @@ from loaderd.errors import LoaderError
 from loaderd_client.argument_checks import integer
 from loaderd_client.iteration.iterator import LoaderIterator
 from loaderd_client.iteration.loader_state import LoaderState, Position
+from loaderd_client.keras.sources import Hooks
+from loaderd_client.keras.stream import Stream
 from loaderd_client.stats import Stats
 
 _ENDED = object()
@@ -34,11 +35,14 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
     If it shuffles, it serves an epoch's batches in its own order, whichever numbers Keras asks for.
     """
 
-    def __init__(self, state: LoaderState, steps: int) -> None:
+    def __init__(
+        self, state: LoaderState, steps: int, stream: Stream | None, hooks: Hooks, *, follows_length: bool
+    ) -> None:
+        """Serve `steps` batches an epoch, from `stream` if the source goes on across epochs, and call its `hooks`."""
         super().__init__()
-        self._state, self._steps = state, steps
+        self._state, self._steps, self._stream = state, steps, stream
+        self._hooks, self._follows_length = hooks, follows_length
         self._is_sequential = state.plan.unit(state.shuffle) == "sequential"
-        self._lock = threading.Lock()  # TensorFlow calls from threads of its own
         self._epoch, self._is_in_epoch = 0, False
         self._asked: set[int] = set()  # the numbers, in this epoch
         self._asked_before: set[int] = set()  # and in the last
@@ -56,12 +60,14 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         """
         if not -self._steps <= number < self._steps:
             raise IndexError(f"there is no batch {number} among {self._steps}")
-        with self._lock:
+        with self._state.lock:  # TensorFlow calls from threads of its own
             self._asked.add(number := int(number) % self._steps)
             batch = self._batch(self._next_number if self._is_in_epoch and not self._is_sequential else number)
             is_probe = not self._is_in_epoch and number == 1
             if is_probe and keras.backend.backend() == "tensorflow" and self._state.job.settings.pad is not None:
                 batch = self._padded_further(self._batch(0), batch)
+        if keras.backend.backend() == "tensorflow":  # it takes no lists, which is how a sample's tuples arrive
+            batch = keras.tree.lists_to_tuples(batch)
         # The other backends read ahead from NumPy's memory without keeping its owner alive.
         return batch if keras.backend.backend() == "torch" else keras.tree.map_structure(_copied, batch)
 
@@ -74,13 +80,14 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
     def on_epoch_begin(self) -> None:
         """Start the current epoch from its first batch. Keras calls this."""
         _refuse_sharding_by_keras()
-        with self._lock:
+        with self._state.lock:
+            self._call_hook("on_epoch_begin")
             self._rewind()
             self._is_in_epoch = True
 
     def on_epoch_end(self) -> None:
         """Go on to the next epoch, unless Keras has only probed for shapes. Keras calls this."""
-        with self._lock:
+        with self._state.lock:
             is_whole = len(self._asked) == self._steps
             # One short epoch is a probe. Several in a row are training, which needs new orders.
             is_short_again = self._is_in_epoch and not is_whole and 0 < len(self._asked_before) < self._steps
@@ -88,7 +95,10 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
             if self._is_in_epoch:
                 self._asked_before = self._asked
             self._epoch += is_whole or is_short_again
+            if self._stream and (is_whole or is_continued):
+                self._stream.next_epoch(self._epoch)
             self._is_in_epoch = False
+            self._call_hook("on_epoch_end")
             self._rewind()
         if is_continued:
             warnings.warn(
@@ -104,8 +114,10 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         Args:
             epoch: The epoch, from 0. Give it `fit`'s `initial_epoch`, which Keras does not pass on.
         """
-        with self._lock:
+        with self._state.lock:
             self._epoch, self._asked_before = integer("epoch", epoch, least=0), set()
+            if self._stream:
+                self._stream.restart(self._epoch)
             self._rewind()
 
     def stats(self) -> Stats:
@@ -116,12 +128,22 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         """End the workers and any private daemon."""
         self._state.close()
 
+    def _call_hook(self, name: str) -> None:
+        if hook := self._hooks.get(name):
+            hook()
+            if self._follows_length:
+                self._steps = len(self._state)
+
     def _rewind(self) -> None:
         self._pass, self._next_number, self._asked = None, 0, set()
-        self._state.plan.set_sampler_epoch(self._epoch)
-        self._state.open_feed().end_pass()
+        if self._stream is None:
+            self._state.plan.set_sampler_epoch(self._epoch)
+            self._state.open_feed().end_pass()
 
     def _batch(self, number: int) -> Any:
+        if self._stream:
+            self._next_number = number + 1
+            return self._stream.batch(number)
         is_in_turn = number in (0, self._next_number)
         batches = self._pass if number == self._next_number else None
         if batches is None:
