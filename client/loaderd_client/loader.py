@@ -154,6 +154,8 @@ class Loader:
         self.prefetch_factor, self.persistent_workers = _choose_prefetch(prefetch_factor, kind), persistent_workers
         self.multiprocessing_context, self.worker_init_fn = multiprocessing_context, worker_init_fn
         self._sampler = sampler
+        if kind == "iterable" and num_workers is None and not persistent_workers:
+            options.warn_of_lost_progress(dataset)
 
         self._shard = shard = Shard(_checked_batch_size(batch_size), self.drop_last, *own_ranks, bool(equal_steps))
         plan = self._choose_plan(kind, shard)

@@ -1,13 +1,16 @@
 """Check the Loader's arguments against each other, and turn the looser ones into definite values."""
 
+import dis
 import inspect
 import os
 import pickle
 import random
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import cycle
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -287,6 +290,22 @@ def warn_of_stored_generators(*owners: Any) -> None:
                 f"{name} is a random generator object. Every worker has a copy of it, so they all draw the same "
                 "numbers, in every epoch. Use the global generators, which are seeded for each sample.",
                 stacklevel=4,
+            )
+            return
+
+
+def warn_of_lost_progress(iterable: Any) -> None:
+    """Warn of an iterable that counts its passes or goes on with a generator, which a worker does only in its copy."""
+    code = getattr(inspect.unwrap(type(iterable).__iter__), "__code__", None)
+    stored = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"} if code else set()
+    for name, value in getattr(iterable, "__dict__", {}).items():
+        counts = name in stored and re.search("epoch|seed|passes", name) and not hasattr(iterable, "set_epoch")
+        if counts or inspect.isgenerator(value) or isinstance(value, cycle):
+            warnings.warn(
+                f"{type(iterable).__name__}.{name} moves on with each pass, but a new worker starts from your copy, so "
+                "every pass may be the same. Pass persistent_workers=True, or num_workers=0 as is DataLoader's "
+                "default; num_workers=1 keeps it so.",
+                stacklevel=3,
             )
             return
 

@@ -72,6 +72,32 @@ def test_an_iterator_is_only_ever_asked_for_its_next(kind):
     assert values(ld.Loader(lambda: Countdown(), 3, num_workers=0)) == [*range(6, -1, -1)]
 
 
+class CountsPasses(IterableDataset):
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        yield self.epoch
+
+
+class GoesOn(IterableDataset):
+    def __init__(self):
+        self.numbers = itertools.cycle(range(1, 9))
+
+    def __iter__(self):
+        yield next(self.numbers)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", [CountsPasses, GoesOn])
+def test_progress_that_the_default_worker_would_lose_is_warned_of(kind):
+    with pytest.raises(UserWarning, match="every pass may be the same. Pass persistent_workers=True"):
+        ld.Loader(kind())
+    with ld.Loader(kind(), persistent_workers=True) as loader:
+        assert values(loader) + values(loader) == [1, 2]
+
+
 def test_the_seeding_of_worker_init_fn_is_kept():
     draws = Streamed(lambda _: (random.random() for _ in range(5)))
     assert_as_dataloader(draws, batch_size=2, num_workers=2, worker_init_fn=random.seed)
