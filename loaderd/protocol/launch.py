@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from loaderd.protocol.channel import Channel
+from loaderd.system.paths import absolute
 from loaderd.system.shortage import starting_process
 
 Launched = tuple["subprocess.Popen[bytes]", Channel]
@@ -63,7 +64,7 @@ def await_exit(process: subprocess.Popen[bytes]) -> None:
 
 
 def _start(entry: str, fd: int, arguments: dict[str, Any]) -> subprocess.Popen[bytes]:
-    setup = json.dumps([[os.path.abspath(folder) for folder in sys.path], fd, arguments])
+    setup = json.dumps([[absolute(folder) for folder in sys.path], fd, arguments])
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _BOOT, entry, setup],
         stdin=subprocess.DEVNULL,

@@ -15,6 +15,7 @@ from typing import Any
 from loaderd.errors import DataError, printable
 from loaderd.protocol.declaration import FileField, url_scheme
 from loaderd.storage.registry import LOCAL
+from loaderd.system.paths import absolute
 from loaderd_client import progress
 from loaderd_client.dataset import Dataset, dataset
 from loaderd_client.exporting.columns import ColumnSplitter
@@ -97,4 +98,4 @@ def _write(epoch: ResumableEpoch, splitter: ColumnSplitter, target: ExportFolder
 def _absolute(folder: PathLike) -> Path:
     if url_scheme(os.fsdecode(folder)):
         raise ValueError(f"an export lies in a local folder, and {folder!r} is a URL. Mount it, or copy the folder.")
-    return Path(os.path.abspath(os.path.expanduser(folder)))
+    return Path(absolute(os.path.expanduser(folder)))

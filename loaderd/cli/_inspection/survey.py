@@ -16,6 +16,7 @@ from loaderd.protocol.declaration import Key
 from loaderd.protocol.messages import Progress
 from loaderd.storage.registry import open_file, store_for
 from loaderd.storage.store import is_hidden
+from loaderd.system.paths import absolute
 from loaderd_client.progress import ProgressBar
 
 KEY_DEPTH = 8  # containers may hold themselves
@@ -61,7 +62,7 @@ class Survey:
 
 def survey(path: str) -> Survey:
     """Survey a folder or one file. A table stands for its folder, where the files that it names lie."""
-    path = os.path.abspath(path)
+    path = absolute(path)
     found = Survey(path if store_for(path).is_reachable_folder(path) else os.path.dirname(path))
     if path == found.root:
         paths = list(_walk(found))
