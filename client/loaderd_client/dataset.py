@@ -25,9 +25,11 @@ from loaderd.protocol.declaration import (
     Subset,
     Windows,
     parts_of,
+    shallow,
     url_scheme,
 )
 from loaderd.protocol.requests import Summary
+from loaderd.system.paths import absolute
 from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.fields import Field, PathLike
 from loaderd_client.table_input import plain_table
@@ -50,7 +52,7 @@ class Dataset:
     """
 
     def __init__(self, declaration: Declaration, sights: Sequence[_FirstSight], *, selects: bool = False) -> None:
-        self._declaration, self._sights, self._selects = declaration, list(sights), selects
+        self._declaration, self._sights, self._selects = shallow(declaration), list(sights), selects
         self._view: IndexedDataset | None = None
         self._count: int | None = None  # from a daemon, which may see files that this process cannot
 
@@ -125,6 +127,8 @@ class Dataset:
             by: One or more placeholders or columns. Samples that agree on them stay on one side, so the fraction is met
                 as nearly as whole groups allow. Overlapping windows can be split only this way.
         """
+        if np.ndim(fraction):
+            raise TypeError(f"split takes one fraction, not {fraction!r}. For three parts, split the rest again.")
         if not 0 < fraction < 1:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction!r}")
         names = () if by is None else (by,) if isinstance(by, str) else tuple(by)
@@ -208,7 +212,7 @@ def dataset(
             raise ValueError(f"the padded windows of '{name}' add '{name}_mask', so no field can have that name")
     if not specs or (table is None and all(isinstance(spec, ColumnField) for spec in specs.values())):
         raise ValueError("a dataset needs a field that is read from files, such as x=ld.npy('x_{id}.npy')")
-    folder = path if url_scheme(path := os.fsdecode(root)) else os.path.abspath(os.path.expanduser(path))
+    folder = path if url_scheme(path := os.fsdecode(root)) else absolute(os.path.expanduser(path))
     part = Part(folder, specs, plain_table(table, folder), one_of("pair", pair, ("name", "position")))
     return Dataset(part, [_FirstSight()])
 

@@ -1,6 +1,6 @@
 """Which of the parts' samples a dataset holds after `+`, `subset` and `split`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from loaderd.index.model import Column, FileTable, PartIndex
 from loaderd.index.runs import Runs
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive, permute
-from loaderd.protocol.declaration import Concat, Declaration, Part, Split, Subset
+from loaderd.protocol.declaration import Concat, Declaration, Part, Split, Subset, steps_of
 
 SPLIT_UNITS = 2**22  # a longer dataset is split in runs of neighbours, so that a split's size stays bounded
 
@@ -26,7 +26,21 @@ class Selector:
 
     def select(self, declaration: Declaration) -> Runs:
         """Return the samples that a declaration holds, in its order."""
-        return self._select(declaration, iter(range(len(self._parts))))
+        stack: list[Runs] = []
+        whole_parts = zip(self.part_runs.starts, self.part_runs.lengths, strict=True)
+        for step in steps_of(declaration):
+            if isinstance(step, Part):
+                start, count = next(whole_parts)
+                stack.append(Runs.of([start], [count]))
+            elif isinstance(step, Concat):
+                members = stack[-len(step.members) :]
+                starts, lengths = zip(*((member.starts, member.lengths) for member in members), strict=True)
+                stack[-len(members) :] = [Runs.of(np.concatenate(starts), np.concatenate(lengths))]
+            elif isinstance(step, Subset):
+                stack[-1] = stack[-1].take(subset_places(step, stack[-1].count)).merged()
+            else:
+                stack[-1] = self._split(step, stack[-1]).merged()
+        return stack.pop()
 
     def values(self, selection: Runs, name: str) -> tuple[list[Any], Runs]:
         """Look up the column `name` over `selection`. Returns values, and the run of samples that has each."""
@@ -34,18 +48,6 @@ class Selector:
         pieces = groups.take(selection)
         values = [value for part in self._parts for value in _listed(column_named(part, name), part)]
         return [values[group] for group in groups.locate(pieces.starts)[0].tolist()], pieces
-
-    def _select(self, declaration: Declaration, parts: Iterator[int]) -> Runs:
-        if isinstance(declaration, Part):
-            part = next(parts)
-            return Runs.of([self.part_runs.starts[part]], [self._parts[part].groups.count])
-        if isinstance(declaration, Concat):
-            members = [self._select(member, parts) for member in declaration.members]
-            return Runs.of(np.concatenate([m.starts for m in members]), np.concatenate([m.lengths for m in members]))
-        whole = self._select(declaration.of, parts)
-        if isinstance(declaration, Subset):
-            return whole.take(subset_places(declaration, whole.count)).merged()
-        return self._split(declaration, whole).merged()
 
     def _split(self, split: Split, whole: Runs) -> Runs:
         """Select one side of a split: random samples, or with `by` whole random groups, to about the fraction."""

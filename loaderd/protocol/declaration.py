@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -165,7 +166,21 @@ class Split:
     rest: bool
 
 
-Declaration = Part | Concat | Subset | Split
+@portable
+@dataclass(frozen=True)
+class Postfix:
+    """A declaration as a flat list, since reading one that is nested hundreds deep would overflow the stack.
+
+    Each step's operands are left out of it, as `OPERAND`. They are the results of the steps before it.
+    """
+
+    steps: tuple[Step, ...]
+
+
+Step = Part | Concat | Subset | Split
+Declaration = Step | Postfix
+OPERAND = Postfix(())
+NESTING_LIMIT = 32
 
 
 def url_scheme(path: str) -> str:
@@ -175,8 +190,38 @@ def url_scheme(path: str) -> str:
 
 def parts_of(declaration: Declaration) -> list[Part]:
     """List every part of a declaration, in the order in which the index numbers them."""
+    return [step for step in steps_of(declaration) if isinstance(step, Part)]
+
+
+def steps_of(declaration: Declaration) -> list[Step]:
+    """List a declaration's steps in postfix order."""
+    if isinstance(declaration, Postfix):
+        return list(declaration.steps)
     if isinstance(declaration, Part):
         return [declaration]
     if isinstance(declaration, Concat):
-        return [part for member in declaration.members for part in parts_of(member)]
-    return parts_of(declaration.of)
+        steps = [step for member in declaration.members for step in steps_of(member)]
+        return [*steps, Concat((OPERAND,) * len(declaration.members))]
+    return [*steps_of(declaration.of), replace(declaration, of=OPERAND)]
+
+
+def shallow(declaration: Declaration) -> Declaration:
+    """Return the declaration, as a Postfix if it is nested too deeply."""
+    return Postfix(tuple(steps_of(declaration))) if _depth(declaration) > NESTING_LIMIT else declaration
+
+
+def map_parts(function: Callable[[Part], Part], declaration: Declaration) -> Declaration:
+    """Return the declaration with the function applied to each of its parts."""
+    if isinstance(declaration, Part):
+        return function(declaration)
+    if isinstance(declaration, Postfix):
+        return Postfix(tuple(function(step) if isinstance(step, Part) else step for step in declaration.steps))
+    if isinstance(declaration, Concat):
+        return Concat(tuple(map_parts(function, member) for member in declaration.members))
+    return replace(declaration, of=map_parts(function, declaration.of))
+
+
+def _depth(declaration: Declaration) -> int:
+    if isinstance(declaration, Part | Postfix):
+        return 0
+    return 1 + max(map(_depth, declaration.members if isinstance(declaration, Concat) else [declaration.of]))

@@ -268,3 +268,22 @@ for dataset in datasets[:3]:
 def test_wrong_arguments_are_refused_at_once(declare):
     with pytest.raises((TypeError, ValueError)):
         declare()
+
+
+def test_selections_may_be_nested_to_any_depth(tmp_path, address):
+    save(tmp_path, {"x.npy": np.arange(2000)})
+    whole = pool = ld.dataset(x=ld.npy("x.npy").rows(), root=tmp_path)
+    expected = list(range(2000))
+    for round in range(1200):
+        pool, expected = pool.subset(range(1, len(expected))), expected[1:]
+        if round % 100 == 0:
+            pool, expected = pool + whole.subset([-round]), [*expected, -round % 2000]
+    check(pickle.loads(pickle.dumps(pool)), address, x=expected)
+    for seed in range(100):
+        pool, _ = pool.split(0.99, seed)
+    assert 200 < len(pool) < 400 and {int(sample["x"]) for sample in pool} < set(expected)
+
+
+def test_split_names_a_list_of_fractions():
+    with pytest.raises(TypeError, match="one fraction"):
+        ld.dataset({"a": [1, 2, 3]}, a=ld.column("a")).split([0.8, 0.1, 0.1])
