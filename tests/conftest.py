@@ -37,6 +37,7 @@ ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 def pytest_addoption(parser):
     parser.addoption("--without-frameworks", action="store_true", help="skip the tests that need torch or Keras")
+    parser.addoption("--exhaustive", action="store_true", help="fail each system call with every error, not with one")
 
 
 def pytest_configure(config):

@@ -83,6 +83,7 @@ class Job:
     timeout_s: float
     is_open: bool = False  # indexed and admitted
     index: SharedFile | None = None
+    identity: dict[str, Any] | None = None  # of its dataset, for its client
     cache: SharedFile | None = None  # of decoded data
     shuffle_buffer: SharedFile | None = None
     own_pool: Pool | None = None  # the fork server that holds its user's code

@@ -135,7 +135,8 @@ class Daemon:
                     client.is_greeted = message.version == m.PROTOCOL_VERSION
                     client.peer.send(m.Welcome(m.PROTOCOL_VERSION, client.token))
                 case m.AskStatus() if client.is_greeted:
-                    client.peer.send(m.Status(self.status()))
+                    own = {"dataset": client.job.identity} if client.job else {}
+                    client.peer.send(m.Status(self.status() | own))
                 case m.Open() if client.is_greeted and client.job is None:
                     self._open(client, message, fd)
                 case m.Adopt() if client.job and client.job.is_open and fd is not None and not self._config.is_shared:
@@ -189,6 +190,7 @@ class Daemon:
             known = (other.index for other in self._jobs.values() if other.index)
             fd = next((index.fd for index in known if index.digest == message.digest), fd)
             job.index = SharedFile(message.digest, os.dup(fd), os.fstat(fd).st_size)
+            job.identity = message.identity
             self._admit(job, message)
             return
         job.peer.send(message)

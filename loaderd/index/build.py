@@ -1,12 +1,14 @@
 """Build a declaration's index."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from loaderd.index.build_part import index_part, table_of
 from loaderd.index.decoded_cache_layout import plan_decoding
 from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
 from loaderd.index.join.columns import class_numbers, column_field
+from loaderd.index.match.near_misses import near_miss_warnings
+from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, layout_from_text
 from loaderd.index.scan.scanner import Executor
 from loaderd.index.selection import Selector
@@ -19,11 +21,11 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
     """Index each part, select the dataset's samples and summarise them. `executor` runs the scans of files."""
     declared = parts_of(declaration)
     warnings: list[str] = []
-    parts = list(_index_parts(declared, executor, warnings.append))
+    parts = list(_index_parts(declared, executor, warnings))
     selector = Selector(parts)
     selection = selector.select(declaration).merged()
     fingerprints = [part_fingerprint(part) for part in parts]
-    tables = [field for field in parts[0].fields.values() if isinstance(field, FileTable)]
+    tables = list(parts[0].tables.values())
     stored_bytes = sum(map(_bytes_per_sample, tables))
     summary = Summary(
         selection.count,
@@ -38,22 +40,22 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
     return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts))
 
 
-def _index_parts(declared: Sequence[Part], executor: Executor, warn: Callable[[str], None]) -> Iterator[PartIndex]:
+def _index_parts(declared: Sequence[Part], executor: Executor, warnings: list[str]) -> Iterator[PartIndex]:
     """Index every part, then finish the column fields, whose class numbers span all parts."""
-    tables = list(map(table_of, declared))
-    for table in tables:
-        for warning in table.warnings:
-            warn(warning)
-    parts = [index_part(part, table, executor, warn) for part, table in zip(declared, tables, strict=True)]
+    contexts = [MatchContext(part.root, table_of(part), executor) for part in declared]
+    parts = list(map(index_part, declared, contexts))
+    warnings += (text for context in contexts for text in (*context.table.warnings, *context.warnings))
+    near_misses = {path: pattern for context in contexts for path, pattern in context.near_misses.items()}
+    warnings += near_miss_warnings(near_misses, (table.files for part in parts for table in part.tables.values()))
     uses: dict[str, list[tuple[ColumnField, Column]]] = {}
     for part, indexed in zip(declared, parts, strict=True):
         for name, spec in part.fields.items():
             if isinstance(spec, ColumnField) and spec.encode:
                 uses.setdefault(name, []).append((spec, indexed.columns[spec.name]))
-    classes = {name: class_numbers(name, field_uses, warn) for name, field_uses in uses.items()}
-    for part, table, indexed in zip(declared, tables, parts, strict=True):
+    classes = {name: class_numbers(name, field_uses, warnings.append) for name, field_uses in uses.items()}
+    for part, context, indexed in zip(declared, contexts, parts, strict=True):
         finished = {
-            name: column_field(spec, indexed.columns[spec.name], classes[name] if spec.encode else None, table)
+            name: column_field(spec, indexed.columns[spec.name], classes[name] if spec.encode else None, context.table)
             for name, spec in part.fields.items()
             if isinstance(spec, ColumnField)
         }

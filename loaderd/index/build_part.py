@@ -1,21 +1,18 @@
 """Index one call of `ld.dataset`: match its fields, pair them, and lay the result out for reading."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from loaderd.errors import DataError
-from loaderd.formats.opening import opened
 from loaderd.index.join.columns import group_columns
 from loaderd.index.join.counting import Measured
+from loaderd.index.join.missing_shape import check_missing_shape
 from loaderd.index.join.pairing import pair_by_name, pair_by_position
 from loaderd.index.match.fields import match_fields
 from loaderd.index.match.query import MatchContext, names_in
 from loaderd.index.match.table import Table
 from loaderd.index.model import NONE, Column, FileTable, PartIndex, Texts, layout_to_text, narrowed
-from loaderd.index.operations import CutError, measure, shared_starts
+from loaderd.index.operations import shared_starts
 from loaderd.index.runs import Runs
-from loaderd.index.scan.scanner import Executor
 from loaderd.protocol.declaration import ColumnField, FileField, Part, PathField
 
 EXAMPLE_ATTEMPTS = 100  # files tried for a field's first readable sample
@@ -28,10 +25,9 @@ def table_of(part: Part) -> Table:
     return Table.of(part, {*columns, *placeholders})
 
 
-def index_part(part: Part, table: Table, executor: Executor, warn: Callable[[str], None]) -> PartIndex:
+def index_part(part: Part, context: MatchContext) -> PartIndex:
     """Match and pair one part's fields. Column fields keep their raw values, since encoding needs every part."""
     specs = {name: spec for name, spec in part.fields.items() if isinstance(spec, FileField)}
-    context = MatchContext(part.root, table, executor)
     found = match_fields(specs, context, by_name=part.pair == "name")
     starts = shared_starts([entries.spec for entries in found])
     measured = [
@@ -40,11 +36,12 @@ def index_part(part: Part, table: Table, executor: Executor, warn: Callable[[str
     groups = (pair_by_name if part.pair == "name" else pair_by_position)(measured, context)
     if not groups.counts.any():
         raise found[0].error(0, "the dataset has no samples", "Check that its arrays have rows, and fit a window")
-    for warning in context.warnings:
-        warn(warning)
 
     columns = group_columns(groups.codes, context)
-    tables = {f.entries.name: _file_table(f, repeat) for f, repeat in zip(groups.fields, groups.repeats, strict=True)}
+    tables = {
+        field.entries.name: _file_table(field, repeat, check_missing_shape(field, groups.fields, context))
+        for field, repeat in zip(groups.fields, groups.repeats, strict=True)
+    }
     fields: dict[str, FileTable | Column] = {}
     for name, spec in part.fields.items():
         if isinstance(spec, PathField):
@@ -55,11 +52,11 @@ def index_part(part: Part, table: Table, executor: Executor, warn: Callable[[str
             fields[name] = columns[spec.name]
         else:
             cause = f"there is no column or placeholder '{spec.name}'; there are: {', '.join(columns) or 'none'}"
-            raise DataError(table.name, cause, "Check the name that ld.column is given")
+            raise DataError(context.table.name, cause, "Check the name that ld.column is given")
     return PartIndex(fields, columns, Runs.end_to_end(groups.counts))
 
 
-def _file_table(field: Measured, repeat: np.ndarray) -> FileTable:
+def _file_table(field: Measured, repeat: np.ndarray, missing_problem: str) -> FileTable:
     entries = field.entries
     layouts = {text: number for number, text in enumerate(entries.layouts)}
     forms = np.full(len(field.measures) + 1, NONE)
@@ -72,6 +69,7 @@ def _file_table(field: Measured, repeat: np.ndarray) -> FileTable:
         entries.spec,
         field.starts,
         _example(field),
+        missing_problem,
         entries.files,
         entries.stamps,
         entries.keys,
@@ -98,13 +96,7 @@ def _example(field: Measured) -> str:
     problems: list[DataError] = []
     for entry in np.flatnonzero(entries.file != NONE)[:EXAMPLE_ATTEMPTS]:
         try:
-            with opened(entries.spec.format, entries.files[entries.file[entry]], entries.spec.options) as source:
-                stored = source.locate(())
-            assert stored is not None
-            steps = list(zip(entries.spec.operations, field.starts, strict=True))
-            return layout_to_text(measure(stored.layout, steps).sample)
+            return layout_to_text(field.sample_layout(entry))
         except DataError as error:
             problems.append(error)
-        except CutError as error:
-            problems.append(entries.error(entry, str(error), "Check the field's operations"))
     raise problems[0]

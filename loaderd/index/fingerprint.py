@@ -1,12 +1,11 @@
 """Hash what a dataset's samples are, so that a saved position is never applied to other samples.
 
-Saved states hold these fingerprints, so their recipe must not change. It leaves out what may change harmlessly: the
-folder that the data lies in, the times and the contents of its files, and their casts.
+Saved states hold these fingerprints, so their recipe must not change. It leaves out the times and contents of files,
+their casts, and the folder that they lie in, which `identity` covers.
 """
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -21,12 +20,12 @@ from loaderd.protocol.declaration import Operation, Pick, Rows
 
 def part_fingerprint(part: PartIndex) -> str:
     """Hash a part's sample counts and its fields' names, paths, keys and operations; without files, its values."""
-    return _digest(_ingredients(part))
+    return digest(_ingredients(part))
 
 
 def dataset_fingerprint(parts: Sequence[str], selection: Runs) -> str:
     """Hash the parts' fingerprints together with the selection of their samples."""
-    return _digest([*parts, selection.starts, selection.bounds])
+    return digest([*parts, selection.starts, selection.bounds])
 
 
 def _ingredients(part: PartIndex) -> Iterator[str | np.ndarray]:
@@ -57,24 +56,38 @@ def _plain_index(item: Any) -> Any:
     return "..." if item is ... else item.tolist()
 
 
+def common_folder(files: Texts) -> bytes:
+    """Return the folder that holds all of the files, with a final slash. It is absolute if any of their paths is."""
+    files = _of_one_kind(files)
+    first, starts = files.blob[: files.bounds[1]].tobytes(), files.bounds[:-1].astype(np.int64)
+    shared, most = 0, min(first.rfind(b"/") + 1, np.diff(files.bounds).min())
+    while shared < most and (files.blob[starts + shared] == first[shared]).all():
+        shared += 1
+    return first[: first.rfind(b"/", 0, shared) + 1]
+
+
+def _of_one_kind(files: Texts) -> Texts:
+    """Return the same files, with paths that are all relative or all absolute."""
+    is_absolute = files.blob[files.bounds[:-1]] == ord("/")
+    return files if is_absolute.all() or not is_absolute.any() else Texts.of(map(files.__getitem__, range(len(files))))
+
+
 def _path_sums(files: Texts) -> np.ndarray:
     """Compute the CRC-32 of each path, relative to the folder that holds them all."""
-    paths, prefix = files.encoded(), files.prefix.encode(errors="surrogatepass")
-    if (files.blob[files.bounds[:-1]] == ord("/")).any():  # otherwise all share the prefix, so it would be cut anyway
-        paths = [path if path.startswith(b"/") else prefix + path for path in paths]
-    common = os.path.commonprefix(paths) or b""  # noqa: RUF071  (it is cut back to a whole folder)
-    folder = common.rfind(b"/") + 1
-    return _sums([path[folder:] for path in paths])
+    folder = len(common_folder(files))
+    return _sums([path[folder:] for path in _of_one_kind(files).encoded()])
 
 
 def _sums(texts: Iterable[bytes]) -> np.ndarray:
     return np.fromiter(map(zlib.crc32, texts), np.int64)
 
 
-def _digest(ingredients: Iterable[str | np.ndarray]) -> str:
-    digest = hashlib.blake2b(digest_size=12)
+def digest(ingredients: Iterable[str | bytes | np.ndarray]) -> str:
+    """Hash a sequence of texts, bytes and arrays of integers."""
+    hashed = hashlib.blake2b(digest_size=12)
     for item in ingredients:
-        data = item.encode(errors="surrogatepass") if isinstance(item, str) else item.astype("<i8").tobytes()
-        digest.update(len(data).to_bytes(8, "little"))
-        digest.update(data)
-    return digest.hexdigest()
+        data = item.astype("<i8").tobytes() if isinstance(item, np.ndarray) else item
+        data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
+        hashed.update(len(data).to_bytes(8, "little"))
+        hashed.update(data)
+    return hashed.hexdigest()

@@ -96,9 +96,10 @@ class FileTable:
     spec: FileField
     starts: tuple[Starts | None, ...]  # one for each operation
     example: str  # the layout of the first sample, before any cast
+    missing_problem: str  # why a scalar `missing` cannot take that sample's shape, if so
 
     files: Texts
-    stamps: np.ndarray  # for each file, the (size, mtime) at which it was scanned, or NONE
+    stamps: np.ndarray  # for each file, its `File.stamp` when it was scanned, or NONE if it was broken
     keys: Texts
     layouts: Texts
     inlined: np.ndarray  # the bytes of values that are small enough to live in the index
@@ -136,6 +137,11 @@ class PartIndex:
     fields: dict[str, FileTable | Column]
     columns: dict[str, Column]  # placeholders and the table's columns
     groups: Runs  # group g holds the samples of run g
+
+    @property
+    def tables(self) -> dict[str, FileTable]:
+        """The fields that are read from files."""
+        return {name: field for name, field in self.fields.items() if isinstance(field, FileTable)}
 
 
 @portable

@@ -144,7 +144,10 @@ class AskStatus(Message):
 
 
 class Status(Message):
-    """Daemon to client: its jobs, workers and memory, as `loaderd status --json` prints them."""
+    """Daemon to client: its jobs, workers and memory, as `loaderd status --json` prints them.
+
+    For a client whose job is indexed, "dataset" holds that dataset's Identity.
+    """
 
     report: dict[str, Any]
 
@@ -253,6 +256,7 @@ class Resolved(Message):
     """Indexer to daemon: the index is built, and the job has these memory needs. +fd: the index."""
 
     summary: bytes
+    identity: dict[str, Any]
     digest: bytes  # of the index
     decoded_digest: bytes  # of what the decoded cache would hold
     sample_bytes: int

@@ -39,6 +39,18 @@ class Summary:
     warnings: list[str]
 
 
+class Identity(NamedTuple):
+    """What tells apart datasets that have one fingerprint. `index/identity.py` says how each digest is made.
+
+    A Summary's fields are fixed by wire protocol 1, so this travels in the daemon's status report.
+    """
+
+    placement: str
+    folders: str
+    contents: str
+    values: dict[str, str]
+
+
 class Order(NamedTuple):
     """The parameters of a sample order. With an epoch, they decide which sample stands at which position."""
 

@@ -22,6 +22,7 @@ from loaderd.protocol.requests import Request
 from loaderd.read.amplification import amplification_warning
 from loaderd.read.cache.shuffle_buffer import open_shuffle_buffers
 from loaderd.read.field_reader import FieldReader, open_fields
+from loaderd.read.inlined_watch import InlinedWatch, staleness_warnings
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import Sink, Stacked
 from loaderd.read.value_reader import SampleRef, Snapshots
@@ -88,6 +89,7 @@ class DatasetReader:
             if names is None or {name, f"{name}_mask", f"{name}_length"} & {*names}
         ]
         self._warnings: dict[str, str] = {}
+        self._inlined_watch = InlinedWatch()
         self._parts = open_fields(index, replace(resources, warnings=self._warnings), self.names)
         self._buffers = (
             {} if resources.shuffle_buffer_fd is None else open_shuffle_buffers(index, resources.shuffle_buffer_fd)
@@ -145,6 +147,7 @@ class DatasetReader:
 
         With `may_lend`, arrays in a list may be read-only views of the decoded cache.
         """
+        self._watch_inlined(located)
         columns: dict[str, Stacked | list[Any]] = {}
         forms = {name: form for name in self.names if (form := _common_form(name, located))}
         sink.expect(len(located.indices) * sum(math.prod(form.shape) * form.dtype.itemsize for form in forms.values()))
@@ -155,7 +158,7 @@ class DatasetReader:
 
     def sample(self, index: int, seed: int, epoch: int) -> dict[str, Any]:
         """Read one sample, as a dict of its fields and their masks."""
-        located = self.locate(np.array([index]), seed, epoch)
+        self._watch_inlined(located := self.locate(np.array([index]), seed, epoch))
         columns = (self._read_values(name, located, may_lend=False) for name in self.names)
         return {key: values[0] for column in columns for key, values in column.items()}
 
@@ -185,7 +188,7 @@ class DatasetReader:
                 yield f"amplification {name}", text
 
     def take_warnings(self) -> list[tuple[str, str]]:
-        """Return each topic and warning that unscanned files have raised since the last call."""
+        """Return each topic and warning that reading has raised since the last call."""
         taken = list(self._warnings.items())
         self._warnings.clear()
         return taken
@@ -200,6 +203,11 @@ class DatasetReader:
 
     def _file_fields(self, fields: dict[str, FieldReader | Column]) -> Iterator[tuple[str, FieldReader]]:
         return ((name, reader) for name in self.names if isinstance(reader := fields[name], FieldReader))
+
+    def _watch_inlined(self, located: Located) -> None:
+        for part in located.parts if self._inlined_watch.is_due(located.epoch) else ():
+            for name, reader in self._file_fields(part.fields):
+                self._warnings.update(staleness_warnings(name, reader.table, part.groups))
 
     def _buffer_places(self, name: str, located: Located, step: int, bypass_share: float) -> int:
         """Count the shuffle-buffer places that this field needs. Returns 0 if these samples cannot use the buffer."""

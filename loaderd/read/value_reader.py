@@ -18,9 +18,10 @@ from loaderd.arrays.layout import Layout, Region
 from loaderd.arrays.lazy import LazyArray
 from loaderd.errors import DataError
 from loaderd.formats.opening import open_source, reading
+from loaderd.index.join.missing_shape import MISSING_REMEDY
 from loaderd.index.model import NONE, FileTable, layout_from_text
 from loaderd.index.operations import Cut, CutError, measure
-from loaderd.protocol.declaration import Key
+from loaderd.protocol.declaration import Key, Null, Windows
 from loaderd.protocol.dtypes import dtype_from_text, is_array_type, is_number
 from loaderd.read.decoder import Decoder
 from loaderd.read.resources import Resources
@@ -173,6 +174,8 @@ class ValueReader:
             if (stored := source.locate(key)) is None:
                 raise source.error("there is no array at this key", "Check the key", key)
             layout, offset = stored.layout, stored.offset
+            if len(self._table.stamps) and self._needed_checking(layout):
+                raise source.error("it could not be read when the dataset was indexed", "Make a new Loader", key)
             value: Any = stored.inlined
             if value is None and offset is None:
                 self._decoder.was_used, value = True, _decoded(partial(source.read, key), layout)
@@ -183,6 +186,11 @@ class ValueReader:
             for topic, text in source.warnings.items():
                 self._warnings.setdefault(f"{topic} {spec.path}", text)
             return finished
+
+    def _needed_checking(self, layout: Layout) -> bool:
+        """Whether the index would have compared this value with others: in length for windows, or in sample rate."""
+        has_windows = any(isinstance(step, Windows) for step in self._spec.operations)
+        return has_windows or layout.rate != self._layout(0).rate
 
     def _read_extent(self, file: File, number: int, layout: Layout, offset: int, region: Region) -> np.ndarray:
         array = (extent := Extent.of(layout, offset, region)).read(file)
@@ -210,12 +218,16 @@ class ValueReader:
             layout = self._layout(number)
             blank = np.broadcast_to(np.zeros((), layout.dtype), layout.shape)
             mask = np.zeros_like(self._cut(blank, number, 0, 0).mask())
+        if isinstance(value, Null):
+            return None, mask
         if example.dtype is None or not is_array_type(example.dtype):
             return value, mask
+        path = self._table.files.prefix + self._spec.path
+        if self._table.missing_problem:
+            raise DataError(path, self._table.missing_problem, MISSING_REMEDY)
         try:
             array = cast(np.asarray(value), example.dtype)
         except CastError as error:
-            path = self._table.files.prefix + self._spec.path
             raise DataError(path, f"its missing= is unusable: {error}", "Choose another value or dtype=") from None
         return np.broadcast_to(array, array.shape or example.shape).copy(), mask
 

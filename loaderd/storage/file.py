@@ -2,6 +2,7 @@
 
 import io
 import time
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,17 +10,17 @@ from typing import Any, NamedTuple, Self
 from loaderd.errors import DataError
 
 SMALL_FILE_BYTES = 4 * 2**20  # a library is likely to read all of a file up to this size
+CHECKSUM_END_BYTES = 8 * 2**10  # formats keep their headers and directories at a file's two ends
 _FINE_CLOCK_TICK_NS = 20_000_000
 _COARSE_CLOCK_TICK_NS = 2_000_000_000
 
-Stamp = tuple[int, ...]  # a `Stat.stamp`, or () for a file that the index has not opened
+# A `File.stamp`: a Stat and then a checksum. It is () for a file that the index has not opened.
+Stamp = tuple[int, ...]
+STAMP_LENGTH = 5
 
 
 class Stat(NamedTuple):
-    """A file's identity. It is the same file, with the same content, for as long as this stays equal.
-
-    The scan cache and the decoded cache go by all of it. The last two fields catch a rewrite that keeps the first two.
-    """
+    """What a store says of a file. It changes with the content, though not for every write through a memory map."""
 
     size: int
     mtime_ns: int
@@ -28,7 +29,7 @@ class Stat(NamedTuple):
 
     @property
     def stamp(self) -> Stamp:
-        """The size and the mtime. A change in either fails a running job, whereas the rest also changes on a chmod."""
+        """The size and the mtime, which only a write changes. The rest also changes on a chmod or a remount."""
         return self[:2]
 
     @property
@@ -44,6 +45,7 @@ class File(ABC):
     path: str
     stat: Stat  # when it was opened
     fd: int | None = None  # only a local file has one, for the C libraries that want it
+    _vouched: tuple[Stat, Stamp] | None = None  # a Stat that has proved to mean the same content as this stamp
 
     @abstractmethod
     def readv(self, offset: int, buffers: Sequence[memoryview | bytearray]) -> int:
@@ -84,12 +86,33 @@ class File(ABC):
         """Return a Python file object with a position of its own."""
         return open_stream(self.read_into, self.stat.size)
 
+    def checksum(self) -> int:
+        """Compute the CRC-32 of the file's two ends, which tells contents apart where a Stat does not."""
+        tail = max(CHECKSUM_END_BYTES, self.stat.size - CHECKSUM_END_BYTES)
+        head = zlib.crc32(self.read(0, CHECKSUM_END_BYTES))
+        return zlib.crc32(self.read(tail, CHECKSUM_END_BYTES), head) if tail < self.stat.size else head
+
+    def stamp(self) -> Stamp:
+        """Return what `check_unchanged` later recognises this content by."""
+        return (*self.stat, self.checksum())
+
     def check_unchanged(self, stamp: Stamp) -> None:
-        """Raise DataError unless the file has this stamp. Call it after reading, to catch a rewrite during the read."""
-        if (now := self.current_stat()).stamp != stamp:
-            shrunk = f"been truncated or rewritten, from {stamp[0]:,} to {now.size:,} bytes,"
-            cause = f"the file has {shrunk if now.size < stamp[0] else 'changed'} since it was indexed"
-            raise DataError(self.path, cause, "Finish writing it, then declare the dataset again")
+        """Raise DataError unless the file has this stamp. Call it after reading, to catch a rewrite during the read.
+
+        A chmod changes the ctime alone, and some mounts change the serial alone. The checksum then decides.
+        """
+        if (now := self.current_stat()) == stamp[:4] or (now, stamp) == self._vouched:
+            return
+        if now.stamp == stamp[:2] and (len(stamp) < STAMP_LENGTH or self._has_content_of(stamp, now)):
+            self._vouched = now, stamp
+            return
+        shrunk = f"been truncated or rewritten, from {stamp[0]:,} to {now.size:,} bytes,"
+        cause = f"the file has {shrunk if now.size < stamp[0] else 'changed'} since it was indexed"
+        raise DataError(self.path, cause, "Finish writing it, then declare the dataset again")
+
+    def _has_content_of(self, stamp: Stamp, now: Stat) -> bool:
+        _, _, ctime_ns, serial, checksum = stamp
+        return (now.ctime_ns == ctime_ns or now.serial == serial) and self.checksum() == checksum
 
 
 class MemoryFile(File):

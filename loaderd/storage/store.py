@@ -20,7 +20,7 @@ class FolderEntries(NamedTuple):
 class Store(ABC):
     """Lists, identifies and opens files by their whole paths. Many threads may call it at once.
 
-    Absence is an answer. Any other failure is a DataError that names the path, or a ShortageError.
+    Absence is an answer. Any other failure, a broken link too, is a DataError that names the path, or a ShortageError.
     """
 
     range_reader: type[RangeReader] = RangeReader  # this one works on any store; a subclass may be quicker
@@ -41,7 +41,7 @@ class Store(ABC):
         return self.list(path) is not None
 
     def is_reachable_folder(self, path: str) -> bool:
-        """Like `is_folder`, but False where that cannot be found out, as for a link to itself."""
+        """Like `is_folder`, but False where that cannot be found out, as for a broken link."""
         with suppress(DataError):
             return self.is_folder(path)
         return False
@@ -64,4 +64,4 @@ def no_such_file(path: str) -> DataError:
 
 def is_hidden(name: str) -> bool:
     """Whether wildcards pass over this name."""
-    return name[:1] == "." or name == "__MACOSX"
+    return name[:1] == "." or name in ("__MACOSX", "lost+found")

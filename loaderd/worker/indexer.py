@@ -11,7 +11,8 @@ from contextlib import suppress
 from loaderd.errors import DaemonError, error_to_wire
 from loaderd.index.build import build_index
 from loaderd.index.decoded_cache_layout import reachable_bytes
-from loaderd.index.scan.scanner import Overdue, ScanRequest, scan_file
+from loaderd.index.identity import identify
+from loaderd.index.scan.scanner import Overdue, ScanRequest, ScanResult, scan_file
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.declaration import Declaration, FileField, parts_of
 from loaderd.protocol.messages import Progress, Reading, Refused, Resolved
@@ -44,6 +45,7 @@ def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> No
         declaration = read_parcel(map_file(declaration_fd))
         _refuse_trust(declaration)
         index = build_index(declaration, _FileScans(channel, trace_crashes))
+        identity = identify(parts_of(declaration), index)
         index_fd = parcel_memfd(index)
     except ScannerDied:
         os._exit(1)  # a file crashed its library; the daemon tries again with crash tracing
@@ -54,7 +56,7 @@ def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> No
         digest = hashlib.sha256(map_file(index_fd).data).digest()
         summary, decoding = index.summary, index.decoding
         sizes = summary.sample_bytes, decoding.size, shuffle_buffer_bytes(index), summary.count, reachable_bytes(index)
-        channel.send(Resolved(parcel_bytes(summary), digest, decoding.digest, *sizes), index_fd)
+        channel.send(Resolved(parcel_bytes(summary), identity._asdict(), digest, decoding.digest, *sizes), index_fd)
 
 
 def _refuse_trust(declaration: Declaration) -> None:
@@ -77,7 +79,7 @@ class _FileScans:
     def __init__(self, channel: Channel, trace_crashes: bool) -> None:
         self._channel, self._trace_crashes = channel, trace_crashes
 
-    def __call__(self, requests: Sequence[ScanRequest], label: str) -> Iterator[tuple[bytes, bool]]:
+    def __call__(self, requests: Sequence[ScanRequest], label: str) -> Iterator[ScanResult]:
         self._channel.send(Progress(label, 0, len(requests)))
         reported = time.monotonic()
         for done, result in enumerate(self._results(requests), 1):
@@ -86,7 +88,7 @@ class _FileScans:
                 reported = time.monotonic()
             yield result
 
-    def _results(self, requests: Sequence[ScanRequest]) -> Iterator[tuple[bytes, bool]]:
+    def _results(self, requests: Sequence[ScanRequest]) -> Iterator[ScanResult]:
         if self._trace_crashes:
             for request in requests:
                 self._channel.send(Reading(request.path, -1))

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 
 from loaderd.errors import ShortageError
-from loaderd.index.scan.scanner import ScanRequest, scan_file
+from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
 from loaderd.system.shortage import descriptor_load, starting_process
 from loaderd.worker.parent_death import die_with_parent
 
@@ -20,14 +20,14 @@ CHUNKS_AHEAD = 2  # for each scanner, so that none waits for its next
 PIPES_LOAD = 0.5  # the share of the descriptors that pipes may fill; scanners inherit them
 
 _Chunks = list[Sequence[ScanRequest]]
-_Results = list[tuple[bytes, bool]]
+_Results = list[ScanResult]
 
 
 class ScannerDied(Exception):
     """A scanner process has ended: a file crashed its library, or the kernel killed it."""
 
 
-def scan_in_parallel(requests: Sequence[ScanRequest], scanners: int) -> Iterator[tuple[bytes, bool]]:
+def scan_in_parallel(requests: Sequence[ScanRequest], scanners: int) -> Iterator[ScanResult]:
     """Yield `scan_file` of each request, in order."""
     size = max(1, min(CHUNK_LIMIT, len(requests) // (4 * scanners)))
     chunks = [requests[at : at + size] for at in range(0, len(requests), size)]

@@ -256,7 +256,7 @@ def test_a_state_refuses_another_dataset_or_order(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"version": None}, "not what"),
         ({"cursor": -1}, "cursor"),
         ({"cursor": 11}, "cursor"),

@@ -15,7 +15,7 @@ from loaderd.system.shortage import shortage_behind
 
 NAME = "export.json"
 FORMAT = "loaderd-export"
-VERSION = 1
+VERSION = 2  # differs from 1 only in how a continued export recognises its dataset
 STEM_LENGTH = 64
 _NOT_IN_STEMS = re.compile(r"[^a-z0-9_]")
 
@@ -48,9 +48,10 @@ class Manifest:
     samples: int = 0
     shards: int = 0
     fields: dict[str, FieldSchema] = field(default_factory=dict)
+    version: int = VERSION  # an export is continued in the version that it was begun in
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1).encode()
+        return json.dumps({"format": FORMAT, "version": self.version, **asdict(self)}, indent=1).encode()
 
     @staticmethod
     def read(folder: Path) -> Manifest:
@@ -60,10 +61,10 @@ class Manifest:
             content = json.loads(path.read_bytes())
             if content["format"] != FORMAT:
                 raise ValueError(f"its format is {content['format']!r}")
-            if content["version"] != VERSION:
-                cause = f"the export has format version {content['version']}, and this loaderd reads {VERSION}"
+            if content["version"] not in range(1, VERSION + 1):
+                cause = f"the export has format version {content['version']}, and this loaderd reads up to {VERSION}"
                 raise DataError(str(path), cause, "Upgrade loaderd")
-            return _from_version_1(content)
+            return _parsed(content)
         except OSError as error:
             if shortage := shortage_behind(error, f"{path} cannot be read"):
                 raise shortage from None
@@ -88,7 +89,7 @@ def new_stem(name: str, taken: Collection[str]) -> str:
     return f"{stem}-{len(taken)}" if stem in taken else stem
 
 
-def _from_version_1(content: dict[str, Any]) -> Manifest:
+def _parsed(content: dict[str, Any]) -> Manifest:
     fields = {name: FieldSchema(f["stem"], f["type"], tuple(f["shape"])) for name, f in content["fields"].items()}
     for schema in fields.values():
         if not re.fullmatch(r"[a-z0-9_-]+", schema.stem) or stored_dtype(schema.type).hasobject:
@@ -96,4 +97,5 @@ def _from_version_1(content: dict[str, Any]) -> Manifest:
     finished, samples, shards = content["finished"], content["samples"], content["shards"]
     if (type(finished), type(samples), type(shards)) != (bool, int, int) or not bool(samples) <= shards <= samples:
         raise ValueError(f"finished={finished!r}, samples={samples!r} and shards={shards!r} do not fit together")
-    return Manifest(dict(content["settings"]), ExportPosition(**content["position"]), finished, samples, shards, fields)
+    settings, position = dict(content["settings"]), ExportPosition(**content["position"])
+    return Manifest(settings, position, finished, samples, shards, fields, content["version"])

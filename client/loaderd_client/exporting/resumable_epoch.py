@@ -2,20 +2,24 @@
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Generator, Iterable
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from loaderd.errors import printable
-from loaderd.protocol.declaration import FileField, parts_of
+from loaderd.protocol.declaration import FieldSpec, FileField, parts_of
 from loaderd_client.dataset import Dataset
-from loaderd_client.exporting.manifest import ExportPosition, Manifest
+from loaderd_client.exporting.manifest import VERSION, ExportPosition, Manifest
 from loaderd_client.iteration.iterator import LoaderIterator
 from loaderd_client.iteration.state_dict import StateError
 from loaderd_client.loader import Loader
 from loaderd_client.sampling.plans import IterablePlan, SamplerPlan, Shard, ShardedPlan
 
+_FIELDS = "the digest of the fields"
 _OTHER_FOLDER = "Export to another folder, or delete this one."
 
 
@@ -49,7 +53,8 @@ class ResumableEpoch:
     def continue_from(self, manifest: Manifest, folder: Path) -> None:
         """Put the loader at the manifest's position. Raises StateError if the export was begun with other settings."""
         self.start, self._folder = manifest.position, printable(str(folder))
-        for name, value in self.settings.items():
+        digest = _fields_digest(self._loader.dataset, manifest.version)
+        for name, value in (self.settings | {_FIELDS: str(digest)}).items():
             if (saved := manifest.settings.get(name, value)) != value:
                 raise StateError(
                     f"{self._folder} was begun with other settings: {name} was {saved}, and is now {value}. "
@@ -109,16 +114,37 @@ def _settings(loader: Loader, shard: Shard) -> dict[str, str]:
         "pad": job.settings.pad,
         "transform": "given" if job.code and job.code.transform else None,
         "collate_fn": "given" if loader.collate_fn else None,
-        "the digest of the fields": _fields_digest(loader.dataset) if isinstance(loader.dataset, Dataset) else None,
+        _FIELDS: _fields_digest(loader.dataset, VERSION),
     }
     return {name: str(value) for name, value in settings.items()}
 
 
-def _fields_digest(dataset: Dataset) -> str:
-    """Hash how the fields are read (casts, indices, rates and sizes), which a dataset's fingerprint leaves out."""
+def _fields_digest(dataset: Any, version: int) -> str | None:
+    """Hash how a declared dataset's fields are read (casts, rates, sizes and classes), which a state leaves out."""
+    if not isinstance(dataset, Dataset):
+        return None
     fields = [
-        (name, dataclasses.astuple(dataclasses.replace(spec, path="") if isinstance(spec, FileField) else spec))
+        (name, dataclasses.replace(spec, path="") if isinstance(spec, FileField) else spec)
         for part in parts_of(dataset._declaration)
         for name, spec in sorted(part.fields.items())
     ]
-    return hashlib.blake2b(ascii(fields).encode(), digest_size=12).hexdigest()
+    if version == 1:
+        text = ascii([(name, dataclasses.astuple(spec)) for name, spec in fields])
+    else:
+        text = json.dumps([[name, _as_set(spec)] for name, spec in fields], default=_jsonable, sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def _as_set(spec: FieldSpec) -> dict[str, Any]:
+    """Describe a field by what is switched on in it, so that an option of a later release changes nothing."""
+    # The key and the operations are in the state's fingerprint, and `trust` changes no value.
+    settings = (
+        {"format": spec.format, "dtype": spec.dtype, **spec.options} if isinstance(spec, FileField) else vars(spec)
+    )
+    switched_on = {name: value for name, value in settings.items() if name not in ("missing", "trust") and value}
+    return switched_on | {"missing": getattr(spec, "missing", None)}
+
+
+def _jsonable(value: Any) -> Any:
+    """Spell a value out in full. An array's repr is cut short, and differs between NumPy's versions."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else ascii(value)

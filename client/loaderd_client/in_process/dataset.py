@@ -13,7 +13,7 @@ import numpy as np
 from loaderd.errors import printable
 from loaderd.index.build import build_index
 from loaderd.index.model import Column, Index
-from loaderd.index.scan.scanner import ScanRequest, scan_file
+from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
 from loaderd.index.selection import Selector, subset_places
 from loaderd.protocol.declaration import Declaration, Subset
 from loaderd.protocol.messages import Progress
@@ -79,7 +79,7 @@ class IndexedDataset:
 def index_here(declaration: Declaration) -> Index:
     """Build a dataset's index in this process, with a progress bar, and log its warnings."""
 
-    def scan(requests: Sequence[ScanRequest], label: str) -> Iterator[tuple[bytes, bool]]:
+    def scan(requests: Sequence[ScanRequest], label: str) -> Iterator[ScanResult]:
         for done, request in enumerate(requests):
             bar.show(Progress(label, done, len(requests)))
             yield scan_file(request)

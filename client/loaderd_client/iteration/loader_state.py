@@ -154,7 +154,8 @@ class LoaderState:
         self._start_at(Position(epoch, min(cursor, self.order().size) if is_sharded else cursor))
 
     def saved_state(self) -> SavedState:
-        order, summary = self.order(), (self._feed or self.open_feed()).summary
+        order, feed = self.order(), self._feed or self.open_feed()
+        summary, identity = feed.summary, feed.identity
         (epoch, cursor), sampler = self.position, self.plan.sampler_signature()
         return SavedState(
             summary.fingerprint if summary else getattr(self._dataset, "__name__", type(self._dataset).__name__),
@@ -168,6 +169,7 @@ class LoaderState:
             self.plan.sampler_epoch(epoch),
             sampler.settings,
             sampler.length,
+            *((identity.placement, identity.folders, identity.contents) if identity else ()),
         )
 
     def restore(self, saved: Mapping[str, Any]) -> SavedState:

@@ -9,7 +9,8 @@ from typing import Any
 from loaderd.errors import LoaderError
 from loaderd_client.sampling.plans import SamplerSignature
 
-VERSION = 1
+VERSION = 2
+_NEW_IN_VERSION_2 = dict.fromkeys(("placement", "folders", "contents"), "")
 _ALLOWED = {"seed": range(2**64), "block_length": range(1, 2**40), "lane_blocks": range(1, 2**16)}
 
 
@@ -32,6 +33,10 @@ class SavedState:
     sampler_epoch: int
     sampler: str  # its settings
     sampler_length: int
+    # From the dataset's Identity. Each is empty where it is not known, and is then not compared.
+    placement: str = ""
+    folders: str = ""
+    contents: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -40,9 +45,12 @@ class SavedState:
         """Parse a saved state. Raises StateError unless a loader that is in this state can take it."""
         if not isinstance(saved, Mapping) or type(saved.get("version")) is not int:
             raise StateError(f"this is not what a Loader's state_dict() returns: {saved!r:.80}")
-        if saved["version"] != VERSION:
+        if saved["version"] == 1:
+            saved = {**saved, **_NEW_IN_VERSION_2}
+        elif saved["version"] != VERSION:
             raise StateError(
-                f"the state has format version {saved['version']}, and this loaderd reads {VERSION}. Upgrade loaderd."
+                f"the state has format version {saved['version']}, and this loaderd reads up to {VERSION}. "
+                "Upgrade loaderd."
             )
         for field in fields(self):
             value, allowed = saved.get(field.name), _ALLOWED.get(field.name, range(2**63))
@@ -51,6 +59,16 @@ class SavedState:
         state = SavedState(**{field.name: saved[field.name] for field in fields(self)})
         if (state.dataset, state.samples) != (self.dataset, self.samples):
             raise StateError(f"the state belongs to another dataset{state._difference_from(self)}.")
+        if _differ(state.placement, self.placement):
+            raise StateError(
+                "the state belongs to another dataset with the same file names: a pattern names another folder or "
+                "attribute, or added datasets are in another order. If the data has only moved, change root= alone."
+            )
+        if _differ(state.folders, self.folders) and _differ(state.contents, self.contents):
+            raise StateError(
+                "the state belongs to another dataset with the same file names: an absolute path leads to another "
+                "folder, whose files hold other bytes. Data under root= may move and change."
+            )
         if state.order != self.order:
             raise StateError(
                 f"the state is a position in the order '{state.order}', but this loader's is '{self.order}'. "
@@ -78,6 +96,10 @@ class SavedState:
             return f" with as many samples: {self.dataset}, not {other.dataset}. {remedy}"
         saved, own = (one.dataset + f" with {one.samples:,} samples" * bool(one.samples) for one in (self, other))
         return f": {saved}, not {own}" + f". {remedy}" * bool(self.samples and other.samples)
+
+
+def _differ(saved: str, own: str) -> bool:
+    return bool(saved and own) and saved != own
 
 
 def _sampler_text(settings: str, length: int) -> str:

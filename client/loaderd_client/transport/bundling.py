@@ -11,7 +11,7 @@ import numpy as np
 from loaderd.errors import LoaderError
 from loaderd.protocol.dtypes import TENSOR_ONLY
 from loaderd.protocol.parcel import parcel_size
-from loaderd.protocol.requests import NO_WORK, Report, Summary
+from loaderd.protocol.requests import NO_WORK, Identity, Report, Summary
 from loaderd_client.devices.host import COPY_BYTES, Delivery, NumpyDelivery, TorchDelivery
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport.feed import DaemonFeed, Feed, JobSpec
@@ -82,6 +82,10 @@ class BundlingFeed:
     @property
     def summary(self) -> Summary | None:
         return self._inner.summary
+
+    @property
+    def identity(self) -> Identity | None:
+        return self._inner.identity
 
     @property
     def worker_restarts(self) -> int:

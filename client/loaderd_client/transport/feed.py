@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from loaderd.errors import DaemonError, DataError, ShortageError, error_from_wire
 from loaderd.protocol import messages
-from loaderd.protocol.declaration import Declaration
+from loaderd.protocol.declaration import Declaration, FileField, parts_of
 from loaderd.protocol.messages import SHORTAGE, Failed, Filled
 from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
-from loaderd.protocol.requests import Report, Request, Settings, Summary
+from loaderd.protocol.requests import Identity, Report, Request, Settings, Summary
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.shortage import shortage_behind, wait_out
 from loaderd_client.devices.host import Delivery
@@ -79,6 +79,10 @@ class Feed(Protocol):
         """What indexing found, or None if the data is not declared."""
 
     @property
+    def identity(self) -> Identity | None:
+        """What tells the dataset from others. None if it is not declared, or the daemon is of the first release."""
+
+    @property
     def worker_restarts(self) -> int:
         """How many times a worker has been replaced."""
 
@@ -99,6 +103,7 @@ class DaemonFeed:
         self._job, self._delivery, self._wanted_bundle_bytes = job, delivery, bundle_bytes
         self.bundle_bytes = 0  # what the daemon has reserved for each slot
         self.summary: Summary | None = None
+        self.identity: Identity | None = None
         self.worker_restarts = self._earlier_restarts = 0
         self._link: tuple[Connection, Ring] | None = None
         self._fork_server: ForkServer | None = None
@@ -205,13 +210,17 @@ class DaemonFeed:
         try:
             opened = self._open(connection)
             summary = from_parcel_bytes(opened.summary) if opened.summary else None
-            self._check_same_dataset(summary)
+            connection.tell(messages.AskStatus())
+            status = connection.expect(messages.Status).report
+            identity = Identity(*map(own.get, Identity._fields)) if (own := status.get("dataset")) else None
+            self._check_same_dataset(summary, identity)
             if not job.address:
-                memory_allowance.reserve(self, *_reservation(connection))
+                most_bytes = status["memory"]["used_bytes"] + status["memory"]["cache_reserved_bytes"]
+                memory_allowance.reserve(self, status["pid"], most_bytes)
         except BaseException:
             connection.close()
             raise
-        self.summary, self.bundle_bytes = summary, opened.bundle_bytes
+        self.summary, self.identity, self.bundle_bytes = summary, identity or self.identity, opened.bundle_bytes
         depth = job.prefetch * (opened.workers or job.workers)
         # Only the first batch of user code tells its size. Ranks that share a node read ahead once they know it.
         unknown_bytes = opened.ring_bytes if allowance.local_ranks > 1 else 0
@@ -233,12 +242,17 @@ class DaemonFeed:
             raise DaemonError(f"the daemon answered a job with {type(message).__name__}")
         return message
 
-    def _check_same_dataset(self, summary: Summary | None) -> None:
+    def _check_same_dataset(self, summary: Summary | None, identity: Identity | None) -> None:
+        """Refuse to go on with other data after a reconnection, which has indexed the files anew."""
         if summary and self.summary and summary.fingerprint != self.summary.fingerprint:
             cause = "its samples changed while the daemon was away"
             if summary.count != self.summary.count:
                 cause += f" (from {self.summary.count:,} to {summary.count:,})"
             raise DataError("the dataset", cause, "Make a new Loader")
+        if identity and self.identity and self._job.declaration:
+            for name, _ in sorted(identity.values.items() - self.identity.values.items()):
+                cause = f"the data of '{name}' has changed since this Loader indexed it"
+                raise DataError(_origin(self._job.declaration, name), cause, "Finish writing, then make a new Loader")
         for warning in summary.warnings if summary and not self.summary else ():
             logger.warning("%s", warning)
 
@@ -267,8 +281,7 @@ class DaemonFeed:
         return is_new and self._job.settings.skip_errors
 
 
-def _reservation(connection: Connection) -> tuple[int, int]:
-    """Ask a private daemon for its pid, and how much memory its one job may come to take."""
-    connection.tell(messages.AskStatus())
-    report = connection.expect(messages.Status).report
-    return report["pid"], report["memory"]["used_bytes"] + report["memory"]["cache_reserved_bytes"]
+def _origin(declaration: Declaration, name: str) -> str:
+    """Name a field's pattern for a message, or the root if it reads no files."""
+    part = parts_of(declaration)[0]
+    return os.path.join(part.root, field.path) if isinstance(field := part.fields[name], FileField) else part.root

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loaderd.arrays.layout import Layout
+from loaderd.formats.opening import opened
 from loaderd.index.match.entries import TABLE_ROW, Entries
 from loaderd.index.match.query import MatchContext
-from loaderd.index.model import NONE, Starts
+from loaderd.index.model import NONE, Starts, key_from_text
 from loaderd.index.operations import CutError, Measure, measure, window_roles
 from loaderd.index.runs import expand
 from loaderd.protocol.declaration import Pick, Rows
@@ -62,6 +64,20 @@ class Measured:
     def is_long_enough(self) -> np.ndarray:
         """A mask that is False for entries that are dropped as too short for their random window."""
         return np.asarray(self._by_entry([(measure.is_long_enough,) for measure in self.measures], 1)[:, 0] != 0)
+
+    def sample_layout(self, entry: int) -> Layout:
+        """Return the layout of an entry's samples. For an unscanned or broken one, that opens its file."""
+        entries, spec = self.entries, self.entries.spec
+        if entries.layout[entry] != NONE:
+            return self.measures[int(entries.layout[entry])].sample
+        key = key_from_text(entries.keys[entries.key.item(entry)])
+        with opened(spec.format, entries.files[entries.file.item(entry)], spec.options) as source:
+            if (stored := source.locate(key)) is None:
+                raise entries.error(entry, "there is no array at this key", "Check the key")
+        try:
+            return measure(stored.layout, list(zip(spec.operations, self.starts, strict=True))).sample
+        except CutError as error:
+            raise entries.error(entry, str(error), "Check the field's operations") from None
 
     def taken(self, entries: np.ndarray, skipped: np.ndarray | int = 0) -> Measured:
         """Select these entries, each beginning `skipped` samples further on."""

@@ -14,10 +14,11 @@ from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts, layout_from_text
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.cache import ScanCache
-from loaderd.index.scan.scanner import INLINED_FIELD_BYTES, Item, Scan, ScanRequest, scan_files
+from loaderd.index.scan.scanner import INLINED_FIELD_BYTES, Inlined, Item, Scan, ScanRequest
+from loaderd.index.scan.scans import ScannedFile, scan_files
 from loaderd.protocol.parcel import ALIGNMENT
 
-_ABSENT = Item("", [], None, NONE, None, None)
+_ABSENT = Item("", [], None, NONE, False, None)
 
 
 def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may_be_empty: bool) -> Entries:
@@ -32,9 +33,9 @@ def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may
         NONE if file == NONE else asked[file].setdefault(pattern, len(asked[file]))
         for file, pattern in zip(files, patterns, strict=True)
     ]
-    scans = _scan(found.files, asked, query, context)
+    scans, inlined = zip(*_scan(found.files, asked, query, context), strict=True)
 
-    values, is_literal = _Values(query.free_in_key), not (query.free_in_key or query.key.has_stars)
+    values, is_literal = _Values(query.free_in_key, inlined), not (query.free_in_key or query.key.has_stars)
     must_match = query.spec.missing is None and (is_literal or not may_be_empty)
     for entry, (file, pattern, question) in enumerate(zip(files, patterns, questions, strict=True)):
         items = [] if file == NONE else _items(scans[file], pattern, question)
@@ -71,7 +72,8 @@ def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may
 class _Values:
     """Collects scanned items into flat arrays."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], inlined: Sequence[Inlined]) -> None:
+        self._inlined_by_file = inlined
         self.entry, self.file, self.key, self.layout, self.offset, self.is_inlined = (array("q") for _ in range(6))
         self.placeholders: dict[str, list[str]] = {name: [] for name in names}
         self.keys: dict[str, int] = {}
@@ -85,11 +87,11 @@ class _Values:
         self.file.append(file)
         self.key.append(self.keys.setdefault(item.key, len(self.keys)))
         self.layout.append(NONE if item.layout is None else self.layouts.setdefault(item.layout, len(self.layouts)))
-        self.is_inlined.append(item.inlined is not None)
-        if item.inlined is not None and (file, item.key) not in self._inlined_at:
+        self.is_inlined.append(item.is_inlined)
+        if item.is_inlined and (file, item.key) not in self._inlined_at:
             self._inlined_at[file, item.key] = len(self.inlined)
-            self.inlined += item.inlined
-        self.offset.append(item.offset if item.inlined is None else self._inlined_at[file, item.key])
+            self.inlined += self._inlined_by_file[file][item.key]
+        self.offset.append(self._inlined_at[file, item.key] if item.is_inlined else item.offset)
         for texts, value in zip(self.placeholders.values(), item.values, strict=True):
             texts.append(value)
         if item.problem:
@@ -109,14 +111,16 @@ def _key_patterns(found: Entries, query: FieldQuery, context: MatchContext) -> I
         yield query.key.filled(values) if values else query.key
 
 
-def _scan(files: Texts, asked: Sequence[dict[Pattern, int]], query: FieldQuery, context: MatchContext) -> list[Scan]:
+def _scan(
+    files: Texts, asked: Sequence[dict[Pattern, int]], query: FieldQuery, context: MatchContext
+) -> list[ScannedFile]:
     spec, inlined_bytes = query.spec, max(INLINED_FIELD_BYTES // len(files), ALIGNMENT)
     requests = [ScanRequest(spec, files[file], tuple(patterns), inlined_bytes) for file, patterns in enumerate(asked)]
     # Tables that name different keys of one file, as for training and validation, must not evict each other.
     listed_keys = [cells for name, cells in query.cells.items() if name in query.key.names]
     format = spec.format, FORMATS[spec.format].version
     identity = repr((context.root, format, spec.path, spec.key, spec.options, spec.operations[:1], listed_keys))
-    return list(scan_files(requests, ScanCache(identity, partial=bool(query.cells)), context.executor))
+    return scan_files(requests, ScanCache(identity, partial=bool(query.cells)), context.executor)
 
 
 def _items(scan: Scan, pattern: Pattern, question: int) -> list[Item]:
@@ -143,7 +147,7 @@ def _report_problems(values: _Values, found: Entries, query: FieldQuery, context
 
     Where they can, a broken value fails only when it is read, so that it can be skipped.
     """
-    if values.problems and (query.needs_shapes or not values.layouts):
+    if values.problems and (query.counts_samples or not values.layouts):
         raise error_from_wire(values.problems[0])
     if not values.layouts:
         raise DataError(found.files[0], "no file has an array at this key", "Check the key", query.key.text({}))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Sequence
 from itertools import chain, compress, islice
 from operator import itemgetter
 
@@ -12,12 +11,14 @@ import numpy as np
 
 from loaderd.errors import DataError, examples
 from loaderd.index.match.entries import TABLE_ROW, Entries, natural_key
+from loaderd.index.match.near_misses import respellings
 from loaderd.index.match.query import FieldQuery, MatchContext
 from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts
 from loaderd.index.patterns.namespaces import Folders
+from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.patterns.walker import PatternWalker
-from loaderd.storage.concurrent_calls import ConcurrentCalls
+from loaderd.storage.file import STAMP_LENGTH
 from loaderd.storage.registry import store_for
 
 NAMES_SORTED = 1000  # of a folder's names, to show the first few where a pattern matches none
@@ -44,7 +45,7 @@ def find_files(query: FieldQuery, context: MatchContext) -> Entries:
         query.name,
         query.spec,
         files=Texts.of(distinct).under(context.root),
-        stamps=np.zeros((0, 2), np.int64),
+        stamps=np.zeros((0, STAMP_LENGTH), np.int64),
         keys=Texts.of([""]),
         layouts={},
         inlined=np.zeros(0, np.uint8),
@@ -60,52 +61,43 @@ def find_files(query: FieldQuery, context: MatchContext) -> Entries:
 
 def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[str | None], list[tuple[str, ...]]]:
     """For each match: its row of the table, its path (None if absent) and the free placeholders' values."""
-    count = context.table.length if query.cells else 1
-    rows, paths, values, unlisted = _candidates(query, context.root, count)
-    if nowhere := _nonexistent(context.root, unlisted):
+    count, folders = context.table.length if query.cells else 1, Folders(context.root)
+    walker = PatternWalker(folders)
+    rows, paths, values, unlisted = _candidates(query, query.path, range(count), walker)
+    if nowhere := folders.absent(unlisted):
         exists = [path not in nowhere for path in paths]
         rows, paths, values = [*compress(rows, exists)], [*compress(paths, exists)], [*compress(values, exists)]
     lacking = np.flatnonzero(np.bincount(np.array(rows, np.int64), minlength=count) == 0).tolist()
     if lacking and query.cells and query.spec.missing is None:
         raise _not_found(query, context, lacking)
+    if passed_over := folders.passed_over:
+        first = passed_over[min(passed_over)]
+        context.warnings.append(f"{len(passed_over):,} broken link(s) are taken for files, not folders; first: {first}")
+    for respelled in respellings(query.path, folders.extensions, is_any_absent=bool(nowhere)):
+        _, others, _, unlisted = _candidates(query, respelled, lacking if query.cells else [0], walker)
+        found = {*others} - folders.absent(unlisted)
+        if unlisted:  # where names ignore case, a file that was found is found under this spelling too
+            found -= {f"{path.rpartition('.')[0]}.{respelled.extension}" for path in paths}
+        context.near_misses |= dict.fromkeys((os.path.join(context.root, path) for path in found), query.spec.path)
     absent = [] if query.free_in_path else lacking
     return rows + absent, [*paths, *[None] * len(absent)], values
 
 
 def _candidates(
-    query: FieldQuery, root: str, count: int
+    query: FieldQuery, pattern: Pattern, table_rows: Sequence[int], walker: PatternWalker
 ) -> tuple[list[int], list[str], list[tuple[str, ...]], list[str]]:
     """Like `_matches`, but include paths that no listing has shown to exist. The last list repeats those."""
-    if not (query.free_in_path or query.path.has_stars):
-        paths = [query.path.text(query.cells_of(row)) for row in range(count)]
-        return list(range(count)), paths, [], paths
+    if not (query.free_in_path or pattern.has_stars):
+        paths = [pattern.text(query.cells_of(row)) for row in table_rows]
+        return list(table_rows), paths, [], paths
     rows, paths, values, unlisted = [], [], [], []
-    for row, matches in PatternWalker(Folders(root)).walk(
-        query.path.filled(query.cells_of(row)) for row in range(count)
-    ):
+    for number, matches in walker.walk(pattern.filled(query.cells_of(row)) for row in table_rows):
         paths += (found := matches.paths())
-        rows += [row] * len(found)
+        rows += [table_rows[number]] * len(found)
         values += matches.values
         if not matches.were_listed:
             unlisted += found
     return rows, paths, values, unlisted
-
-
-def _nonexistent(root: str, paths: Iterable[str]) -> set[str]:
-    store = store_for(root)
-
-    @cache
-    def allowed(folder: str) -> str:
-        """Resolving a path is slow, and each file is checked anyway when it is opened."""
-        store.check_allowed(folder := os.path.join(root, folder))
-        return folder
-
-    def is_absent(path: str) -> bool:
-        folder, slash, name = path.rpartition("/")
-        return not name or not store.exists(allowed(folder + slash) + name)  # an empty cell names no file
-
-    distinct = list(dict.fromkeys(paths))  # a table that lists rows or keys names the same files over and over
-    return set(compress(distinct, ConcurrentCalls().map(is_absent, distinct)))
 
 
 def _not_found(query: FieldQuery, context: MatchContext, rows: list[int]) -> DataError:

@@ -9,7 +9,7 @@ from loaderd.index.match.entries import Vocabulary
 from loaderd.index.match.table import Table
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.scanner import Executor
-from loaderd.protocol.declaration import FileField, Pick, Rows
+from loaderd.protocol.declaration import FileField, Pick, Rows, Windows
 
 
 @dataclass
@@ -21,6 +21,7 @@ class MatchContext:
     executor: Executor
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     warnings: list[str] = field(default_factory=list)
+    near_misses: dict[str, str] = field(default_factory=dict)  # paths, each with the pattern that passed over it
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,14 @@ class FieldQuery:
 
     @property
     def needs_shapes(self) -> bool:
-        """Whether the values' shapes are needed to count the field's samples."""
+        """Whether the index must know the values' shapes, to cut them into rows or windows."""
         return not all(isinstance(step, Pick) for step in self.spec.operations)
+
+    @property
+    def counts_samples(self) -> bool:
+        """Whether a value's shape decides how many samples it holds. A random window takes one."""
+        steps = self.spec.operations
+        return any(isinstance(step, Rows) or (isinstance(step, Windows) and step.stride) for step in steps)
 
     def cells_of(self, row: int) -> dict[str, str]:
         return {name: cells[row] for name, cells in self.cells.items()}

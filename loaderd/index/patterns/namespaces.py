@@ -1,10 +1,12 @@
 """The two things that patterns are matched against: folders, and the keys inside a file."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import compress, filterfalse
 
+from loaderd.errors import DataError
 from loaderd.formats.source import Source
 from loaderd.index.patterns.walker import Children
 from loaderd.protocol.declaration import Key
@@ -12,20 +14,35 @@ from loaderd.storage.concurrent_calls import ConcurrentCalls
 from loaderd.storage.registry import store_for
 from loaderd.storage.store import is_hidden
 
+_FILE_NAME = re.compile(r".+\.[A-Za-z][A-Za-z0-9]{0,10}", re.DOTALL)
+
 
 class Folders:
-    """The folders and files below a root, without the hidden ones."""
+    """The folders and files below a root, without the hidden ones.
+
+    A link that cannot be followed counts as both, so that it is an error only to a pattern that reaches it.
+    """
 
     def __init__(self, root: str) -> None:
         self._root, self._store = root, store_for(root)
         self._listings, self._stats = ConcurrentCalls(), ConcurrentCalls()
+        self._allowed: set[str] = set()
+        self._file_like: set[str] = set()  # the paths of broken links that are named like files
+        self.passed_over: dict[str, DataError] = {}  # those of them that a pattern tried as folders
+        self.extensions: set[str] = set()  # of every file that was listed
 
     def children(self, parents: Sequence[Key]) -> list[Children]:
         listed = self._listings.map(self._list, parents)
-        links = [(children, folder, name) for children, folder, names in listed for name in names]
-        are_folders = self._stats.map(self._store.is_folder, [os.path.join(folder, name) for _, folder, name in links])
-        for (children, _, name), is_folder in zip(links, are_folders, strict=True):
-            (children.branches if is_folder else children.leaves).append(name)
+        links = [(children, os.path.join(folder, name), name) for children, folder, names in listed for name in names]
+        are_folders = self._stats.map(self._is_folder, [path for _, path, _ in links])
+        for (children, path, name), is_folder in zip(links, are_folders, strict=True):
+            if is_folder is not False:
+                children.branches.append(name)
+            if is_folder is not True:
+                children.leaves.append(name)
+            if is_folder is None and _FILE_NAME.fullmatch(name):
+                self._file_like.add(path)
+        self.extensions |= {name.rpartition(".")[2] for children, _, _ in listed for name in children.leaves}
         return [children for children, _, _ in listed]
 
     def lists(self, name: str) -> bool:
@@ -34,11 +51,43 @@ class Folders:
     def path(self, key: Key) -> str:
         return os.path.join(self._root, "/" if key == ("",) else "/".join(key))
 
+    def absent(self, paths: Iterable[str]) -> set[str]:
+        """Return those of these files that do not exist. Raises DataError where that cannot be found out."""
+        distinct = list(dict.fromkeys(paths))  # a table that lists rows or keys names the same files over and over
+        return set(compress(distinct, self._stats.map(self._is_absent, distinct)))
+
+    def _is_absent(self, path: str) -> bool:
+        folder, slash, name = path.rpartition("/")
+        if (folder := os.path.join(self._root, folder + slash)) not in self._allowed:
+            self._store.check_allowed(folder)  # resolving a path is slow, and each file is checked when it is opened
+            self._allowed.add(folder)
+        try:
+            return not name or not self._store.exists(folder + name)  # an empty cell names no file
+        except DataError as error:
+            self._pass_over(error)
+            return True
+
     def _list(self, parent: Key) -> tuple[Children, str, list[str]]:
         """List one folder. Its path and its links are returned too, since each link needs a further call."""
-        entries = self._store.list(folder := self.path(parent)) or ((), (), ())
-        folders, files, links = (list(filterfalse(is_hidden, names)) for names in entries)
+        entries, folder = None, self.path(parent)
+        try:
+            entries = self._store.list(folder)
+        except DataError as error:
+            self._pass_over(error)
+        folders, files, links = (list(filterfalse(is_hidden, names)) for names in entries or ((), (), ()))
         return Children(folders, files), folder, links
+
+    def _is_folder(self, link: str) -> bool | None:
+        try:
+            return self._store.is_folder(link)
+        except DataError:
+            return None
+
+    def _pass_over(self, error: DataError) -> None:
+        """Raise the error, unless it is about a link that is most likely a file, as git-annex leaves them."""
+        if error.path not in self._file_like:
+            raise error
+        self.passed_over[error.path] = error
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,16 @@ class Pattern:
         """The one thing that the pattern names, if it has no wildcard."""
         return None if self._wildcards else tuple("".join(map(str, segment)) for segment in self.segments)
 
+    @property
+    def extension(self) -> str:
+        """The literal text after the last dot with which the pattern ends, or ""."""
+        last = self.segments[-1][-1] if self.segments[-1] else ""
+        return last.rpartition(".")[2] if isinstance(last, str) and "." in last else ""
+
+    def with_extension(self, extension: str) -> Pattern:
+        *above, (*tokens, last) = self.segments
+        return Pattern((*above, (*tokens, str(last).removesuffix(self.extension) + extension)), self.splits)
+
     def filled(self, values: Mapping[str, str]) -> Pattern:
         """Return the pattern with these placeholders replaced by literal text."""
         segments: list[list[str | Wildcard]] = []

@@ -1,4 +1,4 @@
-"""Scan results kept between runs, in the user's cache folder. Losing them costs time and nothing else."""
+"""Where values lie, kept between runs in the user's cache folder. Losing them costs time and nothing else."""
 
 import hashlib
 import logging
@@ -12,11 +12,11 @@ from pathlib import Path
 
 import msgpack
 
-from loaderd.errors import LoaderError, printable
-from loaderd.storage.registry import store_for
+from loaderd.errors import printable
+from loaderd.storage.file import Stat
 from loaderd.system.environment import variable
 
-VERSION = 2  # part of each cache file's name, so a new version simply starts afresh
+VERSION = 3  # part of each cache file's name, so a new version simply starts afresh
 SAVE_INTERVAL_S = 10  # a scan that is killed loses this much work; more, if saving would take over a tenth of its time
 UNUSED_LIFETIME_S = 30 * 86_400
 _DIGEST_BYTES = 16
@@ -37,27 +37,21 @@ class ScanCache:
         self._kept = self._known if partial else {}
         self._next_save = time.monotonic() + SAVE_INTERVAL_S
 
-    @staticmethod
-    def signature(path: str, question: str) -> bytes | None:
-        """Hash what must be unchanged for a file's result to hold. Returns None if a change could go unseen."""
-        (store := store_for(path)).check_allowed(path)
-        with suppress(LoaderError):  # the scan will report it
-            if (stat := store.stat(path)) and stat.is_settled:
-                return _digest(f"{' '.join(map(str, stat))} {question}".encode())
-        return None
-
-    def get(self, path: str, signature: bytes | None) -> bytes | None:
-        """Return a file's result, if it was stored under this signature."""
+    def get(self, path: str, stat: Stat, question: str) -> bytes | None:
+        """Return a file's result, if it was stored for this Stat and this question."""
         entry = self._known.get(path)
-        if entry is None or entry[:_DIGEST_BYTES] != signature:
+        if entry is None or entry[:_DIGEST_BYTES] != _signature(stat, question):
             return None
         self._kept[path] = entry
         return entry[_DIGEST_BYTES:]
 
-    def put(self, path: str, signature: bytes | None, result: bytes) -> None:
-        """Store a file's result, unless it has no signature, and save the cache if that is due."""
-        if signature is not None:
-            self._kept[path] = signature + result
+    def clear(self) -> None:
+        self._known.clear()
+        self._kept.clear()
+
+    def put(self, path: str, stat: Stat, question: str, result: bytes) -> None:
+        """Store a file's result, and save the cache if that is due."""
+        self._kept[path] = _signature(stat, question) + result
         if (started := time.monotonic()) >= self._next_save:
             self.save()
             self._next_save = started + max(SAVE_INTERVAL_S, 10 * (time.monotonic() - started))
@@ -112,6 +106,10 @@ def _cache_folder() -> Path | None:
 @cache  # once for each cause, not for each field
 def _warn_uncached(cause: str) -> None:
     logger.warning("the index is not cached (%s). Point XDG_CACHE_HOME at a folder with room.", printable(cause))
+
+
+def _signature(stat: Stat, question: str) -> bytes:
+    return _digest(f"{' '.join(map(str, stat))} {question}".encode())
 
 
 def _digest(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Open files and find where their values lie. This is the slow part of indexing, so its results are cached."""
+"""Open a file and find where its values lie. This is the slow part of indexing."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,23 +14,25 @@ import msgpack
 import numpy as np
 
 from loaderd.arrays.extents import Extent, bytes_of
+from loaderd.arrays.layout import Layout, Region
 from loaderd.errors import DataError, error_to_wire
 from loaderd.formats.opening import opened, reading
 from loaderd.formats.source import Source, Stored
-from loaderd.index.model import NONE, key_to_text, layout_to_text
+from loaderd.index.model import NONE, key_to_text, layout_from_text, layout_to_text
 from loaderd.index.patterns.namespaces import Keys
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.patterns.walker import PatternWalker
-from loaderd.index.scan.cache import ScanCache
 from loaderd.protocol.declaration import FileField, Key, Rows
 from loaderd.protocol.dtypes import is_number
-from loaderd.storage.concurrent_calls import ConcurrentCalls
+from loaderd.storage.file import STAMP_LENGTH, File
 from loaderd.system.shortage import wait_out
 
 # A label costs a whole disk page and a system call for its few bytes, so such values are inlined in the index.
 INLINED_SAMPLE_BYTES = 64
 INLINED_FIELD_BYTES = 32 * 2**20
 KEYS_SHOWN = 8
+
+Inlined = dict[str, bytes]  # one file's inlined values in C order, by key
 
 
 @dataclass(frozen=True)
@@ -50,22 +52,47 @@ class Item(NamedTuple):
     values: list[str]  # of the key pattern's placeholders
     layout: str | None  # None if the value is broken
     offset: int
-    inlined: bytes | None
+    is_inlined: bool
     problem: list[str] | None
 
     @staticmethod
     def broken(key: Key, problem: list[str], values: Sequence[str] = ()) -> Item:
-        return Item(key_to_text(key), list(values), None, NONE, None, problem)
+        return Item(key_to_text(key), list(values), None, NONE, False, problem)
 
 
 class Scan(NamedTuple):
-    """What scanning one file found."""
+    """Where one file's values lie."""
 
-    stamp: list[int]  # size and mtime
+    stamp: list[int]
     items: list[list[Any]]  # for each pattern, what matched it, as Items
     hint: str  # some keys that the file does have, if a pattern matched none
     problem: list[str] | None  # why the file cannot be opened
     warnings: dict[str, str]  # by topic
+    plain: list[Any]  # the key, layout and offset of each inlined value that the file holds as plain bytes
+
+    @staticmethod
+    def unpack(packed: bytes) -> Scan:
+        return Scan(*msgpack.unpackb(packed, unicode_errors="surrogatepass"))
+
+    def read_inlined(self, file: File) -> Inlined:
+        """Read the inlined values that are plain bytes."""
+        places = [(key, _whole_extent(layout), offset) for key, layout, offset in self.plain]
+        for _, extent, offset in places[1:]:
+            file.prefetch(offset, extent.span)
+        return {
+            key: file.read(offset, extent.span)
+            if extent.is_contiguous
+            else replace(extent, offset=offset).read(file).tobytes()
+            for key, extent, offset in places
+        }
+
+
+class ScanResult(NamedTuple):
+    """A Scan as it leaves its scanner, with the values apart, since those are never cached."""
+
+    packed: bytes
+    inlined: Inlined
+    is_cacheable: bool  # for as long as the file is unchanged
 
 
 class Overdue(BaseException):
@@ -73,38 +100,35 @@ class Overdue(BaseException):
 
 
 # Runs `scan_file` on each request, perhaps in parallel, and yields the results in order. The text names the work.
-Executor = Callable[[Sequence[ScanRequest], str], Iterable[tuple[bytes, bool]]]
+Executor = Callable[[Sequence[ScanRequest], str], Iterable[ScanResult]]
 
 
-def scan_files(requests: Sequence[ScanRequest], cache: ScanCache, executor: Executor) -> Iterable[Scan]:
-    """Return a Scan for each request: from the cache where it is still valid, otherwise through `executor`."""
-    signatures = ConcurrentCalls().map(lambda request: cache.signature(request.path, repr(request.patterns)), requests)
-    results = [cache.get(request.path, signature) for request, signature in zip(requests, signatures, strict=True)]
-    if unknown := [at for at, result in enumerate(results) if result is None]:
-        try:
-            scanned = executor([requests[at] for at in unknown], requests[0].field.path)
-            for at, (result, is_cacheable) in zip(unknown, scanned, strict=True):
-                results[at] = result
-                if is_cacheable:
-                    cache.put(requests[at].path, signatures[at], result)
-        finally:
-            cache.save()  # an interrupted scan continues where it stopped
-    return (Scan(*msgpack.unpackb(result or b"", unicode_errors="surrogatepass")) for result in results)
-
-
-def scan_file(request: ScanRequest, deadline: float = math.inf) -> tuple[bytes, bool]:
-    """Scan one file. Returns a packed `Scan`, and whether it may be cached for as long as the file is unchanged."""
+def scan_file(request: ScanRequest, deadline: float = math.inf) -> ScanResult:
+    """Scan one file, and read its inlined values. A broken file gives a Scan that says why."""
     return wait_out(partial(_scan_file, request, deadline))
 
 
-def _scan_file(request: ScanRequest, deadline: float) -> tuple[bytes, bool]:
+def _scan_file(request: ScanRequest, deadline: float) -> ScanResult:
     try:
         with opened(request.field.format, request.path, request.field.options) as source:
-            scan = _Scanner(request, source, deadline).scan()
-            is_cacheable = source.self_contained and not any(item.problem for items in scan.items for item in items)
+            scan = (scanner := _Scanner(request, source, deadline)).scan()
+            inlined = scan.read_inlined(source.file) | scanner.decoded
+            source.file.check_unchanged(tuple(scan.stamp))
+            is_sound = not any(item.problem for items in scan.items for item in items)
+            is_cacheable = is_sound and source.self_contained and not scanner.decoded
     except DataError as error:
-        scan, is_cacheable = Scan([NONE, NONE], [], "", error_to_wire(error), {}), False
-    return msgpack.packb(scan, unicode_errors="surrogatepass"), is_cacheable
+        scan, inlined, is_cacheable = Scan([NONE] * STAMP_LENGTH, [], "", error_to_wire(error), {}, []), {}, False
+    return ScanResult(msgpack.packb(scan, unicode_errors="surrogatepass"), inlined, is_cacheable)
+
+
+@lru_cache(maxsize=4096)
+def _whole_extent(layout_text: str) -> Extent:
+    layout = layout_from_text(layout_text)
+    return Extent.of(layout, 0, _all_of(layout))
+
+
+def _all_of(layout: Layout) -> Region:
+    return tuple(slice(0, n, 1) for n in layout.shape)
 
 
 def _candidates(walker: PatternWalker, patterns: Sequence[Pattern]) -> Iterator[tuple[int, Key, tuple[str, ...]]]:
@@ -115,11 +139,13 @@ def _candidates(walker: PatternWalker, patterns: Sequence[Pattern]) -> Iterator[
 
 
 class _Scanner:
-    """Locates the values in one open file that match a request's patterns, and inlines the small ones."""
+    """Locates the values in one open file that match a request's patterns, and chooses those to inline."""
 
     def __init__(self, request: ScanRequest, source: Source, deadline: float) -> None:
         self._request, self._source, self._room, self._deadline = request, source, request.inlined_bytes, deadline
         self._keys_seen = 0
+        self._plain: list[tuple[str, str, int]] = []
+        self.decoded: Inlined = {}  # only another scan can tell whether these still hold
         first = next(iter(request.field.operations), None)
         self._by_rows = isinstance(first, Rows) and first.axis == 0
 
@@ -129,7 +155,7 @@ class _Scanner:
             if item := self._item(key, list(values)):
                 items[number].append(item)
         hint = "" if all(items) else self._some_keys(self._request.patterns[items.index([])])
-        return Scan(list(self._source.file.stat.stamp), items, hint, None, self._source.warnings)
+        return Scan(list(self._source.file.stamp()), items, hint, None, self._source.warnings, self._plain)
 
     def _item(self, key: Key, values: list[str]) -> Item | None:
         self._keys_seen += 1
@@ -143,29 +169,29 @@ class _Scanner:
             with reading(self._request.field.format, self._source.path, key):
                 if (stored := self._source.locate(key)) is None:
                     return None
-                inlined = self._inlined(key, stored)
+                is_inlined = self._inline(key, stored)
         except DataError as error:
             return Item.broken(key, error_to_wire(error), values)
         offset = NONE if stored.offset is None else stored.offset
-        layout = stored.layout if inlined is None else replace(stored.layout, strides=None)  # inlined in C order
-        return Item(key_to_text(key), values, layout_to_text(layout), offset, inlined, None)
+        layout = replace(stored.layout, strides=None) if is_inlined else stored.layout  # inlined in C order
+        return Item(key_to_text(key), values, layout_to_text(layout), offset, is_inlined, None)
 
-    def _inlined(self, key: Key, stored: Stored) -> bytes | None:
-        """Return the value's bytes in C order if it should be inlined, and otherwise None."""
+    def _inline(self, key: Key, stored: Stored) -> bool:
+        """Decide whether to inline a value. If so, note where it lies, or else decode it."""
         layout, array = stored.layout, stored.inlined
         if array is None:
             samples = max(1, layout.shape[0]) if self._by_rows and layout.shape else 1
             if layout.dtype is None or not is_number(layout.dtype) or layout.nbytes > samples * INLINED_SAMPLE_BYTES:
-                return None
+                return False
             if not 0 < layout.nbytes <= self._room:
-                return None
+                return False
             self._room -= layout.nbytes
-            whole = tuple(slice(0, n, 1) for n in layout.shape)
-            if stored.offset is None:
-                array = self._source.read(key, whole)
-            else:
-                array = Extent.of(layout, stored.offset, whole).read(self._source.file)
-        return bytes(bytes_of(np.ascontiguousarray(array, layout.dtype)))
+            if stored.offset is not None:
+                self._plain.append((key_to_text(key), layout_to_text(layout), stored.offset))
+                return True
+            array = self._source.read(key, _all_of(layout))
+        self.decoded[key_to_text(key)] = bytes(bytes_of(np.ascontiguousarray(array, layout.dtype)))
+        return True
 
     def _some_keys(self, pattern: Pattern) -> str:
         """List a few keys for an error's hint, from the deepest level that the pattern's literal start reaches."""

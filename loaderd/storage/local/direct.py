@@ -1,6 +1,7 @@
 """Read past the page cache, with O_DIRECT and the kernel's own queue."""
 
 import fcntl
+import mmap
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -30,7 +31,7 @@ def start_direct_reads(
         some = by_file[first : first + at_once]
         part = reads.select(slice(some[0][1].start, some[-1][1].stop))
         with ExitStack() as borrowed:
-            opened = {number: borrowed.enter_context(files.borrow(number, _open_direct)) for number, _ in some}
+            opened = {number: borrowed.enter_context(files.borrow(number, DirectFile)) for number, _ in some}
             fds = {number: cast(LocalFile, file).fd for number, file in opened.items()}
             queue.submit(submission, np.repeat([*fds.values()], [own.stop - own.start for _, own in some]), *part[1:])
             after(fds, part.files, part.offsets)
@@ -38,18 +39,25 @@ def start_direct_reads(
     def wait() -> None:
         queue.wait(submission)
         for number, _ in by_file if len(files.stamps) else ():
-            with files.borrow(number, _open_direct) as file:
+            with files.borrow(number, DirectFile) as file:
                 file.check_unchanged(files.key(number).stamp)
 
     return wait
 
 
-def _open_direct(path: str) -> LocalFile:
-    """Raises OSError if the file system refuses."""
-    file = LocalFile(path)
-    try:
-        fcntl.fcntl(file.fd, fcntl.F_SETFL, os.O_DIRECT)
-    except BaseException:
-        file.close()
-        raise
-    return file
+class DirectFile(LocalFile):
+    """A file that is open with O_DIRECT. Raises OSError if the file system refuses that."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_DIRECT)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Read the whole pages round the range, into aligned memory, as O_DIRECT demands."""
+        before = offset % mmap.PAGESIZE
+        with mmap.mmap(-1, ((before + size) // mmap.PAGESIZE + 1) * mmap.PAGESIZE) as pages:
+            return pages[before : min(before + size, os.preadv(self.fd, [pages], offset - before))]

@@ -1,5 +1,6 @@
 """An open local file, and why one cannot be opened."""
 
+import errno
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -32,8 +33,10 @@ class LocalFile(File):
             self._status = os.fstat(self.fd)
             if not S_ISREG(self._status.st_mode):
                 raise irregular(path)
-        except BaseException:
+        except BaseException as error:
             os.close(self.fd)
+            if isinstance(error, OSError):
+                raise unreachable(path, error) from None
             raise
 
     @cached_property
@@ -44,7 +47,8 @@ class LocalFile(File):
         return os.preadv(self.fd, buffers, offset)
 
     def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self.fd, size, offset)
+        data = os.pread(self.fd, size, offset)
+        return data if len(data) == size or offset + len(data) >= self.stat.size else super().read(offset, size)
 
     def current_stat(self) -> Stat:
         return stat_of(os.fstat(self.fd))
@@ -64,7 +68,7 @@ class LocalFile(File):
 
 
 def stat_of(status: os.stat_result) -> Stat:
-    return Stat(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    return Stat(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63)  # it must fit int64
 
 
 def irregular(path: str) -> DataError:
@@ -75,11 +79,22 @@ def unreachable(path: str, error: OSError) -> DataError | ShortageError:
     """Explain why a file or a folder could not be opened."""
     if shortage := shortage_behind(error, f"{path} cannot be opened"):
         return shortage
-    if isinstance(error, FileNotFoundError) and os.path.islink(path):
-        return DataError(path, f"it is a link to {os.readlink(path)}, which does not exist", "Fetch the link's target")
     if isinstance(error, FileNotFoundError):
-        return no_such_file(path)
+        return broken_link_in(path) or no_such_file(path)
+    if error.errno == errno.ELOOP:
+        return DataError(path, "it is reached through a cycle of links", "Remove or correct the link")
     return DataError(path, f"it cannot be read: {error.strerror}", "Check its permissions and its file system")
+
+
+def broken_link_in(absent: str) -> DataError | None:
+    """Name the link to nothing, if that is why a path does not exist. Its target may only be unmounted."""
+    link = absent.rstrip("/")
+    while link != (above := os.path.dirname(link)) and not os.path.lexists(link):
+        link = above
+    if not os.path.islink(link) or os.path.exists(link):
+        return None
+    cause = f"it is a link to {os.readlink(link)}, which does not exist"
+    return DataError(link, cause, "Fetch or mount the link's target, or remove the link")
 
 
 def _open(path: str) -> int:

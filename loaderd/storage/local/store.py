@@ -1,15 +1,16 @@
 """List, identify and open the files of local and mounted file systems."""
 
+import errno
 import os
 from stat import S_ISDIR, S_ISREG
 
 from loaderd.storage.file import Stat
 from loaderd.storage.local import confinement
-from loaderd.storage.local.file import LocalFile, irregular, stat_of, unreachable
+from loaderd.storage.local.file import LocalFile, broken_link_in, irregular, stat_of, unreachable
 from loaderd.storage.local.range_reader import LocalRangeReader
 from loaderd.storage.store import FolderEntries, Store
 
-_ABSENT = FileNotFoundError, NotADirectoryError
+_ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG
 
 
 class LocalStore(Store):
@@ -24,10 +25,11 @@ class LocalStore(Store):
             with os.scandir(folder) as entries:
                 for entry in entries:
                     (links if entry.is_symlink() else folders if entry.is_dir() else files).append(entry.name)
-        except _ABSENT:
-            return None
         except OSError as error:
-            raise unreachable(folder, error) from None
+            if any(found):  # it has gone while it was being listed
+                raise unreachable(folder, error) from None
+            _confirm_absence(folder, error)
+            return None
         return found
 
     def stat(self, path: str) -> Stat | None:
@@ -42,7 +44,7 @@ class LocalStore(Store):
         return (status := _status(path)) is not None and S_ISDIR(status.st_mode)
 
     def exists(self, path: str) -> bool:
-        return os.path.lexists(path)
+        return "\0" not in path and _status(path, follow_symlinks=False) is not None
 
     def resolve(self, path: str) -> str:
         return os.path.realpath(path)
@@ -51,10 +53,17 @@ class LocalStore(Store):
         confinement.check_allowed(path)
 
 
-def _status(path: str) -> os.stat_result | None:
+def _status(path: str, *, follow_symlinks: bool = True) -> os.stat_result | None:
     try:
-        return os.stat(path)
-    except _ABSENT:
-        return None
+        return os.stat(path, follow_symlinks=follow_symlinks)
     except OSError as error:
+        _confirm_absence(path, error)
+        return None
+
+
+def _confirm_absence(path: str, error: OSError) -> None:
+    """Raise unless the error shows that nothing lies at the path. Behind a broken link, nobody can tell."""
+    if error.errno not in _ABSENT:
         raise unreachable(path, error) from None
+    if broken := broken_link_in(path):
+        raise broken from None

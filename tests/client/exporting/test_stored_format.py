@@ -66,7 +66,7 @@ def test_version_1_opens(out):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2, "fields": None}, "version 2.*Upgrade"),
+        ({"version": 3, "fields": None}, "version 3.*Upgrade"),
         ({"finished": False}, "unfinished"),
         ({"finished": "no"}, "damaged"),
         ({"shards": 10**12}, "damaged"),

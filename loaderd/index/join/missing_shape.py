@@ -1,0 +1,75 @@
+"""Decide whether a scalar `missing=` has a shape to fill. Where samples differ in shape, any would be invented."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from loaderd.errors import DataError
+from loaderd.index.join.counting import Measured
+from loaderd.index.match.query import MatchContext
+from loaderd.index.model import NONE
+from loaderd.storage.concurrent_calls import ConcurrentCalls
+
+FILES_OPENED = 256  # of an unscanned field, spread evenly over it
+MISSING_REMEDY = "Give missing= a whole array, such as an empty one, or None; or leave those samples out with a table"
+
+Shapes = dict[int, tuple[int, ...]]  # of samples, by group
+
+
+def check_missing_shape(field: Measured, fields: Sequence[Measured], context: MatchContext) -> str:
+    """Return why the field's absent samples have no shape, and warn of that. Returns "" if they have one."""
+    entries, is_absent = field.entries, field.entries.file == NONE
+    if not (is_absent.any() and _is_scalar(entries.spec.missing)):
+        return ""
+    own = _shapes(field, _telling(field, np.flatnonzero(~is_absent)))
+    others = (other for other in fields if other is not field)
+    if not (problem := _variation(field, own) or _link(own, _spread(np.flatnonzero(is_absent)), others)):
+        return ""
+    cause = f"its missing= has no shape to fill for the {is_absent.sum():,} absent value(s), since {problem}"
+    context.warnings.append(str(entries.error(int(is_absent.argmax()), cause, MISSING_REMEDY)))
+    return cause
+
+
+def _is_scalar(missing: object) -> bool:
+    return np.isscalar(missing) or getattr(missing, "shape", None) == ()
+
+
+def _variation(field: Measured, shapes: Shapes) -> str:
+    """Describe two of the field's samples that differ in shape, if there are any."""
+    by_shape = {shape: group for group, shape in reversed(shapes.items())}
+    described = [f"{shape} in {field.entries.place(group)}" for shape, group in by_shape.items()]
+    return f"the field's samples differ: {described[-1]}, {described[0]}" if len(described) > 1 else ""
+
+
+def _link(own: Shapes, absent: list[int], others: Iterable[Measured]) -> str:
+    """Describe another field's axis that this one matches wherever it is present, but that is different elsewhere."""
+    lengths = {length for shape in own.values() for length in shape}
+    for other in others if lengths else ():
+        present = _shapes(other, list(own))
+        for axis in range(min(map(len, present.values()), default=0)):
+            if len(shared := {shape[axis] for shape in present.values()}) == 1 and shared <= lengths:
+                for shape in _shapes(other, absent).values():
+                    if not shared.issuperset(shape[axis : axis + 1]):
+                        return f"the field's length follows that of '{other.entries.name}', which varies"
+    return ""
+
+
+def _telling(field: Measured, groups: np.ndarray) -> list[int]:
+    """Choose groups that show the field's shapes: some from all over, and one for each layout in the index."""
+    _, firsts = np.unique(field.entries.layout[groups], return_index=True)
+    return sorted({*_spread(groups), *groups[firsts].tolist()})
+
+
+def _spread(groups: np.ndarray) -> list[int]:
+    return list(groups[np.linspace(0, len(groups) - 1, min(len(groups), FILES_OPENED)).astype(int)].tolist())
+
+
+def _shapes(field: Measured, groups: list[int]) -> Shapes:
+    def shape_of(group: int) -> tuple[int, ...] | None:
+        with suppress(DataError):  # reading will report it
+            return None if field.entries.file[group] == NONE else field.sample_layout(group).shape
+        return None
+
+    found = zip(groups, ConcurrentCalls().map(shape_of, groups), strict=True)
+    return {group: shape for group, shape in found if shape is not None}
