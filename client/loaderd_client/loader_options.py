@@ -20,6 +20,7 @@ from loaderd.protocol.requests import output_names
 from loaderd.system.environment import variable
 from loaderd.system.extras import require
 from loaderd.system.limits import WORKERS_LIMIT, available_memory, default_workers
+from loaderd.system.paths import absolute
 from loaderd.system.ranks import Ranks, task_ranks, torch_ranks
 from loaderd_client.argument_checks import integer, one_of, size
 from loaderd_client.dataset import Dataset
@@ -216,7 +217,7 @@ def choose_address(address: str | os.PathLike[str] | None, *, has_code: bool, wo
     if not chosen or not workers:
         return None
     if not has_code:
-        return os.path.abspath(chosen)
+        return absolute(chosen)
     reason = "a shared daemon runs no code of yours (a Dataset, transform, collate_fn or worker_init_fn)"
     if address is not None:
         raise ValueError(f"{reason}. Leave out address= to use a private one.")

@@ -25,6 +25,7 @@ class Collator:
         pad: None, a fill value, or a dict of them by field.
         describe: `describe(row, field)` names a sample's field for an error message.
         masks: The mask fields that go with windows. Padding adds no length for them, unless `pad` names them.
+        optional: The fields with `missing=None`. One that holds a None stays a list.
         keeps_text_lists: Leave each sample's list of strings whole, where `default_collate` would transpose it.
     """
 
@@ -34,11 +35,12 @@ class Collator:
         pad: Any,
         describe: Callable[[int, str], str],
         masks: Collection[str],
+        optional: Collection[str],
         *,
         keeps_text_lists: bool,
     ) -> None:
         self._sink, self._pad, self._describe = sink, pad, describe
-        self._masks, self._keeps_text_lists = masks, keeps_text_lists
+        self._masks, self._optional, self._keeps_text_lists = masks, optional, keeps_text_lists
 
     def fields(self, columns: Mapping[str, Stacked | Sequence[Any]]) -> dict[str, Any]:
         """Collate a declared dataset's fields. Lists stay lists, and no dtype is promoted."""
@@ -73,7 +75,9 @@ class Collator:
         for name, column in columns.items():
             fill, own = pad.get(name) if isinstance(pad, dict) else pad, field or str(name)
             is_mask = name in self._masks and not field and not isinstance(pad, dict)
-            if fill is None or (padded := self._padded(column, False if is_mask else fill, own)) is None:
+            if name in self._optional and not field and _has_none(column):
+                batch[name] = self.single(list(column))
+            elif fill is None or (padded := self._padded(column, False if is_mask else fill, own)) is None:
                 batch[name] = column.handle if isinstance(column, Stacked) else collate(column, fill, own)
             elif is_mask:
                 batch[name] = padded[0].handle
@@ -244,3 +248,7 @@ def _check_dtypes(arrays: Sequence[Any], describe: stacking.Describe) -> None:
         odd, usual = stacking.odd_one_out(dtypes)
         cause = f"its dtype is {dtypes[odd]}, but that of {describe(usual)} is {dtypes[usual]}"
         raise DataError(describe(odd), cause, "Give the field a dtype= that holds both")
+
+
+def _has_none(column: Any) -> bool:
+    return not isinstance(column, Stacked) and any(value is None for value in column)

@@ -19,7 +19,7 @@ from loaderd.batch.positions import IndexResolver
 from loaderd.batch.seeding import Seeder, Stage, sample_seeds, seed_at
 from loaderd.batch.user_code import note_origin
 from loaderd.errors import ShortageError, examples
-from loaderd.index.model import FileTable, Index
+from loaderd.index.model import Index
 from loaderd.protocol.requests import Request
 from loaderd.read.dataset_reader import DatasetReader, Located
 from loaderd.read.resources import Resources
@@ -45,6 +45,7 @@ class Fetcher(ABC):
     is_stream = False
     has_getitems = False  # if so, `fetch_batch` runs other code than `sample_getter`, and may give other samples
     masks: frozenset[str] = frozenset()  # the fields that say which part of a window is real
+    optional: frozenset[str] = frozenset()  # those that may be None
 
     @abstractmethod
     def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
@@ -74,8 +75,8 @@ class DeclaredFetcher(Fetcher):
         self._reader = DatasetReader(index, resources, names)
         self._has_checked_amplification = False
         self._count, self._resolver = index.summary.count, IndexResolver(may_unpickle=False)
-        tables = index.parts[0].fields.items()
-        self.masks = frozenset(f"{name}_mask" for name, of in tables if isinstance(of, FileTable) and of.spec.masked)
+        self.masks = frozenset(f"{name}_mask" for name, table in index.parts[0].tables.items() if table.spec.masked)
+        self.optional = frozenset(index.optional)
 
     def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
         if request.order.size != self._count:

@@ -137,4 +137,11 @@ class BatchMaker:
         def describe(row: int, name: str) -> str:
             return self.fetcher.describe(indices[row], name)
 
-        return Collator(sink, self._settings.pad, describe, self.fetcher.masks, keeps_text_lists=self._is_declared)
+        return Collator(
+            sink,
+            self._settings.pad,
+            describe,
+            self.fetcher.masks,
+            self.fetcher.optional,
+            keeps_text_lists=self._is_declared,
+        )

@@ -13,7 +13,7 @@ from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, layou
 from loaderd.index.scan.scanner import Executor
 from loaderd.index.selection import Selector
 from loaderd.order.epoch import choose_blocks
-from loaderd.protocol.declaration import ColumnField, Declaration, Part, Rows, parts_of
+from loaderd.protocol.declaration import ColumnField, Declaration, Null, Part, Rows, parts_of
 from loaderd.protocol.requests import Summary
 
 
@@ -37,7 +37,9 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
         ),
         warnings=list(dict.fromkeys(warnings)),
     )
-    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts))
+    specs = (item for part in declared for item in part.fields.items())
+    optional = sorted({name for name, spec in specs if isinstance(getattr(spec, "missing", None), Null)})
+    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts), optional)
 
 
 def _index_parts(declared: Sequence[Part], executor: Executor, warnings: list[str]) -> Iterator[PartIndex]:

@@ -164,6 +164,7 @@ class Index:
     selection: Runs  # the dataset's samples among those
     summary: Summary
     decoding: Decoding
+    optional: list[str]  # the fields that have `missing=None`
 
     def runs_by_part(self, samples: Runs) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """Cut runs of the dataset's samples where groups end.

@@ -64,7 +64,8 @@ class Order(NamedTuple):
 class Request(NamedTuple):
     """A loader's request for one batch: `range(start, stop, step)` of an epoch's positions.
 
-    Positions past the epoch's end wrap around.
+    Positions past the epoch's end wrap around. An iterable has no `indices`, so its first request may carry `[epoch]`
+    there, for its `set_epoch`.
     """
 
     order: Order

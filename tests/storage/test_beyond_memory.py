@@ -19,10 +19,12 @@ from every_route import fresh
 from loaderd.read import residency
 from loaderd.read.cache import shuffle_buffer
 from loaderd.storage.local import aio
+from loaderd.storage.local.direct import DirectFile
 from loaderd.storage.ranges import cache_probe, latency_probe, prefetch
 from loaderd.storage.ranges.reader import RangeReader
+from loaderd.storage.registry import open_file
 from storage.page_cache import PageCache
-from support import Served, numbered, numbers_in
+from support import Served, numbered, numbers_in, wait_until
 from watching import die_once, spy
 
 MIB = 2**20
@@ -185,6 +187,17 @@ def test_passing_disk_errors_do_not_end_direct_reads(tmp_path, forked, monkeypat
     with forked(numbered(tmp_path, 4000, 1024), 20, True, num_workers=1) as loader:
         assert sorted(numbers_in(loader)) == list(range(4000))
     assert len(waits.read()) >= 200
+
+
+def test_a_file_that_is_read_directly_is_recognised_after_a_chmod(tmp_path):
+    (path := tmp_path / "file").write_bytes(np.random.default_rng(0).bytes(50_001))
+    with open_file(str(path)) as file:
+        stamp = file.stamp()
+    wait_until(lambda: file.stat.is_settled)
+    path.chmod(0o400)
+    with DirectFile(str(path)) as direct:
+        assert direct.stat != file.stat and direct.checksum() == stamp[-1]
+        direct.check_unchanged(stamp)
 
 
 def test_reads_that_nobody_waits_for_free_their_buffers(tmp_path):

@@ -71,7 +71,7 @@ class ResumableEpoch:
         """Yield the rest of the epoch. Raises StateError if a sampler does not repeat its earlier draws."""
         plan, draws = self._plan, _DrawsDigest(())
         if isinstance(plan, SamplerPlan):  # it is drawn from once, for both the pass and the digest
-            for_pass, for_digest = tee(map(list, plan.sampler) if plan.is_batched else plan.sampler)
+            for_pass, for_digest = tee(map(list, plan.sampler) if plan.is_batched else islice(plan.sampler, None))
             plan, draws = dataclasses.replace(plan, sampler=for_pass), _DrawsDigest(for_digest)
         if draws.digest(self.start.state["cursor"]) != self.start.draws:
             raise StateError(

@@ -1,0 +1,137 @@
+"""What cannot be read, or is spelled otherwise, is never taken for absent. What is absent gets no invented shape."""
+
+import h5py
+import numpy as np
+import pytest
+
+import loaderd as ld
+from every_route import check, refused, save
+
+HERE = {"framework": "numpy", "num_workers": 0}
+
+
+@pytest.fixture
+def cases(tmp_path):
+    save(tmp_path, {"a/scan.npy": 1, "c/scan.npy": 3})
+    return tmp_path
+
+
+@pytest.mark.parametrize(("target", "words"), [("unmounted/b", "a link to unmounted/b"), ("b", "cycle of links")])
+@pytest.mark.parametrize("pattern", ["{case}/scan.npy", "{case}/{name}.npy", "**/*.npy", "*/{name}.npy"])
+def test_a_broken_link_in_a_folders_place_is_an_error(cases, address, pattern, target, words):
+    (cases / "b").symlink_to(target)
+    refused(ld.dataset(x=ld.npy(pattern), root=cases), address, f"{cases}/b", words)
+
+
+@pytest.mark.parametrize("pattern", ["{case}/scan.npy", "{case}/*.npy"])
+@pytest.mark.parametrize("name", ["b", "b.v2"])
+def test_missing_does_not_cover_a_broken_link(cases, pattern, name):
+    (cases / name).symlink_to("unmounted")
+    refused(ld.dataset({"case": ["a", name]}, x=ld.npy(pattern, missing=0), root=cases), None, "a link to unmounted")
+
+
+def test_a_broken_link_that_no_pattern_reaches_is_harmless(cases, caplog):
+    (cases / "a/loop").symlink_to("loop")
+    (cases / "a/latest").symlink_to("nowhere")
+    (cases / "lost+found").symlink_to("unreadable")
+    check(ld.dataset(x=ld.npy("{case}/{name}.npy"), root=cases), None, x=[1, 3])
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("pattern", ["{case}/scan.npy", "**/*.npy"])
+def test_a_broken_link_with_a_files_name_is_only_warned_of(cases, caplog, pattern):
+    (cases / "README.pdf").symlink_to(".git/annex/objects/README.pdf")
+    assert len(ld.dataset(x=ld.npy(pattern), root=cases)) == 2
+    assert caplog.text.count("README.pdf: it is a link to") == 1
+
+
+def test_a_name_that_cannot_exist_is_absent(cases):
+    dataset = ld.dataset({"case": ["a", "n" * 300, "a/scan.npy"]}, x=ld.npy("{case}/scan.npy", missing=0), root=cases)
+    check(dataset, None, x=[1, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "table", "other"),
+    [
+        ("{case}/{name}.npy", None, "a/more.NPY"),
+        ("**/*.npy", None, "b/deep/more.Npy"),
+        ("{case}/scan.npy", None, "b/scan.NPY"),
+        ("{case}/scan.npy", {"case": ["a", "b"]}, "b/scan.NPY"),
+        ("{case}/*.npy", {"case": ["a", "b"]}, "b/scan.NPY"),
+    ],
+)
+def test_another_spelling_of_the_extension_is_warned_of(cases, caplog, pattern, table, other):
+    save(cases, {other: 2})
+    assert len(ld.dataset(table, x=ld.npy(pattern, missing=0), root=cases)) == 2
+    assert caplog.text.count("passes over 1 file(s)") == 1 and str(cases / other) in caplog.text
+
+
+def test_a_synonym_is_warned_of_until_it_is_read_too(tmp_path, caplog):
+    save(tmp_path, {"1.h5": 1, "2.hdf5": 2, "3.txt": 3})  # only their names matter here
+    first, second = (ld.dataset(x=ld.npy(pattern), root=tmp_path) for pattern in ("*.h5", "*.hdf5"))
+    check(first + second, None, x=[1, 2])
+    check(ld.dataset({"n": [1]}, x=ld.npy("{n}.h5"), root=tmp_path), None, x=[1])
+    assert not caplog.text
+    assert len(first) == 1 and "2.hdf5" in caplog.text and "3.txt" not in caplog.text
+
+
+def points(folder, labelled, missing, declare=ld.npy):
+    lengths = 5, 9, 7
+    save(folder, {f"xyz_{n}.npy": np.zeros((length, 3)) for n, length in enumerate(lengths)})
+    for n in labelled:
+        save(folder, {f"y_{n}.npy": np.ones(lengths[n], int)})
+        np.savez(folder / f"y_{n}.npz", y=np.ones(lengths[n], int))
+    y = ld.npy("y_{n}.npy", missing=missing) if declare is ld.npy else ld.npz("y_{n}.npz", "y", missing=missing)
+    return ld.dataset(xyz=ld.npy("xyz_{n}.npy"), y=y, root=folder)
+
+
+@pytest.mark.parametrize("declare", [ld.npy, ld.npz])
+@pytest.mark.parametrize(("labelled", "words"), [([0, 2], "samples differ"), ([0], "follows that of 'xyz'")])
+def test_a_scalar_invents_no_length_for_a_ragged_field(tmp_path, address, caplog, declare, labelled, words):
+    dataset = points(tmp_path, labelled, -1, declare)
+    assert dataset[0]["y"].tolist() == [1] * 5 and words in caplog.text
+    refused(dataset, address, "missing= has no shape", words, batch_size=1)
+
+
+def test_a_ragged_field_takes_a_whole_array(tmp_path, caplog):
+    assert [sample["y"].tolist() for sample in points(tmp_path, [0, 2], [])] == [[1] * 5, [], [1] * 7]
+    assert not caplog.text
+
+
+def test_a_scalar_fills_a_fixed_shape_beside_a_ragged_field(tmp_path):
+    points(tmp_path, [], None)
+    save(tmp_path, {"pose_0.npy": [1, 2, 3]})
+    dataset = ld.dataset(xyz=ld.npy("xyz_{n}.npy"), pose=ld.npy("pose_{n}.npy", missing=0), root=tmp_path)
+    assert [sample["pose"].tolist() for sample in dataset] == [[1, 2, 3], [0, 0, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("more", [{}, {"pad": 0}, {"transform": lambda sample: sample}], ids=["plain", "pad", "code"])
+def test_missing_may_be_none(tmp_path, more):
+    for n in range(3):
+        with h5py.File(tmp_path / f"{n}.h5", "w") as file:
+            file.update({"x": n} | ({"mask": [n, n]} if n != 1 else {}))
+    dataset = ld.dataset(x=ld.h5("{n}.h5", "x"), mask=ld.h5("{n}.h5", "mask", missing=None), root=tmp_path)
+    assert dataset[1]["mask"] is None
+    [batch] = ld.Loader(dataset, 3, **HERE, **more)
+    assert [None if mask is None else mask.tolist() for mask in batch["mask"]] == [[0, 0], None, [2, 2]]
+
+
+@pytest.mark.parametrize("edge", ["zero", "drop"])
+def test_a_broken_file_under_a_random_window_can_be_skipped(tmp_path, address, edge):
+    save(tmp_path, {f"{n}.npy": np.full(50, n) for n in (1, 2, 3)})
+    (tmp_path / "0.npy").touch()
+    dataset = ld.dataset(x=ld.npy("{n}.npy").random_window(20, edge=edge), root=tmp_path)
+    refused(dataset, address, "0.npy", "empty")
+    for where in HERE, {"framework": "numpy", "address": address}:
+        with ld.Loader(dataset, 4, True, on_error="skip", **where) as loader:
+            assert sorted(next(iter(loader))["x"].tolist()) == [[n] * 20 for n in (1, 2, 3)]
+
+
+def test_a_file_that_is_mended_after_indexing_is_not_cut_unchecked(tmp_path):
+    save(tmp_path, {"1.npy": np.ones(50)})
+    (tmp_path / "0.npy").touch()
+    dataset = ld.dataset(x=ld.npy("{n}.npy").random_window(20, edge="drop"), root=tmp_path)
+    assert len(dataset) == 2
+    save(tmp_path, {"0.npy": np.ones(5)})
+    with pytest.raises(ld.DataError, match="could not be read when the dataset was indexed"):
+        dataset[0]
