@@ -1,7 +1,11 @@
 """Say why a file cannot be read, in its user's terms. Libraries often name the wrong cause."""
 
+import errno
+import os
+
 from loaderd.errors import DataError, ShortageError, printable
-from loaderd.formats.registry import FORMATS, format_beginning_with
+from loaderd.formats.file_kinds import NEEDS_PLUGIN, TEXT, Kind, kind_of
+from loaderd.formats.registry import FORMATS
 from loaderd.storage.registry import open_file
 from loaderd.system.shortage import can_allocate
 
@@ -15,38 +19,69 @@ _IMPOSTORS = (
     (b"<!doctype html", "it is a web page, not the data", "Download it again, and check for a login page"),
     (b"<html", "it is a web page, not the data", "Download it again, and check for a login page"),
 )
-# What no one format of the registry claims.
-_OTHER_KINDS = (
-    (b"MATLAB 5.0", "a MATLAB file older than v7.3", "Save it again with -v7.3, and read it with ld.h5"),
-    (b"PK\x03\x04", "a zip archive", "Read a .npz file with ld.npz and a PyTorch file with ld.pt, or unpack it"),
-    (b"\x1f\x8b", "gzip-compressed", "Decompress it first"),
-)
+# What a file system says of a read, and no library says of a file's content.
+_READ_ERRORS = (errno.EIO, errno.ESTALE, errno.EACCES, errno.EPERM, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
+_CONVERT = "If it is of another format, which the command 'file' tells, convert it"
+_BARE_ARRAY = "If np.memmap or tofile wrote it, it has no header: read it with ld.raw, giving its dtype and shape"
+
+
+class UnknownFormat(ValueError):
+    """A library that reads many formats has found none of them in a file. `remedy` is for a file of no known kind."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause)
+        self.remedy = remedy
 
 
 def diagnose(path: str, key: str, description: str, error: Exception) -> DataError | ShortageError:
     """Explain an `error` that was raised while `path` was read as `description`."""
     try:
+        if failure := _read_error_behind(error):
+            raise OSError(failure, os.strerror(failure))
         with open_file(path) as file:
-            head = file.read(0, 64)
+            head, kind = file.read(0, 64), kind_of(file)
     except DataError as unreadable:
         return unreadable
-    except OSError as failure:
-        return DataError(path, f"it cannot be read: {failure.strerror}", "Check its disk and its file system", key)
+    except OSError as failure_now:
+        return DataError(path, f"it cannot be read: {failure_now.strerror}", "Check its disk and its file system", key)
 
     if not head:
         return DataError(path, "the file is empty", _FETCH_AGAIN, key)
     for start, cause, remedy in _IMPOSTORS:
         if head.lstrip().lower().startswith(start):
             return DataError(path, cause, remedy, key)
-    cause = f"it cannot be read as {description} ({str(error).rstrip('.') or type(error).__name__})"
-    kinds = [(looks_like, remedy) for start, looks_like, remedy in _OTHER_KINDS if head.startswith(start)]
-    if other := format_beginning_with(head, certainly=True):
-        kinds.append((FORMATS[other].description, f"Read it with ld.{other}"))
-    for looks_like, remedy in kinds:
-        if looks_like not in description:
-            return DataError(path, f"it is {looks_like}, so {cause}", remedy, key)
+    format = next((name for name, entry in FORMATS.items() if entry.description == description), "")
+    detail = str(error).rstrip(".") or type(error).__name__
+    cause = f"it cannot be read as {description} ({detail})"
+    if kind and not _is_read_by(kind, format, error):
+        # Text may be of the declared format after all, as an old pickle is. For any other kind, the detail misleads.
+        if kind is not TEXT or "truncated" in detail:
+            cause = f"it cannot be read as {description}"
+        may_be_numbers = format == "npy" and path.endswith(".npy") and kind is not TEXT  # that look like it by chance
+        return DataError(path, f"it is {kind.name}, so {cause}", kind.remedy + f". {_BARE_ARRAY}" * may_be_numbers, key)
     # HDF5's filters and Pillow's decoders fail in the same words for lack of memory as for damage.
     if isinstance(error, OSError | RuntimeError) and not can_allocate(DECODER_BYTES):
         doubt = "Either it is damaged, or memory has run out: little is left. Raise the limit (ulimit -v) to find out."
         return ShortageError(printable(f"{path}: {cause}. {doubt}"))
-    return DataError(path, cause, f"It is damaged, truncated or of another format. {_FETCH_AGAIN}", key)
+    if kind:
+        return DataError(path, cause, f"It is damaged or truncated. {_FETCH_AGAIN}", key)
+    remedy = (isinstance(error, UnknownFormat) and error.remedy) or (_BARE_ARRAY if format == "npy" else _CONVERT)
+    return DataError(path, cause, f"{remedy}. Otherwise {_FETCH_AGAIN.lower()}", key)
+
+
+def _is_read_by(kind: Kind, format: str, error: Exception) -> bool:
+    if kind.remedy == NEEDS_PLUGIN:
+        return format == "image" and not isinstance(error, UnknownFormat)
+    return ("npy" if format == "shard" else format) in kind.readers
+
+
+def _read_error_behind(error: BaseException) -> int | None:
+    """Find the errno of a failed read, which a library may have wrapped in a complaint about the content."""
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in seen:
+        if isinstance(link, OSError) and link.errno in _READ_ERRORS:
+            return link.errno
+        seen.append(link)
+        link = link.__cause__ or link.__context__
+    return None
