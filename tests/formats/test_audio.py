@@ -166,6 +166,64 @@ def test_mp3_whose_xing_block_was_never_filled_in(path):
     assert any(np.allclose(value[:, delay : delay + FRAMES], whole, 0, 1e-6) for delay in (0, 1105))
 
 
+@pytest.mark.parametrize("flags", [0, 1, 2, 3])
+def test_mp3_whose_xing_block_leaves_counts_out(path, flags):
+    content = encoded("MP3")
+    at = content.index(b"Xing") + 4
+    kept = b"".join(content[at + 4 * flag : at + 4 * flag + 4] for flag in (1, 2) if flags & flag)
+    value = loaded(path, replaced(content, slice(at, at + 152), (flags.to_bytes(4) + kept).ljust(152, b"\0")))
+    assert any(np.allclose(value[:, delay : delay + FRAMES], by_hand(content), 0, 1e-6) for delay in (576, 1105))
+
+
+def test_mp3_whose_xing_block_counts_itself(path):
+    content = encoded("MP3").replace(b"LAME", b"none")
+    count = slice(at := content.index(b"Xing") + 8, at + 4)
+    one_more = replaced(content, count, (int.from_bytes(content[count]) + 1).to_bytes(4))
+    np.testing.assert_array_equal(loaded(path, one_more), by_hand(content))
+
+
+def test_mp3_that_was_recorded_from_the_middle_of_a_block(path):
+    blocks = without_xing_block(encoded("MP3"))
+    np.testing.assert_array_equal(loaded(path.with_suffix(".mp3"), b"\1\2\3" * 50 + blocks), loaded(path, blocks))
+    with pytest.raises(DataError, match="holds no MP3 audio"):
+        loaded(path.with_suffix(".mp3"), bytes(4096) + blocks)
+
+
+def test_streamed_aiff_is_read_to_its_end(path):
+    content = encoded("AIFF")
+    size = content.index(b"SSND") + 4
+    np.testing.assert_array_equal(loaded(path, replaced(content, slice(size, size + 4), bytes(4))), by_hand(content))
+
+
+@pytest.mark.parametrize("frames", [FRAMES // 2, FRAMES, 2 * FRAMES])
+@pytest.mark.parametrize("container", ["WAV", "FLAC", "OGG", "RF64", "W64", "AIFF", "AU", "CAF", "NIST"])
+def test_joined_files_are_not_read_as_the_first(path, container, frames):
+    with pytest.raises(DataError, match="several streams, one after another.* Keep them as separate files"):
+        loaded(path, encoded(container) + encoded(container, frames=frames))
+
+
+@pytest.mark.parametrize("subtype", ["PCM_16", "FLOAT"])
+def test_joined_wav_files_that_were_tagged_or_streamed(path, subtype):
+    content = encoded("WAV", subtype)
+    size = content.index(b"data") + 4
+    for first in (content + b"LIST\x04\0\0\0INFO", replaced(content, slice(size, size + 4), b"\xff" * 4)):
+        with pytest.raises(DataError, match="several streams"):
+            loaded(path, first + content)
+
+
+def test_a_descriptor_that_fails_is_not_taken_for_the_end(path):
+    """libsndfile's descriptor is swapped for one that cannot be read, while the source's own still can."""
+    with clip(path, encoded("WAV", "IMA_ADPCM")) as audio:
+        for name in os.listdir("/proc/self/fd"):
+            if int(name) != audio.file.fd and os.path.realpath(f"/proc/self/fd/{name}") == str(path):
+                with open(path, "ab") as write_only:
+                    os.dup2(write_only.fileno(), int(name))
+                break
+        else:
+            pytest.fail("libsndfile has no descriptor")
+        np.testing.assert_array_equal(read_located(audio), by_hand(encoded("WAV", "IMA_ADPCM")))
+
+
 def test_flac_with_blocks_numbered_in_two_bytes(path):
     content = encoded("FLAC", frames=200_000, channels=1, compression_level=0)
     np.testing.assert_array_equal(loaded(path, replaced(content, FLAC_FRAMES, bytes(4))), by_hand(content))
@@ -186,12 +244,15 @@ def test_mp3_without_a_length_is_counted(path, rate, mode):
     [
         ("WAV", b"", b"LIST\x04\0\0\0INFO"),
         ("WAV", b"", b"id3 \x02\0\0\0ab"),
-        ("WAV", b"", bytes(300)),
+        ("WAV", b"", bytes(30_000)),
+        ("WAV", b"", b"\r\n"),
         ("WAV", b"", ID3V1),
         ("WAV", ID3V2, b""),
         ("WAVEX", ID3V2, ID3V1),
         ("FLAC", ID3V2, ID3V1),
+        ("FLAC", b"ID3\4\0\x10\0\0\0\2" + bytes(12), b""),  # with a footer
         ("OGG", b"", ID3V1),
+        ("OGG", ID3V2, b""),
         ("MP3", ID3V2, ID3V1),
         ("MP3", ID3V2 + bytes(20), b"APETAGEX" + bytes(500)),
     ],
@@ -222,7 +283,7 @@ def test_no_damaged_ogg_page_is_skipped(path, subtype):
 BAD_FILES = {
     "the file is empty": lambda: b"",
     "Git LFS pointer": lambda: b"version https://git-lfs.github.com/spec/v1\n",
-    "its header is not that of": lambda: b"\0\0\0\x20ftypM4A " + bytes(100),
+    "its header is not that of": lambda: b"\1\2" + bytes(100),
     "holds no audio frames. Delete": lambda: encoded("WAV", frames=0),
     "holds no audio frames": lambda: replaced(encoded("FLAC"), FLAC_FRAMES, bytes(4))[:86],
     "holds no MP3 audio": lambda: ID3V2,
@@ -232,8 +293,11 @@ BAD_FILES = {
     ),
     "stale: it has 39 blocks .* declares 19": lambda: encoded("MP3") * 2,
     "truncated inside its last block": lambda: without_xing_block(encoded("MP3"))[:-9],
-    "its last page is cut or does not end the stream": lambda: encoded("OGG")[: encoded("OGG").rindex(b"OggS")],
-    "several streams": lambda: encoded("OGG") + encoded("OGG", frames=500),
+    "its last page does not end the stream": lambda: encoded("OGG")[: encoded("OGG").rindex(b"OggS")],
+    "several streams": lambda: encoded("OGG") + ID3V1 + encoded("OGG", frames=500),
+    "it is AAC audio": lambda: ID3V2 + b"\xff\xf1\x4c\x40" + bytes(500),
+    "WAV with a rare codec": lambda: replaced(encoded("WAV"), slice(20, 22), b"\0\x20"),
+    "cannot decode its codec": lambda: encoded("CAF").replace(b"lpcm", b"aac "),
     "its audio ends after .* of": lambda: b"".join(
         without_xing_block(encoded("MP3", rate=rate)) for rate in (48_000, 22_050)
     ),

@@ -2,19 +2,26 @@
 
 import math
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from loaderd.arrays.layout import Layout, Region
-from loaderd.formats.audio.length_check import MendedFile, check_length, check_log, check_ogg_pages, wrong_length
+from loaderd.errors import DataError
+from loaderd.formats.audio.length_check import check_length, check_log, check_ogg_pages, check_single, wrong_length
+from loaderd.formats.audio.mended_file import MendedFile
+from loaderd.formats.file_kinds import kind_of
 from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import Key
 from loaderd.system.extras import require
 
 soundfile = require("soundfile", extra="audio")
 soxr = require("soxr", extra="audio")
+_FFI = require("cffi", extra="audio").FFI()  # soundfile calls through it
 
 FLOAT32 = np.dtype("<f4")
 # The resampling filter's reach, in frames of the lower rate. Beyond 128 its effect is below float32's rounding.
@@ -24,6 +31,7 @@ RATE_RATIO_LIMIT = 1000
 # The containers in which a cut is noticed. libsndfile knows a dozen historical ones besides.
 _LOGGED_CONTAINERS = ("RF64", "W64", "AIFF", "AU", "CAF")
 _CONTAINERS = ("WAV", "WAVEX", "NIST", "FLAC", "OGG", "MP3", *_LOGGED_CONTAINERS)
+_TO_WAV = "Convert it to plain WAV, as with 'ffmpeg -i FILE -c:a pcm_f32le out.wav'"
 # FLAC counts as PCM. A lossy decoder gives other values after a seek than on its way through.
 _EXACT_SEEKING = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 
@@ -35,7 +43,17 @@ class AudioSource(Source):
     """
 
     def open(self) -> None:
+        try:
+            self._open()
+        except (ValueError, DataError):
+            if (kind := kind_of(self.file)) and "audio" not in kind.readers:
+                raise ValueError(f"it is {kind.name}") from None  # the diagnosis has the way out
+            check_single(self.file)  # which would be the cause of any other complaint
+            raise
+
+    def _open(self) -> None:
         self._length = check_length(self.file)
+        self._mended, self._is_single = self._length.mended, self._length.is_whole
         self._sound = self._open_decoder()
         # soundfile searches for these each time.
         self._container, self._subtype = self._sound.format, self._sound.subtype
@@ -57,6 +75,7 @@ class AudioSource(Source):
         rate = 0 if self.options.get("rate") else self._rate
         is_unchanged = self._rate == self._sound.samplerate and (channels == 1 or not self._mono)
         if is_unchanged and self._subtype == "FLOAT" and self._length.samples_offset is not None:
+            self._check_single()
             interleaved = (FLOAT32.itemsize, FLOAT32.itemsize * channels) if channels > 1 else None
             return self.plain(Layout(FLOAT32, shape, interleaved, rate=rate), self._length.samples_offset)
         return Stored(Layout(FLOAT32, shape, rate=rate))
@@ -78,28 +97,39 @@ class AudioSource(Source):
         super().close()
 
     def _open_decoder(self) -> Any:
-        file: MendedFile | int
-        if self._length.mended:
-            file = self._length.mended
-            file.seek(0)
-        elif self.file.fd is None:
-            file = MendedFile(self.file, 0, self.file.stat.size)  # unlike a stream, it forgives a seek before its start
-        else:
-            file = os.dup(self.file.fd)  # some versions close a descriptor on failure even when told not to
-            os.lseek(file, 0, os.SEEK_SET)
+        if not self._mended and self.file.fd is not None:
+            descriptor = os.dup(self.file.fd)  # some versions close one on failure even when told not to
+            os.lseek(descriptor, 0, os.SEEK_SET)
+            with suppress(soundfile.LibsndfileError, OSError), _checking_errno():
+                return soundfile.SoundFile(descriptor, "r")
+        mended = self._read_here()
+        mended.seek(0)
         try:
-            return soundfile.SoundFile(file, "r")
-        except soundfile.LibsndfileError:  # its reason may be false, such as that the file does not exist
+            with mended.reads:
+                return soundfile.SoundFile(mended, "r")
+        except soundfile.LibsndfileError as error:  # most of its reasons may be false, such as that there is no file
+            if re.search("unsupported encoding|unimplemented format", error.error_string):
+                raise self.error("libsndfile cannot decode its codec or its depth", _TO_WAV) from None
             raise ValueError("its header is not that of a valid WAV, FLAC, Ogg, MP3 or AIFF file") from None
+
+    def _read_here(self) -> MendedFile:
+        """Make the library read through `file` from now on, which is slower than a descriptor but hides no failure."""
+        self._mended = self._mended or MendedFile(self.file, 0, self.file.stat.size)
+        return self._mended
+
+    def _check_single(self) -> None:
+        if not self._is_single:
+            check_single(self.file)
+            self._is_single = True
 
     def _check_header(self) -> None:
         file, container, subtype = self._sound, self._container, self._subtype
         if container not in _CONTAINERS or (subtype.startswith("MPEG") and container != "MP3"):
             raise self.error(f"{subtype} in {container} is not supported", "Convert it to plain WAV or FLAC")
         if container in _LOGGED_CONTAINERS:
-            check_log(file.extra_info)
+            check_log(self.file, file.extra_info)
         if self._stored_frames > file.frames:
-            raise wrong_length(file.frames, self._stored_frames, "frames")
+            raise wrong_length(self.file, file.frames, self._stored_frames, "frames")
         if not 1 / RATE_RATIO_LIMIT <= self._rate / file.samplerate <= RATE_RATIO_LIMIT:
             raise self.error(
                 f"its rate of {file.samplerate:,} Hz is too far from {self._rate:,} Hz to resample",
@@ -139,21 +169,42 @@ class AudioSource(Source):
     def _decode(self, start: int, stop: int) -> np.ndarray:
         """Decode these frames of the file, mixed down on request."""
         self._check_size(stop - start)
+        if 2 * stop - start >= self._stored_frames:  # only near the end, so that the windows share its cost
+            self._check_single()
         is_16_bit = self._subtype == "PCM_16"  # NumPy makes the same floats of these several times as fast
-        try:
-            if self._sound.seekable() and self._sound.tell() != start:
-                self._sound.seek(start)
-            samples: np.ndarray = self._sound.read(stop - start, "int16" if is_16_bit else "float32", always_2d=True)
-            if len(samples) < stop - start:
-                raise ValueError(f"its audio ends after {start + len(samples):,} of {self._stored_frames:,} frames")
-        except (soundfile.LibsndfileError, ValueError):
-            self._sound.close()  # a decoder that has failed once would fail on the intact parts too
-            self._sound = self._open_decoder()
-            raise
+        samples = self._read_frames(start, stop, "int16" if is_16_bit else "float32")
         samples = samples.astype(FLOAT32, copy=False)
         if is_16_bit:
             samples *= 2**-15
         return _mix_down(samples) if self._mono else samples
+
+    def _read_frames(self, start: int, stop: int, dtype: str) -> np.ndarray:
+        if self._sound.closed:
+            self._sound = self._open_decoder()
+        mended = self._mended
+        try:
+            with mended.reads if mended else _checking_errno():
+                if self._sound.seekable() and self._sound.tell() != start:
+                    self._sound.seek(start)
+                samples: np.ndarray = self._sound.read(stop - start, dtype, always_2d=True)
+            if len(samples) < stop - start:
+                raise ValueError(f"its audio ends after {start + len(samples):,} of {self._stored_frames:,} frames")
+        except Exception:
+            self._sound.close()  # a decoder that has failed once would fail on the intact parts too
+            if mended:
+                raise
+            self._read_here()
+            return self._read_frames(start, stop, dtype)
+        return samples
+
+
+@contextmanager
+def _checking_errno() -> Iterator[None]:
+    """Raise if a system call has failed inside. libsndfile carries on after a failed read, with what it has."""
+    _FFI.errno = 0
+    yield
+    if number := _FFI.errno:
+        raise OSError(number, os.strerror(number))
 
 
 def _mix_down(samples: np.ndarray) -> np.ndarray:
