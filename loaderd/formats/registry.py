@@ -38,9 +38,15 @@ FORMATS = {
     "pt": Format("pt:PtSource", "a PyTorch file, which is a zip archive or a series of pickles", ".pt .pth"),
     "safetensors": Format("safetensors:SafetensorsSource", "a safetensors file", ".safetensors"),
     "raw": Format("raw:RawSource", "a raw array"),
-    "audio": Format("audio.source:AudioSource", "audio", ".wav .flac .ogg .opus .mp3 .aif .aiff", medium="wave"),
+    "audio": Format(
+        "audio.source:AudioSource", "audio", ".wav .flac .ogg .opus .mp3 .aif .aiff", medium="wave", version=2
+    ),
     "image": Format(
-        "image:ImageSource", "an image", ".jpg .jpeg .png .bmp .gif .tif .tiff .webp .ppm .pgm", medium="image"
+        "image.source:ImageSource",
+        "an image",
+        ".jpg .jpeg .png .bmp .gif .tif .tiff .webp .ppm .pgm",
+        medium="image",
+        version=2,
     ),
     "shard": Format("export_shard:ShardSource", "a shard of an export"),
 }
