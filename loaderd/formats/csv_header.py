@@ -128,8 +128,9 @@ def _headerless(table: CsvTable, lines: list[str], start: int, splits: _Splits, 
     if len(others) > 1 and not any(map(is_key, first.cells)) and share_a_key(row.cells for row in others):
         surprise = f"line {first.start + 1:,} is read as a row, but looks like a header or a title"
         warn(surprise, "If it is, leave out columns=, or delete the line")
-    later_cells = [cell for row in (first, *others) for cell in row.cells[1:] if cell]
-    is_padded = bool(others and later_cells) and all(cell.startswith(" ") for cell in later_cells)
+    text = "".join(lines[row.start] for row in (first, *others))
+    is_spaced = all(any(cell.startswith(" ") for cell in row.cells[1:]) for row in (first, *others))
+    is_padded = bool(others) and is_spaced and not re.search(rf'{re.escape(delimiter)}[^\s"]', text)
     return Body(table.path, lines, start, delimiter, names, None, is_padded)
 
 

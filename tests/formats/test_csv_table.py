@@ -229,6 +229,7 @@ def test_only_line_breaks_end_a_row(path):
         ('"1"\t"a"\n', {}, [("1", "a")]),
         ("Well, yes\nNo\n", {}, [("Well, yes",), ("No",)]),
         ('1, "a, b"\n2, c\n', {}, [("1", "a, b"), ("2", "c")]),
+        ('1, a,"b, c"\n2, d, e\n', {}, [("1", "a", "b, c"), ("2", "d", "e")]),
         ("sep=:\n1:a\n", {}, [("1", "a")]),
         ("a.jpg 3\n", {"separator": " "}, [("a.jpg", "3")]),
         ("1,a|b\n", {"separator": "|"}, [("1,a", "b")]),
