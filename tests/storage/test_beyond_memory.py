@@ -291,3 +291,18 @@ def test_an_unusable_limit_is_named(tmp_path, monkeypatch):
     data = numbered(tmp_path, 8)
     with pytest.raises(ValueError, match="LOADERD_RESIDENT.*lots"), ld.Loader(data, framework="numpy") as loader:
         list(loader)
+
+
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_reading_in_place_notices_data_after_an_array(tmp_path, forked, request, is_direct):
+    if is_direct:
+        request.getfixturevalue("nothing_fits")
+    data = ld.dataset(x=write(tmp_path, "files", np.zeros((96, 30, 30), "f4")), root=tmp_path)
+    with open(tmp_path / "70.npy", "ab") as file:
+        np.save(file, np.zeros(3))
+    with (
+        pytest.warns(RuntimeWarning, match="70.npy.*follow its first array") as caught,
+        forked(data, 16, False) as loader,
+    ):
+        assert sum(len(batch["x"]) for batch in loader) == 96
+    assert sum("first array" in str(warning.message) for warning in caught) == 1

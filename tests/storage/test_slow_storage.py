@@ -114,3 +114,15 @@ def test_a_threads_failure_names_its_file(tmp_path, forked, callers, layout):
     with pytest.raises(ld.DataError, match="70.npy.*truncated"), forked(data, 32, True, pad=0) as loader:
         list(loader)
     assert len(set(callers.read())) > 4
+
+
+def test_threads_notice_data_after_an_array(tmp_path, forked, callers):
+    data = ld.dataset(x=write(tmp_path / "data", "npy"), root=tmp_path / "data")
+    with open(tmp_path / "data" / "70.npy", "ab") as file:
+        np.save(file, np.zeros(3))
+    with (
+        pytest.warns(RuntimeWarning, match="70.npy.*follow its first array") as caught,
+        forked(data, 16, False) as loader,
+    ):
+        assert sum(len(batch["x"]) for batch in loader) == COUNT
+    assert sum("first array" in str(warning.message) for warning in caught) == 1

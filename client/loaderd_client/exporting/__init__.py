@@ -67,7 +67,9 @@ def exported(folder: PathLike) -> Dataset:
     _check_shards(path, manifest)
     fields = {}
     for name, field in manifest.fields.items():
-        options = {"type": field.type, "shape": field.shape}
+        options: dict[str, Any] = {"type": field.type, "shape": field.shape}
+        if field.type == "json" and manifest.version > 1:  # programs may rely on version 1's NumPy scalars
+            options["verbatim"] = True
         fields[name] = Field(FileField("shard", shard_name(field.stem, "{shard}"), (), options, None, None)).rows()
     # With a table, and not a bare pattern, a shard that is lost later is an error too.
     return dataset({"shard": list(map(shard_label, range(manifest.shards)))}, root=path, fields=fields)

@@ -32,6 +32,8 @@ def start_direct_reads(
         part = reads.select(slice(some[0][1].start, some[-1][1].stop))
         with ExitStack() as borrowed:
             opened = {number: borrowed.enter_context(files.borrow(number, DirectFile)) for number, _ in some}
+            for number, own in some:
+                files.check_whole(opened[number], reads.needed.item(own.start))
             fds = {number: cast(LocalFile, file).fd for number, file in opened.items()}
             queue.submit(submission, np.repeat([*fds.values()], [own.stop - own.start for _, own in some]), *part[1:])
             after(fds, part.files, part.offsets)

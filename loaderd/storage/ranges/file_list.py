@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from loaderd.errors import DataError
 from loaderd.storage.file import SMALL_FILE_BYTES, File
 from loaderd.storage.open_files import OPEN_FILES_LIMIT, FileKey, Opener, OpenFiles
 
@@ -49,6 +50,11 @@ class FileList:
     def discard(self, numbers: Iterable[int]) -> None:
         """Close what `get` has opened ahead for an earlier batch: such a file may have been replaced since."""
         self._open_files.discard(map(self.key, numbers))
+
+    def check_whole(self, file: File, size: int) -> None:
+        """Raise DataError if an unscanned file, which is always read whole, does not have `size` bytes."""
+        if not len(self.stamps) and file.stat.size != size:
+            raise DataError(file.path, f"it has {file.stat.size:,} bytes, not {size:,}", "Read it on its own")
 
     def prefetch_if_small(self, number: int) -> None:
         with self.store.open(self.paths[number]) as file:

@@ -38,6 +38,7 @@ class ReadThreads:
         def read(number: int, ranges: list[tuple[int, int, int]]) -> None:
             with files.borrow(number) as file:
                 for offset, place, size in ranges:
+                    files.check_whole(file, size)
                     file.read_into(offset, memory.data[place : place + size])
                     if after:
                         after(file, number, offset, size)

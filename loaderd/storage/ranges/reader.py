@@ -28,7 +28,7 @@ class ByteRanges(NamedTuple):
     files: np.ndarray  # their numbers
     offsets: np.ndarray
     size: int
-    header: bytes = b""  # for whole unscanned files: what each must begin with. The `size` bytes follow it
+    header: bytes = b""  # for whole unscanned files: what each must begin with. Just `size` bytes follow it
 
     @property
     def stored_size(self) -> int:
@@ -186,12 +186,12 @@ class RangeReader:
             return True
 
     def _read_whole_files(self, ranges: ByteRanges, out: memoryview, places: np.ndarray) -> bool:
-        """Fetch each file's header and data in one call."""
-        header, size, evicts = bytearray(len(ranges.header)), ranges.size, self.bypass_share()
+        """Fetch each file's header and data in one call, which also asks for a spare byte that must not be there."""
+        header, spare, size, evicts = bytearray(len(ranges.header)), bytearray(1), ranges.size, self.bypass_share()
         for number, place in zip(ranges.files.tolist(), places.tolist(), strict=True):
             file = self.files.take(number)
             try:
-                count = file.readv(0, (header, out[place : place + size]))
+                count = file.readv(0, (header, out[place : place + size], spare))
                 if evicts:
                     self.after_reading(file, number, 0, count)
             finally:

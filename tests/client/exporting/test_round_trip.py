@@ -169,3 +169,10 @@ def test_batch_fn_may_drop_samples(tmp_path, out):
 def test_batches_that_cannot_be_stored_are_refused(tmp_path, out, batch_fn, error, message):
     with pytest.raises(error, match=message):
         ld.export(local(numbered(tmp_path, 6), 3), out, batch_fn)
+
+
+def test_json_values_keep_pythons_numbers(tmp_path):
+    values = [{"n": 1, "more": [{"p": 0.5, "ok": True}], "large": 2**70}, None, 3]
+    source = ld.Loader(ld.dataset({"c": [1, 2, 3]}, c=ld.column("c")), 3, framework="numpy", num_workers=0)
+    ld.export(source, tmp_path / "out", lambda batch: {"meta": values})
+    assert repr([sample["meta"] for sample in ld.exported(tmp_path / "out")]) == repr(values)
