@@ -2,9 +2,10 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from loaderd.protocol.declaration import Concat, Declaration, FileField, Part, Split, Subset, parts_of
+from loaderd.protocol.declaration import Declaration, FileField, Part, map_parts
 from loaderd.protocol.pillow_settings import DEFAULTS, PLUGINS_OPTION, SETTINGS_OPTION
 
 
@@ -12,7 +13,7 @@ def with_pillow_settings(declaration: Declaration) -> Declaration:
     """Return the declaration, with this process's Pillow settings among the options of its image fields."""
     found = {SETTINGS_OPTION: _changed_settings(), PLUGINS_OPTION: _plugins()}
     options = {name: value for name, value in found.items() if value}
-    return _with_options(declaration, options) if options and any(map(_images, parts_of(declaration))) else declaration
+    return map_parts(partial(_with_options, options), declaration) if options else declaration
 
 
 def _changed_settings() -> dict[str, int | float | None]:
@@ -30,20 +31,10 @@ def _plugins() -> list[str]:
     return sorted(name for name, (opener, _) in openers.items() if not opener.__module__.startswith("PIL."))
 
 
-def _images(part: Part) -> dict[str, FileField]:
-    return {name: spec for name, spec in part.fields.items() if isinstance(spec, FileField) and spec.format == "image"}
-
-
-def _with_options(declaration: Declaration, options: dict[str, Any]) -> Declaration:
-    selections: list[Subset | Split] = []  # they may be nested too deeply for recursion
-    while isinstance(declaration, Subset | Split):
-        selections.append(declaration)
-        declaration = declaration.of
-    if isinstance(declaration, Concat):
-        declaration = Concat(tuple(_with_options(member, options) for member in declaration.members))
-    else:
-        images = {name: replace(spec, options=spec.options | options) for name, spec in _images(declaration).items()}
-        declaration = replace(declaration, fields=declaration.fields | images)
-    for selection in reversed(selections):
-        declaration = replace(selection, of=declaration)
-    return declaration
+def _with_options(options: dict[str, Any], part: Part) -> Part:
+    images = {
+        name: replace(spec, options=spec.options | options)
+        for name, spec in part.fields.items()
+        if isinstance(spec, FileField) and spec.format == "image"
+    }
+    return replace(part, fields=part.fields | images)
