@@ -190,7 +190,7 @@ def test_stored_ranges(tmp_path, user_block):
     found = {key: [content[offset : offset + size] for offset, size in ranges[key]] for key in keys}
     assert list(map(zlib.decompress, found["gzip"])) == [array[4:8, :3].tobytes(), array[4:8, 3:].tobytes()]
     assert found["bare"] == [array[6:8].tobytes(), array[8].tobytes()]
-    assert found["unwritten"] == found["contiguous"] == []
+    assert found["unwritten"] == [] and found["contiguous"] == [array[6:9].tobytes()]
 
 
 def test_places_are_listed_once_and_within_a_budget(tmp_path, monkeypatch):

@@ -1,5 +1,8 @@
 """Read HDF5 files.
 
-Start with `source.Hdf5Source`. `chunks` decodes the common kinds of chunk, `chunk_ranges` finds chunks for prefetching,
-and `links` checks the other files that a file refers to.
+Start with `source.Hdf5Source`. `files` opens a file, `links` walks to a key, and `datasets` reads what is stored there:
+through `chunks`, `virtual`, `external` or h5py. `conventions` knows what netCDF, MATLAB and others mean by it, and
+`chunk_ranges` finds chunks for prefetching.
+
+HDF5 is never left to open a file that another one names, since it reads zeros where that fails. `dependencies` does.
 """

@@ -17,13 +17,14 @@ from h5py import h5z
 
 from loaderd.arrays.extents import GAP_BYTES
 from loaderd.arrays.layout import Region
+from loaderd.errors import DataError
 from loaderd.formats.source import RECENT_BYTES, Source
-from loaderd.protocol.declaration import Key
 
 RECENT_LIMIT = 128 * 2**20  # where one row lies in many chunks, as h5py cuts them by default, up to this much
 ENTRY_BYTES = 512  # what keeping a chunk takes besides its data
 
 Corner = tuple[int, ...]  # a chunk's first element in its dataset
+Origin = tuple[str, str]  # a file's path, and a dataset's name in it
 Filters = list[tuple[int, tuple[int, ...]]]  # the code and the parameters of each, in the order of writing
 
 
@@ -43,24 +44,24 @@ class Chunk(NamedTuple):
 
 
 class RecentChunks:
-    """The latest decoded chunks of one file."""
+    """The latest decoded chunks of one source, and of the files that it depends on."""
 
     def __init__(self, source: Source) -> None:
         self._source, self._limit = source, RECENT_BYTES
-        self._chunks: OrderedDict[tuple[Key, Corner], Chunk] = OrderedDict()
+        self._chunks: OrderedDict[tuple[Origin, Corner], Chunk] = OrderedDict()
 
     def make_room(self, count: int, chunk_bytes: int) -> None:
         """Raise the limit so that the `count` chunks of one read all stay, unless that takes over RECENT_LIMIT."""
         if self._limit < (needed := count * (chunk_bytes + ENTRY_BYTES)) <= RECENT_LIMIT:
             self._limit = needed
 
-    def get(self, key: Key, corner: Corner) -> Chunk | None:
-        if (chunk := self._chunks.get((key, corner))) is not None:
-            self._chunks.move_to_end((key, corner))
+    def get(self, origin: Origin, corner: Corner) -> Chunk | None:
+        if (chunk := self._chunks.get((origin, corner))) is not None:
+            self._chunks.move_to_end((origin, corner))
         return chunk
 
-    def add(self, key: Key, corner: Corner, chunk: Chunk) -> None:
-        self._chunks[key, corner] = chunk
+    def add(self, origin: Origin, corner: Corner, chunk: Chunk) -> None:
+        self._chunks[origin, corner] = chunk
         self._source.retained_bytes += chunk.values.nbytes + ENTRY_BYTES
         while self._source.retained_bytes > self._limit and len(self._chunks) > 1:
             self._source.retained_bytes -= self._chunks.popitem(last=False)[1].values.nbytes + ENTRY_BYTES
@@ -73,15 +74,15 @@ class RecentChunks:
 class ChunkReader:
     """Reads regions of one dataset, whose filters must pass `is_decodable` and whose numbers need no conversion."""
 
-    def __init__(self, source: Source, key: Key, dataset: h5py.Dataset, filters: Filters, recent: RecentChunks) -> None:
-        self._source, self._key, self._dataset, self._recent = source, key, dataset, recent
+    def __init__(self, path: str, name: str, dataset: h5py.Dataset, filters: Filters, recent: RecentChunks) -> None:
+        self._origin, self._dataset, self._recent = (path, name), dataset, recent
         self._filters = [code for code, _ in filters]
         self._dtype, self._shape, self._chunk_shape = dataset.dtype, dataset.shape, dataset.chunks
         self._chunk_bytes: int = math.prod(self._chunk_shape) * self._dtype.itemsize
         self._next_row = -1
 
     def read(self, region: Region) -> np.ndarray:
-        out = np.empty(_shape_of(region), self._dtype)
+        out = np.empty(shape_of(region), self._dtype)
         count, pieces = cut_into_pieces(region, self._chunk_shape)
         if 2 * out.nbytes <= count * self._chunk_bytes:
             self._recent.make_room(count, self._chunk_bytes)
@@ -89,7 +90,7 @@ class ChunkReader:
         is_scan = region[0].start == self._next_row and count > 1 and count * self._chunk_bytes <= RECENT_LIMIT // 2
         self._next_row = region[0].stop
         for corner, inside, place in pieces:
-            chunk = self._recent.get(self._key, corner)
+            chunk = self._recent.get(self._origin, corner)
             if chunk is None and (self._filters or is_scan or not self._is_sparse(inside)):
                 chunk = self._decode(corner)
             if chunk is None:
@@ -102,7 +103,7 @@ class ChunkReader:
 
     def _is_sparse(self, inside: Region) -> bool:
         """Whether a read for each run of these elements costs less than one of their whole chunk."""
-        shape = _shape_of(inside)
+        shape = shape_of(inside)
         partial = [axis for axis, length in enumerate(shape) if length < self._chunk_shape[axis]]
         if not partial:
             return False
@@ -129,16 +130,15 @@ class ChunkReader:
             chunk = Chunk(np.ndarray((self._dtype.itemsize, *self._chunk_shape), np.uint8, data), True)
         else:
             chunk = Chunk(np.ndarray(self._chunk_shape, self._dtype, data), False)
-        self._recent.add(self._key, corner, chunk)
+        self._recent.add(self._origin, corner, chunk)
         return chunk
 
     def _is_at_edge(self, corner: Corner) -> bool:
         return any(first + n > end for first, n, end in zip(corner, self._chunk_shape, self._shape, strict=True))
 
     def _damaged(self, corner: Corner, cause: str) -> Exception:
-        return self._source.error(
-            f"its chunk at {list(corner)} is damaged: {cause}", "Copy, download or write the file again", self._key
-        )
+        (path, name), remedy = self._origin, "Copy, download or write the file again"
+        return DataError(path, f"its chunk at {list(corner)} is damaged: {cause}", remedy, name.lstrip("/"))
 
 
 def is_decodable(filters: Filters, itemsize: int) -> bool:
@@ -165,7 +165,7 @@ def _cut_axis(part: slice, chunk_length: int) -> Iterator[tuple[int, slice, slic
         position, done = position + count * part.step, done + count
 
 
-def _shape_of(region: Region) -> tuple[int, ...]:
+def shape_of(region: Region) -> tuple[int, ...]:
     return tuple(len(range(part.start, part.stop, part.step)) for part in region)
 
 

@@ -3,34 +3,39 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterable
-from importlib.util import find_spec
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5l, h5o, h5p, h5t, h5z
+from h5py import h5d
 
 from loaderd.arrays.layout import Layout, Region, last_axes
-from loaderd.formats.hdf5 import links
+from loaderd.arrays.packing import Packing
+from loaderd.formats.hdf5 import conventions
 from loaderd.formats.hdf5.chunk_ranges import chunk_ranges
-from loaderd.formats.hdf5.chunks import ChunkReader, Filters, RecentChunks, is_decodable
+from loaderd.formats.hdf5.chunks import RecentChunks, shape_of
+from loaderd.formats.hdf5.conventions import Attributes
+from loaderd.formats.hdf5.datasets import NUMBERS, Dataset, as_array, contiguous_bytes
+from loaderd.formats.hdf5.dependencies import Dependencies
+from loaderd.formats.hdf5.files import Hdf5File
+from loaderd.formats.hdf5.links import Node, follow_link
 from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import Key
-from loaderd.system.shortage import require_descriptors
+from loaderd.storage.file import Stamp
 
 OPEN_DATASETS = 4  # each has a chunk cache of its own, of up to 8 MiB
-METADATA_CACHE_BYTES = 2**20  # HDF5 lets it grow to 32 MiB of file bytes, which take ten times that in memory
-SPARE_DESCRIPTORS = 8  # if so many are left after a read, HDF5 has lacked none during it
 REFERENCE_DEPTH = 8  # MATLAB nests cells; a longer chain is taken for a cycle
+UNPACKED_AT_ONCE_BYTES = 2**20
+_RENAMED = "_nc4_non_coord_"  # netCDF's prefix for a variable that has a dimension's name, but other axes
 
 
-class _Opened(NamedTuple):
-    """An open dataset, and how its chunks are read."""
+class _Value(NamedTuple):
+    """An open dataset, and what is meant by it."""
 
-    dataset: h5py.Dataset
-    is_local: bool
-    filters: Filters
-    chunks: ChunkReader | None  # None where h5py does the reading
+    dataset: Dataset
+    empty: Layout | None
+    packing: Packing | None
 
 
 class Hdf5Source(Source):
@@ -39,189 +44,176 @@ class Hdf5Source(Source):
     keys_are_paths = opens_path = True
 
     def open(self) -> None:
-        try:
-            self._h5 = h5py.File(self.file.stream()) if self.file.fd is None else links.open_hdf5(self.path)
-        except links.BeingWritten as error:
-            raise self.error(str(error), "Close it there, or set HDF5_USE_FILE_LOCKING=FALSE") from None
-        if self._h5.mode != "r":  # HDF5 shared the writer's handle, and the bytes on disk may lag behind it
-            self._h5.close()
-            raise self.error("this process has it open for writing", "Close it first")
-        config = self._h5.id.get_mdc_config()
-        config.set_initial_size = True
-        config.min_size = config.initial_size = config.max_size = METADATA_CACHE_BYTES
-        self._h5.id.set_mdc_config(config)
+        self._root = Hdf5File(self.file)
+        self.dependencies: dict[str, Stamp] = {}
+        self._others = Dependencies(self, self.dependencies)
         self._attribute: str | None = self.options.get("attribute")
-        self._datasets: OrderedDict[Key, _Opened] = OrderedDict()
+        self._values: OrderedDict[Key, _Value] = OrderedDict()
         self._recent = RecentChunks(self)
-        self._plain_types: dict[bytes, np.dtype | None] = {}
-        self._groups: dict[Key, tuple[Any, bool]] = {}
+        self._groups: dict[Key, Node | None] = {}
+        self._listed: set[Key] = set()  # the groups in which a wildcard has looked
+        self._names: dict[Key, set[bytes]] = {}  # of the groups in which a name was not found
 
     def children(self, group: Key) -> Iterable[str]:
-        found, _ = self._follow(group)
-        names: list[bytes] = []
-        if isinstance(found, h5py.h5g.GroupID):
-            found.links.iterate(names.append)
-        return [name.decode(errors="surrogateescape") for name in names]
+        self._listed.add(tuple(name for name in group if name not in ("", ".")))
+        if (found := self._follow(group)) is None:
+            return []
+        with self._watching(found, group):
+            return [name.decode(errors="surrogateescape") for name in found.names()]
 
     def locate(self, key: Key) -> Stored | None:
-        found, is_local = self._follow(key)
-        if found is None:
+        if (found := self._follow(key)) is None:
             return None
-        if self._attribute is not None:
-            return self._locate_attribute(found)
-        if not isinstance(found, h5d.DatasetID):
-            return None
-        shape = found.shape
-        if shape is None:  # a null dataspace
-            return Stored(Layout(None))
-        if is_local and (dtype := self._plain_type(found)) is not None:
-            layout, offset = Layout(dtype, shape), found.get_offset()
-            # A dataset that was never written may claim an offset all the same.
-            if offset is not None and found.get_storage_size() == layout.nbytes and not _has_external_storage(found):
-                return self.plain(layout, offset, key)
-        return self._locate_for_library(key, h5py.Dataset(found))
+        with self._watching(found, key):
+            if self._attribute is not None:
+                return self._locate_attribute(found)
+            found, attributes = self._variable(found, key)
+            if reason := conventions.why_no_array(attributes):
+                self._pass_over(reason, key)
+            elif isinstance(found.id, h5d.DatasetID):
+                return self._locate_dataset(found, attributes, key)
+        return None
 
     def read(self, key: Key, region: Region) -> Any:
-        if self._attribute is not None:
-            value = self._read_attribute(self._follow(key)[0])
-            return None if value is None else last_axes(value, region)
-        dataset, _, _, chunks = self._opened(key)
-        if dataset.shape is None:
-            return None
-        axes = len(dataset.shape)  # h5py keeps the shape, but asks HDF5 for `ndim`
-        outer, inner = region[:axes], region[axes:]
-        wanted = math.prod(len(range(part.start, part.stop, part.step)) for part in outer)
-        self.check_decoded_size(wanted * dataset.dtype.itemsize, key)
-        if chunks is not None:
-            return chunks.read(region)
-        value = _as_array(self._select(dataset, outer), dataset.dtype, bool(outer))
-        return self._dereferenced(last_axes(value, inner), dataset.file)
+        if self._attribute is None:
+            return self._read(self._opened(key), region)
+        with self._watching(found := self._existing(key), key):
+            value = self._read_attribute(found)
+        return None if value is None else last_axes(value, region)
 
     def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
-        if self._attribute is not None:
+        if self._attribute is not None or not (dataset := self._opened(key).dataset).is_local:
             return ()
-        dataset, is_local, filters, _ = self._opened(key)
-        if not is_local or not dataset.chunks:
-            return ()
-        return chunk_ranges(self.file, key, dataset, region[: len(dataset.shape)], is_filtered=bool(filters))
+        if dataset.chunks:
+            outer = region[: len(dataset.chunks)]
+            return chunk_ranges(self.file, key, dataset.h5, outer, is_filtered=bool(dataset.filters))
+        extent = dataset.extent(region)
+        return [(piece.offset, piece.span) for _, piece in extent.pieces()] if extent else ()
 
     def is_packed(self, key: Key) -> bool:
-        return self._attribute is not None or bool(self._opened(key).filters)
+        return self._attribute is not None or bool(self._opened(key).dataset.filters)
 
     def close(self) -> None:
-        self._datasets.clear()
+        self._values.clear()
         self._recent.clear()
         self._groups.clear()
-        self._h5.close()
+        self._others.close()
+        self._root.h5.close()
         super().close()
 
-    def _select(self, dataset: h5py.Dataset, selection: Any) -> Any:
-        """Read through HDF5, which keeps virtual sources open and silently fills in for those that it cannot open."""
-        value = dataset[selection]
-        if not self.self_contained:
-            require_descriptors(SPARE_DESCRIPTORS)
-        return value
-
-    def _follow(self, key: Key) -> tuple[Any, bool]:
-        """The object at `key` or None, and whether it is stored in this file."""
+    def _follow(self, key: Key) -> Node | None:
+        """Return the object at `key`, or None if there is none."""
         if not key:
-            return h5o.open(self._h5.id, b"/"), True
+            return Node.root(self._root)
         if key[-1] in ("", "."):
             return self._follow(key[:-1])
         if key[:-1] not in self._groups:
             self._groups = {key[:-1]: self._follow(key[:-1])}  # scans ask for siblings in a row
-        parent, is_local = self._groups[key[:-1]]
-        name = key[-1].encode(errors="surrogateescape")
-        if not isinstance(parent, h5py.h5g.GroupID) or not parent.links.exists(name):
-            return None, False
-        if parent.links.get_info(name).type == h5l.TYPE_HARD:
-            return h5o.open(parent, name), is_local
-        target = links.follow_link(self, parent, name, key)
-        is_local = target.fileno == self._h5.id.fileno
-        self.self_contained &= is_local
-        return target, is_local
+        if (parent := self._groups[key[:-1]]) is None:
+            return None
+        with self._watching(parent, key):
+            if parent.has(name := key[-1].encode(errors="surrogateescape")):
+                return follow_link(self._others, parent, name, key)
+            if key[:-1] not in self._names:  # HDF5 searches by bisection, which one damaged name leads astray
+                self._names[key[:-1]] = set(parent.names())
+            if name in self._names[key[:-1]]:
+                raise ValueError("its group lists this name, but cannot find it")
+        return None
 
-    def _plain_type(self, dataset: h5d.DatasetID) -> np.dtype | None:
-        """The dtype, if h5py would return the stored bytes unconverted."""
-        stored = dataset.get_type()
-        if (encoded := stored.encode()) not in self._plain_types:
-            dtype = stored.dtype
-            unconverted = dtype.kind in "biufc" and stored == h5t.py_create(dtype, logical=True)
-            self._plain_types[encoded] = np.dtype(dtype.str) if unconverted else None
-        return self._plain_types[encoded]
+    def _existing(self, key: Key) -> Node:
+        if (found := self._follow(key)) is None:
+            raise self.error("the key has gone since it was indexed", "Declare the dataset again", key)
+        return found
 
-    def _locate_for_library(self, key: Key, dataset: h5py.Dataset) -> Stored:
-        self._check_readable(key, dataset)
+    def _watching(self, node: Node, key: Key) -> AbstractContextManager[None]:
+        return nullcontext() if node.file is self._root else self._others.using(node.file.file, key)
+
+    def _variable(self, found: Node, key: Key) -> tuple[Node, Attributes]:
+        """Return an object with its attributes or, for a netCDF dimension, the variable of the same name."""
+        attributes = Attributes(found.id)
+        may_be_renamed = "NAME" in attributes and key and key[:-1] not in self._listed
+        if may_be_renamed and (renamed := self._follow((*key[:-1], _RENAMED + key[-1]))):
+            return renamed, Attributes(renamed.id)
+        return found, attributes
+
+    def _pass_over(self, reason: conventions.NoArray, key: Key) -> None:
+        """Let a wildcard pass over an object. Raises if it was named, since `missing=` would take it for absent."""
+        if key[:-1] not in self._listed:
+            raise self.error(reason.cause, reason.remedy, key)
+        if reason.is_data:
+            self.warn("no array", f"it is left out, since {reason.cause}", reason.remedy, key)
+
+    def _locate_dataset(self, found: Node, attributes: Attributes, key: Key) -> Stored:
+        is_as_stored = found.file is self._root and not any(conventions.meaning_of(self, found.id, attributes, key))
+        if is_as_stored and (place := contiguous_bytes(found.id)) and np.dtype(place[0].dtype).kind in NUMBERS:
+            return self.plain(*place, key)
+        dataset, empty, packing = self._value(found, attributes, key)
+        self._check_sources(dataset, attributes, key)
+        if empty or (shape := dataset.shape) is None:
+            return Stored(empty or Layout(None))
+        if packing:
+            return Stored(Layout(packing.dtype, shape, chunks=dataset.chunks or _slab(shape, packing.dtype)))
         dtype, inner = dataset.dtype.subdtype or (dataset.dtype, ())
-        chunks = dataset.chunks and dataset.chunks + inner
-        return Stored(Layout(dtype, dataset.shape + inner, chunks=chunks))
+        return Stored(Layout(dtype, shape + inner, chunks=dataset.chunks and dataset.chunks + inner))
 
-    def _check_readable(self, key: Key, dataset: h5py.Dataset) -> None:
-        if dataset.is_virtual or dataset.external:
-            self.self_contained = False
-            for source in links.stored_sources(self, dataset, key):
-                self._check_filters(key, source)
-        self._check_filters(key, dataset)
+    def _check_sources(self, dataset: Dataset, attributes: Attributes, key: Key) -> None:
+        own = attributes.packing() if dataset.virtual else {}
+        for origin in dataset.checked_sources():
+            conventions.check_source_packing(self, own, origin.node.id, origin.node.file.path, key)
 
-    def _check_filters(self, key: Key, dataset: h5py.Dataset) -> None:
-        if dataset.chunks:
-            self.check_decoded_size(math.prod(dataset.chunks) * dataset.dtype.itemsize, key)
-        properties = dataset.id.get_create_plist()
-        for code, _, _, name in map(properties.get_filter, range(properties.get_nfilters())):
-            if not h5z.filter_avail(code) and find_spec("hdf5plugin"):
-                import hdf5plugin  # noqa: F401  (importing it registers the filters)
-            if not h5z.filter_avail(code):
-                raise self.error(
-                    f"it is compressed with filter {code} ({name.decode(errors='replace')}), which HDF5 lacks here",
-                    "Install the package hdf5plugin, or point HDF5_PLUGIN_PATH at the filter",
-                    key,
-                )
+    def _value(self, found: Node, attributes: Attributes, key: Key, recent: RecentChunks | None = None) -> _Value:
+        meaning = conventions.meaning_of(self, found.id, attributes, key)
+        dataset = Dataset(self._others, recent, key, found)
+        if not meaning.empty:
+            return _Value(dataset, None, meaning.packing)
+        dimensions = dataset.read(_whole(dataset.shape or ()), dataset.dtype)
+        return _Value(dataset, conventions.empty_layout(dimensions, attributes), None)
 
-    def _opened(self, key: Key) -> _Opened:
-        if key not in self._datasets:
-            self._datasets[key] = self._open_dataset(key)
-            if len(self._datasets) > OPEN_DATASETS:
-                self._datasets.popitem(last=False)
-        self._datasets.move_to_end(key)
-        return self._datasets[key]
+    def _opened(self, key: Key) -> _Value:
+        if key not in self._values:
+            with self._watching(found := self._existing(key), key):
+                self._values[key] = self._value(*self._variable(found, key), key, self._recent)
+            if len(self._values) > OPEN_DATASETS:
+                self._values.popitem(last=False)
+        self._values.move_to_end(key)
+        return self._values[key]
 
-    def _open_dataset(self, key: Key) -> _Opened:
-        found, is_local = self._follow(key)
-        dataset = h5py.Dataset(found, readonly=True)
-        self._check_readable(key, dataset)
-        properties = found.get_create_plist()
-        filters = [
-            (code, values) for code, _, values, _ in map(properties.get_filter, range(properties.get_nfilters()))
-        ]
-        if not dataset.chunks or self._plain_type(found) is None or not is_decodable(filters, dataset.dtype.itemsize):
-            return _Opened(dataset, is_local, filters, None)
-        if is_local and not filters:  # only without its cache does HDF5 read less than a whole chunk
-            found.close()
-            uncached = h5p.create(h5p.DATASET_ACCESS)
-            uncached.set_chunk_cache(0, 0, 0)
-            name = "/".join(("", *key)).encode(errors="surrogateescape")
-            dataset = h5py.Dataset(h5d.open(self._h5.id, name, uncached), readonly=True)
-        return _Opened(dataset, is_local, filters, ChunkReader(self, key, dataset, filters, self._recent))
+    def _read(self, value: _Value, region: Region, depth: int = 0) -> np.ndarray | None:
+        dataset, empty, packing = value
+        if empty:
+            return np.empty(shape_of(region), empty.dtype)
+        if not dataset.virtual and dataset.shape is None:
+            return None
+        axes = len(region) - dataset.dtype.ndim
+        array = dataset.read(region[:axes], dataset.dtype)
+        if packing:
+            return packing.unpacked(array)
+        if dataset.dtype.ndim:
+            array = last_axes(array, region[axes:])
+        if array.dtype.hasobject:
+            with dataset.watched():
+                return self._dereferenced(array, dataset.node.file, depth)
+        return array
 
-    def _locate_attribute(self, owner: Any) -> Stored | None:
-        if self._attribute not in h5py.HLObject(owner).attrs:
+    def _locate_attribute(self, owner: Node) -> Stored | None:
+        if self._attribute not in h5py.HLObject(owner.id).attrs:
             return None
         value = self._read_attribute(owner)
         if value is None:
             return Stored(Layout(None))
         return Stored(Layout(value.dtype, value.shape), inlined=None if value.dtype.hasobject else value)
 
-    def _read_attribute(self, owner: Any) -> np.ndarray | None:
-        holder = h5py.HLObject(owner)
-        value = holder.attrs[self._attribute]
+    def _read_attribute(self, owner: Node) -> np.ndarray | None:
+        attributes = h5py.HLObject(owner.id).attrs
+        value = attributes[self._attribute]
         if isinstance(value, h5py.Empty):
             return None
         if isinstance(value, str):
             return np.array(value)
-        described = holder.attrs.get_id(self._attribute)
-        return self._dereferenced(_as_array(value, described.dtype, bool(described.shape)), holder.file)
+        described = attributes.get_id(self._attribute)
+        return self._dereferenced(as_array(value, described.dtype, bool(described.shape)), owner.file)
 
-    def _dereferenced(self, array: np.ndarray, file: h5py.File, depth: int = 0) -> np.ndarray:
+    def _dereferenced(self, array: np.ndarray, file: Hdf5File, depth: int = 0) -> np.ndarray:
         """Replace each reference by what it points at, since it means nothing outside its open file."""
         if not array.dtype.hasobject:
             return array
@@ -236,28 +228,32 @@ class Hdf5Source(Source):
                 array[at] = self._referent(item, file, depth)
         return array
 
-    def _referent(self, reference: h5py.Reference, file: h5py.File, depth: int) -> Any:
+    def _referent(self, reference: h5py.Reference, file: Hdf5File, depth: int) -> Any:
         if not reference:
             return None
-        target = file[reference]
+        target = file.h5[reference]
         if not isinstance(target, h5py.Dataset):
             return target.name
-        if target.shape is None:
+        dataset, empty, packing = value = self._value(Node(target.id, file), Attributes(target.id), ())
+        if (shape := empty.shape if empty else dataset.shape) is None:
             return None
-        self._check_readable((target.name,), target)
-        self.check_decoded_size(target.nbytes, (target.name,))
-        value = self._select(target, reference if isinstance(reference, h5py.RegionReference) else ())
-        return self._dereferenced(_as_array(value, target.dtype, bool(target.shape)), file, depth + 1)
+        if not isinstance(reference, h5py.RegionReference):
+            return self._read(value, _whole(shape if empty else shape + dataset.dtype.shape), depth + 1)
+        if dataset.virtual or dataset.external:
+            cause = f"it refers to a region of '{target.name}', which is virtual or stored externally"
+            raise self.error(cause, "Declare that dataset itself, and slice it")
+        self.check_decoded_size(target.nbytes)
+        array = as_array(target[reference], target.dtype, bool(shape))
+        return packing.unpacked(array) if packing else self._dereferenced(array, file, depth + 1)
 
 
-def _has_external_storage(dataset: h5d.DatasetID) -> bool:
-    return bool(dataset.get_create_plist().get_external_count())
+def _whole(shape: tuple[int, ...]) -> Region:
+    return tuple(slice(0, length, 1) for length in shape)
 
 
-def _as_array(value: Any, dtype: np.dtype, has_axes: bool) -> np.ndarray:
-    """Make an array of what h5py returned. It unwraps scalars, so one of variable length looks like an array itself."""
-    if has_axes or dtype.subdtype:
-        return np.asarray(value)
-    array = np.empty((), dtype)
-    array[()] = value
-    return array
+def _slab(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...] | None:
+    """Choose the piece of an array without chunks that is unpacked at a time, so that a row costs little more."""
+    if not shape or 0 in shape:
+        return None
+    count = UNPACKED_AT_ONCE_BYTES // dtype.itemsize
+    return 1, *(min(n, max(1, count // math.prod(shape[axis + 1 :]))) for axis, n in enumerate(shape) if axis)
