@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import closing, contextmanager
 
 import h5py
@@ -23,6 +24,7 @@ from loaderd.formats.hdf5.source import Hdf5Source
 from loaderd.formats.opening import opened, reading
 from loaderd.storage.file import Stat
 from loaderd.storage.local import confinement
+from loaderd.storage.local.file import stat_of
 from loaderd.storage.registry import open_file
 
 ROWS = np.arange(1, 161, dtype="f4").reshape(4, 40)  # too wide for the index to hold
@@ -128,18 +130,21 @@ def test_a_file_that_is_replaced_between_the_two_opens_is_not_mixed_up(tmp_path)
 
 @on_each_kind
 @pytest.mark.parametrize("stays_open", [False, True])
-@pytest.mark.parametrize("change", ["rewritten", "truncated", "deleted", "replaced"])
+@pytest.mark.parametrize("change", ["rewritten", "backdated", "truncated", "deleted", "replaced"])
 def test_a_dependency_that_changes_gives_its_old_values_or_an_error(tmp_path, monkeypatch, kind, change, stays_open):
     if not stays_open:
         monkeypatch.setattr(dependencies, "KEPT_LIMIT", 0)
     write_target(target := tmp_path / "b", kind)
     os.utime(target, (1, 1))
+    while not stat_of(target.stat()).is_settled:  # or the change could get the same ctime
+        time.sleep(0.01)
     write_referrer(tmp_path / "a.h5", kind, "b")
     write_target(new := tmp_path / "new", kind, -ROWS)
     with opened("h5", str(tmp_path / "a.h5"), {}) as source:
         assert np.array_equal(read_located(source, ("x",)), ROWS)
         {
             "rewritten": lambda: shutil.copyfile(new, target),
+            "backdated": lambda: os.utime(shutil.copyfile(new, target), (1, 1)),
             "truncated": lambda: os.truncate(target, target.stat().st_size - 100),
             "deleted": target.unlink,
             "replaced": lambda: new.replace(target),

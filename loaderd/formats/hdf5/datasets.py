@@ -82,7 +82,7 @@ class Dataset:
 
     def watched(self) -> AbstractContextManager[None]:
         """Guard a block that reads from its file. The source's own file is watched by the source's caller."""
-        return nullcontext() if self.is_local else self._dependencies.using(self.node.file.file, self._key)
+        return nullcontext() if self.is_local else self._dependencies.using(self.node.file, self._key)
 
     @cached_property
     def _contiguous(self) -> tuple[Layout, int] | None:

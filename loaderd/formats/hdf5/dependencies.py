@@ -77,16 +77,16 @@ class Dependencies:
                 raise self.source.error(f"{EXTERNAL_STORAGE.description} {path} is missing", remedy, key)
             with self._open(path, name, referrer) as file:
                 yield file
-                file.check_unchanged(file.stat.stamp)
+                file.check_unchanged(self._stamps[_reference(referrer, name)])
 
     @contextmanager
-    def using(self, file: File, key: Key) -> Iterator[None]:
+    def using(self, other: Hdf5File, key: Key) -> Iterator[None]:
         """Blame another file for what fails in a block, and then check that it has not changed."""
-        with self.blaming("its dependency", file.path, key):
+        with self.blaming("its dependency", other.path, key):
             try:
                 yield
             finally:
-                file.check_unchanged(file.stat.stamp)
+                other.file.check_unchanged(other.stamp)
 
     @contextmanager
     def blaming(self, role: str, path: str, key: Key) -> Iterator[None]:
@@ -122,7 +122,9 @@ class Dependencies:
     def _open(self, path: str, name: str, referrer: Hdf5File) -> File:
         with ExitStack() as on_error:
             file = on_error.enter_context(LOCAL.open(path))
-            file.check_unchanged(self._stamps.setdefault(f"{referrer.path}\0{name}", file.stat.stamp))
+            if (reference := _reference(referrer, name)) not in self._stamps:
+                self._stamps[reference] = file.stamp()
+            file.check_unchanged(self._stamps[reference])
             on_error.pop_all()
         return file
 
@@ -146,6 +148,10 @@ class Dependencies:
             return path
         cause = f"cannot be used: {denied.cause}" if denied else "is missing"
         raise self.source.error(f"{role.description} {name} {cause}", denied.remedy if denied else RESTORE, key)
+
+
+def _reference(referrer: Hdf5File, name: str) -> str:
+    return f"{referrer.path}\0{name}"
 
 
 def _candidates(role: Role, name: str, referrer: str) -> Iterator[str]:

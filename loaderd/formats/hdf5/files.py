@@ -6,19 +6,27 @@ stale. Its own driver is therefore checked, and otherwise it reads through the `
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from weakref import WeakValueDictionary, finalize
 
 import h5py
 from h5py import h5f, h5p
 
 from loaderd.errors import DataError
-from loaderd.storage.file import File
+from loaderd.storage.file import File, Stamp
 from loaderd.system.shortage import NO_LOCKS
 
 METADATA_CACHE_BYTES = 2**20  # HDF5 lets it grow to 32 MiB of file bytes, which take ten times that in memory
 
-# For each handle that was opened here, the file that it was opened for.
-_opened_for: WeakValueDictionary[tuple[int, int], File] = WeakValueDictionary()
+
+@dataclass
+class _Handle:
+    """One of HDF5's handles that was opened here, and what its file held then."""
+
+    stamp: Stamp
+
+
+_handles: WeakValueDictionary[tuple[int, int], _Handle] = WeakValueDictionary()  # by HDF5's number
 
 
 class Hdf5File:
@@ -26,7 +34,8 @@ class Hdf5File:
 
     def __init__(self, file: File) -> None:
         self.file, self.path, is_settled = file, file.path, file.stat.is_settled
-        by_path = None if file.fd is None else _open_by_path(file, file.fd)
+        self.stamp: Stamp = () if file.fd is None else file.stamp()
+        by_path = None if file.fd is None else _open_by_path(self.path, file.fd, self.stamp)
         self.h5 = h5py.File(file.stream()) if by_path is None else by_path
         if by_path is None:
             finalize(self, self.h5.close)  # at exit too: HDF5 would close it after Python has ended, and crash
@@ -34,19 +43,19 @@ class Hdf5File:
         config.set_initial_size = True
         config.min_size = config.initial_size = config.max_size = METADATA_CACHE_BYTES
         self.h5.id.set_mdc_config(config)
-        if is_settled:  # otherwise its identity could hide a later change
-            self._first = _opened_for.setdefault(self.h5.id.fileno, file)  # the entry lasts while any sharer does
+        if is_settled:  # otherwise the stamp could hide a later change
+            self._handle = _handles.setdefault(self.h5.id.fileno, _Handle(self.stamp))  # kept while any sharer lives
 
 
-def _open_by_path(file: File, fd: int) -> h5py.File | None:
+def _open_by_path(path: str, fd: int, stamp: Stamp) -> h5py.File | None:
     """Open the file with HDF5's own driver. Returns None if that gives another file, or a handle that may be stale."""
     os.close(next_fd := os.dup(fd))  # a new handle gets the lowest free descriptor, and an old one has another
-    h5 = _open_locked(file.path)
+    h5 = _open_locked(path)
     if h5.mode != "r":  # HDF5 shared the writer's handle, and the bytes on disk may lag behind it
         h5.close()
-        raise DataError(file.path, "this process has it open for writing", "Close it first")
-    handle, earlier = h5.id.get_vfd_handle(), _opened_for.get(h5.id.fileno)
-    is_current = handle == next_fd if earlier is None else earlier.stat == file.stat
+        raise DataError(path, "this process has it open for writing", "Close it first")
+    handle, earlier = h5.id.get_vfd_handle(), _handles.get(h5.id.fileno)
+    is_current = handle == next_fd if earlier is None else earlier.stamp == stamp
     with suppress(OSError):
         if is_current and os.path.sameopenfile(handle, fd):
             return h5

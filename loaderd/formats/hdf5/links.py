@@ -43,7 +43,7 @@ def follow_link(dependencies: Dependencies, parent: Node, name: bytes, key: Key,
         return descend(dependencies, parent, parent.id.links.get_val(name), key, depth + 1)
     file_name, inner = parent.id.links.get_val(name)
     file = dependencies.open_hdf5(LINK_TARGET, os.fsdecode(file_name), parent.file, key)
-    with dependencies.using(file.file, key):
+    with dependencies.using(file, key):
         return descend(dependencies, Node.root(file), inner, key, depth + 1)
 
 

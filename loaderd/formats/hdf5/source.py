@@ -126,7 +126,7 @@ class Hdf5Source(Source):
         return found
 
     def _watching(self, node: Node, key: Key) -> AbstractContextManager[None]:
-        return nullcontext() if node.file is self._root else self._others.using(node.file.file, key)
+        return nullcontext() if node.file is self._root else self._others.using(node.file, key)
 
     def _variable(self, found: Node, key: Key) -> tuple[Node, Attributes]:
         """Return an object with its attributes or, for a netCDF dimension, the variable of the same name."""

@@ -94,7 +94,7 @@ class VirtualDataset:
         file_name, inner = (name.replace("%%", "%") for name in names)
         if file_name != ".":
             file = dependencies.open_hdf5(VIRTUAL_SOURCE, file_name, file, key)
-        with dependencies.using(file.file, key):
+        with dependencies.using(file, key):
             node = descend(dependencies, Node.root(file), inner.encode(errors="surrogateescape"), key)
             dataset = self._open_dataset(node) if isinstance(node.id, h5d.DatasetID) else None
             misfit = f"has no array at '{inner}'"
