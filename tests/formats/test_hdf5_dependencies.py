@@ -326,6 +326,16 @@ def test_virtual_datasets_of_other_types_in_the_same_file(tmp_path, dtype):
     check(rows(tmp_path, "cells"), None, x=[expected])
 
 
+def test_virtual_datasets_without_axes_or_sources(tmp_path):
+    (scalar := h5py.VirtualLayout((), "f8"))[()] = h5py.VirtualSource(".", "number", ())
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["number"] = 3.5
+        file.create_virtual_dataset("scalar", scalar)
+        file.create_virtual_dataset("x", h5py.VirtualLayout(ROWS.shape, "f4"), fillvalue=5)
+    check(ld.dataset(x=ld.h5("a.h5", "scalar"), root=tmp_path), None, x=[np.float64(3.5)])
+    check(rows(tmp_path), None, x=list(np.full_like(ROWS, 5)))
+
+
 @pytest.mark.parametrize("dtype", [">i2", "S5", "i1,>f8", "odd"])
 def test_external_storage_in_segments(tmp_path, dtype):
     (odd := h5t.STD_I16LE.copy()).set_precision(10)

@@ -79,7 +79,7 @@ def copy_selected(
         indices = [_take(axis, next(paired)) if len(axis) > 1 else axis for axis in source.axes]
         boxes = [_box(along) for along in indices]
         values = read(tuple(box for box, _ in boxes))[_crossed([inside for _, inside in boxes])]
-        out[_crossed(places)] = values.reshape(*map(len, places), *out.shape[len(places) :])
+        out[_crossed(places)] = values.reshape((*map(len, places), *out.shape[len(places) :]))
         return
 
     numbers = np.ravel(np.ravel_multi_index(np.ix_(*wanted), target.shape))
