@@ -42,7 +42,7 @@ class Decoder:
             stat = snapshot.stat if snapshot else self._files.store.stat(path)
         except LoaderError:  # decoding will report it
             return None
-        return self._value(group, mark_of(stat)) if stat and stat.stamp == stamp[:2] else None
+        return self._value(group, mark_of(stat)) if stat and stat.may_be(stamp) else None
 
     def seems_cached(self, group: int) -> bool:
         """Guess whether the value is cached, without asking the file system. That is enough to skip a prefetch."""

@@ -27,10 +27,9 @@ class Stat(NamedTuple):
     ctime_ns: int
     serial: int  # the inode, or whatever else a store gives each new file
 
-    @property
-    def stamp(self) -> Stamp:
-        """The size and the mtime, which only a write changes. The rest also changes on a chmod or a remount."""
-        return self[:2]
+    def may_be(self, stamp: Stamp) -> bool:
+        """Whether the stamp has this size and mtime, which only a write changes."""
+        return self[:2] == stamp[:2]
 
     @property
     def is_settled(self) -> bool:
@@ -101,18 +100,16 @@ class File(ABC):
 
         A chmod changes the ctime alone, and some mounts change the serial alone. The checksum then decides.
         """
-        if (now := self.current_stat()) == stamp[:4] or (now, stamp) == self._vouched:
+        if (now := self.current_stat()) == stamp[:-1] or (now, stamp) == self._vouched:
             return
-        if now.stamp == stamp[:2] and (len(stamp) < STAMP_LENGTH or self._has_content_of(stamp, now)):
+        then, checksum = Stat(*stamp[:-1]), stamp[-1]
+        is_same_file = now.ctime_ns == then.ctime_ns or now.serial == then.serial
+        if now.may_be(stamp) and is_same_file and self.checksum() == checksum:
             self._vouched = now, stamp
             return
-        shrunk = f"been truncated or rewritten, from {stamp[0]:,} to {now.size:,} bytes,"
-        cause = f"the file has {shrunk if now.size < stamp[0] else 'changed'} since it was indexed"
+        shrunk = f"been truncated or rewritten, from {then.size:,} to {now.size:,} bytes,"
+        cause = f"the file has {shrunk if now.size < then.size else 'changed'} since it was indexed"
         raise DataError(self.path, cause, "Finish writing it, then declare the dataset again")
-
-    def _has_content_of(self, stamp: Stamp, now: Stat) -> bool:
-        _, _, ctime_ns, serial, checksum = stamp
-        return (now.ctime_ns == ctime_ns or now.serial == serial) and self.checksum() == checksum
 
 
 class MemoryFile(File):

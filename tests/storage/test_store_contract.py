@@ -11,6 +11,7 @@ import pytest
 
 import loaderd as ld
 from clocks import Gate
+from loaderd.storage.file import STAMP_LENGTH
 from loaderd.storage.open_files import OpenFiles
 from loaderd.storage.ranges.file_list import FileList
 from loaderd.storage.ranges.prefetch import Prefetcher
@@ -88,11 +89,11 @@ def test_a_file_keeps_its_identity_until_it_is_rewritten(place):
     before = place.store.stat(path := place.put("file"))
     with place.store.open(path) as file:
         assert (file.path, file.stat, file.current_stat(), before.size) == (path, before, before, len(CONTENT))
-        file.check_unchanged(before.stamp)
+        file.check_unchanged(stamp := file.stamp())
         rewrite(place, "file", CONTENT[::-1])
         assert place.store.stat(path) != before
         with pytest.raises(ld.DataError, match="changed since it was indexed"):
-            file.check_unchanged(before.stamp)
+            file.check_unchanged(stamp)
 
 
 @pytest.mark.parametrize(("offset", "size"), [(0, 0), (0, 7), (1001, 150_000), (199_990, 10)])
@@ -120,10 +121,15 @@ def test_threads_may_share_a_file(place):
         assert b"".join(pool.map(lambda offset: file.read(offset, 5000), offsets)) == CONTENT
 
 
+def stamp_of(path):
+    with store_for(path).open(path) as file:
+        return file.stamp()
+
+
 @contextmanager
 def range_reader(place, contents, *, in_worker=True, resident_share=1.0, is_scanned=True):
     paths, store = [place.put(str(number), content) for number, content in enumerate(contents)], place.store
-    stamps = np.array([store.stat(path).stamp for path in paths if is_scanned], np.int64).reshape(-1, 2)
+    stamps = np.array([stamp_of(path) for path in paths if is_scanned], np.int64).reshape(-1, STAMP_LENGTH)
     open_files, prefetcher = OpenFiles(), Prefetcher() if in_worker else None
     files = FileList(store, paths, stamps, open_files)
     try:

@@ -85,8 +85,10 @@ def _snapshot(files: FileList, path: str) -> Snapshot:
         if file.stat.size > SMALL_FILE_BYTES:
             return Snapshot(file.stat, None)
         file.read_into(0, memoryview(content := bytearray(file.stat.size)))
-        file.check_unchanged(file.stat.stamp)
-        return Snapshot(file.stat, MemoryFile(path, file.stat, content))
+        whole = MemoryFile(path, file.stat, content)
+        if file.current_stat() != file.stat:  # only then is a checksum worth its cost
+            file.check_unchanged(whole.stamp())
+        return Snapshot(file.stat, whole)
 
 
 def _stat_only(files: FileList, path: str) -> Snapshot:
