@@ -10,7 +10,7 @@ import numpy as np
 from loaderd.arrays.layout import Layout, Region, span
 from loaderd.errors import DataError
 from loaderd.protocol.declaration import Key
-from loaderd.storage.file import File
+from loaderd.storage.file import File, Stamp
 from loaderd.system.sizes import format_bytes
 
 # No single value is decoded, inflated or unpickled beyond this size: a few bytes of header can claim terabytes.
@@ -43,6 +43,7 @@ class Source(ABC):
         """Take over `file`, and open it with the field's `options`. Those that have a default may be left out."""
         self.file, self.path, self.options = file, file.path, options
         self.self_contained = True  # False once a value proves to depend on another file: it is then not cached
+        self.dependencies: dict[str, Stamp] = {}  # those other files, as they were first seen; the index keeps this
         self.retained_bytes = 0  # decoded data kept for later reads; a worker closes sources to bound the total
         self.warnings: dict[str, str] = {}  # by topic
         try:

@@ -72,6 +72,7 @@ def _file_table(field: Measured, repeat: np.ndarray, missing_problem: str) -> Fi
         missing_problem,
         entries.files,
         entries.stamps,
+        entries.dependencies,
         entries.keys,
         Texts.of(layouts),
         entries.inlined,

@@ -87,4 +87,6 @@ def _values(field: FileTable | Column) -> bytes:
     if isinstance(field, Column):
         return parcel_bytes(field)
     size, mtime, _, _, checksum = field.stamps.T  # the others change on a chmod or a remount
-    return parcel_bytes([field.files, size, mtime, checksum, field.layouts, field.layout, field.offset, field.inlined])
+    others = [[*stamp[:2], stamp[-1]] for stamps in field.dependencies.values() for stamp in stamps.values()]
+    places = field.layouts, field.layout, field.offset
+    return parcel_bytes([field.files, size, mtime, checksum, others, *places, field.inlined])

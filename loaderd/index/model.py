@@ -100,6 +100,7 @@ class FileTable:
 
     files: Texts
     stamps: np.ndarray  # for each file, its `File.stamp` when it was scanned, or NONE if it was broken
+    dependencies: dict[str, dict[str, list[int]]]  # by path, the `Source.dependencies` of the files that have any
     keys: Texts
     layouts: Texts
     inlined: np.ndarray  # the bytes of values that are small enough to live in the index

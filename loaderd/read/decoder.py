@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from loaderd.index.model import NONE, FileTable, key_from_text
 from loaderd.protocol.declaration import Key
 from loaderd.read.cache.decoded import CachedValue, mark_of
 from loaderd.read.resources import Resources
-from loaderd.storage.file import SMALL_FILE_BYTES
+from loaderd.storage.file import SMALL_FILE_BYTES, MemoryFile
+from loaderd.storage.open_files import FileKey
 from loaderd.storage.ranges.file_list import FileList
 from loaderd.storage.ranges.read_threads import Snapshot
 
@@ -30,6 +32,7 @@ class Decoder:
         self._table, self._files, self._sources = table, files, resources.sources
         self._cache, self._places = resources.cache if places is not None else None, places
         self._uncacheable: set[int] = set()  # files whose values must stay out of the cache
+        self._informed: WeakSet[Source] = WeakSet()  # those that have been given their dependencies' stamps
         self.was_used = False  # for the statistics, which reset it
 
     def cached(self, group: int, snapshot: Snapshot | None = None) -> CachedValue | None:
@@ -75,7 +78,7 @@ class Decoder:
     ) -> np.ndarray | None:
         """Decode a region that is to be cached, or return None if it must not be.
 
-        All of it must come from the very file that has this mark, since nothing watches a file that is linked to.
+        All of it must come from the very file that has this mark, which says nothing of a file that is linked to.
         """
         array, source = self._decode(group, region, snapshot)
         if source.self_contained and mark_of(source.file.stat) == mark:
@@ -93,7 +96,7 @@ class Decoder:
                     self._files.prefetch_if_small(number)
                 if is_small or not has_chunks:
                     return
-                source = self._sources.get(self._table.spec, file)
+                source = self._source(file)
                 for offset, size in source.stored_ranges(self.key(group), region):
                     source.file.prefetch(offset, size)
 
@@ -101,11 +104,19 @@ class Decoder:
         """Return whether the value is stored compressed or otherwise filtered."""
         file = self._files.key(self._table.file.item(group))
         with suppress(DataError), reading(self._table.spec.format, file.path):  # reading will report it
-            return self._sources.get(self._table.spec, file).is_packed(self.key(group))
+            return self._source(file).is_packed(self.key(group))
         return False
 
     def key(self, group: int) -> Key:
         return key_from_text(self._table.keys[self._table.key.item(group)])
+
+    def _source(self, file: FileKey, snapshot: MemoryFile | None = None) -> Source:
+        """Return a file's source, which expects the files that it depends on to be as they were indexed."""
+        source = self._sources.get(self._table.spec, file, snapshot)
+        if (stamps := self._table.dependencies.get(file.path)) and source not in self._informed:
+            source.dependencies.update((name, tuple(stamp)) for name, stamp in stamps.items())
+            self._informed.add(source)
+        return source
 
     def _has_place(self, group: int) -> bool:
         return self._cache is not None and self._places is not None and self._places[group] != NONE
@@ -117,7 +128,7 @@ class Decoder:
     def _decode(self, group: int, region: Region, snapshot: Snapshot | None) -> tuple[Any, Source]:
         file, key, self.was_used = self._files.key(self._table.file.item(group)), self.key(group), True
         with reading(self._table.spec.format, file.path, key):
-            source = self._sources.get(self._table.spec, file, snapshot.file if snapshot else None)
+            source = self._source(file, snapshot.file if snapshot else None)
             try:
                 return source.read(key, region), source
             finally:

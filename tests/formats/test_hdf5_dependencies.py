@@ -159,6 +159,20 @@ def test_a_dependency_that_changes_gives_its_old_values_or_an_error(tmp_path, mo
 
 
 @on_each_kind
+@pytest.mark.parametrize("change", ["replaced", "moved away"])
+def test_a_dependency_must_be_the_one_that_was_indexed(tmp_path, monkeypatch, address, kind, change):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")  # where HDF5 looks next
+    write_target(other := tmp_path / "elsewhere/b", kind, -ROWS)
+    write_target(target := tmp_path / "b", kind)
+    write_referrer(tmp_path / "a.h5", kind, "b")
+    check(dataset := rows(tmp_path), address, x=list(ROWS))
+    other.replace(target) if change == "replaced" else target.unlink()
+    with pytest.raises(ld.DataError, match="since it was indexed|b is missing"):
+        dataset[0]
+
+
+@on_each_kind
 @pytest.mark.parametrize("call", ["open", "stat"])
 @pytest.mark.parametrize("code", [errno.EACCES, errno.EIO, errno.ESTALE, errno.EMFILE])
 def test_a_dependency_that_cannot_be_opened_is_an_error(tmp_path, monkeypatch, kind, call, code):

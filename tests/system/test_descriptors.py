@@ -178,9 +178,8 @@ def test_virtual_sources_are_closed_in_time(virtual):
         assert numbers(loader) == list(range(1, SOURCES + 1))
 
 
-def test_a_sample_of_too_many_virtual_sources_is_not_filled_with_zeros(tmp_path, virtual, impatient):
+def test_a_sample_of_many_virtual_sources_is_read_whole(tmp_path, virtual):
     with ld.Loader(ld.dataset(x=ld.h5("all.h5", "x"), root=tmp_path), None, num_workers=0, **NUMPY) as loader:
         batches = iter(loader)
-        with descriptors_left(SOURCES // 2), pytest.raises(ld.DaemonError, match=TOO_MANY):
-            next(batches)
-        assert numbers(batches) == list(range(1, SOURCES + 1))
+        with descriptors_left(SOURCES // 2):
+            assert numbers(batches) == list(range(1, SOURCES + 1))

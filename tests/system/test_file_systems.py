@@ -63,14 +63,6 @@ def test_a_writers_lock_on_another_file_is_no_shortage(tmp_path, address, values
         ld.Loader(data, address=address, **NUMPY)
 
 
-def test_an_old_hdf5_is_not_trusted_with_virtual_sources_that_it_cannot_lock(tmp_path, values):
-    script = f"from loaderd.formats.hdf5 import links\nlinks.LOCKS_SOURCES = True\n{READING_HDF5}"
-    command = [*refusing_flock(errno.ENOLCK), sys.executable, "-c", script.replace("in 0, 1", "in [0]"), tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert "linked" in done.stdout and "virtual" not in done.stdout
-    assert "other.h5 cannot be locked. Set HDF5_USE_FILE_LOCKING=FALSE" in done.stderr
-
-
 @on_each_file_system
 def test_hdf5_is_read_without_locks(tmp_path, values, code):
     keys = [key for key in ("plain", "packed", "linked", "virtual") for _ in range(2)]

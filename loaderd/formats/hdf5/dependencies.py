@@ -16,7 +16,7 @@ from loaderd.formats.hdf5.files import Hdf5File
 from loaderd.formats.opening import reading
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
-from loaderd.storage.file import File, Stamp
+from loaderd.storage.file import File
 from loaderd.storage.open_files import KEPT_LOAD, is_crowded
 from loaderd.storage.registry import LOCAL
 
@@ -41,11 +41,11 @@ EXTERNAL_STORAGE = Role("its external storage", "HDF5_EXTFILE_PREFIX")
 class Dependencies:
     """The files that one source depends on. Each closes once nothing uses it, and may be opened again later.
 
-    `stamps` has each one's stamp from when it was first seen, by its referrer and its name. A change is an error.
+    `Source.dependencies` has each one's stamp, by its referrer and its name. A change is an error.
     """
 
-    def __init__(self, source: Source, stamps: dict[str, Stamp]) -> None:
-        self.source, self._stamps = source, stamps
+    def __init__(self, source: Source) -> None:
+        self.source, self._stamps = source, source.dependencies
         self._kept: OrderedDict[Hashable, Any] = OrderedDict()
         self._closers: weakref.WeakKeyDictionary[Hdf5File, Callable[[], object]] = weakref.WeakKeyDictionary()
 

@@ -22,7 +22,6 @@ from loaderd.formats.hdf5.files import Hdf5File
 from loaderd.formats.hdf5.links import Node, follow_link
 from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import Key
-from loaderd.storage.file import Stamp
 
 OPEN_DATASETS = 4  # each has a chunk cache of its own, of up to 8 MiB
 REFERENCE_DEPTH = 8  # MATLAB nests cells; a longer chain is taken for a cycle
@@ -45,8 +44,7 @@ class Hdf5Source(Source):
 
     def open(self) -> None:
         self._root = Hdf5File(self.file)
-        self.dependencies: dict[str, Stamp] = {}
-        self._others = Dependencies(self, self.dependencies)
+        self._others = Dependencies(self)
         self._attribute: str | None = self.options.get("attribute")
         self._values: OrderedDict[Key, _Value] = OrderedDict()
         self._recent = RecentChunks(self)

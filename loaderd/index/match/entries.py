@@ -67,6 +67,7 @@ class Entries:
     spec: FileField
     files: Texts
     stamps: np.ndarray
+    dependencies: dict[str, dict[str, list[int]]]
     keys: Texts
     layouts: dict[str, Layout]  # by their texts; ragged data has one for each file, too many to parse again
     inlined: np.ndarray

@@ -56,6 +56,7 @@ def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may
     return dataclasses.replace(
         found,
         stamps=np.array([scan.stamp for scan in scans], np.int64),
+        dependencies={found.files[file]: scan.dependencies for file, scan in enumerate(scans) if scan.dependencies},
         keys=Texts.of(values.keys),
         layouts={text: layout_from_text(text) for text in values.layouts},
         inlined=np.frombuffer(values.inlined, np.uint8),

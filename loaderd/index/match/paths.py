@@ -46,6 +46,7 @@ def find_files(query: FieldQuery, context: MatchContext) -> Entries:
         query.spec,
         files=Texts.of(distinct).under(context.root),
         stamps=np.zeros((0, STAMP_LENGTH), np.int64),
+        dependencies={},
         keys=Texts.of([""]),
         layouts={},
         inlined=np.zeros(0, np.uint8),

@@ -69,6 +69,7 @@ class Scan(NamedTuple):
     problem: list[str] | None  # why the file cannot be opened
     warnings: dict[str, str]  # by topic
     plain: list[Any]  # the key, layout and offset of each inlined value that the file holds as plain bytes
+    dependencies: dict[str, list[int]]  # the stamps of other files that hold its values
 
     @staticmethod
     def unpack(packed: bytes) -> Scan:
@@ -117,7 +118,7 @@ def _scan_file(request: ScanRequest, deadline: float) -> ScanResult:
             is_sound = not any(item.problem for items in scan.items for item in items)
             is_cacheable = is_sound and source.self_contained and not scanner.decoded
     except DataError as error:
-        scan, inlined, is_cacheable = Scan([NONE] * STAMP_LENGTH, [], "", error_to_wire(error), {}, []), {}, False
+        scan, inlined, is_cacheable = Scan([NONE] * STAMP_LENGTH, [], "", error_to_wire(error), {}, [], {}), {}, False
     return ScanResult(msgpack.packb(scan, unicode_errors="surrogatepass"), inlined, is_cacheable)
 
 
@@ -155,7 +156,8 @@ class _Scanner:
             if item := self._item(key, list(values)):
                 items[number].append(item)
         hint = "" if all(items) else self._some_keys(self._request.patterns[items.index([])])
-        return Scan(list(self._source.file.stamp()), items, hint, None, self._source.warnings, self._plain)
+        others = {name: list(stamp) for name, stamp in self._source.dependencies.items()}
+        return Scan(list(self._source.file.stamp()), items, hint, None, self._source.warnings, self._plain, others)
 
     def _item(self, key: Key, values: list[str]) -> Item | None:
         self._keys_seen += 1
