@@ -36,15 +36,18 @@ class Release:
         (self.folder / f"{topic}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-RELEASES = [Release(path.parent.name) for path in sorted(RECORDINGS.glob("*/commit"))]
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def _recordings_with(file):
+    return [Release(path.parent.name) for path in sorted(RECORDINGS.glob(f"*/{file}"))]
+
+
+each_release = pytest.mark.parametrize("release", _recordings_with("commit"), ids=lambda release: release.name)
 
 
 def each_recorded(topic):
     """Run a test with the `release`, `name` and `recorded` value of each entry of a topic."""
     cases = [
         pytest.param(release, name, entry, id=f"{release.name}-{name}")
-        for release in RELEASES
+        for release in _recordings_with(f"{topic}.json")
         for name, entry in release.read(topic).items()
     ]
     return pytest.mark.parametrize(("release", "name", "recorded"), cases)

@@ -29,6 +29,7 @@ def write_files(parent):
     _write_arrays(root)
     _write_containers(root)
     _write_media(root)
+    _write_twins(root)
     return root
 
 
@@ -81,6 +82,15 @@ def _write_media(root):
         (root / f"picture_{i}.pgm").write_bytes(b"P5 3 2 255\n" + bytes([i] * 6))
 
 
+def _write_twins(root):
+    """Two folders with the same names. A state holds their checksums, so NumPy has no say in their bytes either."""
+    header = b"\x93NUMPY\1\0\x76\0" + b"{'descr': '<i8', 'fortran_order': False, 'shape': (1,)}".ljust(117) + b"\n"
+    for folder, first in ("a", 0), ("b", 100):
+        (root / "twins" / folder).mkdir(parents=True)
+        for i in range(7):
+            (root / "twins" / folder / f"{i}.npy").write_bytes(header + (first + i).to_bytes(8, "little"))
+
+
 FORMATS = {
     "h5": lambda: ld.h5("keys.h5", "s{k}"),
     "npz": lambda: ld.npz("keys.npz", "s{k}"),
@@ -98,6 +108,10 @@ def _files(root):
 
 def _rows(root):
     return ld.dataset(x=ld.npy("rows_{n}.npy").rows(), root=root)
+
+
+def _in_folder(folder, root):
+    return ld.dataset(x=ld.npy(folder + "{i}.npy")[:1], root=root)
 
 
 def _only(field):
@@ -201,6 +215,11 @@ DATASETS = {
     "split by": lambda root: _files(root).split(0.6, seed=1, by="kind")[0],
     "mask": lambda root: _files(root).subset(np.arange(23) % 3 > 0),
     "sum": lambda root: _rows(root).subset([5, 3, 3, 1400]) + _rows(root).subset(range(690, 720)),
+    "folder": lambda root: _in_folder("files/cat/", root),
+    "absolute folder": lambda root: _in_folder(f"{root}/twins/a/", root),
+    "like parts": lambda root: _in_folder("", root / "twins/b") + _in_folder("", root / "twins/a"),
+    "other absolute folder": lambda root: _in_folder(f"{root}/twins/b/", root),
+    "like parts swapped": lambda root: _in_folder("", root / "twins/a") + _in_folder("", root / "twins/b"),
     "containers": _together("h5", "npz", "pickle", "pt", "safetensors"),
     "media": _together("audio", "image"),
     "map": lambda root: Numbered(31),

@@ -55,7 +55,8 @@ def _cases():
         for order, shuffle in (("in order", False), ("shuffled", True), ("in blocks", "blocks")):
             yield f"{dataset} {order}", ({"dataset": dataset, "batch_size": 3 * scale, "shuffle": shuffle}, reshaped)
     declarations = ["padded windows", "indexed", "attribute", "named rows", "table", "table alone"]
-    for dataset in [*FORMATS, *declarations, "rest of a split", "mask", "list"]:
+    placed = ["folder", "absolute folder", "like parts"]
+    for dataset in [*FORMATS, *declarations, "rest of a split", "mask", "list", *placed]:
         if dataset not in in_every_order:
             yield f"{dataset} shuffled", ({"dataset": dataset, "batch_size": 2, "shuffle": True}, [])
     yield "paired by position", ({"dataset": "by position", "batch_size": 100, "shuffle": True}, [])
