@@ -25,7 +25,7 @@ class Collator:
         pad: None, a fill value, or a dict of them by field.
         describe: `describe(row, field)` names a sample's field for an error message.
         masks: The mask fields that go with windows. Padding adds no length for them, unless `pad` names them.
-        optional: The fields with `missing=None`. One that holds a None stays a list.
+        optional: The fields that may be None. They are lists, unless a transform has replaced every None.
         keeps_text_lists: Leave each sample's list of strings whole, where `default_collate` would transpose it.
     """
 
@@ -75,7 +75,7 @@ class Collator:
         for name, column in columns.items():
             fill, own = pad.get(name) if isinstance(pad, dict) else pad, field or str(name)
             is_mask = name in self._masks and not field and not isinstance(pad, dict)
-            if name in self._optional and not field and _has_none(column):
+            if name in self._optional and not field and (collate == self._collate_stored or _has_none(column)):
                 batch[name] = self.single(list(column))
             elif fill is None or (padded := self._padded(column, False if is_mask else fill, own)) is None:
                 batch[name] = column.handle if isinstance(column, Stacked) else collate(column, fill, own)
@@ -250,5 +250,5 @@ def _check_dtypes(arrays: Sequence[Any], describe: stacking.Describe) -> None:
         raise DataError(describe(odd), cause, "Give the field a dtype= that holds both")
 
 
-def _has_none(column: Any) -> bool:
-    return not isinstance(column, Stacked) and any(value is None for value in column)
+def _has_none(column: Sequence[Any]) -> bool:
+    return any(value is None for value in column)

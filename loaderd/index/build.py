@@ -37,8 +37,8 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
         ),
         warnings=list(dict.fromkeys(warnings)),
     )
-    specs = (item for part in declared for item in part.fields.items())
-    optional = sorted({name for name, spec in specs if isinstance(getattr(spec, "missing", None), Null)})
+    pairs = zip(declared, parts, strict=True)
+    optional = sorted({name for part, indexed in pairs for name in _giving_none(part, indexed)})
     return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts), optional)
 
 
@@ -62,6 +62,18 @@ def _index_parts(declared: Sequence[Part], executor: Executor, warnings: list[st
             if isinstance(spec, ColumnField)
         }
         yield dataclasses.replace(indexed, fields=indexed.fields | finished)
+
+
+def _giving_none(part: Part, indexed: PartIndex) -> Iterator[str]:
+    """Yield the fields whose `missing=None` stands in for some value."""
+    for name, field in indexed.fields.items():
+        if not isinstance(getattr(part.fields[name], "missing", None), Null):
+            continue
+        if isinstance(field, FileTable):
+            if NONE in field.file:
+                yield name
+        elif isinstance(field.values, list) and any(value is None for value in field.values):
+            yield name
 
 
 def _bytes_per_sample(table: FileTable) -> int:

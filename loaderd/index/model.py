@@ -165,7 +165,7 @@ class Index:
     selection: Runs  # the dataset's samples among those
     summary: Summary
     decoding: Decoding
-    optional: list[str]  # the fields that have `missing=None`
+    optional: list[str]  # the fields in which `missing=None` stands in for some value
 
     def runs_by_part(self, samples: Runs) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """Cut runs of the dataset's samples where groups end.

@@ -88,6 +88,7 @@ class DatasetReader:
             for name in index.parts[0].fields
             if names is None or {name, f"{name}_mask", f"{name}_length"} & {*names}
         ]
+        self._stackable = [name for name in self.names if name not in index.optional]
         self._warnings: dict[str, str] = {}
         self._inlined_watch = InlinedWatch()
         self._parts = open_fields(index, replace(resources, warnings=self._warnings), self.names)
@@ -108,6 +109,7 @@ class DatasetReader:
         """Start bringing in what `read` will need."""
         # Fields whose parts differ in shape or stored type are read one by one, and would never use a fetch.
         mixed = {name for name in self.names if len(located.parts) > 1 and not _common_form(name, located)}
+        mixed.update(self._index.optional)
         for part in located.parts:
             for name, reader in self._file_fields(part.fields):
                 if name in mixed and not in_blocks:
@@ -149,7 +151,7 @@ class DatasetReader:
         """
         self._watch_inlined(located)
         columns: dict[str, Stacked | list[Any]] = {}
-        forms = {name: form for name in self.names if (form := _common_form(name, located))}
+        forms = {name: form for name in self._stackable if (form := _common_form(name, located))}
         sink.expect(len(located.indices) * sum(math.prod(form.shape) * form.dtype.itemsize for form in forms.values()))
         for name in self.names:
             stacked = self._read_stacked(name, forms[name], located, sink) if name in forms else None
@@ -205,7 +207,9 @@ class DatasetReader:
         return ((name, reader) for name in self.names if isinstance(reader := fields[name], FieldReader))
 
     def _watch_inlined(self, located: Located) -> None:
-        for part in located.parts if self._inlined_watch.is_due(located.epoch) else ():
+        if not self._inlined_watch.is_due(located.epoch):
+            return
+        for part in located.parts:
             for name, reader in self._file_fields(part.fields):
                 self._warnings.update(staleness_warnings(name, reader.table, part.groups))
 

@@ -217,8 +217,9 @@ def test_malformed_tables_are_refused_at_once(table):
 def test_missing_none_gives_none(address, cells, keywords, expected):
     dataset = ld.dataset({"c": cells}, c=ld.column("c", missing=None, **keywords))
     with ld.Loader(dataset, 1, framework="numpy", address=address) as loader:
-        batched = [batch["c"][0] for batch in loader]
-    for first, second in batched, [sample["c"] for sample in dataset]:
+        [batched], [absent] = (batch["c"] for batch in loader)  # lists, whose numbers are arrays without axes
+    unwrapped = batched[()] if isinstance(batched, np.ndarray) else batched
+    for first, second in (unwrapped, absent), [sample["c"] for sample in dataset]:
         assert (type(first), first, second) == (type(expected), expected, None)
 
 
