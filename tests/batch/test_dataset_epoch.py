@@ -111,3 +111,30 @@ def test_a_map_style_datasets_epoch_is_left_to_the_program():
     dataset.set_epoch(0)
     (loader := ld.Loader(dataset, num_workers=0)).set_epoch(2)
     assert epochs(loader) == [0]
+
+
+class Reordered:
+    """Keeps no trace of its epoch."""
+
+    order = (0,)
+
+    def set_epoch(self, epoch):
+        self.order = (epoch,)
+
+    def __iter__(self):
+        return iter(self.order)
+
+
+class SeededToo(Reordered):
+    def set_epoch(self, epoch, seed):
+        self.order = (epoch + seed,)
+
+
+def test_an_epoch_that_shows_nowhere_is_kept():
+    (dataset := Reordered()).set_epoch(5)
+    assert list(ld.Loader(dataset, None, num_workers=0)) == [5]
+
+
+def test_a_set_epoch_with_more_arguments_is_left_to_the_program():
+    loader = ld.Loader(SeededToo(), None, num_workers=0)
+    assert [*loader, *loader] == [0, 0]

@@ -11,7 +11,7 @@ from loaderd.protocol.requests import Order
 from loaderd_client.devices.host import Delivery
 from loaderd_client.iteration.state_dict import SavedState, StateError
 from loaderd_client.iteration.worker_overlap import OverlapCheck
-from loaderd_client.sampling.dataset_epoch import DatasetEpoch
+from loaderd_client.sampling.dataset_epoch import DatasetEpoch, takes_an_epoch
 from loaderd_client.sampling.plans import IterablePlan, Plan, ShardedPlan
 from loaderd_client.sampling.request_queue import RequestQueue
 from loaderd_client.stats import Stats, StatsRecorder
@@ -53,8 +53,8 @@ class LoaderState:
         self.leftover_queue: RequestQueue | None = None  # a finished pass's, which may reach into the next epoch
         self.position: tuple[int, int] = self._next_start
         self._latest_pass: weakref.ref[object] | None = None  # the latest to begin; only it moves the position
-        has_epochs, is_iterable = callable(getattr(dataset, "set_epoch", None)), isinstance(plan, IterablePlan)
-        self.dataset_epoch = DatasetEpoch(dataset, is_iterable=is_iterable) if has_epochs else None
+        is_iterable = isinstance(plan, IterablePlan)
+        self.dataset_epoch = DatasetEpoch(dataset, is_iterable=is_iterable) if takes_an_epoch(dataset) else None
         self.overlap = OverlapCheck(dataset, job.workers)
         self._is_closed = self.is_close_due = False
         self._enter_process()

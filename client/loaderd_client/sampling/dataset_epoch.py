@@ -102,12 +102,25 @@ class DatasetEpoch:
         return call
 
     def _may_be_set(self) -> bool:
-        """Say whether a number that `set_epoch` assigns is positive, as after a call that came before `_watch`."""
+        """Say whether a call may have come before `_watch`, in a dataset that has no attribute for its epoch.
+
+        None did if all that `set_epoch` assigns is still unset or zero.
+        """
         code = getattr(inspect.unwrap(self._owner.set_epoch), "__code__", None)
         if code is None or _held_epoch(self._dataset) is not None:
             return False
         names = [step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"]
-        return any((_first_number([getattr(self._dataset, name, None)]) or 0) > 0 for name in names)
+        assigned = (getattr(self._dataset, name, None) for name in names)
+        return any(value is not None and _first_number([value]) not in (0, -1) for value in assigned)
+
+
+def takes_an_epoch(dataset: Any) -> bool:
+    """Say whether the dataset has a `set_epoch` that can be called with an epoch alone."""
+    try:
+        inspect.signature(dataset.set_epoch).bind(0)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def _note(dataset: Any, epoch: int | None, *, is_programs: bool) -> _Call:
