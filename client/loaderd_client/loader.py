@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from loaderd.protocol.requests import BATCH_LIMIT, Settings
-from loaderd.system.ranks import Ranks, local_ranks, task_ranks, torch_ranks
+from loaderd.system.ranks import Ranks, local_ranks, torch_ranks
 from loaderd_client import loader_options as options
 from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.iteration.iterator import LoaderIterator
@@ -17,7 +17,7 @@ from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.pillow_settings import with_pillow_settings
 from loaderd_client.sampling.plans import IterablePlan, Plan, SamplerPlan, Shard, ShardedPlan
 from loaderd_client.sampling.sampler_view import EpochSetter, SamplerView
-from loaderd_client.sampling.self_sharding import seems_to_shard
+from loaderd_client.sampling.self_sharding import ShardingCheck
 from loaderd_client.stats import Stats
 from loaderd_client.transport.feed import JobSpec
 
@@ -173,8 +173,8 @@ class Loader:
 
             is_undivided = distributed is False or not shards_itself  # the loader divides a MapDataPipe itself
             code.pipe = PipeSettings(source, (0, 1) if is_undivided else ranks, has_own_seed=seed is None)
-        self._ranks, self._doubts_sharding = ranks, kind == "iterable" and distributed is not False
-        self._warn_unless_sharded(code, is_starting=False)
+        self._sharding_check = ShardingCheck(ranks, is_needed=kind == "iterable" and distributed is not False)
+        self._sharding_check.run(code, is_starting=False)
         seed = options.choose_seed(seed, generator, is_distributed=ranks is not None)
         skip_errors = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         # An iterable has no length to keep, so only other ranks need its steps.
@@ -213,7 +213,7 @@ class Loader:
         """Start a pass. Its epoch is fixed at its first `next()`: one more than the last pass's, or `set_epoch`'s."""
         if self._assumes_one_rank:  # Lightning, for one, starts its ranks after the script has built its loaders
             options.refuse_several_ranks()
-        self._warn_unless_sharded(self._state.job.code, is_starting=True)
+        self._sharding_check.run(self._state.job.code, is_starting=True)
         with self._state.lock:
             self._state.open_feed()
         return LoaderIterator(self._state)
@@ -306,26 +306,6 @@ class Loader:
             options.warn_of_stored_generators(self.dataset, transform, self.collate_fn)
         shard = options.generator_keywords(self.dataset, ranks) if kind == "generator" else {}
         return UserCode(kind, source, *callables, self.num_workers, rank, shard, self.drop_last)
-
-    def _warn_unless_sharded(self, code: UserCode | None, *, is_starting: bool) -> None:
-        """Warn once of an iterable that seems to ignore its rank. The ranks may be unknown until a pass starts."""
-        ranks = self._doubts_sharding and (self._ranks or torch_ranks() or task_ranks())
-        if not code or not ranks or ranks[1] == 1:
-            return
-        remedy = "Make it divide them, or pass distributed=False. If it does, give it a world_size attribute"
-        if code.pipe and code.pipe.has_sharding_filter():
-            code.pipe.join_process_group()
-            if code.pipe.ranks or not is_starting:
-                self._doubts_sharding = not code.pipe.ranks
-                return
-            remedy = "Pass distributed=True to let its sharding_filter divide them, or distributed=False"
-        self._doubts_sharding = False
-        if not seems_to_shard([self.dataset, self.worker_init_fn], ranks):
-            warnings.warn(
-                f"a loader never divides an iterable among ranks, and this {type(self.dataset).__name__} shows no sign "
-                f"of knowing its rank, so each of {ranks[1]} ranks may get the same samples. {remedy}.",
-                stacklevel=3,
-            )
 
 
 def _checked_batch_size(batch_size: int | None) -> int:

@@ -1,16 +1,22 @@
 """Guess whether an iterable divides its samples among ranks. No rank can see what another gets."""
 
+from __future__ import annotations
+
 import inspect
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from numbers import Integral, Number
 from types import CodeType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from loaderd.system.ranks import Ranks
+from loaderd.system.ranks import Ranks, task_ranks, torch_ranks
+
+if TYPE_CHECKING:
+    from loaderd.batch.user_code import UserCode
 
 SEARCH_DEPTH, SEARCH_WIDTH, SEARCH_LIMIT = 8, 32, 2000  # references in a row, members of one container, all objects
 FEW_NUMBERS = 4
@@ -21,7 +27,33 @@ _LOOKUP = re.compile(r"get_\w*(rank|world_size)|Get_rank|process_index|global_or
 _GENERAL_LIBRARIES = {"datasets", "loaderd_client", "numpy", "torch", *sys.stdlib_module_names}
 
 
-def seems_to_shard(owners: list[Any], ranks: Ranks) -> bool:
+class ShardingCheck:
+    """Warns once of an iterable that seems to ignore its rank. The ranks may be unknown until a pass starts."""
+
+    def __init__(self, ranks: Ranks | None, *, is_needed: bool) -> None:
+        self._ranks, self._is_needed = ranks, is_needed
+
+    def run(self, code: UserCode | None, *, is_starting: bool) -> None:
+        ranks = self._is_needed and (self._ranks or torch_ranks() or task_ranks())
+        if not code or not ranks or ranks[1] == 1:
+            return
+        remedy = "Make it divide them, or pass distributed=False. If it does, give it a world_size attribute"
+        if code.pipe and code.pipe.has_sharding_filter():
+            code.pipe.join_process_group()
+            if code.pipe.ranks or not is_starting:
+                self._is_needed = not code.pipe.ranks
+                return
+            remedy = "Pass distributed=True to let its sharding_filter divide them, or distributed=False"
+        self._is_needed = False
+        if not _seems_to_shard([code.dataset, code.worker_init_fn], ranks):
+            warnings.warn(
+                f"a loader never divides an iterable among ranks, and this {type(code.dataset).__name__} shows no sign "
+                f"of knowing its rank, so each of {ranks[1]} ranks may get the same samples. {remedy}.",
+                stacklevel=3,
+            )
+
+
+def _seems_to_shard(owners: list[Any], ranks: Ranks) -> bool:
     """Say whether these objects, or what they refer to, hold the rank or the world size, or have code that asks."""
     seen: dict[int, Any] = {}  # the values keep the ids in use
     for _ in range(SEARCH_DEPTH):
