@@ -15,7 +15,7 @@ from loaderd.system.shortage import shortage_behind
 
 NAME = "export.json"
 FORMAT = "loaderd-export"
-VERSION = 2  # differs from 1 only in how a continued export recognises its dataset
+VERSION = 2  # its files are as in 1, but it recognises its dataset better, and its JSON values are read verbatim
 STEM_LENGTH = 64
 _NOT_IN_STEMS = re.compile(r"[^a-z0-9_]")
 

@@ -142,6 +142,8 @@ def _as_set(spec: FieldSpec) -> dict[str, Any]:
         {"format": spec.format, "dtype": spec.dtype, **spec.options} if isinstance(spec, FileField) else vars(spec)
     )
     switched_on = {name: value for name, value in settings.items() if name not in ("missing", "trust") and value}
+    if settings.get("exif") is False:  # unlike leaving it out, that stops TIFF files from being turned
+        switched_on["exif"] = False
     return switched_on | {"missing": getattr(spec, "missing", None)}
 
 

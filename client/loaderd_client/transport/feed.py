@@ -249,10 +249,11 @@ class DaemonFeed:
             if summary.count != self.summary.count:
                 cause += f" (from {self.summary.count:,} to {summary.count:,})"
             raise DataError("the dataset", cause, "Make a new Loader")
-        if identity and self.identity and self._job.declaration:
-            for name, _ in sorted(identity.values.items() - self.identity.values.items()):
-                cause = f"the data of '{name}' has changed since this Loader indexed it"
-                raise DataError(_origin(self._job.declaration, name), cause, "Finish writing, then make a new Loader")
+        changed = identity and self.identity and identity.values.items() - self.identity.values.items()
+        if changed and self._job.declaration:
+            name, _ = min(changed)
+            cause = f"the data of '{name}' has changed since this Loader indexed it"
+            raise DataError(_origin(self._job.declaration, name), cause, "Finish writing, then make a new Loader")
         for warning in summary.warnings if summary and not self.summary else ():
             logger.warning("%s", warning)
 
