@@ -86,11 +86,18 @@ def points(folder, labelled, missing, declare=ld.npy):
 
 
 @pytest.mark.parametrize("declare", [ld.npy, ld.npz])
-@pytest.mark.parametrize(("labelled", "words"), [([0, 2], "samples differ"), ([0], "follows that of 'xyz'")])
+@pytest.mark.parametrize(("labelled", "words"), [([0, 2], "samples differ"), ([0], "to follow that of 'xyz'")])
 def test_a_scalar_invents_no_length_for_a_ragged_field(tmp_path, address, caplog, declare, labelled, words):
     dataset = points(tmp_path, labelled, -1, declare)
     assert dataset[0]["y"].tolist() == [1] * 5 and words in caplog.text
     refused(dataset, address, "missing= has no shape", words, batch_size=1)
+
+
+def test_a_length_that_many_samples_share_is_kept_with_a_warning(tmp_path, caplog):
+    save(tmp_path, {f"x_{n}.npy": np.zeros((1 if n == 3 else 2, 50)) for n in range(4)})
+    save(tmp_path, {f"y_{n}.npy": [n, n] for n in range(3)})
+    assert ld.dataset(x=ld.npy("x_{n}.npy"), y=ld.npy("y_{n}.npy", missing=0), root=tmp_path)[3]["y"].tolist() == [0, 0]
+    assert "may fill the wrong shape" in caplog.text
 
 
 def test_a_ragged_field_takes_a_whole_array(tmp_path, caplog):
@@ -114,6 +121,17 @@ def test_missing_may_be_none(tmp_path, more):
     assert dataset[1]["mask"] is None
     [batch] = ld.Loader(dataset, 3, **HERE, **more)
     assert [None if mask is None else mask.tolist() for mask in batch["mask"]] == [[0, 0], None, [2, 2]]
+
+
+def test_a_field_that_may_be_none_is_a_list_in_every_batch_or_in_none(tmp_path, address):
+    save(tmp_path, {f"{kind}_{n}.npy": [n] for kind in "xy" for n in range(400) if (kind, n) != ("y", 300)})
+    fields = {kind: ld.npy(kind + "_{n}.npy", missing=None) for kind in "xy"}
+    for where in HERE, {"framework": "numpy", "address": address}:
+        batches = list(ld.Loader(ld.dataset(root=tmp_path, **fields), 2, **where))
+        assert {(type(batch["x"]), type(batch["y"])) for batch in batches} == {(np.ndarray, list)}
+        assert [y if y is None else y.item() for batch in batches for y in batch["y"]] == [
+            None if n == 300 else n for n in range(400)
+        ]
 
 
 @pytest.mark.parametrize("edge", ["zero", "drop"])

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import loaderd as ld
 from every_route import check, fresh, save
-from loaderd.index.scan import scans
+from loaderd.index.scan import cached_scans
 from loaderd.storage.registry import LOCAL
 from support import Served, wait_until
 
@@ -150,7 +150,7 @@ def test_the_next_run_reads_what_the_formats_library_does(tmp_path, format, chan
 
 
 def test_one_file_that_belies_its_stat_has_all_scanned_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(scans, "SPOT_CHECKS", 1)
+    monkeypatch.setattr(cached_scans, "SPOT_CHECKS", 1)
     content_of, rows = FORMATS["npy"][0], np.arange(240).reshape(4, 2, 30)
     save(tmp_path, {f"{number}.npy": array for number, array in enumerate(rows)})
     with ExitStack() as open_files:

@@ -12,6 +12,7 @@ from loaderd.index.model import NONE
 from loaderd.storage.concurrent_calls import ConcurrentCalls
 
 FILES_OPENED = 256  # of an unscanned field, spread evenly over it
+FEW_SAMPLES = 2
 MISSING_REMEDY = "Give missing= a whole array, such as an empty one, or None; or leave those samples out with a table"
 
 Shapes = dict[int, tuple[int, ...]]  # of samples, by group
@@ -24,11 +25,14 @@ def check_missing_shape(field: Measured, fields: Sequence[Measured], context: Ma
         return ""
     own = _shapes(field, _telling(field, np.flatnonzero(~is_absent)))
     others = (other for other in fields if other is not field)
-    if not (problem := _variation(field, own) or _link(own, _spread(np.flatnonzero(is_absent)), others)):
+    variation = _variation(field, own)
+    if not (problem := variation or _link(own, _spread(np.flatnonzero(is_absent)), others)):
         return ""
-    cause = f"its missing= has no shape to fill for the {is_absent.sum():,} absent value(s), since {problem}"
+    is_refused = variation or len(own) <= FEW_SAMPLES  # more that agree may well have a fixed shape
+    verb = "has no shape to fill" if is_refused else "may fill the wrong shape"
+    cause = f"its missing= {verb} for the {is_absent.sum():,} absent value(s), since {problem}"
     context.warnings.append(str(entries.error(int(is_absent.argmax()), cause, MISSING_REMEDY)))
-    return cause
+    return cause if is_refused else ""
 
 
 def _is_scalar(missing: object) -> bool:
@@ -44,14 +48,15 @@ def _variation(field: Measured, shapes: Shapes) -> str:
 
 def _link(own: Shapes, absent: list[int], others: Iterable[Measured]) -> str:
     """Describe another field's axis that this one matches wherever it is present, but that is different elsewhere."""
-    lengths = {length for shape in own.values() for length in shape}
-    for other in others if lengths else ():
+    if not (lengths := {length for shape in own.values() for length in shape}):
+        return ""
+    for other in others:
         present = _shapes(other, list(own))
         for axis in range(min(map(len, present.values()), default=0)):
             if len(shared := {shape[axis] for shape in present.values()}) == 1 and shared <= lengths:
                 for shape in _shapes(other, absent).values():
                     if not shared.issuperset(shape[axis : axis + 1]):
-                        return f"the field's length follows that of '{other.entries.name}', which varies"
+                        return f"the field's length seems to follow that of '{other.entries.name}', which varies"
     return ""
 
 

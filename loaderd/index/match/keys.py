@@ -14,8 +14,8 @@ from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts, layout_from_text
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.cache import ScanCache
+from loaderd.index.scan.cached_scans import ScannedFile, scan_files
 from loaderd.index.scan.scanner import INLINED_FIELD_BYTES, Inlined, Item, Scan, ScanRequest
-from loaderd.index.scan.scans import ScannedFile, scan_files
 from loaderd.protocol.parcel import ALIGNMENT
 
 _ABSENT = Item("", [], None, NONE, False, None)

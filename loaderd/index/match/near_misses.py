@@ -9,22 +9,19 @@ from loaderd.index.patterns.syntax import Pattern
 _SYNONYMS = "jpg jpeg jpe jfif", "tif tiff", "h5 hdf5 hdf", "nc nc4", "pkl pickle", "pt pth", "aif aiff", "wav wave"
 
 
-def respellings(pattern: Pattern, listed: Collection[str], *, is_any_absent: bool) -> list[Pattern]:
-    """Return the pattern with each other spelling of its extension that is worth looking for.
-
-    Those are the `listed` ones. If a file that was looked for by name is absent, they are also the usual ones.
-    """
+def respellings(pattern: Pattern, listed: Collection[str]) -> list[Pattern]:
+    """Return the pattern with each of the `listed` extensions that is another spelling of its own."""
     own = pattern.extension.lower()
     same = next((names.split() for names in _SYNONYMS if own in names.split()), [own])
-    usual = [*same, *map(str.upper, same)] if is_any_absent else []
-    spellings = {spelling for spelling in (*listed, *usual) if spelling.lower() in same} - {pattern.extension}
+    spellings = {spelling for spelling in listed if spelling.lower() in same} - {pattern.extension}
     return [pattern.with_extension(spelling) for spelling in sorted(spellings) if own]
 
 
 def near_miss_warnings(near_misses: dict[str, str], used: Iterable[Texts]) -> Iterator[str]:
     """Yield a warning for each pattern whose near misses, given by path, are not among the files that are `used`."""
-    unused = dict(near_misses)
-    for files in used if unused else ():
+    if not (unused := dict(near_misses)):
+        return
+    for files in used:
         for number in range(len(files)):
             unused.pop(files[number], None)
     for pattern in dict.fromkeys(unused.values()):

@@ -74,7 +74,8 @@ def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[
     if passed_over := folders.passed_over:
         first = passed_over[min(passed_over)]
         context.warnings.append(f"{len(passed_over):,} broken link(s) are taken for files, not folders; first: {first}")
-    for respelled in respellings(query.path, folders.extensions, is_any_absent=bool(nowhere)):
+    folders.note_extensions_beside(nowhere)
+    for respelled in respellings(query.path, folders.extensions):
         _, others, _, unlisted = _candidates(query, respelled, lacking if query.cells else [0], walker)
         found = {*others} - folders.absent(unlisted)
         if unlisted:  # where names ignore case, a file that was found is found under this spelling too

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress, filterfalse
 
@@ -14,6 +15,7 @@ from loaderd.storage.concurrent_calls import ConcurrentCalls
 from loaderd.storage.registry import store_for
 from loaderd.storage.store import is_hidden
 
+FOLDERS_LOOKED_INTO = 1024
 _FILE_NAME = re.compile(r".+\.[A-Za-z][A-Za-z0-9]{0,10}", re.DOTALL)
 
 
@@ -55,6 +57,20 @@ class Folders:
         """Return those of these files that do not exist. Raises DataError where that cannot be found out."""
         distinct = list(dict.fromkeys(paths))  # a table that lists rows or keys names the same files over and over
         return set(compress(distinct, self._stats.map(self._is_absent, distinct)))
+
+    def note_extensions_beside(self, paths: Iterable[str]) -> None:
+        """Add to `extensions` those in the folders of these files, up to a limit."""
+
+        def files_in(folder: str) -> list[str]:
+            with suppress(DataError):  # a folder may be open to names that are known, but not to listing
+                if entries := self._store.list(os.path.join(self._root, folder)):
+                    return entries.files + entries.links
+            return []
+
+        folders = sorted(set(map(os.path.dirname, paths)))[:FOLDERS_LOOKED_INTO]
+        self.extensions |= {
+            name.rpartition(".")[2] for names in self._listings.map(files_in, folders) for name in names
+        }
 
     def _is_absent(self, path: str) -> bool:
         folder, slash, name = path.rpartition("/")

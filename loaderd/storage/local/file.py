@@ -89,9 +89,11 @@ def unreachable(path: str, error: OSError) -> DataError | ShortageError:
 def broken_link_in(absent: str) -> DataError | None:
     """Name the link to nothing, if that is why a path does not exist. Its target may only be unmounted."""
     link = absent.rstrip("/")
-    while link != (above := os.path.dirname(link)) and not os.path.lexists(link):
+    while not os.path.islink(link):
+        if link == (above := os.path.dirname(link)) or os.path.exists(above):
+            return None
         link = above
-    if not os.path.islink(link) or os.path.exists(link):
+    if os.path.exists(link):
         return None
     cause = f"it is a link to {os.readlink(link)}, which does not exist"
     return DataError(link, cause, "Fetch or mount the link's target, or remove the link")
