@@ -7,6 +7,7 @@ from loaderd.errors import DataError, ShortageError, printable
 from loaderd.formats.file_kinds import NEEDS_PLUGIN, TEXT, Kind, kind_of
 from loaderd.formats.registry import FORMATS
 from loaderd.storage.registry import open_file
+from loaderd.system.causes import causes
 from loaderd.system.shortage import can_allocate
 
 DECODER_BYTES = 2**30  # enough to decode any usual sample
@@ -33,8 +34,8 @@ class UnknownFormat(ValueError):
         self.remedy = remedy
 
 
-def diagnose(path: str, key: str, description: str, error: Exception) -> DataError | ShortageError:
-    """Explain an `error` that was raised while `path` was read as `description`."""
+def diagnose(path: str, key: str, format: str, error: Exception) -> DataError | ShortageError:
+    """Explain an `error` that was raised while `path` was read as `format`, a name in FORMATS or "csv"."""
     try:
         if failure := _read_error_behind(error):
             raise OSError(failure, os.strerror(failure))
@@ -50,7 +51,7 @@ def diagnose(path: str, key: str, description: str, error: Exception) -> DataErr
     for start, cause, remedy in _IMPOSTORS:
         if head.lstrip().lower().startswith(start):
             return DataError(path, cause, remedy, key)
-    format = next((name for name, entry in FORMATS.items() if entry.description == description), "")
+    description = FORMATS[format].description if format in FORMATS else "a CSV table"
     detail = str(error).rstrip(".") or type(error).__name__
     cause = f"it cannot be read as {description} ({detail})"
     if kind and not _is_read_by(kind, format, error):
@@ -77,11 +78,5 @@ def _is_read_by(kind: Kind, format: str, error: Exception) -> bool:
 
 def _read_error_behind(error: BaseException) -> int | None:
     """Find the errno of a failed read, which a library may have wrapped in a complaint about the content."""
-    seen: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and link not in seen:
-        if isinstance(link, OSError) and link.errno in _READ_ERRORS:
-            return link.errno
-        seen.append(link)
-        link = link.__cause__ or link.__context__
-    return None
+    numbers = (cause.errno for cause in causes(error) if isinstance(cause, OSError))
+    return next((number for number in numbers if number in _READ_ERRORS), None)

@@ -1,4 +1,4 @@
-"""Tell what kind of file this is from its first bytes, and what a user can do with it. Only errors need to know."""
+"""Tell what kind of file this is from its first bytes, and what a user can do with it."""
 
 import re
 import zlib

@@ -6,7 +6,7 @@ from typing import Any
 
 from loaderd.errors import DaemonError, LoaderError, ShortageError
 from loaderd.formats.diagnosis import diagnose
-from loaderd.formats.registry import FORMATS, source_type
+from loaderd.formats.registry import source_type
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
 from loaderd.storage.file import MemoryFile
@@ -27,7 +27,7 @@ def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
             raise ShortageError(*shortage.args) from error
         if isinstance(error, LoaderError):
             raise
-        raise diagnose(path, "/".join(key), FORMATS[format].description, error) from error
+        raise diagnose(path, "/".join(key), format, error) from error
 
 
 def open_source(format: str, path: str, options: Mapping[str, Any], snapshot: MemoryFile | None = None) -> Source:

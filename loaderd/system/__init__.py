@@ -2,5 +2,6 @@
 
 Start with `limits` for the memory and CPUs that a process may use, and `shortage` for what happens when they run out.
 `ranks` finds a process's place in a distributed run. `memfd`, `mapping`, `locks` and `descriptors` wrap system calls,
-and `environment`, `paths`, `sizes` and `extras` read variables, paths, byte sizes and optional libraries.
+and `environment`, `paths`, `sizes` and `extras` read variables, paths, byte sizes and optional libraries. `causes`
+follows an exception back.
 """

@@ -4,19 +4,18 @@ A shortage says nothing about a sample, so it is never a DataError, and `on_erro
 """
 
 import errno
-import inspect
 import math
 import mmap
 import os
 import resource
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from loaderd.errors import LoaderError, ShortageError, printable
+from loaderd.system.causes import causes
 from loaderd.system.descriptors import O_PATH
 
 RETRY_DELAYS_S = (0.0, 0.1, 0.4, 1.0)
@@ -56,7 +55,7 @@ class ExcessiveRequest(MemoryError):
 
 def shortage_behind(error: BaseException, failed: str = "loaderd cannot go on") -> ShortageError | None:
     """Find the shortage that caused `error`, however it was wrapped. `failed` begins the message."""
-    for cause in _causes(error):
+    for cause in causes(error):
         if isinstance(cause, ShortageError):
             return cause
         if lack := _lack_named_by(cause):
@@ -138,23 +137,6 @@ def _end(thread: threading.Thread, release: threading.Event) -> None:
     deadline = time.monotonic() + THREAD_EXIT_WAIT_S  # the kernel counts a thread for a moment after it was joined
     while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
         os.sched_yield()
-
-
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    """Yield `error` and what led to it, but no exception that a caller just happens to be handling."""
-    yield error
-    seen, link = {id(error)}, error.__cause__ or error.__context__
-    while link is not None and id(link) not in seen and not _is_handled_outside(link, error):
-        yield link
-        seen.add(id(link))
-        link = link.__cause__ or link.__context__
-
-
-def _is_handled_outside(earlier: BaseException, error: BaseException) -> bool:
-    """Whether `earlier` was caught by a function that still runs, and that `error` has not yet reached."""
-    catcher = earlier.__traceback__ and earlier.__traceback__.tb_frame
-    is_running = any(frame is catcher for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return is_running and not any(frame is catcher for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _lack_named_by(error: BaseException) -> str | None:

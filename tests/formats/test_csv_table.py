@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from formats.located import mutations, seeded
 from loaderd.errors import DataError
-from loaderd.formats.csv_header import DELIMITERS
-from loaderd.formats.csv_table import read_csv
+from loaderd.formats.csv.header import DELIMITERS
+from loaderd.formats.csv.table import read_csv
 from loaderd.protocol.declaration import CsvTable
 from loaderd.storage.local.file import LocalFile
 
@@ -129,12 +129,11 @@ def test_bad_tables_are_explained(path, content, message):
 
 
 SENTENCES = {
-    "across rows": ["plain", '"It is late.', "in between", 'Go home."', "last"],
-    "across two rows": ['"It is late.', 'Go home."'],
+    "across rows": ["plain", '"It is late.', "in between", 'Go home."', 'the "last" one'],
     "never closed": ["plain", '"It is late.', "last"],
     "closed inside the cell": ['"Go," she said.', '"Now."'],
     "one inside a cell": ['a 12" record', '"Now."'],
-    "a lone mark": ['"', "plain", '"'],
+    "a lone mark": ['"', "plain", '"', '"'],
 }
 
 
@@ -144,6 +143,15 @@ def test_quotation_marks_in_a_corpus_are_text(path, kind, separator):
     text = corpus(SENTENCES[kind], separator)
     assert read(path, text)["label"] == read(path, text, ())["label"] == SENTENCES[kind]
     assert read(path, text.partition("\n")[2], columns=("a", "b", "c"))["b"] == SENTENCES[kind]
+
+
+@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize("between", [[], ["in between"]])
+def test_rows_that_valid_quoting_would_join_are_kept_with_a_warning(path, between, separator):
+    text = corpus(sentences := ["plain", '"It is late.', *between, 'Go home."'], separator)
+    columns, _, [said] = content_of(path, text)
+    assert columns["label"] == read(path, text, quoted=False)["label"] == sentences
+    assert f"lines 3 to {len(sentences) + 1} were read as rows" in said and "quoted=True" in said
 
 
 @seeded(300)

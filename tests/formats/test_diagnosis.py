@@ -151,3 +151,13 @@ def test_a_failed_read_is_never_taken_for_a_short_file(tmp_path, name):
     for number in range(reads):
         with pytest.raises(ld.DataError, match="it cannot be read: Stale file handle"):
             read(FailingFile(path, number))
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EMFILE], ids=errno.errorcode.get)
+def test_an_error_that_the_program_is_handling_is_not_taken_for_the_cause(tmp_path, number):
+    (tmp_path / "a.png").write_bytes(picture("PNG")[:60])
+    try:
+        raise OSError(number, os.strerror(number))
+    except OSError:
+        with pytest.raises(ld.DataError, match="damaged or truncated"):
+            ld.dataset(x=ld.image("*.png"), root=tmp_path)[0]

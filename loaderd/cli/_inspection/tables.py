@@ -13,7 +13,7 @@ from loaderd.cli._inspection.series import FileSet, escaped
 from loaderd.cli._inspection.snippet import FieldCall
 from loaderd.cli._inspection.survey import FoundFile, Survey
 from loaderd.errors import DataError
-from loaderd.formats.csv_table import read_csv
+from loaderd.formats.csv.table import read_csv
 from loaderd.protocol.declaration import CsvTable
 
 CELLS_TRIED = 3  # the first rows' files may be missing

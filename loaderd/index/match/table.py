@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loaderd.errors import DataError
-from loaderd.formats.csv_table import read_csv
+from loaderd.formats.csv.table import read_csv
 from loaderd.protocol.declaration import CsvTable, Part, TableColumns
 
 FILL_OR_MISSING = "Fill in such cells, drop those rows, or give the field a missing= value"

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import dropwhile, islice
 
 from loaderd.errors import DataError
-from loaderd.formats.csv_quoting import Warn, is_key, share_a_key
-from loaderd.formats.csv_rows import Body, first_row, split
+from loaderd.formats.csv.quoting import Warn, is_key, share_a_key
+from loaderd.formats.csv.rows import Body, first_row, split
 from loaderd.protocol.declaration import CsvTable
 
 DELIMITERS = ",;\t|"  # in order of preference

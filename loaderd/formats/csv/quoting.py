@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from loaderd.formats.csv_rows import QUOTES_AS_TEXT, Body, RowError, Rows
+from loaderd.formats.csv.rows import QUOTES_AS_TEXT, Body, RowError, Rows
 
 CORPUS_SEPARATORS = "\t|"
 CHANCE = 0.1  # so many of the cells of several lines may split like rows, with nothing else to suggest that they are
@@ -99,6 +99,10 @@ def _read_either_way(body: Body, warn: Warn) -> Rows:
     if plain.cells == quoted.cells:
         _warn_of_swallowed(swallowed, warn)
     elif is_text and not marks.escape() and len(plain.lines) * (len(body.names) - 1) >= _separators(body, plain):
+        if not marks.has_loose:
+            first, last, _ = max(swallowed, key=lambda cell: cell.is_evident)
+            surprise = f"lines {first:,} to {last:,} were read as rows, but quotation marks could make one row of them"
+            warn(surprise, f"{QUOTES_AS_TEXT}. {_AS_QUOTING}")
         return plain
     elif swallowed:
         _warn_of_swallowed(swallowed, warn)

@@ -1,7 +1,4 @@
-"""A CSV table as people, spreadsheets and corpora save it.
-
-`csv_header` finds its separator and names, `csv_quoting` what its quotation marks mean, and `csv_rows` its rows.
-"""
+"""Read a CSV file's named columns, or say why it is no UTF-8 text."""
 
 import io
 import re
@@ -9,8 +6,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from loaderd.errors import DataError
-from loaderd.formats.csv_header import find_body
-from loaderd.formats.csv_quoting import read_rows
+from loaderd.formats.csv.header import find_body
+from loaderd.formats.csv.quoting import read_rows
 from loaderd.formats.diagnosis import POINTERS, diagnose
 from loaderd.protocol.declaration import CsvTable
 from loaderd.storage.registry import open_file
@@ -55,7 +52,7 @@ def _read_text(path: str) -> str:
         except (OSError, EOFError) as error:
             raise DataError(path, f"it cannot be read: {error}", "Check its disk and its file system") from error
     if data.startswith(POINTERS) or _NOT_A_TABLE.match(data):
-        raise diagnose(path, "", "a CSV table", ValueError("it is not text"))
+        raise diagnose(path, "", "csv", ValueError("it is not text"))
     for signature, kind in _BINARY_TABLES.items():
         if data.startswith(signature):
             raise DataError(path, f"it is {kind}, not CSV", _SAVE_AS_CSV)
