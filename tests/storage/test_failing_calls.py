@@ -79,13 +79,19 @@ def sound(folder):
     return {"x": ld.audio("x.flac", mono=True)}, {"x": [wave.tolist()]}
 
 
+def lossy_sound(folder):
+    (soundfile := pytest.importorskip("soundfile")).write(folder / "x.mp3", ROWS[0] / 128, 8000)
+    with soundfile.SoundFile(folder / "x.mp3") as file:
+        return {"x": ld.audio("x.mp3", mono=True)}, {"x": [file.read(dtype="float32").tolist()]}
+
+
 def picture(folder):
     pytest.importorskip("PIL.Image").fromarray(ROWS.astype("uint8")).save(folder / "x.png")
     return {"x": ld.image("x.png", mode="L")}, {"x": [ROWS[..., None].tolist()]}
 
 
 CASES = [class_folders, table_and_named_files, rows_and_labels, compressed_members, several_dumps]
-CASES += [hdf5_keys, hdf5_virtual, hdf5_link, sound, picture]
+CASES += [hdf5_keys, hdf5_virtual, hdf5_link, sound, lossy_sound, picture]
 
 
 def turns(error, *, exhaustive):

@@ -60,7 +60,7 @@ def check_length(file: File) -> LengthCheck:
         return LengthCheck(frames=int(count[1]) if count else None)
     if start or head[:2] >= b"\xff\xe0" or (file.path.lower().endswith(".mp3") and not kind_of(file)):
         return _check_mp3(file, start)
-    return LengthCheck()
+    return LengthCheck(is_whole=head.startswith(b"FORM") and 8 + int.from_bytes(head[4:8]) == file.stat.size)
 
 
 def check_log(file: File, log: str) -> None:

@@ -1,5 +1,6 @@
 """Audio through libsndfile, as float32, mixed down and resampled on request. A window costs only its own frames."""
 
+import errno
 import math
 import os
 import re
@@ -203,7 +204,7 @@ def _checking_errno() -> Iterator[None]:
     """Raise if a system call has failed inside. libsndfile carries on after a failed read, with what it has."""
     _FFI.errno = 0
     yield
-    if number := _FFI.errno:
+    if (number := _FFI.errno) not in (0, errno.ENOENT):  # it looks for a resource fork before it tries MP3
         raise OSError(number, os.strerror(number))
 
 
