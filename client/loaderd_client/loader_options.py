@@ -1,6 +1,5 @@
 """Check the Loader's arguments against each other, and turn the looser ones into definite values."""
 
-import dis
 import inspect
 import os
 import pickle
@@ -23,6 +22,7 @@ from loaderd.system.limits import WORKERS_LIMIT, available_memory, default_worke
 from loaderd.system.paths import absolute
 from loaderd.system.ranks import Ranks, task_ranks, torch_ranks
 from loaderd_client.argument_checks import integer, one_of, size
+from loaderd_client.bytecode import assigned_attributes
 from loaderd_client.dataset import Dataset
 from loaderd_client.devices.host import Delivery, NumpyDelivery, TorchDelivery
 from loaderd_client.fields import Field
@@ -297,8 +297,7 @@ def warn_of_stored_generators(*owners: Any) -> None:
 
 def warn_of_lost_progress(iterable: Any) -> None:
     """Warn of an iterable that counts its passes or goes on with a generator, which a worker does only in its copy."""
-    code = getattr(inspect.unwrap(type(iterable).__iter__), "__code__", None)
-    stored = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"} if code else set()
+    stored = assigned_attributes(type(iterable).__iter__)
     for name, value in getattr(iterable, "__dict__", {}).items():
         counts = name in stored and re.search("epoch|seed|passes", name) and not hasattr(iterable, "set_epoch")
         if counts or inspect.isgenerator(value) or isinstance(value, cycle):

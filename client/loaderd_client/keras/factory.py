@@ -41,9 +41,9 @@ def keras(dataset: Any, batch_size: int | None, *, output: Any, steps: int | Non
     source, runs_once = sources.for_loader(dataset, batch_size, keywords), sources.runs_once(dataset)
     state = Loader(source, batch_size, output=output, framework="numpy", **keywords)._state
     try:
-        count = _choose_steps(state, steps)
+        count, has_length = _choose_steps(state, steps)
         # Hooks and a sampler's `set_epoch` are there to prepare a new pass.
-        goes_on = runs_once or not (_has_length(state) or hooks or state.plan.has_epochs())
+        goes_on = runs_once or not (has_length or hooks or state.plan.has_epochs())
         stream = Stream(state, count, runs_once=runs_once) if goes_on else None
         return KerasData(state, count, stream, hooks, follows_length=steps is None)
     except BaseException:
@@ -51,23 +51,16 @@ def keras(dataset: Any, batch_size: int | None, *, output: Any, steps: int | Non
         raise
 
 
-def _has_length(state: LoaderState) -> bool:
-    try:
-        len(state)
-    except TypeError:
-        return False
-    return True
-
-
-def _choose_steps(state: LoaderState, steps: int | None) -> int:
+def _choose_steps(state: LoaderState, steps: int | None) -> tuple[int, bool]:
+    """Return the batches in an epoch, and whether the source has a length of its own."""
     try:
         batches = len(state)
     except TypeError as error:
         if steps is None:
             raise TypeError(f"{error}. Pass steps=, the number of batches in an epoch.") from None
-        return integer("steps", steps, least=1)
+        return integer("steps", steps, least=1), False
     if steps is not None and integer("steps", steps, least=1) > batches:
         raise ValueError(f"steps={steps}, but an epoch has only {batches} batches")
     if not batches:
         raise ValueError("an epoch has no batches: the dataset is empty, or drop_last leaves nothing of it")
-    return batches if steps is None else int(steps)
+    return batches if steps is None else int(steps), True

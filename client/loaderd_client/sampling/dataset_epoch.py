@@ -3,7 +3,6 @@
 Under DataLoader it has to, and its count need not be the loader's: it may have resumed, or peeked at a batch.
 """
 
-import dis
 import functools
 import inspect
 import operator
@@ -14,6 +13,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+from loaderd_client.bytecode import assigned_attributes
 
 _EPOCH_ATTRIBUTE = re.compile(r"_*((cur|curr|current|shared)_)?epoch")
 
@@ -106,11 +107,9 @@ class DatasetEpoch:
 
         None did if all that `set_epoch` assigns is still unset or zero.
         """
-        code = getattr(inspect.unwrap(self._owner.set_epoch), "__code__", None)
-        if code is None or _held_epoch(self._dataset) is not None:
+        if _held_epoch(self._dataset) is not None:
             return False
-        names = [step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"]
-        assigned = (getattr(self._dataset, name, None) for name in names)
+        assigned = (getattr(self._dataset, name, None) for name in assigned_attributes(self._owner.set_epoch))
         return any(value is not None and _first_number([value]) not in (0, -1) for value in assigned)
 
 
