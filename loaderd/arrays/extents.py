@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loaderd.arrays.layout import Layout, Region, c_strides, span
+from loaderd.arrays.layout import Layout, Region, all_of, c_strides, span
 from loaderd.storage.file import File
 
 # A gap below this is cheaper to read through than to skip with another call.
@@ -48,7 +48,7 @@ class Extent:
 
     def pieces(self, at: tuple[slice, ...] | None = None) -> Iterator[tuple[tuple[slice, ...], Extent]]:
         """Yield the parts that are each worth a single read, with their places in the whole."""
-        at = at or tuple(slice(0, n) for n in self.shape)
+        at = at or all_of(self.shape)
         if self.span <= GAP_BYTES or self.is_contiguous:
             yield at, self
             return

@@ -36,6 +36,11 @@ class Layout:
         return math.prod(((part.stop - 1) // n - part.start // n + 1) * n for part, n in chunks) * self.dtype.itemsize
 
 
+def all_of(shape: tuple[int, ...]) -> Region:
+    """Return the region that is a whole array of this shape."""
+    return tuple(slice(0, length, 1) for length in shape)
+
+
 def last_axes(array: np.ndarray, region: Region) -> np.ndarray:
     """Slice a region out of the array's last axes. Even a 0-d result stays an array."""
     index: Any = (..., *region)

@@ -146,6 +146,12 @@ def test_numbers_that_only_stand_in_for_a_value(tmp_path, attributes, word):
     check(field(tmp_path, unpack=False), None, x=[COUNTS])
 
 
+@pytest.mark.parametrize("shape", [(2, 3), "2x3"])
+def test_attributes_that_are_only_named_as_pandas_names_them(tmp_path, shape):
+    write(tmp_path / "a.h5", value_type="counts", shape=shape)
+    check(field(tmp_path), None, x=[COUNTS])
+
+
 @pytest.mark.parametrize(
     ("attributes", "word"), [({"MATLAB_sparse": 3}, "sparse"), ({"encoding-type": "categorical"}, "codes")]
 )

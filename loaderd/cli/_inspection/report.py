@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from loaderd.arrays.layout import Layout
+from loaderd.arrays.layout import Layout, all_of
 from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, words
 from loaderd.cli._inspection.proposal import propose
 from loaderd.cli._inspection.series import MEDIA, FileSet, Series, file_sets, series_in
@@ -136,7 +136,7 @@ def _chunk_warning(layout: Layout) -> str | None:
     if not layout.chunks or layout.dtype is None or not layout.nbytes:
         return None
     row = layout.nbytes // layout.shape[0]
-    touched = layout.decoded_bytes((slice(0, 1), *(slice(0, length) for length in layout.shape[1:])))
+    touched = layout.decoded_bytes((slice(0, 1), *all_of(layout.shape[1:])))
     if touched < max(AMPLIFICATION_FACTOR * row, AMPLIFICATION_BYTES):
         return None
     return (

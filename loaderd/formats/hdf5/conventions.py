@@ -95,7 +95,7 @@ def meaning_of(source: Source, dataset: Any, attributes: Attributes, key: Key) -
     if "MATLAB_object_decode" in attributes:
         cause = f"it is a MATLAB object of class {attributes.text('MATLAB_class')}, and stores only a handle"
         raise source.error(cause, "Save it as numbers or char", key)
-    if "value_type" in attributes and "shape" in attributes:
+    if "value_type" in attributes and attributes.text("shape").endswith("\n."):  # PyTables pickles a tuple
         cause = "it is the placeholder that pandas stores for an empty array"
         raise source.error(cause, "Leave this table out, or write it with format='table'", key)
     if surprise := _surprise(attributes):

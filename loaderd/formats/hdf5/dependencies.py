@@ -1,7 +1,6 @@
 """Find, open and watch the other files that an HDF5 file names: link targets, virtual sources and external storage.
 
-Each is opened through the store, which checks that very file against a shared daemon's roots. Paths are joined but
-never normalised, since only the kernel knows where `link/..` leads.
+Each is opened through the store, which checks that very file against a shared daemon's roots.
 """
 
 import os
@@ -19,6 +18,7 @@ from loaderd.protocol.declaration import Key
 from loaderd.storage.file import File
 from loaderd.storage.open_files import KEPT_LOAD, is_crowded
 from loaderd.storage.registry import LOCAL
+from loaderd.system.paths import absolute
 
 KEPT_LIMIT = 2048  # open files and datasets together; HDF5 takes half a megabyte for a file
 RESTORE = "Put it back, or write the HDF5 file again with the right name"
@@ -69,7 +69,7 @@ class Dependencies:
     def open_storage(self, name: str, referrer: Hdf5File, key: Key) -> Iterator[File]:
         """Hold a file of external storage open for a block, and then check that it has not changed."""
         self._require_local(key)
-        path = _absolute(os.path.join(_prefix(EXTERNAL_STORAGE, referrer.path), name))
+        path = absolute(os.path.join(_prefix(EXTERNAL_STORAGE, referrer.path), name))
         LOCAL.check_allowed(path)
         with self.blaming(EXTERNAL_STORAGE.description, path, key):
             if not _is_there(path):
@@ -159,7 +159,7 @@ def _candidates(role: Role, name: str, referrer: str) -> Iterator[str]:
         yield name
         name = os.path.basename(name)
     for folder in (*filter(None, _prefix(role, referrer).split(":")), os.path.dirname(referrer), ""):
-        yield _absolute(os.path.join(folder, name))
+        yield absolute(os.path.join(folder, name))
     yield os.path.join(os.path.dirname(LOCAL.resolve(referrer)), name)
 
 
@@ -169,7 +169,3 @@ def _is_there(path: str) -> bool:
 
 def _prefix(role: Role, referrer: str) -> str:
     return os.environ.get(role.prefix_variable, "").replace("${ORIGIN}", os.path.dirname(referrer))
-
-
-def _absolute(path: str) -> str:
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from h5py import h5d
 
-from loaderd.arrays.layout import Layout, Region, last_axes
+from loaderd.arrays.layout import Layout, Region, all_of, last_axes
 from loaderd.arrays.packing import Packing
 from loaderd.formats.hdf5 import conventions
 from loaderd.formats.hdf5.chunk_ranges import chunk_ranges
@@ -164,7 +164,7 @@ class Hdf5Source(Source):
         dataset = Dataset(self._others, recent, key, found)
         if not meaning.empty:
             return _Value(dataset, None, meaning.packing)
-        dimensions = dataset.read(_whole(dataset.shape or ()), dataset.dtype)
+        dimensions = dataset.read(all_of(dataset.shape or ()), dataset.dtype)
         return _Value(dataset, conventions.empty_layout(dimensions, attributes), None)
 
     def _opened(self, key: Key) -> _Value:
@@ -236,17 +236,13 @@ class Hdf5Source(Source):
         if (shape := empty.shape if empty else dataset.shape) is None:
             return None
         if not isinstance(reference, h5py.RegionReference):
-            return self._read(value, _whole(shape if empty else shape + dataset.dtype.shape), depth + 1)
+            return self._read(value, all_of(shape if empty else shape + dataset.dtype.shape), depth + 1)
         if dataset.virtual or dataset.external:
             cause = f"it refers to a region of '{target.name}', which is virtual or stored externally"
             raise self.error(cause, "Declare that dataset itself, and slice it")
         self.check_decoded_size(target.nbytes)
         array = as_array(target[reference], target.dtype, bool(shape))
         return packing.unpacked(array) if packing else self._dereferenced(array, file, depth + 1)
-
-
-def _whole(shape: tuple[int, ...]) -> Region:
-    return tuple(slice(0, length, 1) for length in shape)
 
 
 def _slab(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...] | None:

@@ -96,15 +96,21 @@ class VirtualDataset:
             file = dependencies.open_hdf5(VIRTUAL_SOURCE, file_name, file, key)
         with dependencies.using(file, key):
             node = descend(dependencies, Node.root(file), inner.encode(errors="surrogateescape"), key)
-            dataset = self._open_dataset(node) if isinstance(node.id, h5d.DatasetID) else None
-            misfit = f"has no array at '{inner}'"
-            if dataset is not None and (shape := dataset.shape) is not None:
-                taken, space = properties.get_virtual_srcspace(number), properties.get_virtual_vspace(number)
-                misfit = f"has another number of axes in '{inner}'"
-                if taken.get_select_type() == h5s.SEL_ALL or len(taken.shape) == len(shape):
-                    source, is_limited = Selection.of(taken, shape), unlimited_axis(space) is None
-                    target = Selection.of(space, space.shape) if is_limited else Selection.of_size(space, source.size)
-                    if source.size == target.size and all(map(int.__le__, source.ends, shape)):
-                        return _Mapping(dataset, source, target)
-                    misfit = f"holds too {'much' if source.size > target.size else 'little'} of '{inner}'"
-        raise dependencies.source.error(f"{VIRTUAL_SOURCE.description} {file.path} {misfit}", RESTORE, key)
+            found = self._fit(number, node, inner)
+        if isinstance(found, str):
+            raise dependencies.source.error(f"{VIRTUAL_SOURCE.description} {file.path} {found}", RESTORE, key)
+        return found
+
+    def _fit(self, number: int, node: Node, name: str) -> _Mapping | str:
+        """Apply a mapping to the source's `node`, or say how that falls short."""
+        dataset = self._open_dataset(node) if isinstance(node.id, h5d.DatasetID) else None
+        if dataset is None or (shape := dataset.shape) is None:
+            return f"has no array at '{name}'"
+        taken, space = self._properties.get_virtual_srcspace(number), self._properties.get_virtual_vspace(number)
+        if taken.get_select_type() != h5s.SEL_ALL and len(taken.shape) != len(shape):
+            return f"has another number of axes in '{name}'"
+        source, is_limited = Selection.of(taken, shape), unlimited_axis(space) is None
+        target = Selection.of(space, space.shape) if is_limited else Selection.of_size(space, source.size)
+        if source.size != target.size or not all(map(int.__le__, source.ends, shape)):
+            return f"holds too {'much' if source.size > target.size else 'little'} of '{name}'"
+        return _Mapping(dataset, source, target)

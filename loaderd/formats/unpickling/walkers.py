@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.arrays.layout import Layout, Region
+from loaderd.arrays.layout import Layout, Region, all_of
 from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.source import Source, Stored
 from loaderd.formats.unpickling import known_calls, tensors
@@ -192,7 +192,7 @@ class Walker:
             case list() | Grid():
                 return [self._build(item, built) for item in node]
             case Array():
-                return node.read(tuple(slice(0, n, 1) for n in node.layout.shape))
+                return node.read(all_of(node.layout.shape))
             case Blob() | Encoded():
                 return node.load()
         return node if type(node) is np.ndarray else copy.deepcopy(node)

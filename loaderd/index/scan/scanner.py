@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 
 from loaderd.arrays.extents import Extent, bytes_of
-from loaderd.arrays.layout import Layout, Region
+from loaderd.arrays.layout import all_of
 from loaderd.errors import DataError, error_to_wire
 from loaderd.formats.opening import opened, reading
 from loaderd.formats.source import Source, Stored
@@ -125,11 +125,7 @@ def _scan_file(request: ScanRequest, deadline: float) -> ScanResult:
 @lru_cache(maxsize=4096)
 def _whole_extent(layout_text: str) -> Extent:
     layout = layout_from_text(layout_text)
-    return Extent.of(layout, 0, _all_of(layout))
-
-
-def _all_of(layout: Layout) -> Region:
-    return tuple(slice(0, n, 1) for n in layout.shape)
+    return Extent.of(layout, 0, all_of(layout.shape))
 
 
 def _candidates(walker: PatternWalker, patterns: Sequence[Pattern]) -> Iterator[tuple[int, Key, tuple[str, ...]]]:
@@ -191,7 +187,7 @@ class _Scanner:
             if stored.offset is not None:
                 self._plain.append((key_to_text(key), layout_to_text(layout), stored.offset))
                 return True
-            array = self._source.read(key, _all_of(layout))
+            array = self._source.read(key, all_of(layout.shape))
         self.decoded[key_to_text(key)] = bytes(bytes_of(np.ascontiguousarray(array, layout.dtype)))
         return True
 

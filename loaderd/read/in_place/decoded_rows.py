@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loaderd.arrays.extents import bytes_of
-from loaderd.arrays.layout import Layout, Region
+from loaderd.arrays.layout import Layout, Region, all_of
 from loaderd.index.model import NONE, FileTable, layout_from_text
 from loaderd.index.operations import measure
 from loaderd.protocol.dtypes import is_number
@@ -30,7 +30,7 @@ class _Rows(NamedTuple):
     length: int
 
     def region(self, first: int, stop: int) -> Region:
-        return slice(first, stop, 1), *(slice(0, n, 1) for n in self.whole.shape[1:])
+        return slice(first, stop, 1), *all_of(self.whole.shape[1:])
 
 
 class DecodedRowReader(InPlaceReader):

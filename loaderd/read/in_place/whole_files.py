@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from loaderd.arrays.extents import Extent
-from loaderd.arrays.layout import Layout
+from loaderd.arrays.layout import Layout, all_of
 from loaderd.formats.opening import opened
 from loaderd.index.model import NONE, FileTable
 from loaderd.protocol.dtypes import is_array_type
@@ -69,6 +69,6 @@ class WholeFileReader(InPlaceReader):
             stored = source.locate(()) if (header := source.deciding_header()) else None
             if stored is None or stored.offset != len(header) or stored.layout.dtype is None:
                 return
-            whole = Extent.of(stored.layout, len(header), tuple(slice(0, n, 1) for n in stored.layout.shape))
+            whole = Extent.of(stored.layout, len(header), all_of(stored.layout.shape))
             if whole.is_contiguous and is_array_type(whole.dtype):
                 self._header, self._layout = header, Layout(whole.dtype, whole.shape)
