@@ -262,6 +262,9 @@ def test_public_files():
         with h5py.File(path) as file:
             file.visit((names := ["/"]).append)
             values = {name: file[name][()] for name in names if isinstance(file[name], h5py.Dataset)}
+            for name in [name for name in values if "not a netCDF variable" in str(file[name].attrs.get("NAME"))]:
+                refused(ld.dataset(x=ld.h5(path, name)), None, "dimension without a variable")
+                del values[name]
             values |= {f"{name}@{key}": value for name in names for key, value in file[name].attrs.items()}
             expected = {key: [resolved(value, file)] for key, value in values.items()}
         if expected:
