@@ -22,42 +22,45 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def callers(tmp_path, monkeypatch, clock):
-    """Makes listings and stats of the test's files seem slow, and notes the threads that make each kind of call."""
+def slow_down(tmp_path, monkeypatch, clock):
+    """Makes one kind of call on the test's files seem slow, and returns the set of the threads that make it."""
     save(tmp_path, {f"{a}/{b}/x.npy": [int(a + b)] for a, b in NAMES})
-    threads = {}
 
-    def delayed(name, call):
-        gate = Gate(2)
+    def delay(name, **having):
+        call, gate, threads = getattr(os, name), Gate(2), set()
 
         def wrapper(path=".", **keywords):
-            if str(path).startswith(f"{tmp_path}/"):
-                threads.setdefault(name, set()).add(threading.get_ident())
+            if str(path).startswith(f"{tmp_path}/") and having.items() <= keywords.items():
+                threads.add(threading.get_ident())
                 clock.sleep(0.002)
                 gate.pass_through()
             return call(path, **keywords)
 
-        return wrapper
+        monkeypatch.setattr(os, name, wrapper)
+        return threads
 
-    for name in "scandir", "stat", "lstat":
-        monkeypatch.setattr(os, name, delayed(name, getattr(os, name)))
-    return threads
+    return delay
 
 
 @pytest.mark.parametrize("pattern", ["{a}/{b}/{c}.npy", "**/x.npy", "{a}/**/*.npy"])
-def test_listings_and_stats_overlap(tmp_path, callers, pattern):
+def test_listings_and_stats_overlap(tmp_path, slow_down, pattern):
+    listing, statting = slow_down("scandir"), slow_down("stat")
     dataset = ld.dataset(x=ld.npy(pattern).rows(), root=tmp_path)
     assert [sample["x"] for sample in dataset] == [int(a + b) for a, b in NAMES]
-    assert len(callers["scandir"]) > 1 and len(callers["stat"]) > 1
+    assert len(listing) > 1 and len(statting) > 1
 
 
-@pytest.mark.parametrize(("pattern", "call"), [("{a}/{b}/x.npy", "lstat"), ("{a}/{b}/*.npy", "scandir")])
-def test_a_tables_files_are_sought_together(tmp_path, callers, pattern, call):
+@pytest.mark.parametrize(
+    ("pattern", "call", "having"),
+    [("{a}/{b}/x.npy", "stat", {"follow_symlinks": False}), ("{a}/{b}/*.npy", "scandir", {})],
+)
+def test_a_tables_files_are_sought_together(tmp_path, slow_down, pattern, call, having):
+    threads = slow_down(call, **having)
     table = [{"a": a, "b": b} for a, b in [*NAMES[:30], ("0", "absent"), *NAMES[30:]]]
     dataset = ld.dataset(table, x=ld.npy(pattern, missing=-1), root=tmp_path)
     numbers = [int(a + b) for a, b in NAMES]
     assert [sample["x"].item() for sample in dataset] == [*numbers[:30], -1, *numbers[30:]]
-    assert len(callers[call]) > 1
+    assert len(threads) > 1
     refused(ld.dataset(table, x=ld.npy(pattern), root=tmp_path), None, "absent", "row 31")
 
 
