@@ -6,6 +6,8 @@ PYTEST = pytest --numprocesses auto --maxprocesses 8
 # h5py has no wheel for 3.15 yet.
 NEWEST_PYTHON = 3.14.8
 OLDEST_PYTHON = 3.11.0
+# Many containers set this. Each of the many processes that the tests start would then compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-versions test-newest test-oldest test-integrations lint benchmark
 
