@@ -1,5 +1,6 @@
 import csv
 import errno
+from itertools import permutations
 
 import pandas as pd
 import pytest
@@ -103,6 +104,8 @@ def test_a_cell_that_equals_a_name_is_not_the_header(path):
         ("id,label\n1,cat\n2\n", "line 3 has 1 cells"),
         ("id,label,\n1,cat,black\n", "line 2 has 3 cells"),
         ("id,label, id\n1,cat,2\n", "the header on line 1 has 2 columns named 'id'"),
+        ("id, label,x\n1,a,b\n" * 2, "line 3 repeats the header"),
+        ("id, label\n1, a\n" * 2, "line 3 repeats the header"),
         (CLEAN * 2, "line 4 repeats the header"),
         (f"\ufeff{CLEAN}" * 2, "line 4 repeats the header"),
         ("007|cat\n008|dog\n", r"ld.csv\(path, columns="),
@@ -223,6 +226,57 @@ def test_a_row_of_empty_cells_in_quotes_is_kept(tmp_path, separator):
     assert read(path, pd.DataFrame(two).to_csv(sep=separator, index=False, quoting=csv.QUOTE_ALL)) == two
 
 
+@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize("width", [2, 4])
+def test_a_row_of_lone_quotation_marks_is_kept(path, separator, width):
+    names, cells = ("id", "label", "chunk", "entity")[:width], ['"', "He", '"', "Hi", '"']
+    header, *rows = (separator.join(row) + "\n" for row in (names, *([cell] * width for cell in cells)))
+    columns = dict.fromkeys(names, cells)
+    assert read(path, header + "\n".join(rows)) == read(path, "".join(rows), columns=names) == columns
+    with pytest.raises(DataError, match="line 2 has . cells.*quoted=False"):
+        read(path, header + "".join(rows), quoted=True)
+
+
+def test_the_order_of_rows_does_not_decide_the_quoting(path):
+    for rows in permutations([('"Hello."', '"Hallo."'), ('He said "bye".', "Ade."), ('"Yes."', '"Ja."')]):
+        columns = read(path, "".join(f"{en}\t{de}\n" for en, de in rows), columns=("en", "de"))
+        assert tuple(zip(*columns.values(), strict=True)) == rows
+    for rows in permutations(['"Hello."\t"Hallo."\n', "Bye.\tAde.\n"]):
+        [said] = content_of(path, "".join(rows), columns=("en", "de")).warnings
+        assert "were removed" in said
+
+
+@pytest.mark.parametrize("flawed", ['"4"\t"cut\n', '4\ta 12" record\n'])
+def test_a_flaw_in_a_table_that_quotes_every_cell_gets_a_warning(path, flawed):
+    sound = '"1"\t"a"\n"2"\t"b"\n"3"\t"c"\n'
+    for text in (sound + flawed, flawed + sound):
+        [said] = content_of(path, text, columns=("id", "label")).warnings
+        assert "quoted=False" in said
+
+
+@pytest.mark.parametrize("columns", [{"label": ["a", " ", "b"]}, {"id": ["1", " ", "2"], "label": ["a", "", "b"]}])
+def test_a_row_of_spaces_is_left_out_with_a_warning_or_kept(path, columns):
+    text = pd.DataFrame(columns).to_csv(index=False)
+    found, _, [said] = content_of(path, text)
+    assert found["label"] == ["a", "b"] and "line 3 was left out" in said and "quoted=True" in said
+    assert read(path, text, quoted=True) == read(path, text, quoted=False) == columns
+
+
+@pytest.mark.parametrize("header", ["id, label, x", "id ,label ,x", "id  , label,  x,", '"id", "label", "x"'])
+def test_a_spaced_header_strips_only_unquoted_cells(path, header):
+    text = f'{header}\n 1 , " ""a"",\n ", b \n , , \n" 2", c" ," "\n3 , d , e \n'
+    assert read(path, text) == {"id": ["1", " 2", "3"], "label": [' "a",\n ', 'c"', "d"], "x": ["b", " ", "e"]}
+
+
+@pytest.mark.parametrize("names", [("id ", "label"), ("id", "label "), ("id", " label", "x"), (" label",)])
+def test_a_stray_space_in_the_header_strips_nothing(path, names):
+    table = pd.DataFrame(dict.fromkeys(names, cells := ["a", "    return x", " the "]))
+    columns, _, [said] = content_of(path, table.to_csv(index=False))
+    assert columns == read(path, table.to_csv(index=False, quoting=csv.QUOTE_ALL))
+    assert columns == {name.strip(): cells for name in names} and "as on line 3, are kept" in said
+    assert read(path, table[:1].to_csv(index=False))["label"] == ["a"]
+
+
 def test_only_line_breaks_end_a_row(path):
     label = "a\x0b\x0c\x1c\x85\u2028\u2029b"
     assert read(path, corpus([label, '"open']))["label"] == [label, '"open']
@@ -236,8 +290,11 @@ def test_only_line_breaks_end_a_row(path):
         ('\ufeff1,"a, b"\r\n\r\n2, c\r\n', {}, [("1", "a, b"), ("2", " c")]),
         ('"1"\t"a"\n', {}, [("1", "a")]),
         ("Well, yes\nNo\n", {}, [("Well, yes",), ("No",)]),
-        ('1, "a, b"\n2, c\n', {}, [("1", "a, b"), ("2", "c")]),
-        ('1, a,"b, c"\n2, d, e\n', {}, [("1", "a", "b, c"), ("2", "d", "e")]),
+        ('1, a,"b, c"\n2, d, e\n', {}, [("1", " a", "b, c"), ("2", " d", " e")]),
+        ("1\t the\n2\t a \n", {}, [("1", " the"), ("2", " a ")]),
+        ('""\n""\n', {}, [("",), ("",)]),
+        ('"",""\n"",""\n', {}, [("", ""), ("", "")]),
+        ('""\t""\n', {}, [("", "")]),
         ("sep=:\n1:a\n", {}, [("1", "a")]),
         ("a.jpg 3\n", {"separator": " "}, [("a.jpg", "3")]),
         ("1,a|b\n", {"separator": "|"}, [("1,a", "b")]),
@@ -256,6 +313,7 @@ def test_a_table_without_a_header(path, content, options, rows):
         ("1,a\n2,b\n", ("id",), "line 1 has 2 cells, but columns= has 1"),
         ("1,a|b\n", ("id", "label"), "both ',' and '[|]'.*separator="),
         ("\n", ("id",), "no rows"),
+        ('""\n', ("id", "label"), "it has no rows"),
     ],
 )
 def test_columns_that_do_not_fit(path, content, columns, message):

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, pairwise
 
 from loaderd.errors import DataError
 from loaderd.formats.csv.quoting import Warn, is_key, share_a_key
@@ -15,6 +15,7 @@ DELIMITERS = ",;\t|"  # in order of preference
 HEADER_SEARCH_ROWS = 100
 TITLE_ROWS = 10
 _DECLARED_DELIMITER = re.compile(r'"?sep=([^"\r\n])')  # Excel's first line
+_QUOTED = re.compile(r'(?<!\w)"[^"]*"')
 _NAME_THE_COLUMNS = "If it has no header, pass the table as ld.csv(path, columns=[...])"
 
 
@@ -47,6 +48,9 @@ def find_body(table: CsvTable, lines: list[str], wanted: Collection[str], warn: 
     delimiters, start = table.separator or (declared[1] if declared else usual), int(bool(declared))
     quoted = table.quoted is not False
     splits = {each: rows for each in delimiters if (rows := list(_first_rows(lines, start, each, quoted)))}
+    if table.columns is not None:  # rows of quoted blanks are rows too, and show their delimiter as plain text
+        plain = {each: list(_first_rows(lines, start, each, quoted=False)) for each in delimiters}
+        splits = {each: splits.get(each, rows) for each, rows in plain.items() if rows}
     if not splits:
         cause = "it has no header row" if table.columns is None else "it has no rows"
         raise DataError(table.path, cause, "Begin it with a row that names its columns, and add one for each sample")
@@ -54,12 +58,18 @@ def find_body(table: CsvTable, lines: list[str], wanted: Collection[str], warn: 
         return _headerless(table, lines, start, splits, warn)
     header = _named_header(table.path, splits, wanted) if wanted else _unnamed_header(splits)
     _check_titles(header, splits[header.delimiter], warn)
-    is_padded = any(cell != cell.strip() for cell in header.cells)
+    has_spaces = any(map(_has_spaces, header.cells))
     cells, last = first_row(
-        table.path, lines, header.start, header.delimiter, quoted=quoted, skipinitialspace=is_padded
+        table.path, lines, header.start, header.delimiter, quoted=quoted, skipinitialspace=has_spaces
     )
     names = _column_names(table.path, header.start + 1, cells)
-    return Body(table.path, lines, last, header.delimiter, names, cells, is_padded)
+    text = "".join(lines[header.start : last]).rstrip("\r\n")
+    bare = (_QUOTED.sub("name", text) if quoted else text).split(header.delimiter)[: len(names)]
+    is_padded = _is_padded(bare)
+    if not is_padded and any(map(_has_spaces, bare)):
+        _check_spaces([row for row in splits[header.delimiter] if row.start >= last], warn)
+    written = cells if is_padded else header.cells
+    return Body(table.path, lines, last, header.delimiter, names, written, is_padded, table.quoted is not None)
 
 
 def _first_rows(lines: list[str], start: int, delimiter: str, quoted: bool) -> Iterator[_Row]:
@@ -108,6 +118,25 @@ def _check_titles(header: _Row, rows: list[_Row], warn: Warn) -> None:
         warn(surprise, f"{_NAME_THE_COLUMNS}. If they are titles, put an empty line below them")
 
 
+def _has_spaces(cell: str) -> bool:
+    return cell != cell.strip()
+
+
+def _is_padded(header: list[str]) -> bool:
+    """Whether every separator has a space beside it, as in `a, b, c`. Spaces round the first name alone are a slip."""
+    is_spaced = all(left[-1:].isspace() or right[:1].isspace() for left, right in pairwise(header))
+    return is_spaced and any(map(_has_spaces, header[1:]))
+
+
+def _check_spaces(rows: list[_Row], warn: Warn) -> None:
+    """Warn if cells have spaces round them, below a header that leaves it open whether those are layout."""
+    if spaced := next((row for row in rows if any(map(_has_spaces, row.cells))), None):
+        warn(
+            f"its header has stray spaces, and those round its cells, as on line {spaced.start + 1:,}, are kept",
+            "If they are text, delete the header's. If they are layout, put a space after each of its separators",
+        )
+
+
 def _column_names(path: str, line: int, cells: list[str]) -> list[str]:
     """Return the names up to the last named column. An earlier one may have none, like the index that pandas writes."""
     names = [cell.strip() for cell in cells]
@@ -128,10 +157,7 @@ def _headerless(table: CsvTable, lines: list[str], start: int, splits: _Splits, 
     if len(others) > 1 and not any(map(is_key, first.cells)) and share_a_key(row.cells for row in others):
         surprise = f"line {first.start + 1:,} is read as a row, but looks like a header or a title"
         warn(surprise, "If it is, leave out columns=, or delete the line")
-    text = "".join(lines[row.start] for row in (first, *others))
-    is_spaced = all(any(cell.startswith(" ") for cell in row.cells[1:]) for row in (first, *others))
-    is_padded = bool(others) and is_spaced and not re.search(rf'{re.escape(delimiter)}[^\s"]', text)
-    return Body(table.path, lines, start, delimiter, names, None, is_padded)
+    return Body(table.path, lines, start, delimiter, names, keeps_spaces=table.quoted is not None)
 
 
 def _fitting_delimiter(table: CsvTable, lines: list[str], start: int, splits: _Splits) -> tuple[str, int]:

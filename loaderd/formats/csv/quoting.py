@@ -12,6 +12,7 @@ from loaderd.formats.csv.rows import QUOTES_AS_TEXT, Body, RowError, Rows
 
 CORPUS_SEPARATORS = "\t|"
 CHANCE = 0.1  # so many of the cells of several lines may split like rows, with nothing else to suggest that they are
+MOSTLY = 0.75  # with so many of its cells in marks, a table looks like one that quotes them all
 
 _ENCLOSED = re.compile(r'\s*"[^"]*"\s*')
 _WORD = re.compile(r'[^\s"]+')
@@ -40,10 +41,13 @@ class _Marks:
         self.cells = [cell for cell in found if cell[1] is not None]
         self.has_loose = len(self.cells) < len(found)
 
-    def escape(self) -> int | None:
-        """Find the line of a cell that escapes its marks, or is just a pair of them. Only a program writes that."""
+    def sign_of_quoting(self) -> int | None:
+        """Find a line that only a program would write: it escapes marks, has an empty pair, or most cells have them."""
         cells = (cell.start() for cell in self.cells if ('""' in cell[1] or not cell[1]) and "\n" not in cell[1])
         at = next(cells, self._text.find('\\"'))
+        width, lines = len(self._body.names), self._body.lines[self._body.start :]
+        if at < 0 and width > 1 and len(self.cells) >= MOSTLY * width * sum(not line.isspace() for line in lines):
+            at = self.cells[0].start()
         return None if at < 0 else self.line_at(at)
 
     def are_needed(self) -> bool:
@@ -59,7 +63,7 @@ class _Marks:
 
 def read_rows(body: Body, warn: Warn) -> Rows:
     """Read the rows in the way that the table itself suggests."""
-    if body.separator in CORPUS_SEPARATORS and not _begins_quoted(body):
+    if body.separator in CORPUS_SEPARATORS and not _quotes_its_header(body):
         return _read_either_way(body, warn)
     rows = body.rows(quoted=True)
     _warn_of_swallowed(_swallowed(body, rows), warn)
@@ -75,11 +79,8 @@ def is_key(cell: str) -> bool:
     return bool(_WORD.fullmatch(cell) and _DIGIT_OR_EXTENSION.search(cell))
 
 
-def _begins_quoted(body: Body) -> bool:
-    """Whether the header has a name in quotes. Without one, whether all of the first row's several cells are."""
-    cells = body.lines[body.start - bool(body.header)].split(body.separator)
-    enclosed = [_ENCLOSED.fullmatch(cell) for cell in cells]
-    return any(enclosed) if body.header else all(enclosed) and len(cells) > 1
+def _quotes_its_header(body: Body) -> bool:
+    return bool(body.header) and any(map(_ENCLOSED.fullmatch, body.lines[body.start - 1].split(body.separator)))
 
 
 def _read_either_way(body: Body, warn: Warn) -> Rows:
@@ -91,14 +92,17 @@ def _read_either_way(body: Body, warn: Warn) -> Rows:
     swallowed = _swallowed(body, quoted)
     if not marks.cells or (not marks.has_loose and not swallowed and marks.are_needed()):
         return quoted
+    if len(body.names) > 1 and not marks.has_loose and len(marks.cells) == len(quoted.cells):  # as csv.QUOTE_ALL writes
+        _warn_of_swallowed(swallowed, warn)
+        return quoted
     try:
         plain = body.rows(quoted=False)
     except RowError:
         plain = quoted
-    is_text = marks.has_loose or any(cell.is_evident for cell in swallowed)
+    is_text = (marks.has_loose or any(cell.is_evident for cell in swallowed)) and not marks.sign_of_quoting()
     if plain.cells == quoted.cells:
         _warn_of_swallowed(swallowed, warn)
-    elif is_text and not marks.escape() and len(plain.lines) * (len(body.names) - 1) >= _separators(body, plain):
+    elif is_text and len(plain.lines) * (len(body.names) - 1) >= _separators(body, plain):
         if not marks.has_loose:
             first, last, _ = max(swallowed, key=lambda cell: cell.is_evident)
             surprise = f"lines {first:,} to {last:,} were read as rows, but quotation marks could make one row of them"
@@ -119,7 +123,7 @@ def _read_as_text(body: Body, marks: _Marks, fault: RowError, warn: Warn) -> Row
         plain = body.rows(quoted=False)
     except RowError as other:
         raise max(fault, other, key=lambda error: error.line) from None
-    if line := marks.escape():
+    if line := marks.sign_of_quoting():
         warn(
             f"its quotation marks are kept as text, since line {fault.line:,} is not validly quoted, "
             f"but those on line {line:,} look like quoting",

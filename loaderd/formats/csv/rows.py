@@ -4,7 +4,7 @@ import csv
 import importlib.util
 import sys
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -48,6 +48,7 @@ class Rows(NamedTuple):
     cells: list[str]  # flat, because a list for each row keeps the garbage collector busy for seconds
     lines: Sequence[int]  # on which each row begins, from 1
     spans: list[tuple[int, int]]  # the first and the last line of each row that has several
+    spaces_line: int  # the first line that was skipped although it has a cell of spaces, or 0
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Body:
     separator: str
     names: Sequence[str]
     header: list[str] | None = None  # as it is written; None if the names come from columns=
-    is_padded: bool = False  # spaces round the names are layout, so those round the cells are too
+    is_padded: bool = False  # the header is laid out as `a, b, c`, so spaces round unquoted cells are layout too
+    keeps_spaces: bool = False  # a row whose cells hold nothing but spaces is not blank
 
     def rows(self, quoted: bool) -> Rows:
         """Read every row that is not blank. Raises RowError at the first that does not fit the names."""
@@ -70,24 +72,45 @@ class Body:
         # Files that were joined repeat the header, and perhaps its byte order mark.
         headers = [self.header, ["\ufeff" + self.header[0], *self.header[1:]]] if self.header and width > 1 else []
         cells: list[str] = []
-        lines, spans = array("q"), []
+        lines, spans, spaces_line = array("q"), [], 0
         try:
             for row in reader:
                 line, last = last + 1, self.start + reader.line_num
-                # Somebody meant a row whose empty cells are quoted.
-                if not any(map(str.strip, row)) and (len(row) < width or '"' not in self.lines[line - 1]):
-                    continue
+                if not any(map(str.strip, row)) and not self._is_meant(row, line):
+                    has_spaces = len(row) == width and any(row) and not self.is_padded
+                    if has_spaces and not self.keeps_spaces:
+                        spaces_line = spaces_line or line
+                    if not (has_spaces and self.keeps_spaces):
+                        continue
                 if len(row) != width and (len(row) < width or any(map(str.strip, row[width:]))):
                     raise self._misfit(line, len(row), quoted)
                 if row in headers:
                     raise RowError(self.path, line, f"line {line:,} repeats the header", "Delete that line")
-                cells += row[:width]
+                cells += self._unpadded(row[:width], line, last, quoted) if self.is_padded else row[:width]
                 lines.append(line)
                 if last > line:
                     spans.append((line, last))
         except _PARSER.Error as error:
             raise stray_quote(self.path, last + 1, error) from None
-        return Rows([cell.strip() for cell in cells] if self.is_padded else cells, lines, spans)
+        return Rows(cells, lines, spans, spaces_line)
+
+    def _is_meant(self, row: list[str], line: int) -> bool:
+        """Whether a row of blank cells has quotation marks that make it a row, or that may be cells themselves."""
+        if '"' not in self.lines[line - 1]:
+            return False
+        return len(row) >= len(self.names) or any(each in "".join(row) for each in (self.separator, "\r", "\n"))
+
+    def _unpadded(self, row: list[str], first: int, last: int, quoted: bool) -> Iterator[str]:
+        """Strip the cells that are not in quotes. The parser does not tell which, so follow it in the text."""
+        if not quoted or '"' not in self.lines[first - 1]:
+            yield from map(str.strip, row)
+            return
+        rest = "".join(self.lines[first - 1 : last])
+        for cell in row:
+            rest = rest.lstrip(" ")
+            marks = cell.count('"') + 2 if rest.startswith('"') else 0
+            yield cell if marks else cell.strip()
+            rest = rest[len(cell) + marks + 1 :]
 
     def _misfit(self, line: int, count: int, quoted: bool) -> RowError:
         namer = "the header" if self.header else "columns="

@@ -38,9 +38,15 @@ def read_csv(table: CsvTable | str, wanted: Collection[str]) -> CsvContent:
         warnings.append(str(DataError(table.path, surprise, remedy)))
 
     body = find_body(table, io.StringIO(_read_text(table.path), newline="").readlines(), wanted, warn)
-    cells, lines, _ = read_rows(body, warn) if table.quoted is None else body.rows(table.quoted)
+    cells, lines, _, spaces_line = read_rows(body, warn) if table.quoted is None else body.rows(table.quoted)
     if not cells:
-        raise DataError(table.path, "it has a header but no rows", "Add a row for each sample")
+        cause = "it has a header but no rows" if body.header else "it has no rows"
+        raise DataError(table.path, cause, "Add a row for each sample")
+    if spaces_line:
+        warn(
+            f"line {spaces_line:,} was left out, since its cells hold only spaces",
+            "If such lines are rows, pass the table as ld.csv(path, quoted=True), or quoted=False. If not, delete them",
+        )
     width = len(body.names)
     return CsvContent({name: cells[at::width] for at, name in enumerate(body.names) if name}, lines, warnings)
 
