@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 
 import loaderd as ld
 from every_route import check
@@ -233,6 +233,23 @@ def test_depth_maps_through_a_loader(tmp_path, address):
     with loader, pytest.warns(RuntimeWarning, match="mode=None") as caught:
         assert len(list(loader)) == 4
     assert len(caught) == 1
+
+
+def paged(*pages, **options):
+    """A TIFF file of noise with these further pages, each a subfile type and a height."""
+    with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as writer:
+        for kind, height in ((0, 20), *pages):
+            noise(height=height).save(writer, "TIFF", tiffinfo={254: kind}, **options)
+            writer.newFrame()
+        return file.getvalue()
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_adobe_deflate"])
+def test_a_tiffs_overviews_are_not_pages(path, compression):
+    np.testing.assert_array_equal(loaded(path, paged((1, 10), (1, 5), compression=compression)), noise())
+    for pages in ([(0, 10)], [(1, 10), (0, 20)], [(1, 20)]):
+        with pytest.raises(DataError, match="several frames or pages"):
+            loaded(path, paged(*pages, compression=compression))
 
 
 def test_a_cameras_preview_is_not_a_frame(path):

@@ -119,7 +119,8 @@ class ImageSource(Source):
         samples = self._samples
         if image.format == "EPS":
             raise self.error("it is PostScript, which only running it can turn into pixels", "Save it as PNG")
-        if image.format not in _STILL_FORMATS and getattr(image, "is_animated", False):
+        has_frames = image.format not in _STILL_FORMATS and getattr(image, "is_animated", False)
+        if has_frames and not (self._is_tiff and tiff.has_only_overviews(image, self._stream())):
             raise self.error("it holds several frames or pages", "Save each as its own image, or all as one array")
         if self._is_tiff and (refusal := tiff.refusal(image)):
             raise self.error(refusal, tiff.TO_NPY)

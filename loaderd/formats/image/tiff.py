@@ -1,5 +1,6 @@
 """What Pillow misreads, drops or cannot open in a TIFF file, as its tags tell."""
 
+import math
 import re
 import struct
 import warnings
@@ -16,6 +17,7 @@ Tags = Mapping[int, Any]
 TO_NPY = "Read it with tifffile, and save the array as .npy"
 OPTIONAL_CODECS = ("webp", "zstd", "lzma")  # of libtiff
 _SUBFILE_TYPE, _IMAGE_DEPTH = 254, 32997
+_REDUCED = 1  # a bit of the subfile type
 _WHITE_IS_ZERO, _YCBCR = 0, 6
 _PREMULTIPLIED_ALPHA = 1
 _NUMBERS = {1: "unsigned", 2: "signed", 3: "floating-point"}
@@ -47,7 +49,7 @@ def mend_byte_order(image: tiff.TiffImageFile) -> None:
 def refusal(image: tiff.TiffImageFile) -> str:
     """Say why Pillow's pixels would not be the file's picture, or return ""."""
     tags = image.tag_v2
-    if tags.get(_SUBFILE_TYPE, 0) & 1 and tiff.SUBIFD in tags:
+    if tags.get(_SUBFILE_TYPE, 0) & _REDUCED and tiff.SUBIFD in tags:
         return "Pillow would read only its preview, as in a camera's raw file"
     stack = re.match(r"ImageJ=.*?\nimages=(\d+)", str(tags.get(tiff.IMAGEDESCRIPTION)), re.DOTALL)
     if tags.get(_IMAGE_DEPTH, 1) != 1 or (stack and int(stack[1]) > 1):
@@ -56,6 +58,20 @@ def refusal(image: tiff.TiffImageFile) -> str:
     if is_misread and _is_planar(tags):
         return f"it has a plane for each band, which Pillow misreads in mode {image.mode}"
     return ""
+
+
+def has_only_overviews(image: tiff.TiffImageFile, stream: IO[bytes]) -> bool:
+    """Whether each further page is a smaller copy of the first, as in a cloud-optimised GeoTIFF."""
+    tags, seen = _directory(stream.read(16)), set()  # Pillow's `seek` would fail on pages that it cannot decode
+    at, pixels = image.tag_v2.next, math.prod(image.size)
+    while at and at not in seen:
+        seen.add(at)
+        stream.seek(at)
+        tags.load(stream)
+        if not tags.get(_SUBFILE_TYPE, 0) & _REDUCED or math.prod(stored_size(tags)) >= pixels:
+            return False
+        at = tags.next
+    return True
 
 
 def dropped_bands(image: tiff.TiffImageFile) -> int:
@@ -92,7 +108,7 @@ def describe_if_whole(stream: IO[bytes], size: int) -> str:
     """Describe a TIFF file that Pillow cannot read. Returns "" if it is no TIFF, or lacks a part of its first image."""
     header = stream.read(16)
     try:
-        tags = tiff.ImageFileDirectory_v2(header if header[2:3] == b"+" else header[:8])
+        tags = _directory(header)
         if header.startswith(b"MM\0+"):
             return "a big-endian BigTIFF file"
         stream.seek(tags.next)
@@ -107,6 +123,10 @@ def describe_if_whole(stream: IO[bytes], size: int) -> str:
         return f"a TIFF file with {_bands(tags)} band(s) of {_bits(tags)}-bit {number} numbers ({_compression(tags)})"
     except (SyntaxError, LookupError, TypeError, ValueError, OverflowError, struct.error, UserWarning):
         return ""
+
+
+def _directory(header: bytes) -> tiff.ImageFileDirectory_v2:
+    return tiff.ImageFileDirectory_v2(header if header[2:3] == b"+" else header[:8])
 
 
 def _bits(tags: Tags) -> int:
