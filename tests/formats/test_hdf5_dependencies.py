@@ -399,3 +399,21 @@ def test_a_read_that_follows_a_failed_one_is_right(tmp_path, values):
             source.read(("x",), first)
         point_at(path)
         assert source.read(("x",), first).tolist() == values[first].tolist()
+
+
+@pytest.mark.parametrize(("kind", "prefix"), [("link", "EXT"), ("virtual", "VDS"), ("storage", "EXTFILE")])
+def test_a_shared_daemon_never_looks_in_its_own_directory(tmp_path, monkeypatch, kind, prefix):
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path)
+    write_target(tmp_path / "b", kind)
+    with h5py.File("out/a.h5", "w") as file:
+        file.create_dataset("x", ROWS.shape, "f4", external=[("b", 0, ROWS.nbytes)])
+    if kind != "storage":
+        write_referrer(tmp_path / "out/a.h5", kind, "b")
+    check(rows("out"), None, x=list(ROWS))
+    monkeypatch.setattr(confinement, "_roots", (f"{tmp_path}/",))
+    for relative in "", ".":
+        monkeypatch.setenv(variable := f"HDF5_{prefix}_PREFIX", relative)
+        refused(rows("out"), None, "working directory", variable)
+    monkeypatch.setenv(variable, str(tmp_path))
+    check(rows("out"), None, x=list(ROWS))

@@ -1,6 +1,7 @@
 """Find, open and watch the other files that an HDF5 file names: link targets, virtual sources and external storage.
 
-Each is opened through the store, which checks that very file against a shared daemon's roots.
+Each is opened through the store, which checks that very file against a shared daemon's roots. Such a daemon
+does not know its client's working directory, where HDF5 would look too, and never takes its own for that.
 """
 
 import os
@@ -16,6 +17,7 @@ from loaderd.formats.opening import reading
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
 from loaderd.storage.file import File
+from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.open_files import KEPT_LOAD, is_crowded
 from loaderd.storage.registry import LOCAL
 from loaderd.system.paths import absolute
@@ -69,8 +71,9 @@ class Dependencies:
     def open_storage(self, name: str, referrer: Hdf5File, key: Key) -> Iterator[File]:
         """Hold a file of external storage open for a block, and then check that it has not changed."""
         self._require_local(key)
-        path = absolute(os.path.join(_prefix(EXTERNAL_STORAGE, referrer.path), name))
-        LOCAL.check_allowed(path)
+        if not _is_usable(path := os.path.join(_prefix(EXTERNAL_STORAGE, referrer.path), name)):
+            raise self._needs_working_directory(EXTERNAL_STORAGE, f"{name} is relative to the working directory", key)
+        LOCAL.check_allowed(path := absolute(path))
         with self.blaming(EXTERNAL_STORAGE.description, path, key):
             if not _is_there(path):
                 remedy = f"Put it back, or set {EXTERNAL_STORAGE.prefix_variable} to its folder"
@@ -146,8 +149,19 @@ class Dependencies:
                 surprise = f"{role.description} {name} lies in a folder that is closed to you, so {path} is read"
                 self.source.warn("closed folder", surprise, "If that is meant, store its relative name", key)
             return path
+        if not _is_usable(name):
+            where = f"{name} is missing from {os.path.dirname(referrer)}, or else is relative to the working directory"
+            raise self._needs_working_directory(role, where, key)
         cause = f"cannot be used: {denied.cause}" if denied else "is missing"
         raise self.source.error(f"{role.description} {name} {cause}", denied.remedy if denied else RESTORE, key)
+
+    def _needs_working_directory(self, role: Role, where: str, key: Key) -> DataError:
+        return self.source.error(
+            f"{role.description} {where}, and a shared daemon does not know yours",
+            f"If it exists, use a private daemon, start the shared one with {role.prefix_variable} set to that "
+            "directory, or write the HDF5 file again with an absolute name",
+            key,
+        )
 
 
 def _reference(referrer: Hdf5File, name: str) -> str:
@@ -159,8 +173,13 @@ def _candidates(role: Role, name: str, referrer: str) -> Iterator[str]:
         yield name
         name = os.path.basename(name)
     for folder in (*filter(None, _prefix(role, referrer).split(":")), os.path.dirname(referrer), ""):
-        yield absolute(os.path.join(folder, name))
+        if _is_usable(path := os.path.join(folder, name)):
+            yield absolute(path)
     yield os.path.join(os.path.dirname(LOCAL.resolve(referrer)), name)
+
+
+def _is_usable(path: str) -> bool:
+    return os.path.isabs(path) or not is_confined()
 
 
 def _is_there(path: str) -> bool:
