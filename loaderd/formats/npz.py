@@ -27,16 +27,20 @@ class NpzSource(Source):
         # np.load also finds a member by its whole name, which need not end in .npy.
         self._members |= {name: name for name in self._archive.names if name not in self._members}
         self._trees: dict[str, PickleTree] = {}
+        self._is_listed = False  # whether a wildcard has looked at the members
 
     def children(self, group: Key) -> Iterable[str]:
-        if not group:
-            return self._listed
-        return self._tree(group[0]).children(group[1:]) if group[0] in self._members else ()
+        if group and group[0] in self._members:
+            return self._tree(group[0]).children(group[1:])
+        self._archive.check_names()
+        self._is_listed |= not group
+        return () if group else self._listed
 
     def locate(self, key: Key) -> Stored | None:
-        if not key:
-            return Stored(Layout(None))
-        return self._tree(key[0]).locate(key[1:]) if key[0] in self._members else None
+        if key and key[0] in self._members:
+            return self._tree(key[0]).locate(key[1:], by_wildcard=self._is_listed)
+        self._archive.check_names()
+        return None if key else Stored(Layout(None))
 
     def read(self, key: Key, region: Region) -> Any:
         if not key:

@@ -27,15 +27,23 @@ _PICKLE_PROTOCOLS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 
 # Each name is also that of the function which declares such a field, such as ld.npy. Shards come from ld.exported.
 FORMATS = {
-    "npy": Format("npy:NpySource", "a .npy file", ".npy", (b"\x93NUMPY",)),
-    "npz": Format("npz:NpzSource", "a .npz file, which is a zip archive of .npy files", ".npz"),
+    "npy": Format("npy:NpySource", "a .npy file", ".npy", (b"\x93NUMPY",), version=2),
+    "npz": Format("npz:NpzSource", "a .npz file, which is a zip archive of .npy files", ".npz", version=2),
     "h5": Format(
-        "hdf5.source:Hdf5Source", "an HDF5 file", ".h5 .hdf5 .hdf .he5 .h5ad .nc .mat", (b"\x89HDF\r\n", b"MATLAB 7.3")
+        "hdf5.source:Hdf5Source",
+        "an HDF5 file",
+        ".h5 .hdf5 .hdf .he5 .h5ad .nc .mat",
+        (b"\x89HDF\r\n", b"MATLAB 7.3"),
+        version=2,
     ),
     "pickle": Format(
-        "pickles:PickleSource", "a plain or gzip-compressed pickle", ".pkl .pickle .p .joblib", _PICKLE_PROTOCOLS
+        "pickles:PickleSource",
+        "a plain or gzip-compressed pickle",
+        ".pkl .pickle .p .joblib",
+        _PICKLE_PROTOCOLS,
+        version=2,
     ),
-    "pt": Format("pt:PtSource", "a PyTorch file, which is a zip archive or a series of pickles", ".pt .pth"),
+    "pt": Format("pt:PtSource", "a PyTorch file, which is a zip archive or a series of pickles", ".pt .pth", version=2),
     "safetensors": Format("safetensors:SafetensorsSource", "a safetensors file", ".safetensors"),
     "raw": Format("raw:RawSource", "a raw array"),
     "audio": Format(

@@ -55,7 +55,8 @@ def test_records_with_objects_are_dicts(tmp_path):
 
 def test_a_plain_array_has_no_keys(tmp_path):
     with opened("npy", str(saved(tmp_path, np.arange(3))), {}) as source:
-        assert source.locate(("0",)) is None
+        with pytest.raises(DataError, match="it holds an array where a dict"):
+            source.locate(("0",))
         assert list(source.children(())) == []
         assert_same(source.read((), (slice(1, 3, 1),)), np.array([1, 2]))
 

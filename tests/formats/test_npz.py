@@ -1,6 +1,7 @@
 import io
 import warnings
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -162,3 +163,16 @@ def test_the_limit_applies_only_to_what_is_inflated(tmp_path, monkeypatch):
 @pytest.mark.parametrize("save", SAVERS)
 def test_mutated_files(tmp_path, save):
     assert_mutations_are_survived("npz", tmp_path, saved(save, x=np.arange(6), y=objects([1], "a")), 250)
+
+
+@pytest.mark.parametrize("save", SAVERS)
+def test_no_damage_to_the_list_of_members_makes_one_absent(tmp_path, save):
+    sound = saved(save, a=ROWS, b=-ROWS)
+    for at in range(sound.index(b"PK\x01\x02"), len(sound)):
+        path = written(tmp_path, sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        with suppress(DataError):
+            assert_same(load("npz", path, "b"), -ROWS)
+        with suppress(DataError), opened("npz", str(path), {}) as source:
+            names = list(source.children(()))
+            if names != ["a", "b"]:
+                pytest.fail(f"byte {at} makes {names} of the members")

@@ -1,5 +1,7 @@
 """What cannot be read, or is spelled otherwise, is never taken for absent. What is absent gets no invented shape."""
 
+import pickle
+
 import h5py
 import numpy as np
 import pytest
@@ -153,3 +155,59 @@ def test_a_file_that_is_mended_after_indexing_is_not_cut_unchecked(tmp_path):
     save(tmp_path, {"0.npy": np.ones(5)})
     with pytest.raises(ld.DataError, match="could not be read when the dataset was indexed"):
         dataset[0]
+
+
+@pytest.mark.parametrize("pattern", ["y/{n}.npy", "*/{n}.npy"])
+def test_a_folder_in_a_files_place_is_not_absent(tmp_path, pattern):
+    save(tmp_path, {"x1.npy": 1, "x2.npy": 2, "y/1.npy": 1, "y/2.npy/2.npy": 2, "y/old/3.txt": 3})
+    x = ld.npy("x{n}.npy")
+    refused(ld.dataset(x=x, y=ld.npy(pattern, missing=0), root=tmp_path), None, "2.npy", "not a regular file")
+    check(ld.dataset(x=x, y=ld.npy("y/**/{n}.npy", missing=0), root=tmp_path), None, x=[1, 2], y=[1, 2])
+    check(ld.dataset(y=ld.npy(pattern), root=tmp_path), None, y=[1])
+
+
+def pickled(folder, *values):
+    for n, value in enumerate(values):
+        (folder / f"{n}.pkl").write_bytes(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("other", [[{"x": 2}], np.ones(3), 2, {"a": [{"x": 2}]}, {"a": np.ones(3)}])
+def test_a_pickle_of_another_structure_is_not_absent(tmp_path, other):
+    pickled(tmp_path, {"a": {"x": 1}}, other)
+    for field in ld.pickle("{n}.pkl", ("a", "x"), missing=0), ld.pickle("{n}.pkl", missing=0)["a"]["x"]:
+        refused(ld.dataset(x=field, root=tmp_path), None, "1.pkl", "where a dict with the key")
+
+
+def test_a_row_of_another_structure_is_not_absent(tmp_path):
+    pickled(tmp_path, [{"x": 1}, None, {}], [{"x": 1}, [{"x": 2}]])
+    check(ld.dataset(x=ld.pickle("0.pkl", missing=0).rows()["x"], root=tmp_path), None, x=[1, 0, 0])
+    refused(ld.dataset(x=ld.pickle("1.pkl", missing=0).rows()["x"], root=tmp_path), None, "where a dict with the key")
+
+
+def test_a_blank_on_the_way_to_a_key_is_absent(tmp_path):
+    pickled(tmp_path, {"a": [{"x": 1}]}, None, *({"a": blank} for blank in (None, [], [None], np.nan, np.empty(0))))
+    check(ld.dataset(x=ld.pickle("{n}.pkl", ("a", 0, "x"), missing=0), root=tmp_path), None, x=[1] + [0] * 6)
+
+
+def test_a_wildcard_passes_over_other_structures(tmp_path, caplog):
+    pickled(tmp_path, {"a": {"x": 1}, "b": [2], "c": np.ones(3)})
+    with h5py.File(tmp_path / "0.h5", "w") as file:
+        file.update({"a/x": 1, "b/c/d": [2], "c": np.ones(3)})
+    fields = [ld.pickle("0.pkl", ("*", "x")), ld.h5("0.h5", "/*/x"), ld.h5("0.h5", "**/x")]
+    for field in fields:
+        check(ld.dataset(x=field, root=tmp_path), None, x=[1])
+    assert not caplog.text
+
+
+def test_an_hdf5_object_of_another_kind_is_not_absent(tmp_path, caplog):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update({"sound/x": 1, "deeper/x/data": 2, "flat": [3], "null": h5py.Empty("f4"), "empty": np.empty(0)})
+
+    def named(*groups):
+        return ld.dataset({"group": ["sound", *groups]}, x=ld.h5("a.h5", "{group}/x", missing=0), root=tmp_path)
+
+    check(named("null", "empty", "absent"), None, x=[1, 0, 0, 0])
+    check(ld.dataset(x=ld.h5("a.h5", "{group}/x"), root=tmp_path), None, x=[1])
+    assert "left out, since it is no array" in caplog.text
+    refused(named("deeper"), None, "a group that holds", "data")
+    refused(named("flat"), None, "'flat' is an array, not a group")

@@ -8,13 +8,14 @@ from loaderd.formats.containers.blobs import Blob
 from loaderd.formats.source import Source
 
 MAGIC = b"PK\x03\x04"
-# The signature, then the lengths of the name and the extra field. The latter differs from the central directory's.
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_ENCRYPTED = 1
+# The signature, the flags, and the lengths of the name and the extra field. The last is not the central directory's.
+_LOCAL_HEADER = struct.Struct("<4s2xH18xHH")
+_ENCRYPTED, _UTF8_NAME = 1, 0x800
 # The three records that end a zip64 archive. The middle one holds a signature, and the offset of the first.
 _ZIP64_END = struct.Struct("<56x4s4xQ4x22x")
 _ZIP64_LOCATOR = b"PK\x06\x07"
 _END, _END_BYTES = b"PK\x05\x06", 22  # the last record, which only the archive's comment follows
+_END_COUNT, _MANY = struct.Struct("<4s6xH"), 0xFFFF  # its signature and its count of members, which stops at _MANY
 _SEVERAL = "it holds several archives, one after another", "Save each to a file of its own"
 
 
@@ -40,7 +41,8 @@ class Archive:
         if self._file.head(len(MAGIC)) == MAGIC and all(entry.header_offset for entry in self._zip.infolist()):
             raise source.error(*_SEVERAL)
         self._counts = Counter(self.names)
-        self._warn_of_surplus()
+        self._are_names_checked = False
+        self._check_end()
 
     def member(self, name: str) -> Blob:
         """Return a member as a blob. A deflated one is inflated, and its checksum verified, only when it is read."""
@@ -54,10 +56,7 @@ class Archive:
                 f"its member {name} is encrypted, or compressed with another method than deflate",
                 "Unpack it, and save it again with the library that made it",
             )
-        magic, *lengths = _LOCAL_HEADER.unpack(self._file.part(entry.header_offset, _LOCAL_HEADER.size).load())
-        if magic != MAGIC:
-            raise ValueError(f"its member {name} is not where the list of members says")
-        packed = self._file.part(entry.header_offset + _LOCAL_HEADER.size + sum(lengths), entry.compress_size)
+        packed = self._file.part(self._data_offset(entry), entry.compress_size)
         if entry.compress_type == zipfile.ZIP_STORED:
             return packed.part(0, entry.file_size)
         return Blob.decoding(self._source, entry.file_size, lambda: self.head(name, entry.file_size))
@@ -67,11 +66,33 @@ class Archive:
         with self._zip.open(name) as member:
             return member.read(size)
 
-    def _warn_of_surplus(self) -> None:
-        """Warn of data before or after the archive, which zipfile passes over."""
+    def check_names(self) -> None:
+        """Raise unless `names` agrees with the members' own headers. It has no checksum, so damage could hide one."""
+        for entry in () if self._are_names_checked else self._zip.infolist():
+            self._data_offset(entry)
+        self._are_names_checked = True
+
+    def _data_offset(self, entry: zipfile.ZipInfo) -> int:
+        """Find where a member's data begins, from its own header. Raises if that is not this member's."""
+        start = entry.header_offset
+        rest = self._file.part(start, max(self._file.size - start, 0))
+        header = rest.head(_LOCAL_HEADER.size + len(entry.orig_filename.encode()))
+        if len(header) < _LOCAL_HEADER.size or not header.startswith(MAGIC):
+            raise ValueError(f"its member {entry.filename} is not where the list of members says")
+        _, flags, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(header)
+        name = header[_LOCAL_HEADER.size :][:name_bytes].decode("utf8" if flags & _UTF8_NAME else "cp437", "replace")
+        if name != entry.orig_filename or _LOCAL_HEADER.size + name_bytes > len(header):
+            raise ValueError(f"its list of members has {entry.orig_filename!r} where the member itself says {name!r}")
+        return int(start + _LOCAL_HEADER.size + name_bytes + extra_bytes)
+
+    def _check_end(self) -> None:
+        """Raise if members are lost from the list, and warn of data round the archive. zipfile passes over both."""
         end = self._file.size - len(self._zip.comment) - _END_BYTES
+        signature, count = _END_COUNT.unpack(self._file.part(end, _END_COUNT.size).load())
+        if signature == _END and len(self.names) < count < _MANY:
+            raise ValueError(f"its list of members shows only {len(self.names):,} of {count:,}")
         has_prefix = self.names and all(entry.header_offset for entry in self._zip.infolist())
-        if has_prefix or self._file.part(end, len(_END)).load() != _END:
+        if has_prefix or signature != _END:
             surprise = f"other data {'precedes' if has_prefix else 'follows'} its zip archive, and is ignored"
             self._source.warn("surplus", surprise, "Save each value to a file of its own")
 

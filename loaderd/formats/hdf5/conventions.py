@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5a
+from h5py import h5a, h5d
 
 from loaderd.arrays.layout import Layout
 from loaderd.arrays.packing import ATTRIBUTES, Packing
@@ -81,6 +81,14 @@ def why_no_array(attributes: Attributes) -> NoArray | None:
     if parts := _ANNDATA_PARTS.get(kind := attributes.text("encoding-type")):
         return NoArray(f"it is AnnData's {kind}, not an array", f"Store it as an array, or read its parts: {parts}")
     return None
+
+
+def holds_data(node: Any) -> bool:
+    """Whether an object is an array. Writers leave a scalar or an empty one for a group that is absent."""
+    if not isinstance(node, h5d.DatasetID) or "MATLAB_empty" in Attributes(node):
+        return False
+    # For the shape of a virtual one, HDF5 would open its sources.
+    return node.get_create_plist().get_layout() == h5d.VIRTUAL or (bool(node.shape) and 0 not in node.shape)
 
 
 def meaning_of(source: Source, dataset: Any, attributes: Attributes, key: Key) -> Meaning:

@@ -12,6 +12,7 @@ from h5py import h5d
 
 from loaderd.arrays.layout import Layout, Region, all_of, last_axes
 from loaderd.arrays.packing import Packing
+from loaderd.errors import examples
 from loaderd.formats.hdf5 import conventions
 from loaderd.formats.hdf5.chunk_ranges import chunk_ranges
 from loaderd.formats.hdf5.chunks import RecentChunks, shape_of
@@ -26,6 +27,7 @@ from loaderd.protocol.declaration import Key
 OPEN_DATASETS = 4  # each has a chunk cache of its own, of up to 8 MiB
 REFERENCE_DEPTH = 8  # MATLAB nests cells; a longer chain is taken for a cycle
 UNPACKED_AT_ONCE_BYTES = 2**20
+_CHECK_KEY = "Check the key, or declare such files apart"
 _RENAMED = "_nc4_non_coord_"  # netCDF's prefix for a variable that has a dimension's name, but other axes
 
 
@@ -53,7 +55,7 @@ class Hdf5Source(Source):
         self._names: dict[Key, set[bytes]] = {}  # of the groups in which a name was not found
 
     def children(self, group: Key) -> Iterable[str]:
-        self._listed.add(tuple(name for name in group if name not in ("", ".")))
+        self._listed.add(_plain(group))
         if (found := self._follow(group)) is None:
             return []
         with self._watching(found, group):
@@ -70,6 +72,8 @@ class Hdf5Source(Source):
                 self._pass_over(reason, key)
             elif isinstance(found.id, h5d.DatasetID):
                 return self._locate_dataset(found, attributes, key)
+            elif key and key[:-1] not in self._listed:
+                self._pass_over_group(found, key)
         return None
 
     def read(self, key: Key, region: Region) -> Any:
@@ -112,6 +116,8 @@ class Hdf5Source(Source):
         with self._watching(parent, key):
             if parent.has(name := key[-1].encode(errors="surrogateescape")):
                 return follow_link(self._others, parent, name, key)
+            if conventions.holds_data(parent.id) and not self._is_below_wildcard(key):
+                raise self.error(f"'{'/'.join(key[:-1])}' is an array, not a group", _CHECK_KEY, key)
             if key[:-1] not in self._names:  # HDF5 searches by bisection, which one damaged name leads astray
                 self._names[key[:-1]] = set(parent.names())
             if name in self._names[key[:-1]]:
@@ -140,6 +146,19 @@ class Hdf5Source(Source):
             raise self.error(reason.cause, reason.remedy, key)
         if reason.is_data:
             self.warn("no array", f"it is left out, since {reason.cause}", reason.remedy, key)
+
+    def _pass_over_group(self, found: Node, key: Key) -> None:
+        """Raise for a group that stands where an array is named, or warn if a wildcard has led there."""
+        names = ["/".join((*key, name.decode(errors="replace"))) for name in found.names()]
+        cause = f"it is no array, but a group that holds {examples(names, len(names)) or 'nothing'}"
+        if not self._is_below_wildcard(key):
+            raise self.error(cause, _CHECK_KEY, key)
+        self.warn(
+            "no array", f"it is left out, since {cause}", "Check the key, or list the wanted ones in a table", key
+        )
+
+    def _is_below_wildcard(self, key: Key) -> bool:
+        return any(_plain(key[:depth]) in self._listed for depth in range(len(key)))
 
     def _locate_dataset(self, found: Node, attributes: Attributes, key: Key) -> Stored:
         is_as_stored = found.file is self._root and not any(conventions.meaning_of(self, found.id, attributes, key))
@@ -243,6 +262,10 @@ class Hdf5Source(Source):
         self.check_decoded_size(target.nbytes)
         array = as_array(target[reference], target.dtype, bool(shape))
         return packing.unpacked(array) if packing else self._dereferenced(array, file, depth + 1)
+
+
+def _plain(key: Key) -> Key:
+    return tuple(name for name in key if name not in ("", "."))
 
 
 def _slab(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...] | None:

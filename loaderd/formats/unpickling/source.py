@@ -27,12 +27,18 @@ class PickleTree:
         self._source, self._load, self._within = source, load, within
         self._trusted = bool(source.options.get("trust"))
         self._recorded = Walker(source, root, exposed(calls) if self._trusted else set())
+        self._listed: set[Key] = set()  # the containers in which a wildcard has looked
 
     def children(self, group: Key) -> Iterable[str]:
+        self._listed.add(group)
         return self._serve(group, lambda walker: walker.children(group))
 
-    def locate(self, key: Key) -> Stored | None:
-        return self._serve(key, lambda walker: walker.locate(key))
+    def locate(self, key: Key, *, by_wildcard: bool = False) -> Stored | None:
+        """Like `Source.locate`. Only a wildcard may pass over a value that cannot hold the rest of the key."""
+        stored = self._serve(key, lambda walker: walker.locate(key))
+        if stored is None and not by_wildcard and self._listed.isdisjoint(key[:depth] for depth in range(len(key))):
+            self._serve(key, lambda walker: walker.check_absent(key))
+        return stored
 
     def read(self, key: Key, region: Region) -> Any:
         return self._serve(key, lambda walker: walker.read(key, region))

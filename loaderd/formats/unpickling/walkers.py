@@ -65,6 +65,29 @@ class Walker:
             return Stored(Layout(array.dtype, array.shape), inlined=array)
         return Stored(Layout(None, (len(node),) if isinstance(node, _SEQUENCES) else ()))
 
+    def check_absent(self, key: Key) -> None:
+        """Raise if `key` leads nowhere because data of another kind stands in its way, and so may well hold the value.
+
+        None, an empty container and a scalar inside a container are what writers leave for an absent value.
+        """
+        depth = next(depth for depth in reversed(range(len(key))) if self._find(key[:depth]) is not _ABSENT)
+        node, name = self._find(key[:depth]), key[depth]
+        if node is None or isinstance(node, DictNode):
+            return
+        if isinstance(node, _SEQUENCES):
+            kind, is_blank = "a list", not len(node) or bool(_INDEX.fullmatch(name))
+        elif isinstance(node, Array | np.ndarray):
+            shape = node.layout.shape if isinstance(node, Array) else node.shape
+            kind, is_blank = "an array", 0 in shape or bool(depth and not shape)
+        else:
+            kind, is_blank = "a value", depth > 0 and (is_scalar_type(type(node)) or isinstance(node, Blob | Encoded))
+        if not is_blank:
+            place = f"at '{'/'.join(key[:depth])}' " if depth else ""
+            raise Unsupported(
+                f"it holds {kind} {place}where a dict with the key {name!r} is expected",
+                "Check the key, or declare such files apart. To take a part of an array, index the field",
+            )
+
     def read(self, key: Key, region: Region) -> Any:
         """Read `region` of the array at `key`, or the whole value if it is no array."""
         node = self._find(key)

@@ -56,6 +56,10 @@ def _members(parents: Entries, name: str, context: MatchContext) -> Entries:
     if parents.spec.missing is None and NONE in numbers:
         remedy = "Check the index, or give the field a missing= value"
         raise parents.error(int(numbers.argmin()), f"it has no item {name!r}", remedy)
+    has_items = np.array([*(any(layout.shape[:1]) for layout in parents.layouts.values()), False])
+    if not name.lstrip("-").isdecimal() and (is_misplaced := (numbers == NONE) & has_items[parents.layout]).any():
+        cause = f"it is a list or an array, where a dict with the key {name!r} is expected"
+        raise parents.error(int(is_misplaced.argmax()), cause, "Check the index, or declare such values apart")
     return replace(found.taken(numbers), codes=parents.codes)
 
 

@@ -16,7 +16,7 @@ from loaderd.index.match.query import FieldQuery, MatchContext
 from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts
 from loaderd.index.patterns.namespaces import Folders
-from loaderd.index.patterns.syntax import Pattern
+from loaderd.index.patterns.syntax import ANY_DEPTH, Pattern
 from loaderd.index.patterns.walker import PatternWalker
 from loaderd.storage.file import STAMP_LENGTH
 from loaderd.storage.registry import store_for
@@ -62,7 +62,7 @@ def find_files(query: FieldQuery, context: MatchContext) -> Entries:
 
 def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[str | None], list[tuple[str, ...]]]:
     """For each match: its row of the table, its path (None if absent) and the free placeholders' values."""
-    count, folders = context.table.length if query.cells else 1, Folders(context.root)
+    count, folders = context.table.length if query.cells else 1, Folders(context.root, _file_suffix(query))
     walker = PatternWalker(folders)
     rows, paths, values, unlisted = _candidates(query, query.path, range(count), walker)
     if nowhere := folders.absent(unlisted):
@@ -83,6 +83,12 @@ def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[
         context.near_misses |= dict.fromkeys((os.path.join(context.root, path) for path in found), query.spec.path)
     absent = [] if query.free_in_path else lacking
     return rows + absent, [*paths, *[None] * len(absent)], values
+
+
+def _file_suffix(query: FieldQuery) -> str:
+    """The ending by which a folder is taken for a broken file, since `missing=` would take that file for absent."""
+    is_filled = query.spec.missing is not None and ANY_DEPTH not in query.path.segments  # `**` looks inside it
+    return f".{query.path.extension}" if is_filled and query.path.extension else ""
 
 
 def _candidates(

@@ -22,11 +22,12 @@ _FILE_NAME = re.compile(r".+\.[A-Za-z][A-Za-z0-9]{0,10}", re.DOTALL)
 class Folders:
     """The folders and files below a root, without the hidden ones.
 
-    A link that cannot be followed counts as both, so that it is an error only to a pattern that reaches it.
+    A link that cannot be followed counts as both, so that it is an error only to a pattern that reaches it. So does a
+    folder whose name ends in `file_suffix`.
     """
 
-    def __init__(self, root: str) -> None:
-        self._root, self._store = root, store_for(root)
+    def __init__(self, root: str, file_suffix: str = "") -> None:
+        self._root, self._store, self._file_suffix = root, store_for(root), file_suffix
         self._listings, self._stats = ConcurrentCalls(), ConcurrentCalls()
         self._allowed: set[str] = set()
         self._file_like: set[str] = set()  # the paths of broken links that are named like files
@@ -44,6 +45,9 @@ class Folders:
                 children.leaves.append(name)
             if is_folder is None and _FILE_NAME.fullmatch(name):
                 self._file_like.add(path)
+        for children, _, _ in listed if self._file_suffix else ():
+            if named_like_files := {name for name in children.branches if name.endswith(self._file_suffix)}:
+                children.leaves.extend(named_like_files.difference(children.leaves))
         self.extensions |= {name.rpartition(".")[2] for children, _, _ in listed for name in children.leaves}
         return [children for children, _, _ in listed]
 
