@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 import numpy as np
@@ -40,9 +40,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class _FirstSight:
-    """The fingerprint that a part had when it was first indexed. Every dataset derived from the part shares it."""
+    """What a part was like when it was first indexed. Every dataset derived from the part shares it."""
 
     fingerprint: str | None = None
+    groupings: dict[str, str] = field(default_factory=dict)  # a digest of each column that it is split by
 
 
 class Dataset:
@@ -148,7 +149,7 @@ class Dataset:
         masks = (f"{name}_mask" for name, spec in fields.items() if isinstance(spec, FileField) and spec.masked)
         return [*fields, *masks]
 
-    def _confirm(self, summary: Summary) -> None:
+    def _confirm(self, summary: Summary, groupings: Sequence[dict[str, str]]) -> None:
         """Note what indexing found, and refuse a selection whose samples have shifted.
 
         Indices and splits mean other samples once files are added or removed, and validation data would leak.
@@ -162,6 +163,11 @@ class Dataset:
                     "samples were added or removed after this dataset was first used, so its selection has shifted",
                     "Declare the dataset again, and select from the new one",
                 )
+        for part, sight, digests in zip(parts, self._sights, groupings, strict=False):  # the first release sends none
+            for name, found in digests.items():
+                if sight.groupings.setdefault(name, found) != found:
+                    cause = f"the column '{name}' has changed since it was first used, so the split by it has shifted"
+                    raise DataError(part.root, cause, "Declare the dataset again, and split the new one")
         self._count = summary.count
 
     def _local(self) -> IndexedDataset:
@@ -169,7 +175,7 @@ class Dataset:
             from loaderd_client.in_process.dataset import IndexedDataset
 
             view = IndexedDataset(self._declaration)
-            self._confirm(view.index.summary)
+            self._confirm(view.index.summary, view.groupings)
             self._view = view
         return self._view
 
@@ -201,10 +207,10 @@ def dataset(
     if twice := named_fields.keys() & (fields or {}):
         raise ValueError(f"the field {twice.pop()!r} is given twice")
     given = {**(fields or {}), **named_fields}
-    for name, field in given.items():
-        if not isinstance(field, Field) or not isinstance(name, str):
-            raise TypeError(f"{name!r} must name a field, such as ld.npy(...), not a {type(field).__name__}")
-    specs = {name: field.spec for name, field in given.items()}
+    for name, value in given.items():
+        if not isinstance(value, Field) or not isinstance(name, str):
+            raise TypeError(f"{name!r} must name a field, such as ld.npy(...), not a {type(value).__name__}")
+    specs = {name: value.spec for name, value in given.items()}
     for name, spec in specs.items():
         if isinstance(spec, PathField) and not isinstance(specs.get(spec.field), FileField):
             raise ValueError(f"ld.path({spec.field!r}) must name a field of this dataset that is read from files")

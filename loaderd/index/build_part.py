@@ -53,7 +53,7 @@ def index_part(part: Part, context: MatchContext) -> PartIndex:
         else:
             cause = f"there is no column or placeholder '{spec.name}'; there are: {', '.join(columns) or 'none'}"
             raise DataError(context.table.name, cause, "Check the name that ld.column is given")
-    return PartIndex(fields, columns, Runs.end_to_end(groups.counts))
+    return PartIndex(fields, columns, Runs.end_to_end(groups.counts), context.table.stamps)
 
 
 def _file_table(field: Measured, repeat: np.ndarray, missing_problem: str) -> FileTable:

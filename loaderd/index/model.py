@@ -138,6 +138,7 @@ class PartIndex:
     fields: dict[str, FileTable | Column]
     columns: dict[str, Column]  # placeholders and the table's columns
     groups: Runs  # group g holds the samples of run g
+    table_stamps: dict[str, list[int]]  # the path and `File.stamp` of the table, if that is a file
 
     @property
     def tables(self) -> dict[str, FileTable]:

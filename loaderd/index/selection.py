@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from loaderd.index.fingerprint import digest
 from loaderd.index.model import Column, FileTable, PartIndex
 from loaderd.index.runs import Runs
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive, permute
-from loaderd.protocol.declaration import Concat, Declaration, Part, Split, Subset, steps_of
+from loaderd.protocol.declaration import ColumnField, Concat, Declaration, Part, Split, Subset, parts_of, steps_of
+from loaderd.protocol.parcel import parcel_bytes
 
 SPLIT_UNITS = 2**22  # a longer dataset is split in runs of neighbours, so that a split's size stays bounded
 
@@ -85,6 +87,18 @@ def subset_places(subset: Subset, count: int) -> Runs:
         index = subset.starts[run] if starts[run] < 0 else max(starts[run], count)
         raise IndexError(f"subset got the index {index} for a dataset of {count:,} samples")
     return Runs.of(starts, subset.lengths)
+
+
+def groupings(declaration: Declaration, parts: Sequence[PartIndex]) -> list[dict[str, str]]:
+    """Hash each part's columns that the declaration splits by. Fingerprints leave them out, as they do all labels."""
+    names = {name for step in steps_of(declaration) if isinstance(step, Split) for name in step.by}
+
+    def of_part(part: Part, indexed: PartIndex) -> dict[str, str]:
+        # A field's own column, since its class numbers depend on the other parts.
+        own = (spec.name for name, spec in part.fields.items() if name in names and isinstance(spec, ColumnField))
+        return {name: digest([parcel_bytes(indexed.columns[name])]) for name in indexed.columns.keys() & {*names, *own}}
+
+    return list(map(of_part, parts_of(declaration), parts))
 
 
 def column_named(part: PartIndex, name: str) -> Column:

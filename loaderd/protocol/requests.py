@@ -48,7 +48,10 @@ class Identity(NamedTuple):
     placement: str
     folders: str
     contents: str
+    unordered_contents: str
     values: dict[str, str]
+    versions: dict[str, str]
+    groupings: list[dict[str, str]]
 
 
 class Order(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 
 from loaderd.arrays.casting import CastError, cast, delivered
 from loaderd.arrays.layout import Layout
-from loaderd.index.model import Column, Index
+from loaderd.index.model import Column, Index, PartIndex
 from loaderd.index.runs import Runs
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
@@ -22,9 +22,9 @@ from loaderd.protocol.requests import Request
 from loaderd.read.amplification import amplification_warning
 from loaderd.read.cache.shuffle_buffer import open_shuffle_buffers
 from loaderd.read.field_reader import FieldReader, open_fields
-from loaderd.read.inlined_watch import InlinedWatch, staleness_warnings
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import Sink, Stacked
+from loaderd.read.staleness import StalenessWatch, stale_labels, stale_table
 from loaderd.read.value_reader import SampleRef, Snapshots
 from loaderd.storage.ranges.prefetch import FAILURES, Prefetch
 
@@ -33,6 +33,7 @@ from loaderd.storage.ranges.prefetch import FAILURES, Prefetch
 class _PartSamples:
     """The samples of a batch that lie in one part, and the reads that have been started for each field."""
 
+    indexed: PartIndex
     fields: dict[str, FieldReader | Column]
     rows: np.ndarray  # in the batch
     groups: np.ndarray
@@ -90,7 +91,7 @@ class DatasetReader:
         ]
         self._stackable = [name for name in self.names if name not in index.optional]
         self._warnings: dict[str, str] = {}
-        self._inlined_watch = InlinedWatch()
+        self._staleness_watch = StalenessWatch()
         self._parts = open_fields(index, replace(resources, warnings=self._warnings), self.names)
         self._buffers = (
             {} if resources.shuffle_buffer_fd is None else open_shuffle_buffers(index, resources.shuffle_buffer_fd)
@@ -101,8 +102,8 @@ class DatasetReader:
         parts, places = self._index.part_runs.locate(self._index.selection.at(indices))
         by_part = []
         for number in np.unique(parts).tolist() if len(self._parts) > 1 else [0]:
-            rows, groups = np.flatnonzero(parts == number), self._index.parts[number].groups
-            by_part.append(_PartSamples(self._parts[number], rows, *groups.locate(places[rows])))
+            rows, indexed = np.flatnonzero(parts == number), self._index.parts[number]
+            by_part.append(_PartSamples(indexed, self._parts[number], rows, *indexed.groups.locate(places[rows])))
         return Located(indices, by_part, seed, epoch)
 
     def prefetch(self, located: Located, *, in_blocks: bool = False) -> None:
@@ -149,7 +150,7 @@ class DatasetReader:
 
         With `may_lend`, arrays in a list may be read-only views of the decoded cache.
         """
-        self._watch_inlined(located)
+        self._watch_staleness(located)
         columns: dict[str, Stacked | list[Any]] = {}
         forms = {name: form for name in self._stackable if (form := _common_form(name, located))}
         sink.expect(len(located.indices) * sum(math.prod(form.shape) * form.dtype.itemsize for form in forms.values()))
@@ -160,7 +161,7 @@ class DatasetReader:
 
     def sample(self, index: int, seed: int, epoch: int) -> dict[str, Any]:
         """Read one sample, as a dict of its fields and their masks."""
-        self._watch_inlined(located := self.locate(np.array([index]), seed, epoch))
+        self._watch_staleness(located := self.locate(np.array([index]), seed, epoch))
         columns = (self._read_values(name, located, may_lend=False) for name in self.names)
         return {key: values[0] for column in columns for key, values in column.items()}
 
@@ -206,12 +207,13 @@ class DatasetReader:
     def _file_fields(self, fields: dict[str, FieldReader | Column]) -> Iterator[tuple[str, FieldReader]]:
         return ((name, reader) for name in self.names if isinstance(reader := fields[name], FieldReader))
 
-    def _watch_inlined(self, located: Located) -> None:
-        if not self._inlined_watch.is_due(located.epoch):
+    def _watch_staleness(self, located: Located) -> None:
+        if not self._staleness_watch.is_due(located.epoch):
             return
         for part in located.parts:
+            self._warnings.update(stale_table(part.indexed))
             for name, reader in self._file_fields(part.fields):
-                self._warnings.update(staleness_warnings(name, reader.table, part.groups))
+                self._warnings.update(stale_labels(name, reader.table, part.groups))
 
     def _buffer_places(self, name: str, located: Located, step: int, bypass_share: float) -> int:
         """Count the shuffle-buffer places that this field needs. Returns 0 if these samples cannot use the buffer."""

@@ -45,7 +45,7 @@ def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> No
         declaration = read_parcel(map_file(declaration_fd))
         _refuse_trust(declaration)
         index = build_index(declaration, _FileScans(channel, trace_crashes))
-        identity = identify(parts_of(declaration), index)
+        identity = identify(declaration, index)
         index_fd = parcel_memfd(index)
     except ScannerDied:
         os._exit(1)  # a file crashed its library; the daemon tries again with crash tracing

@@ -205,6 +205,35 @@ def test_labels_that_change_during_a_run_are_warned_of_once(tmp_path):
     assert len(warned) == 1
 
 
+def test_a_table_that_changes_during_a_run_is_warned_of_once(tmp_path):
+    (table := tmp_path / "table.csv").write_text("y\ncat\ndog\n")
+    with ld.Loader(ld.dataset(table, y=ld.column("y")), 2, num_workers=0) as loader:
+        list(loader), settle(table)
+        table.write_text("y\ndog\ncat\n")
+        with pytest.warns(RuntimeWarning, match="table.csv has changed, but the dataset keeps") as warned:
+            assert [batch["y"] for _ in range(2) for batch in loader] == [["cat", "dog"]] * 2
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("by", ["speaker", "code"])
+def test_a_split_does_not_follow_a_change_of_its_column(tmp_path, address, by):
+    def write(speakers, text):
+        (tmp_path / "table.csv").write_text("speaker,text\n" + "".join(f"{name},{text}\n" for name in speakers))
+
+    write("aabbccdd", "old")
+    save(tmp_path, {"x.npy": np.arange(8)})
+    fields = {"x": ld.npy("x.npy").rows(), "code": ld.column("speaker", encode=True), "text": ld.column("text")}
+    train, test = ld.dataset("table.csv", fields=fields, pair="position", root=tmp_path).split(0.5, by=by)
+    assert len(train) == 4
+    write("aabbccdd", "new")
+    with ld.Loader(test, 4, framework="numpy", address=address) as loader:
+        assert next(iter(loader))["text"] == ["new"] * 4
+    write("zabbccdd", "new")
+    for where in {"num_workers": 0}, {"address": address}:
+        with pytest.raises(ld.DataError, match="'speaker' has changed .* shifted"), ld.Loader(test, **where) as loader:
+            list(loader)
+
+
 def test_a_reconnection_goes_on_only_with_the_same_data(tmp_path):
     rows, table = np.arange(400).reshape(4, 100), tmp_path / "table.csv"
     save(tmp_path, {f"{name}.npy": rows for name in ("rewritten", "chmod")})
@@ -213,6 +242,8 @@ def test_a_reconnection_goes_on_only_with_the_same_data(tmp_path):
     datasets["table"] = ld.dataset(
         table, x=ld.npy("chmod.npy")[:2].rows(), y=ld.column("y"), pair="position", root=tmp_path
     )
+    save(tmp_path, {f"{folder}/{n}.npy": rows[n] + (folder == "new") for folder in ("whole", "new") for n in range(4)})
+    datasets["whole"] = ld.dataset(x=ld.npy("whole/*.npy"), root=tmp_path)
     with Served(tmp_path / "daemon", tmp_path, "--workers", "1") as served, ExitStack() as running:
         loaders = {
             name: running.enter_context(ld.Loader(dataset, 4, framework="numpy", address=served.address))
@@ -223,8 +254,10 @@ def test_a_reconnection_goes_on_only_with_the_same_data(tmp_path):
         keeping_times(rewrite)(tmp_path / "rewritten.npy", FORMATS["npy"][0]({"x": rows[::-1]}))
         (tmp_path / "chmod.npy").chmod(0o400)
         table.write_text("y\ndog\ncat\n")
+        (tmp_path / "whole").rename(tmp_path / "old"), (tmp_path / "new").rename(tmp_path / "whole")
         served.start()
         assert (next(iter(loaders["chmod"]))["x"] == rows).all()
-        for name, words in ("rewritten", "rewritten.npy: the data of 'x' has changed"), ("table", "'y' has changed"):
-            with pytest.raises(ld.DataError, match=words):
+        causes = {"rewritten": "rewritten.npy: the data of 'x' has", "table": "'y' has", "whole": "'x' has"}
+        for name, words in causes.items():
+            with pytest.raises(ld.DataError, match=f"{words} changed"):
                 next(iter(loaders[name]))

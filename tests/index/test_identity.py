@@ -93,6 +93,44 @@ def test_one_of_two_like_roots_may_move_alone(root):
     assert resumed(both(root, "zone/clean", "noisy"), state) == 6
 
 
+def test_like_roots_are_known_by_their_contents_under_other_names(root):
+    state = state_of(both(root, "clean", "noisy"))
+    (root / "noisy").rename(root / "augmented")
+    assert resumed(both(root, "clean", "augmented"), state) == 6
+    with pytest.raises(ld.LoaderError, match="in another order"):
+        resumed(both(root, "augmented", "clean"), state)
+
+
+def test_like_roots_with_like_contents_are_known_by_their_names(root):
+    shutil.copytree(root / "clean", root / "copy")
+    with pytest.raises(ld.LoaderError, match="in another order"):
+        resumed(both(root, "copy", "clean"), state_of(both(root, "clean", "copy")))
+
+
+@pytest.mark.parametrize("width", [32, 64])
+def test_masks_with_empty_borders_are_no_copies_of_each_other(tmp_path, width):
+    for label in 1, 2:
+        save(tmp_path, {f"{label}/{n}.npy": np.pad(np.full([8] * 3, label, "u1"), width // 2 - 4) for n in range(4)})
+    with pytest.raises(ld.LoaderError, match="other bytes"):
+        resumed(files(tmp_path / "2/*.npy", "."), state_of(files(tmp_path / "1/*.npy", ".")))
+
+
+@pytest.mark.parametrize("changed", ["whole", "rows", "code", None])
+def test_an_export_warns_of_values_that_have_changed_since_it_began(tmp_path, recwarn, changed):
+    def loader(root, changed):
+        save(root, {f"{n}.npy": np.full(20, changed == "whole") for n in range(4)})
+        save(root, {"rows.npy": np.full((4, 100), changed == "rows")})
+        table = {"n": list("0123"), "kind": ["cat", "dog", "cat", "bird" if changed == "code" else "dog"]}
+        fields = {"whole": ld.npy("{n}.npy"), "rows": ld.npy("rows.npy").rows(name="n"), "path": ld.path("whole")}
+        return ld.Loader(ld.dataset(table, code=ld.column("kind", encode=True), fields=fields, root=root), 2, **HERE)
+
+    interrupted(loader(tmp_path / "old", None), out := tmp_path / "out", 1)
+    ld.export(loader(tmp_path / "new", changed), out, unchanged)
+    expected = [f"the data of '{changed}' has changed since {out} was begun"] * bool(changed)
+    assert [str(warning.message).split(",")[0] for warning in recwarn] == expected
+    assert len(ld.exported(out)) == 4
+
+
 def test_the_spelling_of_a_pattern_does_not_matter(root):
     assert resumed(files("./clean//x/*.npy", root), state_of(files("clean/x/{n}.npy", root))) == 2
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import warnings
 from collections.abc import Generator, Iterable
 from itertools import islice, tee
 from pathlib import Path
@@ -20,6 +21,7 @@ from loaderd_client.loader import Loader
 from loaderd_client.sampling.plans import IterablePlan, SamplerPlan, Shard, ShardedPlan
 
 _FIELDS = "the digest of the fields"
+_VALUES = "the values of {}"
 _OTHER_FOLDER = "Export to another folder, or delete this one."
 
 
@@ -48,14 +50,21 @@ class ResumableEpoch:
         self.start = ExportPosition(loader.state_dict() | {"cursor": 0})
         self.settings = _settings(loader, self._plan.shard)
         self.settings |= {"batches": str(self.length), "batch_fn": "given" if has_batch_fn else "None"}
+        identity = loader._state.open_feed().identity
+        self._values = identity.values if identity else {}
+        self.settings |= {_VALUES.format(name): digest for name, digest in self._values.items()}
         self._folder = ""
 
     def continue_from(self, manifest: Manifest, folder: Path) -> None:
         """Put the loader at the manifest's position. Raises StateError if the export was begun with other settings."""
         self.start, self._folder = manifest.position, printable(str(folder))
         digest = _fields_digest(self._loader.dataset, manifest.version)
+        watched = {_VALUES.format(name): name for name in self._values}
+        changed = []
         for name, value in (self.settings | {_FIELDS: str(digest)}).items():
-            if (saved := manifest.settings.get(name, value)) != value:
+            if (saved := manifest.settings.get(name, value)) != value and name in watched:
+                changed.append(repr(watched[name]))
+            elif saved != value:
                 raise StateError(
                     f"{self._folder} was begun with other settings: {name} was {saved}, and is now {value}. "
                     + _OTHER_FOLDER
@@ -66,6 +75,14 @@ class ResumableEpoch:
         except StateError as error:
             cause = str(error).rstrip(".")
             raise StateError(f"{self._folder} was begun with other settings: {cause}. {_OTHER_FOLDER}") from None
+        if changed and not manifest.finished:  # no error, since mending a file is how an export gets past it
+            warnings.warn(
+                f"the data of {' and '.join(changed)} has changed since {self._folder} was begun, and its first "
+                f"{manifest.samples:,} samples keep the old values. Unless only later samples were corrected, "
+                "delete the folder and export again.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def batches(self) -> Generator[ExportBatch, None, None]:
         """Yield the rest of the epoch. Raises StateError if a sampler does not repeat its earlier draws."""

@@ -14,7 +14,7 @@ from loaderd.errors import printable
 from loaderd.index.build import build_index
 from loaderd.index.model import Column, Index
 from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
-from loaderd.index.selection import Selector, subset_places
+from loaderd.index.selection import Selector, groupings, subset_places
 from loaderd.protocol.declaration import Declaration, Subset
 from loaderd.protocol.messages import Progress
 from loaderd.read.dataset_reader import DatasetReader
@@ -32,6 +32,7 @@ class IndexedDataset:
 
     def __init__(self, declaration: Declaration) -> None:
         self.index = index_here(declaration)
+        self.groupings = groupings(declaration, self.index.parts)
         self._warned: set[str] = set()
 
     def sample(self, number: int) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import Any
 from loaderd.batch import stacking
 from loaderd.batch.maker import BatchMaker
 from loaderd.index.identity import identify
-from loaderd.protocol.declaration import parts_of
 from loaderd.protocol.requests import Report
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink
@@ -24,7 +23,7 @@ class InProcessFeed:
     def __init__(self, job: JobSpec, delivery: Delivery) -> None:
         index = None if job.declaration is None else index_here(job.declaration)
         self.summary = None if index is None else index.summary
-        self.identity = identify(parts_of(job.declaration), index) if index and job.declaration else None
+        self.identity = identify(job.declaration, index) if index and job.declaration else None
         self._delivery, self._resources = delivery, Resources()
         self._converts_tensors = job.code is not None and not isinstance(delivery, TorchDelivery)
         self._maker = BatchMaker(job.settings, index, job.code, self._resources, worker=None)

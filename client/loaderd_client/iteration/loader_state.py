@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from loaderd.protocol.requests import Order
 from loaderd_client.devices.host import Delivery
-from loaderd_client.iteration.state_dict import SavedState, StateError
+from loaderd_client.iteration.state_dict import IDENTITY_FIELDS, SavedState, StateError
 from loaderd_client.iteration.worker_overlap import OverlapCheck
 from loaderd_client.sampling.dataset_epoch import DatasetEpoch, takes_an_epoch
 from loaderd_client.sampling.plans import IterablePlan, Plan, ShardedPlan
@@ -85,7 +85,7 @@ class LoaderState:
             feed = self._new_feed()
             try:
                 if feed.summary:
-                    self._dataset._confirm(feed.summary)
+                    self._dataset._confirm(feed.summary, feed.identity.groupings if feed.identity else ())
             except BaseException:
                 feed.close()
                 raise
@@ -169,7 +169,7 @@ class LoaderState:
             self.plan.sampler_epoch(epoch),
             sampler.settings,
             sampler.length,
-            *((identity.placement, identity.folders, identity.contents) if identity else ()),
+            **{name: getattr(identity, name) for name in IDENTITY_FIELDS if identity},
         )
 
     def restore(self, saved: Mapping[str, Any]) -> SavedState:

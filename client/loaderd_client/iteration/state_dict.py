@@ -10,7 +10,7 @@ from loaderd.errors import LoaderError
 from loaderd_client.sampling.plans import SamplerSignature
 
 VERSION = 2
-_NEW_IN_VERSION_2 = dict.fromkeys(("placement", "folders", "contents"), "")
+IDENTITY_FIELDS = "placement", "folders", "contents", "unordered_contents"  # version 1 has none of them
 _ALLOWED = {"seed": range(2**64), "block_length": range(1, 2**40), "lane_blocks": range(1, 2**16)}
 
 
@@ -37,6 +37,7 @@ class SavedState:
     placement: str = ""
     folders: str = ""
     contents: str = ""
+    unordered_contents: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -46,7 +47,7 @@ class SavedState:
         if not isinstance(saved, Mapping) or type(saved.get("version")) is not int:
             raise StateError(f"this is not what a Loader's state_dict() returns: {saved!r:.80}")
         if saved["version"] == 1:
-            saved = {**saved, **_NEW_IN_VERSION_2}
+            saved = {**saved, **dict.fromkeys(IDENTITY_FIELDS, "")}
         elif saved["version"] != VERSION:
             raise StateError(
                 f"the state has format version {saved['version']}, and this loaderd reads up to {VERSION}. "
@@ -62,12 +63,15 @@ class SavedState:
         if _differ(state.placement, self.placement):
             raise StateError(
                 "the state belongs to another dataset with the same file names: a pattern names another folder or "
-                "attribute, or added datasets are in another order. If the data has only moved, change root= alone."
+                "attribute, or added datasets are in another order. Keep the patterns as they were, and change root= "
+                "if the data has moved."
             )
+        if _differ(state.contents, self.contents) and state.unordered_contents == self.unordered_contents:
+            raise StateError("the state belongs to another dataset: the added datasets are in another order.")
         if _differ(state.folders, self.folders) and _differ(state.contents, self.contents):
             raise StateError(
-                "the state belongs to another dataset with the same file names: an absolute path leads to another "
-                "folder, whose files hold other bytes. Data under root= may move and change."
+                "the state belongs to another dataset with the same file names: an absolute path or an added "
+                "dataset's root leads to another folder, whose files hold other bytes. Move or change data, not both."
             )
         if state.order != self.order:
             raise StateError(

@@ -249,7 +249,7 @@ class DaemonFeed:
             if summary.count != self.summary.count:
                 cause += f" (from {self.summary.count:,} to {summary.count:,})"
             raise DataError("the dataset", cause, "Make a new Loader")
-        changed = identity and self.identity and identity.values.items() - self.identity.values.items()
+        changed = identity and self.identity and identity.versions.items() - self.identity.versions.items()
         if changed and self._job.declaration:
             name, _ = min(changed)
             cause = f"the data of '{name}' has changed since this Loader indexed it"

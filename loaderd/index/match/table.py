@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from loaderd.errors import DataError
 from loaderd.formats.csv.table import read_csv
 from loaderd.protocol.declaration import CsvTable, Part, TableColumns
+from loaderd.storage.registry import open_file
 
 FILL_OR_MISSING = "Fill in such cells, drop those rows, or give the field a missing= value"
 
@@ -24,16 +26,18 @@ class Table:
     columns: TableColumns  # none in a part that has no table
     lines: Sequence[int] = ()  # of a CSV file, for each row
     warnings: list[str] = field(default_factory=list)
+    stamps: dict[str, list[int]] = field(default_factory=dict)  # of a CSV file, by its path
 
     @staticmethod
     def of(part: Part, wanted: Collection[str]) -> Table:
         if part.table is None:
             return Table(part.root, {})
         if isinstance(part.table, str | CsvTable):
+            path, stamps = part.table if isinstance(part.table, str) else part.table.path, {}
+            with suppress(OSError, EOFError), open_file(path) as file:  # reading will report it
+                stamps[path] = list(file.stamp())
             columns, lines, warnings = read_csv(part.table, wanted)
-            table = Table(
-                part.table if isinstance(part.table, str) else part.table.path, dict(columns), lines, warnings
-            )
+            table = Table(path, dict(columns), lines, warnings, stamps)
         else:
             table = Table("the table", part.table)
         if not table.length:
