@@ -269,11 +269,11 @@ def test_a_spaced_header_strips_only_unquoted_cells(path, header):
 
 
 @pytest.mark.parametrize("names", [("id ", "label"), ("id", "label "), ("id", " label", "x"), (" label",)])
-def test_a_stray_space_in_the_header_strips_nothing(path, names):
+def test_a_stray_space_in_the_header_strips_unquoted_cells_with_a_warning(path, names):
     table = pd.DataFrame(dict.fromkeys(names, cells := ["a", "    return x", " the "]))
     columns, _, [said] = content_of(path, table.to_csv(index=False))
-    assert columns == read(path, table.to_csv(index=False, quoting=csv.QUOTE_ALL))
-    assert columns == {name.strip(): cells for name in names} and "as on line 3, are kept" in said
+    assert columns == {name.strip(): ["a", "return x", "the"] for name in names} and "line 3, are removed" in said
+    assert read(path, table.to_csv(index=False, quoting=csv.QUOTE_ALL)) == {name.strip(): cells for name in names}
     assert read(path, table[:1].to_csv(index=False))["label"] == ["a"]
 
 

@@ -65,8 +65,8 @@ def find_body(table: CsvTable, lines: list[str], wanted: Collection[str], warn: 
     names = _column_names(table.path, header.start + 1, cells)
     text = "".join(lines[header.start : last]).rstrip("\r\n")
     bare = (_QUOTED.sub("name", text) if quoted else text).split(header.delimiter)[: len(names)]
-    is_padded = _is_padded(bare)
-    if not is_padded and any(map(_has_spaces, bare)):
+    is_padded = any(map(_has_spaces, bare))
+    if is_padded and not _is_evenly_padded(bare):
         _check_spaces([row for row in splits[header.delimiter] if row.start >= last], warn)
     written = cells if is_padded else header.cells
     return Body(table.path, lines, last, header.delimiter, names, written, is_padded, table.quoted is not None)
@@ -122,7 +122,7 @@ def _has_spaces(cell: str) -> bool:
     return cell != cell.strip()
 
 
-def _is_padded(header: list[str]) -> bool:
+def _is_evenly_padded(header: list[str]) -> bool:
     """Whether every separator has a space beside it, as in `a, b, c`. Spaces round the first name alone are a slip."""
     is_spaced = all(left[-1:].isspace() or right[:1].isspace() for left, right in pairwise(header))
     return is_spaced and any(map(_has_spaces, header[1:]))
@@ -132,7 +132,7 @@ def _check_spaces(rows: list[_Row], warn: Warn) -> None:
     """Warn if cells have spaces round them, below a header that leaves it open whether those are layout."""
     if spaced := next((row for row in rows if any(map(_has_spaces, row.cells))), None):
         warn(
-            f"its header has stray spaces, and those round its cells, as on line {spaced.start + 1:,}, are kept",
+            f"its header has stray spaces, so those round its cells, as on line {spaced.start + 1:,}, are removed",
             "If they are text, delete the header's. If they are layout, put a space after each of its separators",
         )
 

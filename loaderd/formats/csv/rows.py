@@ -61,7 +61,7 @@ class Body:
     separator: str
     names: Sequence[str]
     header: list[str] | None = None  # as it is written; None if the names come from columns=
-    is_padded: bool = False  # the header is laid out as `a, b, c`, so spaces round unquoted cells are layout too
+    is_padded: bool = False  # spaces round unquoted names are layout, so those round unquoted cells are too
     keeps_spaces: bool = False  # a row whose cells hold nothing but spaces is not blank
 
     def rows(self, quoted: bool) -> Rows:
