@@ -1,6 +1,9 @@
 """ld.keras, by the samples that reach a real model. `make test-integrations` runs this file on every backend."""
 
+import io
 import itertools
+import mmap
+import warnings
 from types import SimpleNamespace
 
 import keras
@@ -11,7 +14,10 @@ import loaderd as ld
 from support import numbered
 
 pytestmark = pytest.mark.filterwarnings(
-    "error:Keras takes fewer", "ignore:Your input ran out", "ignore:__array__ implementation:DeprecationWarning"
+    "error:Keras takes fewer",
+    "error:.*num_workers=0",
+    "ignore:Your input ran out",
+    "ignore:__array__ implementation:DeprecationWarning",
 )
 
 COUNT, BATCH, STEPS = 22, 4, 6
@@ -207,6 +213,75 @@ def test_epochs_need_not_line_up_with_a_generators_end(feed, batches, steps, exp
     assert [epoch_of(data) for _ in expected] == expected
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_probe_is_not_taken_for_an_epoch_as_short(feed, steps):
+    data = feed(counting, None, steps=steps, output=None, num_workers=0)
+    assert samples_in(fit(data, epochs=2)) == [[*range(2 * steps)], [*range(2 * steps, 4 * steps)]]
+    assert model_of().predict(data, verbose=0).ravel().tolist() == [*range(4 * steps, 6 * steps)]
+
+
+def endless():
+    return (batch_of([number]) for number in itertools.count())
+
+
+@pytest.mark.parametrize("make", [lambda: endless, endless], ids=["function", "object"])
+@pytest.mark.parametrize("steps", [1, 6])
+def test_a_generator_goes_on_when_keras_takes_fewer_steps(feed, make, steps):
+    model, data = model_of(), feed(make(), None, steps=50, output=None, num_workers=0)
+    seen = [int(row) for _ in range(3) for row in model.predict(data, steps=steps, verbose=0).ravel()]
+    if keras.backend.backend() == "tensorflow":  # it drops what it has read ahead
+        assert seen[:steps] == [*range(steps)] and seen == sorted(set(seen))
+    else:
+        assert seen == [*range(3 * steps)]
+
+
+def test_a_generator_goes_on_under_steps_per_epoch_and_validation_steps(feed):
+    data, held_out = (feed(counting, None, steps=50, output=None, num_workers=0) for _ in range(2))
+    history = fit(data, epochs=3, steps_per_epoch=2, validation_data=held_out, validation_steps=1)
+    assert samples_in(history) == [[*range(first, first + 4)] for first in (0, 4, 8)]
+    if keras.backend.backend() != "tensorflow":
+        assert samples_in(history, "val_totals") == [[0, 1], [2, 3], [4, 5]]
+
+
+class Curriculum:
+    def __init__(self):
+        self.config, self.weights = {"level": 0, "loss": 0}, np.zeros(1)
+        self.shared = np.frombuffer(mmap.mmap(-1, 8))
+
+    def batches(self, count=None):
+        for _ in itertools.islice(itertools.count(), count):
+            yield batch_of([self.config["level"] + self.weights[0] + self.shared[0]])
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "name"),
+    [
+        (lambda course: course.batches, lambda course: course.config.update(level=1), r"config\['level'\]"),
+        (lambda course: course.batches(), lambda course: course.weights.fill(1), "self.weights"),
+    ],
+)
+def test_a_change_that_a_generators_worker_cannot_see_is_warned_of_once(feed, make, change, name):
+    data = feed(make(course := Curriculum()), None, steps=2, output=None)
+    assert epoch_of(data) == [0, 0]
+    change(course)
+    with pytest.warns(UserWarning, match=f"{name} has changed.*num_workers=0") as warned:
+        assert epoch_of(data) == epoch_of(data) == [0, 0]
+    assert len(warned) == 1
+
+
+def test_a_change_that_it_sees_or_never_reads_is_not(feed):
+    course = Curriculum()
+    here, restarted, going_on = (
+        feed(source, None, steps=2, output=None, num_workers=workers)
+        for source, workers in ((course.batches, 0), (lambda: course.batches(2), 1), (course.batches, 1))
+    )
+    assert epoch_of(here) == epoch_of(restarted) == epoch_of(going_on) == [0, 0]
+    course.config["loss"], course.shared[0] = 5, 1
+    assert [epoch_of(going_on) for _ in range(4)][-1] == [1, 1]
+    course.config["level"] = 2
+    assert epoch_of(here) == epoch_of(restarted) == [3, 3]
+
+
 def test_looking_at_a_generators_batches_uses_up_none(feed):
     data = feed(counting, None, steps=6, output=None)
     for first in (0, 12):
@@ -256,6 +331,87 @@ def test_a_py_datasets_hooks_run_as_under_keras(feed, keywords):
     ours, theirs = Rotating(), Rotating()
     history = fit(feed(ours, None, output=None, shuffle=True, **keywords), epochs=3)
     assert history["totals"] == fit(theirs, epochs=3)["totals"] and ours.calls == theirs.calls
+
+
+class Stateful(keras.utils.PyDataset):
+    num_batches = 3
+
+    def __init__(self):
+        super().__init__()
+        self.place, self.calls, self.cache, self.lazy = 0, 0, {}, None
+        self.batches, self.left, self.file = counting(), [*range(COUNT)], io.BytesIO(bytes(range(COUNT)))
+        self.reader, self.rng = Reader(), np.random.default_rng(0)
+
+
+class Reader:
+    place = 0
+
+    def take(self):
+        start, self.place = self.place, self.place + 1
+        return batch_of([start])
+
+
+def stateful(getitem, **methods):
+    return type("Mine", (Stateful,), {"__getitem__": getitem, **methods})()
+
+
+def moving_on(self, index):
+    if index >= self.num_batches:
+        raise IndexError(index)
+    self.place += 1
+    return batch_of([self.place])
+
+
+def starting_late(self, index):
+    self.lazy = self.lazy or counting()
+    return next(self.lazy)
+
+
+def drawing(self, index):
+    self.calls += 1
+    if self.lazy is None:
+        self.lazy = np.arange(COUNT)
+    return batch_of(np.random.choice(self.lazy, 2))
+
+
+def caching(self, index):
+    self.calls += 1
+    return self.cache.setdefault(index, batch_of([index, self.calls]))
+
+
+def test_a_py_dataset_that_keeps_its_own_place_goes_on_as_under_keras(feed):
+    ours = feed(stateful(moving_on), None, output=None, shuffle=True)
+    assert fit(ours, epochs=2)["totals"] == fit(stateful(moving_on), epochs=2)["totals"]
+
+
+@pytest.mark.parametrize(
+    "getitem",
+    [
+        moving_on,
+        starting_late,
+        lambda self, _: next(self.batches),
+        lambda self, _: self.reader.take(),
+        lambda self, _: batch_of([self.left.pop()]),
+        lambda self, _: batch_of([*self.file.read(1)]),
+    ],
+)
+def test_workers_for_such_a_py_dataset_are_warned_of(feed, getitem):
+    with pytest.warns(UserWarning, match="Mine.__getitem__ seems to ignore its index.*num_workers=0"):
+        feed(stateful(getitem), None, output=None, num_workers=1)
+
+
+@pytest.mark.parametrize("getitem", [drawing, caching])
+def test_a_counter_a_cache_and_a_hooks_generator_are_harmless(feed, getitem):
+    dataset = stateful(getitem, on_epoch_end=lambda self: self.rng.shuffle(self.left))
+    with warnings.catch_warnings(action="error"):
+        data = feed(dataset, None, output=None)
+    assert len(epoch_of(data)) == 3 and not dataset.calls, "it did not run in workers"
+
+
+def test_a_generator_object_that_workers_draw_from_is_warned_of(feed):
+    with pytest.warns(UserWarning, match="^Mine.rng is a random generator object") as warned:
+        feed(stateful(lambda self, _: self.draw(), draw=lambda self: self.rng.random()), None, output=None)
+    assert [warning.filename for warning in warned] == [__file__]
 
 
 def test_a_hook_may_change_the_length(feed):

@@ -6,6 +6,7 @@ from loaderd.system.extras import require
 from loaderd_client.argument_checks import integer
 from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.keras import sources
+from loaderd_client.keras.stale_copy import StaleCopyCheck
 from loaderd_client.keras.stream import Stream
 from loaderd_client.loader import Loader
 
@@ -38,13 +39,16 @@ def keras(dataset: Any, batch_size: int | None, *, output: Any, steps: int | Non
 
     if hooks := sources.hooks_of(dataset):
         keywords["persistent_workers"] = False  # only new workers see what a hook has changed
+    keywords["num_workers"] = sources.choose_workers(dataset, keywords.get("num_workers"))
     source, runs_once = sources.for_loader(dataset, batch_size, keywords), sources.runs_once(dataset)
     state = Loader(source, batch_size, output=output, framework="numpy", **keywords)._state
     try:
         count, has_length = _choose_steps(state, steps)
         # Hooks and a sampler's `set_epoch` are there to prepare a new pass.
         goes_on = runs_once or not (has_length or hooks or state.plan.has_epochs())
-        stream = Stream(state, count, runs_once=runs_once) if goes_on else None
+        code = [dataset, keywords.get("transform"), keywords.get("collate_fn")]
+        check = StaleCopyCheck(code, is_needed=bool(state.job.workers and state.job.code))
+        stream = Stream(state, count, check, runs_once=runs_once) if goes_on else None
         return KerasData(state, count, stream, hooks, follows_length=steps is None)
     except BaseException:
         state.close()

@@ -6,13 +6,20 @@ the batch that was asked for, which keeps predictions aligned.
 
 Keras also probes for shapes, and that must not use up an epoch. With B and E for `on_epoch_begin` and `on_epoch_end`:
 
-    torch, JAX    B 4 E   B 2 3 5 0 4 1 E
+    torch         B 4 E   B 2 3 5 0 4 1 E
+    JAX             4 E   B 2 3 5 0 4 1 E
     TensorFlow    0 1 E   B 2 3 5 0 4 1 E
+
+A probe can look just like an epoch of one or two batches. Only its E differs, which comes from the iterator's `reset`.
 """
 
 from __future__ import annotations
 
+import sys
+import threading
+import traceback
 import warnings
+from itertools import islice
 from typing import Any, Self
 
 import keras
@@ -26,6 +33,7 @@ from loaderd_client.keras.sources import Hooks
 from loaderd_client.keras.stream import Stream
 from loaderd_client.stats import Stats
 
+CALLERS_SEARCHED = 5  # for `reset`, which calls through an adapter and perhaps a wrapper of the user's
 _ENDED = object()
 
 
@@ -48,6 +56,7 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         self._asked_before: set[int] = set()  # and in the last
         self._pass: LoaderIterator | None = None
         self._next_number = 0  # of the batch that follows the last one served
+        self._stopped_by: int | None = None  # the thread that ended the last epoch early
 
     def __len__(self) -> int:
         return self._steps
@@ -61,11 +70,7 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         if not -self._steps <= number < self._steps:
             raise IndexError(f"there is no batch {number} among {self._steps}")
         with self._state.lock:  # TensorFlow calls from threads of its own
-            self._asked.add(number := int(number) % self._steps)
-            batch = self._batch(self._next_number if self._is_in_epoch and not self._is_sequential else number)
-            is_probe = not self._is_in_epoch and number == 1
-            if is_probe and keras.backend.backend() == "tensorflow" and self._state.job.settings.pad is not None:
-                batch = self._padded_further(self._batch(0), batch)
+            batch = self._serve(int(number) % self._steps)
         if keras.backend.backend() == "tensorflow":  # it takes no lists, which is how a sample's tuples arrive
             batch = keras.tree.lists_to_tuples(batch)
         # The other backends read ahead from NumPy's memory without keeping its owner alive.
@@ -83,24 +88,24 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         with self._state.lock:
             self._call_hook("on_epoch_begin")
             self._rewind()
-            self._is_in_epoch = True
+            self._is_in_epoch, self._stopped_by = True, None
 
     def on_epoch_end(self) -> None:
         """Go on to the next epoch, unless Keras has only probed for shapes. Keras calls this."""
         with self._state.lock:
             is_whole = len(self._asked) == self._steps
-            # One short epoch is a probe. Several in a row are training, which needs new orders.
-            is_short_again = self._is_in_epoch and not is_whole and 0 < len(self._asked_before) < self._steps
-            is_continued = self._is_in_epoch and self._asked_before and self._asked.isdisjoint(self._asked_before)
-            if self._is_in_epoch:
-                self._asked_before = self._asked
-            self._epoch += is_whole or is_short_again
-            if self._stream and (is_whole or is_continued):
-                self._stream.next_epoch(self._epoch)
+            is_epoch = (is_whole or self._is_in_epoch) and not _is_reset()
+            is_continued = is_epoch and self._asked_before and self._asked.isdisjoint(self._asked_before)
+            if is_epoch and self._asked:
+                self._epoch, self._asked_before = self._epoch + 1, self._asked
+                if self._stream:
+                    self._stream.next_epoch(self._epoch, self._next_number if self._is_in_epoch else self._steps)
+            if is_epoch and not is_whole:
+                self._stopped_by = threading.get_ident()
             self._is_in_epoch = False
             self._call_hook("on_epoch_end")
             self._rewind()
-        if is_continued:
+        if is_continued and not self._stream:
             warnings.warn(
                 f"Keras takes fewer than the {self._steps} batches of an epoch, so some samples are missed and others "
                 "repeated. Leave out steps_per_epoch; for whole batches only, pass drop_last=True to ld.keras, and for "
@@ -140,6 +145,19 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
             self._state.plan.set_sampler_epoch(self._epoch)
             self._state.open_feed().end_pass()
 
+    def _serve(self, number: int) -> Any:
+        if self._stream and self._stopped_by not in (None, threading.get_ident()):
+            # TensorFlow reads on after a short epoch, and may train on this batch in the next.
+            batch = self._stream.batch(0)
+            self._stream.next_epoch(self._epoch, 1)
+            return batch
+        self._asked.add(number)
+        batch = self._batch(self._next_number if self._is_in_epoch and not self._is_sequential else number)
+        is_probe = not self._is_in_epoch and number == 1
+        if is_probe and keras.backend.backend() == "tensorflow" and self._state.job.settings.pad is not None:
+            return self._padded_further(self._batch(0), batch)
+        return batch
+
     def _batch(self, number: int) -> Any:
         if self._stream:
             self._next_number = number + 1
@@ -168,6 +186,12 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
 
         names = {name: name for name in second} if settings.output is None else settings.output
         return keras.tree.map_structure_up_to(names, lengthened, names, first, second)
+
+
+def _is_reset() -> bool:
+    """Say whether the caller is Keras's `EpochIterator.reset`, which ends a probe and never an epoch."""
+    callers = islice(traceback.walk_stack(sys._getframe(1)), CALLERS_SEARCHED)
+    return any(frame.f_code.co_qualname.endswith("EpochIterator.reset") for frame, _ in callers)
 
 
 def _padded_axes(batch: np.ndarray, fill: Any) -> set[int]:

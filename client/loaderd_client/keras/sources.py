@@ -1,10 +1,13 @@
 """Turn what Keras takes, generators and PyDatasets, into what a Loader takes."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
-from loaderd_client.loader_options import check_batched_twice, start_method
+from loaderd_client.keras.own_place import keeps_own_place
+from loaderd_client.keras.reach import Reach
+from loaderd_client.loader_options import check_batched_twice, start_method, warn_of_stored_generators
 
 Hooks = Mapping[str, Callable[[], object]]
 
@@ -22,16 +25,36 @@ def runs_once(dataset: Any) -> bool:
     return isinstance(dataset, Iterator) and not hasattr(dataset, "__getitem__") and not is_torchs
 
 
+def choose_workers(dataset: Any, num_workers: int | None) -> int | None:
+    """Return `num_workers`. If it is left out, a PyDataset that keeps its own place gets none, as under Keras."""
+    if num_workers == 0 or not _is_counted_py_dataset(dataset) or not keeps_own_place(dataset):
+        return num_workers
+    if num_workers is None:
+        return 0
+    warnings.warn(
+        f"{type(dataset).__name__}.__getitem__ seems to ignore its index and keep its own place. Each worker goes on "
+        "from a copy of that place, so batches are repeated and missed. Pass num_workers=0, or let the index choose "
+        "the batch.",
+        stacklevel=3,
+    )
+    return num_workers
+
+
 def for_loader(dataset: Any, batch_size: int | None, keywords: Mapping[str, Any]) -> Any:
-    """Return the dataset, or a stand-in for a generator or for a PyDataset without `__len__`."""
+    """Return the dataset, or a stand-in for a generator or a PyDataset."""
     if runs_once(dataset):
         if keywords.get("num_workers") != 0 and start_method(keywords.get("multiprocessing_context")) != "fork":
             raise TypeError("a generator reaches a worker only by fork. Pass the function that makes it.")
         return lambda: dataset
-    if isinstance(dataset, Sized) or not isinstance(dataset, sys.modules["keras"].utils.PyDataset):
+    if not isinstance(dataset, sys.modules["keras"].utils.PyDataset):
+        return dataset
+    is_searched = keywords.get("num_workers") != 0 and keywords.get("worker_init_fn") is None
+    if isinstance(dataset, Sized) and not is_searched:
         return dataset
     check_batched_twice(dataset, batch_size, is_loader=False, is_reworked=False)
-    if dataset.num_batches is not None:
+    if _is_counted_py_dataset(dataset):
+        if is_searched:
+            warn_of_stored_generators(_part_in_workers(dataset))
         return _Counted(dataset)
     if hooks := hooks_of(dataset):
         raise TypeError(
@@ -41,14 +64,26 @@ def for_loader(dataset: Any, batch_size: int | None, keywords: Mapping[str, Any]
     return dataset.__iter__
 
 
+def _is_counted_py_dataset(dataset: Any) -> bool:
+    is_py_dataset = isinstance(dataset, sys.modules["keras"].utils.PyDataset)
+    return is_py_dataset and (isinstance(dataset, Sized) or dataset.num_batches is not None)
+
+
+def _part_in_workers(dataset: Any) -> Any:
+    """Return a namesake of the dataset with its `__getitem__`, and only the attributes that this leads to."""
+    part, reach = type(type(dataset).__name__, (), {"__getitem__": type(dataset).__getitem__})(), Reach(dataset)
+    vars(part).update(item for item in vars(dataset).items() if item[0] in reach.words or not reach.codes)
+    return part
+
+
 class _Counted:
-    """A PyDataset that gives its length as `num_batches`."""
+    """A PyDataset with a number of batches. The loader does not search it for generators, which hooks may use."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self._dataset = dataset
 
     def __len__(self) -> int:
-        return int(self.dataset.num_batches)
+        return len(self._dataset) if isinstance(self._dataset, Sized) else int(self._dataset.num_batches)
 
     def __getitem__(self, number: int) -> Any:
-        return self.dataset[number]
+        return self._dataset[number]
