@@ -98,6 +98,57 @@ def test_the_programs_call_outranks_a_trainers_for_that_pass():
     assert epochs(loader) == [50]
 
 
+class Forwarding:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def set_epoch(self, epoch):
+        self.sampler.set_epoch(epoch)
+
+    def __iter__(self):
+        return iter(self.sampler)
+
+
+@pytest.mark.parametrize("kind", [Epochs, Reseeded])
+@pytest.mark.parametrize("keywords", [{"num_workers": 0}, {"persistent_workers": True}], ids=str)
+def test_a_call_on_the_datasets_sampler_is_the_programs_too(kind, keywords):
+    with ld.Loader(Forwarding(Forwarding(sampler := kind())), **keywords) as loader:
+        assert epochs(loader, 2) == [0, 1]
+        for epoch in (1, 5):
+            sampler.set_epoch(epoch)
+            assert epochs(loader, 2) == [epoch] * 2
+        loader.set_epoch(8)
+        assert epochs(loader, 2) == [8, 9]
+
+
+class Offset(Reseeded):
+    def set_epoch(self, epoch):
+        self.seed = 42 + epoch
+
+
+@pytest.mark.parametrize(("kind", "seed", "then"), [(Reseeded, 7, 1), (Reseeded, 1, 1), (Offset, 49, 43)])
+def test_replacing_what_may_have_been_the_programs_epoch_is_warned_of(kind, seed, then):
+    (dataset := kind()).seed = seed
+    with pytest.warns(UserWarning, match=f"replaces the {seed} that was in {kind.__name__}.seed") as warned:
+        assert epochs(ld.Loader(dataset, num_workers=0), 3) == [seed, then, then + 1]
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize(("kind", "seed", "then"), [(Offset, 42, 43), (Reseeded, 2**31, 1)])
+def test_replacing_a_constructors_seed_is_not(kind, seed, then):
+    (dataset := kind()).seed = seed
+    assert epochs(ld.Loader(dataset, num_workers=0), 2) == [seed, then]
+
+
+def test_an_assignment_that_could_not_be_seen_is_warned_of_once_it_shows():
+    loader, seen = ld.Loader(dataset := Epochs(), num_workers=0), []
+    with pytest.warns(UserWarning, match="assigned 0 again, but the last pass had 1") as warned:
+        for _ in range(4):
+            dataset.epoch = 0
+            seen += epochs(loader)
+    assert seen == [0, 1, 0, 0] and len(warned) == 1
+
+
 def test_a_map_style_datasets_epoch_is_left_to_the_program():
     class Augmented(Made, Epochs):
         epoch = 0
