@@ -36,11 +36,26 @@ class Overriding(Inheriting):
         return super().__iter__()
 
 
-@pytest.mark.parametrize(
-    "dataset",
-    [Numbers(), Numbers(rank=0, world_size=1), Numbers(rank=None, labels=[1, 3]), Numbers(inner=Numbers(rank=0))],
-    ids=["plain", "left at its defaults", "never told", "wrapped"],
-)
+class Configured(Numbers):
+    def __iter__(self):
+        return iter(range(0, 8, self.config.num_replicas))
+
+
+def share_of(config):
+    return range(config["dp_rank"], 8, 3)
+
+
+IGNORING = {
+    "plain": Numbers(),
+    "left at its defaults": Numbers(rank=0, world_size=1),
+    "never told": Numbers(rank=None, labels=[1, 3]),
+    "wrapped": Numbers(inner=Numbers(rank=0)),
+    "arguments that it never reads": Numbers(args=SimpleNamespace(rank=1, world_size=3), config={"world_size": 3}),
+    "another kind of rank": Numbers(lora_rank=1),
+}
+
+
+@pytest.mark.parametrize("dataset", IGNORING.values(), ids=IGNORING)
 def test_an_iterable_that_ignores_its_rank_is_warned_of_once(dataset):
     with pytest.warns(UserWarning, match="each of 3 ranks may get the same samples.*distributed=False") as warned:
         assert values(ld.Loader(dataset, 4, **SECOND_OF_THREE)) == [*range(8)]
@@ -53,7 +68,9 @@ def test_an_iterable_that_ignores_its_rank_is_warned_of_once(dataset):
         Numbers(world_size=3),
         Numbers(global_rank=1),
         Numbers(offset=1, stride=3),
-        Numbers(config=SimpleNamespace(num_replicas=3)),
+        Configured(config=SimpleNamespace(num_replicas=3)),
+        Numbers(partial(share_of, {"dp_rank": 1})),
+        Numbers(datasets={"web": Numbers(_rank=1)}),
         Numbers(datasets=[Numbers(shard_id=1)]),
         Numbers(partial(range, 1, 8, 3)),
         Numbers(own_share),
@@ -71,6 +88,15 @@ def test_ranks_that_start_after_the_loader_count_too(monkeypatch):
     with pytest.warns(UserWarning, match="each of 2 ranks"):
         assert values(unsaid) == values(meant)
     assert values(unsaid) == values(meant)
+
+
+def test_a_length_that_fails_without_a_word_is_explained():
+    class Undecided(Numbers):
+        def __len__(self):
+            raise TypeError
+
+    with pytest.raises(TypeError, match="^this loader has no length, since its Undecided has none$"):
+        len(ld.Loader(Undecided(), num_workers=0))
 
 
 class Counted(Numbers):

@@ -137,9 +137,7 @@ class SamplerPlan(Plan):
         return f"{'batch ' * self.is_batched}sampler for {self.shard.world_size} rank(s)"
 
     def length(self, order: Order) -> int:
-        if not isinstance(self.sampler, Sized):
-            raise TypeError(f"this loader has no length, since its {type(self.sampler).__name__} has none")
-        return len(self.sampler) if self.is_batched else _batch_count(len(self.sampler), self.shard)
+        return _length(self.sampler) if self.is_batched else _batch_count(_length(self.sampler), self.shard)
 
     def sampler_epoch(self, epoch: int) -> int:
         own = (getattr(sampler, "epoch", None) for sampler in self._samplers())
@@ -229,9 +227,17 @@ class IterablePlan(Plan):
         return f"iterable in batches of {shard.batch_size} from {self.workers} worker(s) for {shard.world_size} rank(s)"
 
     def length(self, order: Order) -> int:
-        if not isinstance(self.source, Sized):
-            raise TypeError(f"this loader has no length, since its {type(self.source).__name__} has none")
-        return _batch_count(len(self.source), self.shard)
+        return _batch_count(_length(self.source), self.shard)
+
+
+def _length(source: object) -> int:
+    message = f"this loader has no length, since its {type(source).__name__} has none"
+    if not isinstance(source, Sized):
+        raise TypeError(message)
+    try:
+        return len(source)
+    except TypeError as error:  # some DataPipes raise one without a word
+        raise TypeError(message + f": {error}" * bool(str(error))) from error
 
 
 def _batch_count(samples: int, shard: Shard) -> int:

@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from numbers import Integral, Number
@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 SEARCH_DEPTH, SEARCH_WIDTH, SEARCH_LIMIT = 8, 32, 2000  # references in a row, members of one container, all objects
 FEW_NUMBERS = 4
-_RANK = re.compile(r"(\w*_)?(rank(_id)?|shard(_id)?|process_index)", re.IGNORECASE)
+_RANK_OF = (
+    "global|local|world|node|host|process|proc|replica|worker|gpu|device|data|parallel|d?dp|dist|distributed|my|own"
+)
+_RANK = re.compile(rf"_*((\w*_)?({_RANK_OF})_)?(rank(_id)?|shard(_id)?|process_index)", re.IGNORECASE)
 _WORLD = re.compile(r"(\w*_)?(world(_size)?|replicas|ranks|num_processes)", re.IGNORECASE)
 _LOOKUP = re.compile(r"get_\w*(rank|world_size)|Get_rank|process_index|global_ordinal|(\w*_)?RANK|SLURM_PROCID")
 # Their code is the same whether or not anything is divided, so only their objects' attributes count.
@@ -54,33 +57,46 @@ class ShardingCheck:
 
 
 def _seems_to_shard(owners: list[Any], ranks: Ranks) -> bool:
-    """Say whether these objects, or what they refer to, hold the rank or the world size, or have code that asks."""
+    """Say whether these objects, or what they refer to, hold the rank or the world size, or have code that asks.
+
+    In settings, such as a program's arguments, only what some of that code names counts.
+    """
     seen: dict[int, Any] = {}  # the values keep the ids in use
+    settings: list[dict[str, Any]] = []
+    named: set[str] = set()
     for _ in range(SEARCH_DEPTH):
-        referred = []
+        found: list[dict[str, Any]] = []
         for owner in owners:
             if id(owner) not in seen and len(seen) < SEARCH_LIMIT:
                 seen[id(owner)] = owner
                 with suppress(Exception):  # a proxy may fail on any look at it, and this is only a guess
-                    if _asks_for_rank(owner) or _holds_ranks(members := _members(owner), *ranks):
-                        return True
-                    referred += [value for value in members.values() if not isinstance(value, Number | str | None)]
-        owners = referred
+                    if inspect.isfunction(owner) and not _is_general(owner):
+                        if any(map(_LOOKUP.fullmatch, words := set(_words(owner.__code__)))):
+                            return True
+                        named.update(words, owner.__code__.co_varnames)
+                    (settings if _is_settings(owner) else found).append(_members(owner))
+        for members in settings:
+            found.append({name: v for name, v in members.items() if name in named or issubclass(type(v), Iterable)})
+        if any(_holds_ranks(members, *ranks) for members in found):
+            return True
+        owners = [v for members in found for v in members.values() if not issubclass(type(v), Number | str | None)]
     return False
 
 
+def _is_settings(owner: Any) -> bool:
+    """Say whether an object only holds values. Those of `datasets` are read by code that is not searched."""
+    is_active = callable(owner) or isinstance(owner, Iterable) or hasattr(type(owner), "__getitem__")
+    return isinstance(owner, Mapping) or not (is_active or type(owner).__module__.startswith("datasets."))
+
+
 def _holds_ranks(members: dict[str, Any], rank: int, world_size: int) -> bool:
-    numbers = {name: int(n) for name, n in members.items() if isinstance(n, Integral) and not isinstance(n, bool)}
+    numbers = {name: int(n) for name, n in members.items() if issubclass(type(n), Integral) and type(n) is not bool}
     if worlds := [number for name, number in numbers.items() if _WORLD.fullmatch(name)]:
         return max(worlds) > 1
     is_named = any(_RANK.fullmatch(name) and (n == rank or 0 < n < world_size) for name, n in numbers.items())
     # Under other names both must be there, and not just among many numbers or in a list of data.
     are_few = len(numbers) <= FEW_NUMBERS and not any(name.isdecimal() for name in numbers)
     return is_named or (are_few and {rank, world_size} <= {*numbers.values()})
-
-
-def _asks_for_rank(owner: Any) -> bool:
-    return inspect.isfunction(owner) and not _is_general(owner) and any(map(_LOOKUP.fullmatch, _words(owner.__code__)))
 
 
 def _members(owner: Any) -> dict[str, Any]:
