@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import loaderd as ld
-from every_route import fresh
+from every_route import fresh, save
 from formats.located import seeded
 from loaderd import DataError
 from loaderd.index.patterns import name_search, walker
@@ -77,3 +77,28 @@ def test_no_row_tries_every_name(tmp_path, monkeypatch, among, pattern):
     dataset = ld.dataset({"id": list(range(count))[::-1]}, x=field, root=tmp_path)
     assert [sample["x"].item() for sample in dataset] == list(range(count))[::-1]
     assert len(tried) < 20 * count
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "pattern", "count"),
+    [
+        ("latest", "v1", "**/*.npy", 2),
+        ("latest", "v1", "{version}/1.npy", 1),
+        ("v1/best.npy", "2.npy", "v1/{n}.npy", 1),
+        ("v2", ".store", "**/*.npy", 0),
+        ("v1/3.npy", "../.store/1.npy", "**/*.npy", 0),
+    ],
+)
+def test_a_file_that_is_matched_twice_through_a_link_is_warned_of(tmp_path, caplog, link, target, pattern, count):
+    save(tmp_path, {"v1/1.npy": 1, "v1/2.npy": 2, ".store/1.npy": 3})
+    (tmp_path / link).symlink_to(target)
+    len(ld.dataset(x=ld.npy(pattern), root=tmp_path))
+    assert [f"matches {count} file(s) again" in text for text in caplog.messages] == [True] * bool(count)
+
+
+def test_links_that_repeat_no_sample_are_not_warned_of(tmp_path, caplog):
+    save(tmp_path, {"x/1.npy": 1, "x/2.npy": 2, "y/1.npy": 0})
+    (tmp_path / "y/2.npy").symlink_to("1.npy")
+    assert len(ld.dataset(x=ld.npy("x/{n}.npy"), y=ld.npy("y/{n}.npy"), root=tmp_path)) == 2
+    assert len(ld.dataset({"n": [1, 2]}, y=ld.npy("y/{n}.*"), root=tmp_path)) == 2
+    assert not caplog.text

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from loaderd.formats.registry import source_type
+from loaderd.index.match.aliases import alias_warnings
 from loaderd.index.match.entries import LIST_ROW, STARS, Entries
 from loaderd.index.match.keys import look_inside
 from loaderd.index.match.paths import find_files
@@ -19,10 +20,11 @@ def match_fields(specs: Mapping[str, FileField], context: MatchContext, *, by_na
 
     Fields that are paired `by_name` share the names of their rows: the user's, and those that lists bring.
     """
-    if not by_name:
-        return [_match(name, spec, context) for name, spec in specs.items()]
     named = [step.name for spec in specs.values() for step in spec.operations if isinstance(step, Rows) and step.name]
-    found = [_match(name, _with_rows_named(spec, named), context) for name, spec in specs.items()]
+    found = [_match(name, _with_rows_named(spec, named) if by_name else spec, context) for name, spec in specs.items()]
+    context.warnings += alias_warnings(found, context.aliases)
+    if not by_name:
+        return found
     listed = [name for entries in found for name in entries.codes if name.startswith(LIST_ROW)]
     return [replace(entries, spec=_with_rows_named(entries.spec, listed)) for entries in found]
 

@@ -10,6 +10,7 @@ from operator import itemgetter
 import numpy as np
 
 from loaderd.errors import DataError, examples
+from loaderd.index.match.aliases import find_aliases
 from loaderd.index.match.entries import TABLE_ROW, Entries, natural_key
 from loaderd.index.match.near_misses import respellings
 from loaderd.index.match.query import FieldQuery, MatchContext
@@ -74,6 +75,7 @@ def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[
     if passed_over := folders.passed_over:
         first = passed_over[min(passed_over)]
         context.warnings.append(f"{len(passed_over):,} broken link(s) are taken for files, not folders; first: {first}")
+    context.aliases[query.name] = find_aliases(folders, rows, paths)
     folders.note_extensions_beside(nowhere)
     for respelled in respellings(query.path, folders.extensions):
         _, others, _, unlisted = _candidates(query, respelled, lacking if query.cells else [0], walker)

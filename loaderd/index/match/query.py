@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from loaderd.formats.registry import source_type
+from loaderd.index.match.aliases import Alias
 from loaderd.index.match.entries import Vocabulary
 from loaderd.index.match.table import Table
 from loaderd.index.patterns.syntax import Pattern
@@ -22,6 +23,7 @@ class MatchContext:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     warnings: list[str] = field(default_factory=list)
     near_misses: dict[str, str] = field(default_factory=dict)  # paths, each with the pattern that passed over it
+    aliases: dict[str, list[Alias]] = field(default_factory=dict)  # by field
 
 
 @dataclass(frozen=True)

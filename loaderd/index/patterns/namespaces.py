@@ -33,6 +33,8 @@ class Folders:
         self._file_like: set[str] = set()  # the paths of broken links that are named like files
         self.passed_over: dict[str, DataError] = {}  # those of them that a pattern tried as folders
         self.extensions: set[str] = set()  # of every file that was listed
+        self.file_links: set[str] = set()  # the paths of those that are links
+        self.has_folder_links = False
 
     def children(self, parents: Sequence[Key]) -> list[Children]:
         listed = self._listings.map(self._list, parents)
@@ -43,6 +45,9 @@ class Folders:
                 children.branches.append(name)
             if is_folder is not True:
                 children.leaves.append(name)
+            self.has_folder_links |= bool(is_folder)
+            if is_folder is False:
+                self.file_links.add(path)
             if is_folder is None and _FILE_NAME.fullmatch(name):
                 self._file_like.add(path)
         for children, _, _ in listed if self._file_suffix else ():
@@ -56,6 +61,9 @@ class Folders:
 
     def path(self, key: Key) -> str:
         return os.path.join(self._root, "/" if key == ("",) else "/".join(key))
+
+    def resolve(self, path: str) -> str:
+        return self._store.resolve(path)
 
     def absent(self, paths: Iterable[str]) -> set[str]:
         """Return those of these files that do not exist. Raises DataError where that cannot be found out."""
