@@ -45,6 +45,9 @@ def warnings_of(dataset, caplog):
         ("i1", {"_Unsigned": "true", "scale_factor": f4(2)}, "f4", [510, 0, 8]),
         ("i1", {"_Unsigned": "true", "_FillValue": np.int8(-1)}, "f4", [NAN, 0, 4]),
         ("i1", {"_Unsigned": "true", "missing_value": 255}, "f4", [NAN, 0, 4]),
+        ("f4", {"missing_value": np.bytes_("-1.e0")}, "f4", [NAN, 0, 4]),
+        ("i2", {"missing_value": ["-1", "4"]}, "f4", [NAN, 0, NAN]),
+        ("i2", {"missing_value": "none"}, "i2", [-1, 0, 4]),
         ("i2", {"units": "K", "_FillValue": NAN}, "i2", [-1, 0, 4]),
     ],
 )
@@ -86,6 +89,8 @@ def test_a_row_of_packed_contiguous_numbers_is_prefetched_alone(tmp_path):
         ({"scale_factor": 0.5, "add_offset": 0.0}, "its scale_factor."),
         ({"_FillValue": 0}, "its _FillValue."),
         ({"missing_value": -9999}, "its missing_value."),
+        ({"missing_value": "-9999"}, "its missing_value."),
+        ({"missing_value": "below -99"}, "not a number"),
         ({"_Unsigned": "true"}, "its _Unsigned."),
         ({"scale_factor": "half"}, "not one number"),
         ({"MATLAB_class": np.bytes_("char")}, "MATLAB text"),
@@ -175,3 +180,15 @@ def test_a_netcdf_dimension_is_no_variable(tmp_path, caplog):
     for key in "x", "{name}":
         check(field(tmp_path, key), None, x=[COUNTS])
     assert not caplog.records
+
+
+@pytest.mark.parametrize("is_netcdf", [True, False])
+def test_a_variable_that_ends_before_its_unlimited_dimension_is_warned_of(tmp_path, caplog, is_netcdf):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        (time := file.create_dataset("time", data=[0, 1], maxshape=(None,))).make_scale("time")
+        time.attrs.update({"_Netcdf4Dimid": 0} if is_netcdf else {})
+        file.create_dataset("x", data=COUNTS[:4], maxshape=(None, 40)).dims[0].attach_scale(time)
+        file.create_dataset("whole", data=COUNTS.T, maxshape=(40, None)).dims[1].attach_scale(time)
+    for key, words in ("x", "only 4 of the 6 steps"), ("time", "only 2 of the 6 steps"):
+        assert [words in text for text in warnings_of(field(tmp_path, key), caplog)] == [True] * is_netcdf
+    assert not warnings_of(field(tmp_path, "whole"), caplog) + warnings_of(field(tmp_path, unpack=False), caplog)

@@ -279,3 +279,16 @@ def test_as_many_shapes_as_the_narrowest_integer_can_number(tmp_path):
         for length, name in enumerate(names):
             file[name] = np.arange(length + 1)
     check(ld.dataset(x=ld.h5("a.h5", "{n}"), root=tmp_path), None, x=[np.arange(n + 1) for n in range(128)])
+
+
+@pytest.mark.parametrize("form", [{}, {"libver": "latest"}, {"userblock_size": 512}])
+@pytest.mark.parametrize(("before", "padding"), [(b"", b""), (b"", bytes(100)), (bytes(512), b"left over")])
+def test_an_appended_file_is_warned_of_and_padding_is_not(tmp_path, caplog, form, before, padding):
+    with h5py.File(path := tmp_path / "a.h5", "w", **form) as file:
+        file["x"] = ROWS
+        file["embedded"] = np.frombuffer(b"\x89HDF\r\n\x1a\n", "u1")
+    content = before + path.read_bytes() + padding
+    for copies in 1, 2:
+        path.write_bytes(content * copies)
+        assert len(rows(tmp_path)) == len(ROWS)
+        assert caplog.text.count("another HDF5 file follows") == copies - 1

@@ -1,5 +1,6 @@
 """What netCDF, MATLAB, pandas and AnnData mean by what they store in HDF5. Attributes say so."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import h5py
@@ -11,11 +12,13 @@ from loaderd.arrays.packing import ATTRIBUTES, Packing
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
 
-_AS_STORED = "unpack=False for the stored numbers without this warning"
-_UNPACK = f"Pass unpack=True to apply scale_factor, add_offset and _FillValue (as NaN), or {_AS_STORED}"
+AS_STORED = "unpack=False for the stored numbers without this warning"
+_UNPACK = f"Pass unpack=True to apply scale_factor, add_offset and _FillValue (as NaN), or {AS_STORED}"
 _DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _KNOWN = {name.encode() for name in ATTRIBUTES} | {b"NAME", b"encoding-type", b"categories", b"PSEUDOATOM"}
 _KNOWN |= {b"MATLAB_class", b"MATLAB_empty", b"MATLAB_sparse", b"MATLAB_object_decode", b"value_type", b"shape"}
+_KNOWN |= {b"DIMENSION_LIST", b"REFERENCE_LIST"}
+_FILLS = "_FillValue", "missing_value"
 _MATLAB_TYPES = {"double": "f8", "single": "f4", "logical": "u1", "char": "u2", "cell": "O", "struct": "O"}
 _MATLAB_TYPES |= {f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _ANNDATA_PARTS = {
@@ -66,8 +69,13 @@ class Attributes:
     def text(self, name: str) -> str:
         return value if isinstance(value := self.get(name), str) else ""
 
+    @property
+    def has_dimensions(self) -> bool:
+        return "DIMENSION_LIST" in self or "REFERENCE_LIST" in self
+
     def packing(self) -> dict[str, Any]:
-        return {name: self.get(name) for name in ATTRIBUTES if name in self}
+        stated = {name: self.get(name) for name in ATTRIBUTES if name in self}
+        return stated | {name: _parsed(stated[name]) for name in _FILLS if name in stated}
 
 
 def why_no_array(attributes: Attributes) -> NoArray | None:
@@ -107,13 +115,13 @@ def meaning_of(source: Source, dataset: Any, attributes: Attributes, key: Key) -
         cause = "it is the placeholder that pandas stores for an empty array"
         raise source.error(cause, "Leave this table out, or write it with format='table'", key)
     if surprise := _surprise(attributes):
-        source.warn("encoded", surprise, f"Decode it in a transform, and pass {_AS_STORED}", key)
+        source.warn("encoded", surprise, f"Decode it in a transform, and pass {AS_STORED}", key)
     try:
-        packing = Packing.of(dataset.dtype, stated) if (stated := attributes.packing()) else None
+        packing = _packing_of(dataset.dtype, stated) if (stated := attributes.packing()) else None
     except ValueError as error:
         if unpack:
             raise source.error(f"it cannot be unpacked: {error}", "Pass unpack=False", key) from None
-        source.warn("packed", f"it arrives as stored, and {error}", f"Pass {_AS_STORED}", key)
+        source.warn("packed", f"it arrives as stored, and {error}", f"Pass {AS_STORED}", key)
         return Meaning()
     if packing and not unpack and packing.changes:
         source.warn("packed", f"it arrives as stored, without regard to its {packing.changes}", _UNPACK, key)
@@ -133,7 +141,7 @@ def check_source_packing(source: Source, own: dict[str, Any], origin: Any, path:
         cause = f"its virtual source {path} has its own {changes}, which a virtual dataset does not apply"
         if unpack:
             raise source.error(cause, "Declare the source files themselves, with a pattern", key)
-        source.warn("packed", cause, f"Declare the source files with unpack=True, or pass {_AS_STORED}", key)
+        source.warn("packed", cause, f"Declare the source files with unpack=True, or pass {AS_STORED}", key)
 
 
 def empty_layout(dimensions: np.ndarray, attributes: Attributes) -> Layout:
@@ -141,6 +149,28 @@ def empty_layout(dimensions: np.ndarray, attributes: Attributes) -> Layout:
     shape = tuple(int(length) for length in dimensions.ravel()[::-1])
     dtype = np.dtype(_MATLAB_TYPES.get(attributes.text("MATLAB_class"), "f8"))
     return Layout(dtype, shape if 0 in shape else (0, 0))  # a struct without fields has a size
+
+
+def _packing_of(dtype: np.dtype, stated: dict[str, Any]) -> Packing | None:
+    """Like `Packing.of`, which ignores a fill value that is text. That is right only for one such as "none"."""
+    for name in _FILLS if dtype.kind in "iuf" else ():
+        if any(map(str.isdigit, text := _text_of(stated.get(name)))):
+            raise ValueError(f"its {name} {text!r} is not a number")
+    return Packing.of(dtype, stated)
+
+
+def _parsed(fill: Any) -> Any:
+    """Convert a fill value that is given as text, such as "-9999", to its numbers. Anything else stays as it is."""
+    if words := _text_of(fill).split():
+        for number in int, float:
+            with suppress(ValueError, OverflowError):
+                return np.array([number(word) for word in words], number)
+    return fill
+
+
+def _text_of(value: Any) -> str:
+    items = (item.decode(errors="replace") if isinstance(item, bytes) else item for item in np.ravel(value))
+    return " ".join(item for item in items if isinstance(item, str))
 
 
 def _surprise(attributes: Attributes) -> str:

@@ -19,8 +19,10 @@ from loaderd.formats.hdf5.chunks import RecentChunks, shape_of
 from loaderd.formats.hdf5.conventions import Attributes
 from loaderd.formats.hdf5.datasets import NUMBERS, Dataset, as_array, contiguous_bytes
 from loaderd.formats.hdf5.dependencies import Dependencies
+from loaderd.formats.hdf5.dimensions import UnlimitedDimensions
 from loaderd.formats.hdf5.files import Hdf5File
 from loaderd.formats.hdf5.links import Node, follow_link
+from loaderd.formats.hdf5.superblock import appended_bytes
 from loaderd.formats.source import Source, Stored
 from loaderd.protocol.declaration import Key
 
@@ -53,6 +55,8 @@ class Hdf5Source(Source):
         self._groups: dict[Key, Node | None] = {}
         self._listed: set[Key] = set()  # the groups in which a wildcard has looked
         self._names: dict[Key, set[bytes]] = {}  # of the groups in which a name was not found
+        self._dimensions = UnlimitedDimensions()
+        self._is_end_checked = False  # which is left to `locate`, since a file is opened again for reading
 
     def children(self, group: Key) -> Iterable[str]:
         self._listed.add(_plain(group))
@@ -62,6 +66,10 @@ class Hdf5Source(Source):
             return [name.decode(errors="surrogateescape") for name in found.names()]
 
     def locate(self, key: Key) -> Stored | None:
+        if not self._is_end_checked and (size := appended_bytes(self._root)):
+            surprise = f"another HDF5 file follows its end, as after cat, and those {size:,} bytes are ignored"
+            self.warn("surplus", surprise, "Keep the files apart, and declare them with a pattern")
+        self._is_end_checked = True
         if (found := self._follow(key)) is None:
             return None
         with self._watching(found, key):
@@ -166,6 +174,10 @@ class Hdf5Source(Source):
             return self.plain(*place, key)
         dataset, empty, packing = self._value(found, attributes, key)
         self._check_sources(dataset, attributes, key)
+        may_be_short = dataset.chunks and attributes.has_dimensions and self.options.get("unpack") is not False
+        if may_be_short and (cause := self._dimensions.shortfall(dataset.h5, found.file.path)):
+            surprise = f"{cause}, and it ends there, where netCDF would go on with its fill value"
+            self.warn("short", surprise, f"Write the rest, or pass {conventions.AS_STORED}", key)
         if empty or (shape := dataset.shape) is None:
             return Stored(empty or Layout(None))
         if packing:
