@@ -86,7 +86,7 @@ def refuse_columns(dataset: Any) -> None:
 
 def check_batched_twice(dataset: Any, batch_size: int | None, *, is_loader: bool, is_reworked: bool) -> None:
     """Refuse to wrap each batch of another loader in a batch of one. Stacking several may be meant, and only warns."""
-    torch, keras_utils = sys.modules.get("torch"), sys.modules.get("keras.utils")
+    torch, keras_utils = sys.modules.get("torch"), getattr(sys.modules.get("keras"), "utils", None)
     if isinstance(dataset, getattr(keras_utils, "Sequence", ())):  # which in Keras 3 is PyDataset
         remedy = "Pass batch_size=None"
     elif is_loader or (torch and isinstance(dataset, torch.utils.data.DataLoader)):

@@ -3,6 +3,8 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import partial
+from itertools import count
 from typing import Any
 
 from loaderd_client.keras.own_place import keeps_own_place
@@ -61,7 +63,11 @@ def for_loader(dataset: Any, batch_size: int | None, keywords: Mapping[str, Any]
             f"an endless PyDataset goes on in one worker, which would not see what its {' and '.join(hooks)} does. "
             "Give it a number of batches."
         )
-    return dataset.__iter__
+    return partial(_endless, dataset)
+
+
+def _endless(dataset: Any) -> Iterator[Any]:
+    yield from map(dataset.__getitem__, count())
 
 
 def _is_counted_py_dataset(dataset: Any) -> bool:
