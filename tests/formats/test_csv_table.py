@@ -50,7 +50,7 @@ def content_of(path, content, wanted=("id", "label", "split"), **options):
 
 def read(path, *arguments, **options):
     """The columns of a table that must draw no warning."""
-    columns, _, warnings = content_of(path, *arguments, **options)
+    columns, _, warnings, _ = content_of(path, *arguments, **options)
     assert not warnings
     return columns
 
@@ -152,7 +152,7 @@ def test_quotation_marks_in_a_corpus_are_text(path, kind, separator):
 @pytest.mark.parametrize("between", [[], ["in between"]])
 def test_rows_that_valid_quoting_would_join_are_kept_with_a_warning(path, between, separator):
     text = corpus(sentences := ["plain", '"It is late.', *between, 'Go home."'], separator)
-    columns, _, [said] = content_of(path, text)
+    columns, _, [said], _ = content_of(path, text)
     assert columns["label"] == read(path, text, quoted=False)["label"] == sentences
     assert f"lines 3 to {len(sentences) + 1} were read as rows" in said and "quoted=True" in said
 
@@ -164,7 +164,7 @@ def test_no_row_of_a_corpus_is_swallowed_in_silence(path, sentences, separator):
     text = corpus(sentences, separator)
     assert read(path, text, quoted=False)["label"] == sentences
     try:
-        columns, _, warnings = content_of(path, text)
+        columns, _, warnings, _ = content_of(path, text)
     except DataError as error:
         assert separator == "," and "quoted=False" in error.remedy
     else:
@@ -194,7 +194,7 @@ def test_excel_quotes_commas_between_tabs(path):
     ],
 )
 def test_an_ambiguous_table_is_read_as_quoted_with_one_warning(path, content, labels, as_text, warning):
-    columns, _, [said] = content_of(path, content)
+    columns, _, [said], _ = content_of(path, content)
     assert columns["label"] == read(path, content, quoted=True)["label"] == labels
     assert read(path, content, quoted=False)["label"] == as_text
     assert warning in said and "quoted=False" in said and str(path) in said
@@ -208,7 +208,7 @@ def test_swallowed_rows_are_found_among_real_quoting(path):
 
 def test_a_corpus_with_some_real_quoting_keeps_its_rows(path):
     sentences = ['"""Go,"" she said."', '"It is late.', "last"]
-    columns, _, [said] = content_of(path, corpus(sentences))
+    columns, _, [said], _ = content_of(path, corpus(sentences))
     assert columns["label"] == sentences
     assert "line 3 is not validly quoted" in said and "line 2 look like quoting" in said
 
@@ -257,7 +257,7 @@ def test_a_flaw_in_a_table_that_quotes_every_cell_gets_a_warning(path, flawed):
 @pytest.mark.parametrize("columns", [{"label": ["a", " ", "b"]}, {"id": ["1", " ", "2"], "label": ["a", "", "b"]}])
 def test_a_row_of_spaces_is_left_out_with_a_warning_or_kept(path, columns):
     text = pd.DataFrame(columns).to_csv(index=False)
-    found, _, [said] = content_of(path, text)
+    found, _, [said], _ = content_of(path, text)
     assert found["label"] == ["a", "b"] and "line 3 was left out" in said and "quoted=True" in said
     assert read(path, text, quoted=True) == read(path, text, quoted=False) == columns
 
@@ -271,7 +271,7 @@ def test_a_spaced_header_strips_only_unquoted_cells(path, header):
 @pytest.mark.parametrize("names", [("id ", "label"), ("id", "label "), ("id", " label", "x"), (" label",)])
 def test_a_stray_space_in_the_header_strips_unquoted_cells_with_a_warning(path, names):
     table = pd.DataFrame(dict.fromkeys(names, cells := ["a", "    return x", " the "]))
-    columns, _, [said] = content_of(path, table.to_csv(index=False))
+    columns, _, [said], _ = content_of(path, table.to_csv(index=False))
     assert columns == {name.strip(): ["a", "return x", "the"] for name in names} and "line 3, are removed" in said
     assert read(path, table.to_csv(index=False, quoting=csv.QUOTE_ALL)) == {name.strip(): cells for name in names}
     assert read(path, table[:1].to_csv(index=False))["label"] == ["a"]

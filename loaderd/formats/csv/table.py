@@ -10,6 +10,7 @@ from loaderd.formats.csv.header import find_body
 from loaderd.formats.csv.quoting import read_rows
 from loaderd.formats.diagnosis import POINTERS, diagnose
 from loaderd.protocol.declaration import CsvTable
+from loaderd.storage.file import Stamp
 from loaderd.storage.registry import open_file
 
 _NOT_A_TABLE = re.compile(rb"\Z|\s*<(!doctype )?html|\x1f\x8b", re.IGNORECASE)
@@ -27,6 +28,7 @@ class CsvContent(NamedTuple):
     columns: dict[str, list[str]]
     lines: Sequence[int]  # of the file, on which each row begins
     warnings: list[str]
+    stamp: Stamp  # of the file that was read
 
 
 def read_csv(table: CsvTable | str, wanted: Collection[str]) -> CsvContent:
@@ -37,7 +39,9 @@ def read_csv(table: CsvTable | str, wanted: Collection[str]) -> CsvContent:
     def warn(surprise: str, remedy: str) -> None:
         warnings.append(str(DataError(table.path, surprise, remedy)))
 
-    body = find_body(table, io.StringIO(_read_text(table.path), newline="").readlines(), wanted, warn)
+    text, stamp = _read_text(table.path)
+    body = find_body(table, io.StringIO(text, newline="").readlines(), wanted, warn)
+    del text  # the body has its lines, and a table may be large
     cells, lines, _, spaces_line = read_rows(body, warn) if table.quoted is None else body.rows(table.quoted)
     if not cells:
         cause = "it has a header but no rows" if body.header else "it has no rows"
@@ -48,13 +52,13 @@ def read_csv(table: CsvTable | str, wanted: Collection[str]) -> CsvContent:
             "If such lines are rows, pass the table as ld.csv(path, quoted=True), or quoted=False. If not, delete them",
         )
     width = len(body.names)
-    return CsvContent({name: cells[at::width] for at, name in enumerate(body.names) if name}, lines, warnings)
+    return CsvContent({name: cells[at::width] for at, name in enumerate(body.names) if name}, lines, warnings, stamp)
 
 
-def _read_text(path: str) -> str:
+def _read_text(path: str) -> tuple[str, Stamp]:
     with open_file(path) as file:
         try:
-            data = file.stream().read()
+            stamp, data = file.stamp(), file.stream().read()
         except (OSError, EOFError) as error:
             raise DataError(path, f"it cannot be read: {error}", "Check its disk and its file system") from error
     if data.startswith(POINTERS) or _NOT_A_TABLE.match(data):
@@ -68,7 +72,7 @@ def _read_text(path: str) -> str:
         raise _not_utf8(path, error.object, error.start) from None
     if "\0" in text:  # valid UTF-8, but only UTF-16 and binary files hold it
         raise _not_utf8(path, data, data.index(0))
-    return text
+    return text, stamp
 
 
 def _not_utf8(path: str, data: bytes, at: int) -> DataError:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,6 @@ import numpy as np
 from loaderd.errors import DataError
 from loaderd.formats.csv.table import read_csv
 from loaderd.protocol.declaration import CsvTable, Part, TableColumns
-from loaderd.storage.registry import open_file
 
 FILL_OR_MISSING = "Fill in such cells, drop those rows, or give the field a missing= value"
 
@@ -33,11 +31,9 @@ class Table:
         if part.table is None:
             return Table(part.root, {})
         if isinstance(part.table, str | CsvTable):
-            path, stamps = part.table if isinstance(part.table, str) else part.table.path, {}
-            with suppress(OSError, EOFError), open_file(path) as file:  # reading will report it
-                stamps[path] = list(file.stamp())
-            columns, lines, warnings = read_csv(part.table, wanted)
-            table = Table(path, dict(columns), lines, warnings, stamps)
+            path = part.table if isinstance(part.table, str) else part.table.path
+            columns, lines, warnings, stamp = read_csv(part.table, wanted)
+            table = Table(path, dict(columns), lines, warnings, {path: list(stamp)})
         else:
             table = Table("the table", part.table)
         if not table.length:
