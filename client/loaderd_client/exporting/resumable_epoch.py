@@ -48,23 +48,19 @@ class ResumableEpoch:
         except TypeError:
             self.length = None
         self.start = ExportPosition(loader.state_dict() | {"cursor": 0})
-        self.settings = _settings(loader, self._plan.shard)
-        self.settings |= {"batches": str(self.length), "batch_fn": "given" if has_batch_fn else "None"}
+        self._required = _settings(loader, self._plan.shard)
+        self._required |= {"batches": str(self.length), "batch_fn": "given" if has_batch_fn else "None"}
         identity = loader._state.open_feed().identity
         self._values = identity.values if identity else {}
-        self.settings |= {_VALUES.format(name): digest for name, digest in self._values.items()}
+        self.settings = self._required | {_VALUES.format(name): digest for name, digest in self._values.items()}
         self._folder = ""
 
     def continue_from(self, manifest: Manifest, folder: Path) -> None:
         """Put the loader at the manifest's position. Raises StateError if the export was begun with other settings."""
         self.start, self._folder = manifest.position, printable(str(folder))
         digest = _fields_digest(self._loader.dataset, manifest.version)
-        watched = {_VALUES.format(name): name for name in self._values}
-        changed = []
-        for name, value in (self.settings | {_FIELDS: str(digest)}).items():
-            if (saved := manifest.settings.get(name, value)) != value and name in watched:
-                changed.append(repr(watched[name]))
-            elif saved != value:
+        for name, value in (self._required | {_FIELDS: str(digest)}).items():
+            if (saved := manifest.settings.get(name, value)) != value:
                 raise StateError(
                     f"{self._folder} was begun with other settings: {name} was {saved}, and is now {value}. "
                     + _OTHER_FOLDER
@@ -75,6 +71,9 @@ class ResumableEpoch:
         except StateError as error:
             cause = str(error).rstrip(".")
             raise StateError(f"{self._folder} was begun with other settings: {cause}. {_OTHER_FOLDER}") from None
+        changed = [
+            repr(name) for name, now in self._values.items() if manifest.settings.get(_VALUES.format(name), now) != now
+        ]
         if changed and not manifest.finished:  # no error, since mending a file is how an export gets past it
             warnings.warn(
                 f"the data of {' and '.join(changed)} has changed since {self._folder} was begun, and its first "
