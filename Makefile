@@ -9,7 +9,7 @@ OLDEST_PYTHON = 3.11.0
 # Many containers set this. Each of the many processes that the tests start would then compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-versions test-newest test-oldest test-integrations lint benchmark
+.PHONY: demo test test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
 
 demo: .venv-demo/ready
 	.venv-demo/bin/loaderd demo
@@ -39,6 +39,13 @@ lint: .venv/ready
 
 benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python benchmarks/compare.py $(ARGS)
+
+# A GPU machine often has its own torch and no network, so nothing is installed if $(PYTHON) has the dependencies.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	@if $(PYTHON) -c 'import loaderd, torch, uvloop, zmq'; then $(PYTHON) benchmarks/gpu.py --test $(ARGS); else \
+	    echo "$(PYTHON) lacks a dependency, so .venv is used."; \
+	    $(MAKE) .venv/ready && .venv/bin/python benchmarks/gpu.py --test $(ARGS); fi
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)

@@ -53,6 +53,8 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+        for index in range(min(2, torch.cuda.device_count())):  # or the descriptors of a new context count as leaks
+            torch.zeros(1, device=f"cuda:{index}")
 
 
 def _descriptors():
