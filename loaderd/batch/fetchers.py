@@ -27,6 +27,7 @@ from loaderd.read.sinks import PrivateSink, Sink, Stacked
 from loaderd.system.shortage import naming_shortages
 
 NAMED_SAMPLES = 128  # of a batch that failed as a whole, so that the user can make it again
+Columns = dict[str, Stacked | list[Any]]
 
 
 @dataclass
@@ -37,6 +38,16 @@ class BatchPlan:
     indices: list[Any]
     located: Located | None = None
     stats: BatchStats = field(default_factory=BatchStats)
+    columns: Columns | None = None  # its fields, if they have been read early
+
+    def split(self, requests: list[Request]) -> list[BatchPlan]:
+        """Divide the plan among the requests that were joined to make it. The first gets its statistics."""
+        plans, rows = list[BatchPlan](), slice(0, 0)
+        for request in requests:
+            rows = slice(rows.stop, rows.stop + len(request.positions))
+            columns = self.columns and {name: column[rows] for name, column in self.columns.items()}
+            plans.append(BatchPlan(request, self.indices[rows], None, BatchStats() if plans else self.stats, columns))
+        return plans
 
 
 class Fetcher(ABC):
@@ -90,13 +101,22 @@ class DeclaredFetcher(Fetcher):
         stats.charge_reading(decoded=False)
         return BatchPlan(request, indices.tolist(), located, stats)
 
-    def columns(self, plan: BatchPlan, sink: Sink, *, may_lend: bool = False) -> dict[str, Stacked | list[Any]]:
+    def columns(self, plan: BatchPlan, sink: Sink, *, may_lend: bool = False) -> Columns:
         """Read each field for the whole batch, as one array in `sink` where it can be, and else as a list of values.
 
         Pass `may_lend` only if the values will just be copied: they may then be read-only views of the decoded cache.
         """
-        assert plan.located is not None
-        columns = self._reader.read(plan.located, sink, may_lend=may_lend)
+        columns, plan.columns = (
+            plan.columns,
+            None,
+        )  # a batch that is begun again reads anew: user code may write to them
+        if columns is not None:
+            sink.nbytes += sum(column.handle.nbytes for column in columns.values() if isinstance(column, Stacked))
+            return columns
+        located = plan.located or self._reader.locate(
+            np.array(plan.indices), plan.request.order.seed, plan.request.epoch
+        )
+        columns = self._reader.read(located, sink, may_lend=may_lend)
         self._account(plan.stats)
         return columns
 

@@ -16,7 +16,7 @@ from loaderd.errors import DataError
 from loaderd.index.model import Index
 from loaderd.protocol.requests import Report, Request, Settings, output_names
 from loaderd.read.resources import Resources
-from loaderd.read.sinks import Sink
+from loaderd.read.sinks import PrivateSink, Sink
 
 
 class BatchMaker:
@@ -79,6 +79,13 @@ class BatchMaker:
             content = select_output(self._collate(indices, content, sink), self._settings.output)
             plan.stats.charge_collation()
         return content, plan.stats.report(len(indices), sink.nbytes)
+
+    def read_early(self, plan: BatchPlan, sink: Sink) -> None:
+        """Read declared data into the plan, ahead of `make`. Batches that are split from it share the cost of that."""
+        if isinstance(self.fetcher, DeclaredFetcher):
+            plan.stats.resume()
+            in_place = self._reads_in_place(plan, None)
+            plan.columns = self.fetcher.columns(plan, sink if in_place else PrivateSink(), may_lend=in_place)
 
     def _start_worker(self, code: UserCode, worker: int, request: Request, trace: CrashTracer | None) -> None:
         """Seed this worker and run `worker_init_fn`. This needs the first request, for its seed and epoch."""

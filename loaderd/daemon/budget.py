@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from loaderd.daemon.config import Config
 from loaderd.daemon.job import Job, SharedFile
 from loaderd.errors import DaemonError
-from loaderd.protocol.messages import Resolved
+from loaderd.protocol.messages import SLOT_HEADROOM, Resolved
 from loaderd.system.limits import available_memory
 from loaderd.system.sizes import format_bytes
 
@@ -15,8 +15,7 @@ RING_SHARE = 4  # a ring may take up to this fraction of the memory that is left
 BUNDLE_SHARE = 8  # of that memory, for a ring whose slots hold several batches each
 SHUFFLE_BUFFER_SHARE = 2
 CACHE_SLACK_BYTES = 32 * 2**20  # workers look for room for a whole unit, some of whose pages may be there already
-# Workers make a slot somewhat larger than its batch.
-SLOT_FACTOR, SLOT_EXTRA_BYTES = 1.125, 24 * 2**10
+SLOT_EXTRA_BYTES = 24 * 2**10  # that workers add to a slot, beyond its headroom
 SAMPLE_EXTRA_BYTES = 256  # for labels and paths, which a sample's size leaves out
 
 
@@ -46,11 +45,10 @@ class Budget:
     def cache_reserved_bytes(self) -> int:
         return sum(self._cache_reserved_bytes(file.digest) for file in self.caches)
 
-    def admit(self, job: Job, indexed: Resolved | None) -> tuple[int, int]:
+    def admit(self, job: Job, indexed: Resolved | None) -> int:
         """Reserve a job's ring, and create its shuffle buffer and decoded cache. Its index is already counted.
 
-        Returns the bytes that its ring and one bundle may hold. Raises DaemonError if even the smallest ring does not
-        fit.
+        Returns the bytes that its ring may hold. Raises DaemonError if even the smallest ring does not fit.
         """
         if indexed is None:
             return self._grant_ring(job, 0, 0)
@@ -58,6 +56,12 @@ class Budget:
         self._grant_shuffle_buffer(job, indexed.shuffle_buffer_bytes)
         self._grant_cache(job, indexed)
         return granted
+
+    def reserve_bundles(self, job: Job, slots: int, wanted_bytes: int) -> None:
+        """Enlarge an admitted job's reservation, for slots that hold several batches each, as far as memory allows."""
+        job.bundle_bytes = max(0, min(wanted_bytes, job.epoch_bytes, self._share() // BUNDLE_SHARE // slots))
+        if job.bundle_bytes:
+            job.reserved_bytes = max(job.reserved_bytes, slots * _slot_bytes(job.bundle_bytes))
 
     def check_growth(self, job: Job) -> None:
         """Raise DaemonError if the budget is exceeded and this job's ring has outgrown its reservation.
@@ -67,7 +71,7 @@ class Budget:
         if job.ring_bytes > job.reserved_bytes and (excess := self.used_bytes - self._config.memory_bytes) > 0:
             raise self._refusal("this job's ring has grown to", job.ring_bytes, job.ring_bytes - excess)
 
-    def _grant_ring(self, job: Job, sample_bytes: int, samples: int) -> tuple[int, int]:
+    def _grant_ring(self, job: Job, sample_bytes: int, samples: int) -> int:
         batch_bytes = sample_bytes * min(job.request.batch_size, samples)
         room, slot_bytes = self._room(), _slot_bytes(batch_bytes)
         if (needed := SMALLEST_RING_SLOTS * slot_bytes) > room:
@@ -77,11 +81,13 @@ class Budget:
         share = self._share()
         affordable = max(SMALLEST_RING_SLOTS, share // RING_SHARE // slot_bytes)
         wanted = job.request.prefetch * self._config.workers + CLIENT_SLOTS
-        epoch_bytes = samples * (sample_bytes + SAMPLE_EXTRA_BYTES)  # no bundle spans two
-        bundle_bytes = max(batch_bytes, min(job.request.bundle_bytes, share // BUNDLE_SHARE // wanted, epoch_bytes))
-        job.reserved_bytes = min(affordable, wanted) * _slot_bytes(bundle_bytes)
+        job.reserved_bytes = min(affordable, wanted) * slot_bytes
+        if samples:
+            job.epoch_bytes = samples * (sample_bytes + SAMPLE_EXTRA_BYTES)
+        self.reserve_bundles(job, wanted, job.request.bundle_bytes)
+        job.bundle_bytes = max(job.bundle_bytes, batch_bytes)
         # A ring that has all the slots it wants may use the rest of its share for batches larger than the first.
-        return affordable * batch_bytes if affordable <= wanted else int(share / RING_SHARE / SLOT_FACTOR), bundle_bytes
+        return affordable * batch_bytes if affordable <= wanted else int(share / RING_SHARE / SLOT_HEADROOM)
 
     def _grant_shuffle_buffer(self, job: Job, wanted_bytes: int) -> None:
         size = min(wanted_bytes, self._share() // SHUFFLE_BUFFER_SHARE) if job.request.in_blocks else 0
@@ -129,7 +135,7 @@ class Budget:
 
 
 def _slot_bytes(batch_bytes: int) -> int:
-    return int(batch_bytes * SLOT_FACTOR) + SLOT_EXTRA_BYTES
+    return int(batch_bytes * SLOT_HEADROOM) + SLOT_EXTRA_BYTES
 
 
 def _distinct(files: Iterable[SharedFile | None]) -> list[SharedFile]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -90,6 +91,8 @@ class Job:
     slots: dict[int, SlotMemory] = field(default_factory=dict)
     needs_every_worker: bool = False  # each makes its own part of an iterable
     reserved_bytes: int = 0  # for its ring
+    bundle_bytes: int = 0  # what each of its slots may hold, out of that
+    epoch_bytes: int = sys.maxsize  # no bundle holds more
     cache_claim_bytes: int = 0  # what its samples can add to its cache
     restarts: int = 0
     began: float = field(default_factory=time.monotonic)

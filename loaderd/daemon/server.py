@@ -135,8 +135,10 @@ class Daemon:
                     client.is_greeted = message.version == m.PROTOCOL_VERSION
                     client.peer.send(m.Welcome(m.PROTOCOL_VERSION, client.token))
                 case m.AskStatus() if client.is_greeted:
-                    own = {"dataset": client.job.identity} if client.job else {}
-                    client.peer.send(m.Status(self.status() | own))
+                    self._send_status(client)
+                case m.Reserve() if client.job and client.job.is_open and 0 < message.slots <= m.SLOT_LIMIT:
+                    self._budget.reserve_bundles(client.job, message.slots, message.bundle_bytes)
+                    self._send_status(client)
                 case m.Open() if client.is_greeted and client.job is None:
                     self._open(client, message, fd)
                 case m.Adopt() if client.job and client.job.is_open and fd is not None and not self._config.is_shared:
@@ -160,6 +162,10 @@ class Daemon:
             logger.info("job %d ended after %d samples", job.number, job.activity.samples, extra={"job": job.number})
         if not self._config.is_shared:
             self.stop()
+
+    def _send_status(self, client: Client) -> None:
+        own = {"dataset": job.identity, "bundle_bytes": job.bundle_bytes} if (job := client.job) else {}
+        client.peer.send(m.Status(self.status() | own))
 
     def _open(self, client: Client, request: m.Open, declaration_fd: int | None) -> None:
         """Register a client's job, and start indexing it if its data is declared."""
@@ -199,13 +205,13 @@ class Daemon:
 
     def _admit(self, job: Job, indexed: m.Resolved | None) -> None:
         try:
-            granted = self._budget.admit(job, indexed)
+            ring_bytes = self._budget.admit(job, indexed)
         except DaemonError as refusal:
             self._refuse(job.peer, refusal)
             return
         job.is_open = True
         self._supervisor.apply(self._scheduler.assign_pool(job.number, COMMON_POOL if self._config.workers else None))
-        job.peer.send(m.Opened(indexed.summary if indexed else b"", self._config.workers, *granted))
+        job.peer.send(m.Opened(indexed.summary if indexed else b"", self._config.workers, ring_bytes, job.bundle_bytes))
 
     def _on_grown(self, job: Job) -> None:
         """Refuse a job whose slot has just grown, if memory or descriptors no longer suffice."""

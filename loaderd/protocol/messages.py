@@ -1,6 +1,6 @@
 """Every control message. None holds sample bytes, and each is a flat record that is checked when it arrives.
 
-    client ──channel──► daemon      Hello, Open, Adopt, Dismiss, AskStatus
+    client ──channel──► daemon      Hello, Open, Reserve, Adopt, Dismiss, AskStatus
     client ◄─channel─── daemon      Welcome, Progress, Opened, Adopted, Refused, Buffer, Status, Pong
     client ──ZeroMQ───► daemon      Fill, Cancel, Pace, Ping
     client ◄─ZeroMQ──── daemon      Filled, Failed, Cancelled
@@ -21,6 +21,7 @@ import msgpack
 PROTOCOL_VERSION = 1
 MESSAGE_LIMIT = 16 * 2**20  # bytes; a sampler's batch is the only message that grows
 SLOT_LIMIT = 1024  # for each job
+SLOT_HEADROOM = 1.125  # a slot is this much larger than what it is made for, since batches vary a little
 PACE_INTERVAL_S = 1.0
 NO_CULPRIT, SHORTAGE = -1, -2  # after the second, the same batch may well succeed
 ATTACH_SOCKET, CONTROL_SOCKET = "attach.sock", "control.sock"
@@ -99,7 +100,7 @@ class Open(Message):
     prefetch: int  # batches in flight for each worker
     timeout_s: float  # for one batch; 0 for none
     cache_bytes: int  # the most that its decoded cache may take, or -1 for what the daemon allows
-    bundle_bytes: int  # how large a request for several batches it would like to make; 0 if it makes none
+    bundle_bytes: int  # as in Reserve, for clients of the first release; 0 from later ones
     in_blocks: bool
 
 
@@ -118,6 +119,13 @@ class Opened(Message):
     workers: int
     ring_bytes: int  # how much the job's slots may hold
     bundle_bytes: int  # reserved for each of them
+
+
+class Reserve(Message):
+    """Client to daemon: set aside so many slots of up to this size, for bundles. The answer is a Status."""
+
+    slots: int
+    bundle_bytes: int
 
 
 class Adopt(Message):
@@ -146,7 +154,8 @@ class AskStatus(Message):
 class Status(Message):
     """Daemon to client: its jobs, workers and memory, as `loaderd status --json` prints them.
 
-    For a client whose job is indexed, "dataset" holds that dataset's Identity.
+    For a client whose job is indexed, "dataset" holds that dataset's Identity, and "bundle_bytes" what each of its
+    slots may hold. A daemon that leaves the latter out knows neither Reserve nor bundles.
     """
 
     report: dict[str, Any]
@@ -160,7 +169,7 @@ class Buffer(Message):
 
 
 class Fill(Message):
-    """Client to daemon: make the requested batch in this slot.
+    """Client to daemon: make the requested batches in this slot.
 
     The slot is the daemon's until it answers, with exactly one of Filled, Failed and Cancelled.
     """
@@ -284,7 +293,7 @@ class Serve(Message):
 
 
 class Task(Message):
-    """Daemon to worker: make the requested batch in this slot. +fd: the slot's memory, if it has any yet.
+    """Daemon to worker: make the requested batches in this slot. +fd: the slot's memory, if it has any yet.
 
     A worker answers its tasks in order, each with Done, Refused or Starved.
     """

@@ -7,7 +7,7 @@ Batches, declarations, indexes and index caches are all parcels:
 
 The manifest is the tree in msgpack, with each array replaced by its offset, dtype and shape. The header holds
 the manifest's offset and length, and is written last. Reading a parcel never runs code: beyond plain values it
-builds only the dataclasses marked `portable`.
+builds only the dataclasses marked `portable`. A slot with several batches has one manifest for each, end to end.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import struct
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import msgpack
@@ -48,6 +49,9 @@ class _Tag(IntEnum):
     COMPLEX = 7
 
 
+_ARRAY = int(_Tag.ARRAY)  # nearly every tag is this one, and an enum is slow to look up
+
+
 def portable(cls: _Class) -> _Class:
     """Let a dataclass travel in parcels."""
     _portable[cls.__name__] = cls
@@ -68,6 +72,12 @@ class Placed:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def __getitem__(self, rows: slice) -> Placed:
+        """Return a run of its rows. `rows` must have a start and a stop within them."""
+        row = self.shape[1:]
+        offset = self.offset + rows.start * math.prod(row) * self.dtype.itemsize
+        return Placed(offset, self.dtype, (rows.stop - rows.start, *row), self.stays_numpy, self.bits_of)
+
 
 class ParcelWriter:
     """Writes one parcel into `memory`, and moves to `enlarge(size)` if that proves too small."""
@@ -76,6 +86,7 @@ class ParcelWriter:
         self.memory = memory
         self.end = ALIGNMENT
         self._enlarge = enlarge
+        self._manifests = bytearray()
 
     def reserve(self, size: int) -> None:
         """Make room for `size` more bytes. Views taken earlier are stale afterwards."""
@@ -95,31 +106,51 @@ class ParcelWriter:
         """Return a writable view of a placed array. It is stale once the parcel has moved to larger memory."""
         return np.ndarray(placed.shape, placed.dtype, self.memory, placed.offset)
 
-    def finish(self, tree: object) -> int:
-        """Copy in the arrays that are not yet placed and write the manifest. Returns the parcel's size."""
+    def add(self, tree: object) -> None:
+        """Copy in a tree's arrays that are not yet placed, and keep its manifest for `close`."""
         loose: list[tuple[Placed, np.ndarray]] = []
-        manifest_at = self.end
+        end = self.end
 
         def refer(array: np.ndarray) -> Placed:
-            nonlocal manifest_at
-            loose.append((Placed(manifest_at, array.dtype, array.shape), array))
-            manifest_at += _aligned(array.nbytes)
+            nonlocal end
+            loose.append((Placed(end, array.dtype, array.shape), array))
+            end += _aligned(array.nbytes)
             return loose[-1][0]
 
         manifest = _pack(tree, refer)
-        size = manifest_at + len(manifest)
-        self.reserve(size - self.end)
+        self.reserve(end - self.end + len(self._manifests) + len(manifest))
         for placed, array in loose:
             self.view(placed)[...] = array
-        self.memory.data[manifest_at:size] = manifest
-        _HEADER.pack_into(self.memory.data, 0, manifest_at, len(manifest))
-        return size
+        self.end = end
+        self._manifests += manifest
+
+    def close(self) -> int:
+        """Write the manifests and the header. Returns the parcel's size."""
+        self.reserve(length := len(self._manifests))
+        self.memory.data[self.end : self.end + length] = self._manifests
+        _HEADER.pack_into(self.memory.data, 0, self.end, length)
+        return self.end + length
+
+    def finish(self, tree: object) -> int:
+        """Write a parcel of this one tree, and return its size."""
+        self.add(tree)
+        return self.close()
 
 
-def read_parcel(memory: np.ndarray, make_array: MakeArray | None = None) -> Any:
-    """Decode the tree in `memory`. Its arrays are views of that memory, unless `make_array` builds something else."""
-    manifest_at, length = _HEADER.unpack_from(memory.data)
-    return _unpack(memory.data[manifest_at : manifest_at + length], make_array or partial(array_at, memory))
+def read_parcel(memory: np.ndarray) -> Any:
+    """Decode the tree in `memory`. Its arrays are views of that memory."""
+    return read_manifest(_manifest_bytes(memory), partial(array_at, memory))
+
+
+def list_manifests(memory: np.ndarray) -> list[bytes]:
+    """Return the manifest of each tree in `memory`, for `read_manifest`."""
+    data, ends = bytes(_manifest_bytes(memory)), [0]
+    unpacker = msgpack.Unpacker(max_buffer_size=len(data))
+    unpacker.feed(data)
+    while ends[-1] < len(data):
+        unpacker.skip()
+        ends.append(unpacker.tell())
+    return [data[start:end] for start, end in pairwise(ends)]
 
 
 def parcel_size(memory: np.ndarray) -> int:
@@ -159,6 +190,11 @@ def _aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def _manifest_bytes(memory: np.ndarray) -> memoryview:
+    manifest_at, length = _HEADER.unpack_from(memory.data)
+    return memory.data[manifest_at : manifest_at + length]
+
+
 def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
     def tagged(tag: _Tag, *content: object) -> msgpack.ExtType:
         return msgpack.ExtType(int(tag), _pack(list(content), refer))
@@ -170,7 +206,7 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
             value = refer(value)
         if isinstance(value, Placed):
             dtype = value.bits_of or dtype_to_text(value.dtype)
-            return tagged(_Tag.ARRAY, value.offset, dtype, list(value.shape), value.stays_numpy)
+            return msgpack.ExtType(_ARRAY, msgpack.packb((value.offset, dtype, value.shape, value.stays_numpy)))
         if type(value) in _portable.values():
             content = (getattr(value, field.name) for field in dataclasses.fields(value))
             return tagged(_Tag.DATACLASS, type(value).__name__, *content)
@@ -194,12 +230,14 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
     return msgpack.Packer(default=encode, strict_types=True, unicode_errors="surrogatepass").pack(tree)
 
 
-def _unpack(data: bytes | memoryview, make_array: MakeArray) -> Any:
+def read_manifest(data: bytes | memoryview, make_array: MakeArray) -> Any:
+    """Decode one tree, with what `make_array` builds for each of its arrays."""
+
     def decode(tag: int, packed: bytes) -> object:
-        content = _unpack(packed, make_array)
+        if tag == _ARRAY:
+            return make_array(*msgpack.unpackb(packed))
+        content = read_manifest(packed, make_array)
         match tag:
-            case _Tag.ARRAY:
-                return make_array(*content)
             case _Tag.TUPLE:
                 return tuple(content)
             case _Tag.DATACLASS:

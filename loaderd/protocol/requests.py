@@ -91,10 +91,32 @@ class Request(NamedTuple):
     def to_bytes(self) -> bytes:
         return msgpack.packb(self)
 
+
+class Bundle(NamedTuple):
+    """The requests that share a slot: neighbours in one epoch. The worker may answer with only the first few."""
+
+    requests: list[Request]
+    slot_bytes: int = 0  # to have ready for them
+    # The worker begins no further batch past either of these.
+    most_bytes: int = 0
+    most_s: float = 0.0
+
+    def joined(self) -> Request:
+        """Return one request for the samples of all."""
+        first = self.requests[0]
+        if len(self.requests) == 1:
+            return first
+        indices = None if first.indices is None else [index for each in self.requests for index in each.indices or ()]
+        return first._replace(stop=self.requests[-1].stop, indices=indices)
+
+    def to_bytes(self) -> bytes:
+        """Encode it. A single request goes bare, which is all that a daemon of the first release reads."""
+        return self.requests[0].to_bytes() if len(self.requests) == 1 else msgpack.packb(self._asdict())
+
     @staticmethod
-    def from_bytes(data: bytes) -> Request:
-        order, *rest = msgpack.unpackb(data)
-        return Request(Order(*order), *rest)
+    def from_bytes(data: bytes) -> Bundle:
+        fields = content if isinstance(content := msgpack.unpackb(data), dict) else {"requests": [content]}
+        return Bundle(**fields | {"requests": [Request(Order(*order), *rest) for order, *rest in fields["requests"]]})
 
 
 class Report(NamedTuple):

@@ -16,6 +16,10 @@ class Stacked:
     handle: Any
     shape: tuple[int, ...]
 
+    def __getitem__(self, rows: slice) -> "Stacked":
+        """Return a run of its rows. `rows` must have a start and a stop within them."""
+        return Stacked(self.handle[rows], (rows.stop - rows.start, *self.shape[1:]))
+
 
 class Sink(Protocol):
     """Allocates a batch's arrays, so that samples are read straight into their final memory."""

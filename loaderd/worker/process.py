@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import os
 import socket
-import sys
 from collections import deque
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -14,11 +13,11 @@ import numpy as np
 
 from loaderd.batch.fetchers import BatchPlan
 from loaderd.batch.maker import BatchMaker
-from loaderd.batch.pickling import Pickled
 from loaderd.batch.user_code import UserCode
-from loaderd.errors import error_to_wire
+from loaderd.errors import DaemonError, error_to_wire
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import (
+    SLOT_HEADROOM,
     Done,
     Forget,
     Message,
@@ -32,27 +31,29 @@ from loaderd.protocol.messages import (
     Task,
 )
 from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
-from loaderd.protocol.requests import Report, Request
+from loaderd.protocol.requests import Bundle
 from loaderd.read.cache.decoded import DecodedCache
 from loaderd.read.resources import Resources
-from loaderd.read.sinks import SlotSink
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import create_memfd, map_file
 from loaderd.system.shortage import shortage_behind
 from loaderd.worker.indexer import resolve
 from loaderd.worker.memory_growth import MemoryGrowth
+from loaderd.worker.slot_filling import SlotFiller
 
-SLOT_HEADROOM = 1.125  # batches vary a little, and the next one should fit too
 SLOT_SPARE_BYTES = 16 * 2**10  # for the manifest and small fields
 _NO_MEMORY = np.zeros(0, np.uint8)
 
 
 @dataclass
 class _ServedJob:
-    """What a worker keeps for one job: its batch maker, and the slots that it has mapped."""
+    """What a worker keeps for one job: what fills its slots, and those that it has mapped."""
 
-    maker: BatchMaker
+    filler: SlotFiller
     slots: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # each with the serial of its memory
+
+
+_Planned = tuple[_ServedJob, Bundle, BatchPlan] | Exception
 
 
 class Worker:
@@ -67,8 +68,7 @@ class Worker:
         self._next_job_fds = ExitStack()  # open only while that job is set up
         self._next_resources = self._resources
         self._jobs: dict[int, _ServedJob | Exception] = {}  # an error, if its settings were unusable
-        self._queue: deque[tuple[Task, tuple[_ServedJob, BatchPlan] | Exception]] = deque()
-        self._growth: MemoryGrowth | None = None
+        self._queue: deque[tuple[Task, _Planned]] = deque()
         self._is_retiring = self._is_stopping = False
 
     def run(self) -> None:
@@ -85,7 +85,7 @@ class Worker:
                 self._channel.receive()
 
     def stop(self) -> None:
-        """Make `run` return after the current batch. Safe to call from a signal handler.
+        """Make `run` return after the current task. Safe to call from a signal handler.
 
         User code is not interrupted: it may hold a lock that the trainer shares.
         """
@@ -129,29 +129,32 @@ class Worker:
         try:
             settings = from_parcel_bytes(serve.settings)
             index = None if index_fd is None else read_parcel(map_file(index_fd))
-            if self._code and settings.max_growth:
-                self._growth = MemoryGrowth(settings.max_growth)
-            return _ServedJob(BatchMaker(settings, index, self._code, resources, self._number))
+            growth = MemoryGrowth(settings.max_growth) if self._code and settings.max_growth else None
+            maker = BatchMaker(settings, index, self._code, resources, self._number)
+            return _ServedJob(SlotFiller(maker, self._code, growth))
         except Exception as error:
             return error  # other jobs' batches depend on this worker
 
-    def _plan(self, task: Task, slot_fd: int | None) -> tuple[_ServedJob, BatchPlan] | Exception:
+    def _plan(self, task: Task, slot_fd: int | None) -> _Planned:
         """Map a task's slot and start its reads. An error is returned, to be reported in the task's turn."""
         if isinstance(job := self._jobs[task.job], Exception):
             return job
         try:
             if job.slots.get(task.slot, (None,))[0] != task.serial:
                 job.slots[task.slot] = task.serial, _NO_MEMORY if slot_fd is None else map_file(slot_fd, writable=True)
-            return job, job.maker.fetcher.plan(Request.from_bytes(task.request), read_ahead=not task.traces_crashes)
+            bundle = Bundle.from_bytes(task.request)
+            if task.traces_crashes and len(bundle.requests) > 1:
+                raise DaemonError("a crash is traced one batch at a time")  # the client then asks for them singly
+            return job, bundle, job.filler.maker.fetcher.plan(bundle.joined(), read_ahead=not task.traces_crashes)
         except Exception as error:
             return error
 
-    def _fill(self, task: Task, planned: tuple[_ServedJob, BatchPlan] | Exception) -> None:
-        """Make a task's batch in its slot, and reply. A slot that is too small is replaced by a larger one."""
+    def _fill(self, task: Task, planned: _Planned) -> None:
+        """Make a task's batches in its slot, and reply. A slot that is too small is replaced by a larger one."""
         if isinstance(planned, Exception):
             self._refuse(planned)
             return
-        (job, plan), replacement = planned, list[int]()
+        (job, bundle, plan), replacement = planned, list[int]()
 
         def enlarge(size: int) -> np.ndarray:
             while replacement:
@@ -161,41 +164,18 @@ class Worker:
 
         try:
             writer = ParcelWriter(job.slots[task.slot][1], enlarge)
-            report = self._write(job, task, plan, writer)
+            reports = job.filler.fill(bundle, plan, writer, self._trace if task.traces_crashes else None)
         except Exception as error:
             self._refuse(error)
         else:
             if replacement:
                 job.slots[task.slot] = task.serial + 1, writer.memory
-            done = Done(report.samples, [report.disk_s, report.decode_s, report.transform_s], self._is_retiring)
-            self._channel.send(done, *replacement)
+            self._is_retiring = job.filler.has_outgrown_limit
+            samples, *busy_s = zip(*(report[:4] for report in reports), strict=True)
+            self._channel.send(Done(sum(samples), list(map(sum, busy_s)), self._is_retiring), *replacement)
         finally:
             for fd in replacement:
                 os.close(fd)
-
-    def _write(self, job: _ServedJob, task: Task, plan: BatchPlan, writer: ParcelWriter) -> Report:
-        """Write the batch and its report into the slot. User code's exception takes the batch's place."""
-        sink, trace = SlotSink(writer), self._trace if task.traces_crashes else None
-        if self._code is None:
-            batch, report = job.maker.make(plan, sink, trace)
-        else:
-            try:
-                batch, report = job.maker.make(plan, sink, trace)
-                batch, report = Pickled.of(batch, sink), report._replace(bytes_used=sink.nbytes)
-            except Exception as error:
-                batch, report = Pickled.of_error(error), plan.stats.report(0, 0)
-            self._watch_growth(report, self._code)
-            for stream in (sys.stdout, sys.stderr):  # a worker that is killed would lose the user's prints
-                with suppress(AttributeError, OSError, ValueError):
-                    stream.flush()
-        writer.finish([batch, list(report)])
-        return report
-
-    def _watch_growth(self, report: Report, code: UserCode) -> None:
-        if self._growth and (grown := self._growth.after_batch(report.samples)):
-            self._is_retiring = not code.is_stream
-            action = "Such workers are replaced" if self._is_retiring else "An iterable's worker cannot be replaced"
-            report.warnings.append(("growth", f"{grown}. {action}; max_worker_growth= sets the limit."))
 
     def _refuse(self, error: Exception) -> None:
         shortage = shortage_behind(error, "a batch cannot be made")

@@ -15,6 +15,7 @@ import pytest
 import loaderd as ld
 from loaderd.batch.maker import BatchMaker
 from loaderd_client.transport import bundling
+from loaderd_client.transport.connection import Connection
 from support import numbered, numbers_in
 from watching import forked_loader, spy
 
@@ -98,7 +99,7 @@ def test_bundling_resumes_in_the_pass_after_an_error(tmp_path, address, monkeypa
     for number in range(400):
         np.save(tmp_path / f"{number}.npy", np.full(3, number))
     (tmp_path / "301.npy").write_bytes(b"")
-    requests = spy(monkeypatch, tmp_path, bundling.DaemonFeed, "get")
+    requests = spy(monkeypatch, tmp_path, Connection, "send")
     with ld.Loader(ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path), 2, output="x", address=address) as loader:
         with pytest.raises(ld.DataError, match="301.npy"):
             list(loader)

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderd.protocol.parcel import array_at, parcel_size, read_parcel
-from loaderd.protocol.requests import Report
+from loaderd.protocol.parcel import array_at, list_manifests, read_manifest
 from loaderd.system.mapping import address_of
 from loaderd_client.devices.host import TorchDelivery
 from loaderd_client.transport.ring import Fence, Ring, Slot
@@ -81,10 +80,9 @@ class Gpu:
 
 
 class _Upload(NamedTuple):
-    """A batch whose copies to the GPU have been started."""
+    """A slot's trees, by their manifests, whose copies to the GPU have been started."""
 
-    batch: Any
-    report: Report
+    trees: dict[bytes, Any]
     tensors: list[torch.Tensor]
 
 
@@ -96,17 +94,13 @@ class CudaDelivery(TorchDelivery):
         self._gpu = gpu
         self._can_pin = True
 
-    def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
-        assert slot.memory is not None
-        try:
-            upload: _Upload = slot.upload or self._start(slot)
-            with suppress(torch.cuda.OutOfMemoryError):  # a later batch's fault; it is tried again in its turn
-                for ready in ring.filled_ahead(UPLOADS_AHEAD):
-                    ready.upload = ready.upload or self._start(ready)
-            self._gpu.hand_over(upload.tensors, slot.fence)
-        finally:
-            ring.release(slot, parcel_size(slot.memory))
-        return upload.batch, upload.report
+    def unpack(self, ring: Ring, slot: Slot, manifest: bytes) -> Any:
+        upload = slot.upload = slot.upload or self._start(slot)
+        with suppress(torch.cuda.OutOfMemoryError):  # a later batch's fault; it is tried again in its turn
+            for ready in ring.filled_ahead(UPLOADS_AHEAD):
+                ready.upload = ready.upload or self._start(ready)
+        self._gpu.hand_over(upload.tensors, slot.fence)
+        return upload.trees[manifest]
 
     def _start(self, slot: Slot) -> _Upload:
         assert slot.memory is not None
@@ -120,10 +114,10 @@ class CudaDelivery(TorchDelivery):
             return tensors[-1]
 
         try:
-            batch, report = read_parcel(memory, make)
+            trees = {manifest: read_manifest(manifest, make) for manifest in list_manifests(memory)}
         finally:
             slot.fence = self._gpu.fence()  # also after running out of GPU memory: earlier copies are under way
-        return _Upload(batch, Report(*report), tensors)
+        return _Upload(trees, tensors)
 
     def _ensure_pinned(self, slot: Slot, memory: np.ndarray) -> bool:
         if slot.unpin is None and self._can_pin:

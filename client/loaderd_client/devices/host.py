@@ -8,8 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from loaderd.protocol.dtypes import TENSOR_ONLY
-from loaderd.protocol.parcel import array_at, parcel_size, read_parcel
-from loaderd.protocol.requests import Report
+from loaderd.protocol.parcel import array_at, read_manifest
 from loaderd_client.transport.ring import Ring, Slot
 
 COPY_BYTES = 64 * 2**10  # a smaller array is copied, so that a kept label does not hold a whole slot
@@ -18,11 +17,11 @@ COPY_BYTES = 64 * 2**10  # a smaller array is copied, so that a kept label does 
 class Delivery(Protocol):
     """Gives batches the form that the user asked for: arrays, or tensors on some device."""
 
-    def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
-        """Return the batch in a slot that was taken from the ring, and release or lend the slot."""
+    def unpack(self, ring: Ring, slot: Slot, manifest: bytes) -> Any:
+        """Return the tree of one manifest in the ring's taken slot. It is called for each of them in turn."""
 
     def wrap(self, array: np.ndarray) -> Any:
-        """Return the user's kind of array on the same memory, for a batch that is made or sliced in this process."""
+        """Return the user's kind of array on the same memory, for a batch that is made in this process."""
 
     def to_device(self, batch: Any) -> Any:
         """Move such a batch to the user's device, or pin it."""
@@ -31,25 +30,16 @@ class Delivery(Protocol):
 class NumpyDelivery:
     """Delivers NumPy arrays. Large ones are views of the slot, if it can be lent, and all others are copies."""
 
-    def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
-        assert slot.memory is not None
-        memory, lent = slot.memory, list[np.ndarray]()
-
+    def unpack(self, ring: Ring, slot: Slot, manifest: bytes) -> Any:
         def make(offset: int, dtype: str, shape: list[int], stays_numpy: bool) -> Any:
+            assert slot.memory is not None
             stored = dtype if stays_numpy else self.stored_as(dtype)
-            array = array_at(memory, offset, stored, shape)
-            if array.nbytes > COPY_BYTES and not lent and (lease := ring.lend(slot, parcel_size(memory))):
-                lent.append(np.asarray(lease))
-            array = array_at(lent[0], offset, stored, shape) if array.nbytes > COPY_BYTES and lent else array.copy()
+            array = array_at(slot.memory, offset, stored, shape)
+            lent = ring.lend(slot) if array.nbytes > COPY_BYTES else None
+            array = array.copy() if lent is None else array_at(lent, offset, stored, shape)
             return array if stays_numpy else self.convert(array, dtype)
 
-        try:
-            batch, report = read_parcel(memory, make)
-        finally:
-            if not lent:
-                ring.release(slot, parcel_size(memory))
-            lent.clear()
-        return batch, Report(*report)
+        return read_manifest(manifest, make)
 
     def stored_as(self, dtype: str) -> str:
         """Return the NumPy type in which to read an array of this type from a slot."""

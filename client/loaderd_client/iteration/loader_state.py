@@ -15,8 +15,7 @@ from loaderd_client.sampling.dataset_epoch import DatasetEpoch, takes_an_epoch
 from loaderd_client.sampling.plans import IterablePlan, Plan, ShardedPlan
 from loaderd_client.sampling.request_queue import RequestQueue
 from loaderd_client.stats import Stats, StatsRecorder
-from loaderd_client.transport.bundling import daemon_feed
-from loaderd_client.transport.feed import Feed, JobSpec
+from loaderd_client.transport.feed import DaemonFeed, Feed, JobSpec
 
 # Nothing tells how large a map-style dataset's samples are, so its blocks have a fixed length.
 USER_BLOCK_LENGTH, USER_LANE_BLOCKS, USER_LEAST_BLOCKS = 64, 16, 1024
@@ -195,7 +194,7 @@ class LoaderState:
 
     def _new_feed(self) -> Feed:
         if self.job.workers:
-            return daemon_feed(self.job, self._make_delivery())
+            return DaemonFeed(self.job, self._make_delivery())
         from loaderd_client.in_process.feed import InProcessFeed
 
         return InProcessFeed(self.job, self._make_delivery())

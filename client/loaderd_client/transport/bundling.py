@@ -1,194 +1,91 @@
-"""Ask for several quick batches as one, and cut them apart again. A request costs more than a small batch does."""
+"""Decide how many batches go into each request. A request costs more than a small batch does."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
+from time import perf_counter
 
-import numpy as np
-
-from loaderd.errors import LoaderError
-from loaderd.protocol.dtypes import TENSOR_ONLY
-from loaderd.protocol.parcel import parcel_size
-from loaderd.protocol.requests import NO_WORK, Identity, Report, Summary
-from loaderd_client.devices.host import COPY_BYTES, Delivery, NumpyDelivery, TorchDelivery
+from loaderd.protocol.messages import SLOT_HEADROOM
+from loaderd.protocol.requests import Bundle, Report, Request
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
-from loaderd_client.transport.feed import DaemonFeed, Feed, JobSpec
-from loaderd_client.transport.ring import Ring, Slot
 
 # A bundle grows until it reaches one of these.
-BUNDLE_S = 0.05  # of a worker's time; some twenty times the fixed cost of a request in block order
+BUNDLE_S = 0.05  # of a worker's time, and of the trainer's: a slow loop gains nothing from reading further ahead
 BUNDLE_BYTES = 32 * 2**20
 BUNDLE_BATCHES = 64
-# Larger slots cost as much to allocate as hundreds of requests do, so a short job does without them.
-EARLY_BUNDLE_BYTES = {64: 2 * 2**20, 256: 8 * 2**20}  # until the job has made so many requests
+BUNDLE_SAMPLES = 2**16  # keeps a sampler's indices far below the limit of a message
+# A worker cuts short a bundle that turns out to be this much slower or larger.
+OVERRUN_TIME, OVERRUN_BYTES = 20, 2
+# New memory is slow to touch, so slots grow one at a time. Each request earns about as many bytes as can be allocated
+# in the time that it costs.
+EARNED_BYTES, FIRST_CREDIT_BYTES = 256 * 2**10, 8 * 2**20
+GROWTH_FACTOR, LEAST_GROWN_BYTES = 4, 256 * 2**10
+SHORTAGE_REQUESTS = 4096  # for which no slot grows, after memory was short
 
 
-def daemon_feed(job: JobSpec, delivery: Delivery) -> Feed:
-    """Choose the feed. It bundles if a batch is exactly a slice of a larger one, and is handed out in host memory."""
-    settings = job.settings
-    is_sliceable = job.code is None and settings.batched and settings.pad is None and not settings.skip_errors
-    if is_sliceable and not job.timeout_s and type(delivery) in (NumpyDelivery, TorchDelivery):
-        return BundlingFeed(job, delivery)
-    return DaemonFeed(job, delivery)
+class Bundler:
+    """Chooses the neighbouring requests that share a slot, from what the latest batches cost.
 
-
-@dataclass(frozen=True)
-class _RawBits:
-    """The bits of an array of a type such as bfloat16, which NumPy has only through another package."""
-
-    array: np.ndarray
-    as_tensor: Callable[[np.ndarray], Any]
-
-
-class _BundleDelivery(NumpyDelivery):
-    """Delivers a bundle as NumPy arrays, which are quicker to slice than tensors."""
-
-    def __init__(self, final: Delivery) -> None:
-        self._torch = final if isinstance(final, TorchDelivery) else None
-        self.received_bytes = 0  # of the last bundle; unlike its report, this counts text too
-
-    def receive(self, ring: Ring, slot: Slot) -> tuple[Any, Report]:
-        assert slot.memory is not None
-        self.received_bytes = parcel_size(slot.memory)
-        return super().receive(ring, slot)
-
-    def stored_as(self, dtype: str) -> str:
-        return self._torch.stored_as(dtype) if self._torch else dtype
-
-    def convert(self, array: np.ndarray, dtype: str) -> Any:
-        if self._torch and dtype in TENSOR_ONLY:
-            return _RawBits(array, partial(self._torch.as_tensor, dtype=dtype))
-        return array
-
-
-class BundlingFeed:
-    """A feed that merges neighbouring requests into bundles, gets those from a `DaemonFeed`, and slices them.
-
-    After a bundle fails, the rest of the pass goes singly, so that an error comes with its own batch.
+    Args:
+        most_bytes: What the daemon has reserved for each slot. With 0, every batch goes singly.
+        sample_bytes: The stored size of a sample, if it is known. A worker reads a whole bundle before it transforms.
+        timeout_s: The limit for one batch, or 0. The daemon applies it to a whole request.
     """
 
-    def __init__(self, job: JobSpec, delivery: Delivery) -> None:
-        self._bundle_delivery, self._delivery, self._output = _BundleDelivery(delivery), delivery, job.settings.output
-        self._inner = DaemonFeed(job, self._bundle_delivery, BUNDLE_BYTES)
-        self._max_samples, self._max_batches = 0.0, BUNDLE_BATCHES  # in samples too, as a last batch may be short
-        self._queue = self._bundles = RequestQueue(())  # the pass's, and the ring's: one merged request for each bundle
-        self._runs: deque[list[PlannedRequest]] = deque()  # the pass's requests that each of `_bundles` stands for
-        self._remaining: deque[PlannedRequest] = deque()  # what is left of the bundle in hand
-        self._batch: Any = None
-        self._row = self._requests = 0
+    def __init__(self, most_bytes: int, sample_bytes: int, timeout_s: float) -> None:
+        self._most_bytes, self._sample_bytes = most_bytes, sample_bytes
+        self._seconds = min(BUNDLE_S, timeout_s / (2 * OVERRUN_TIME)) if timeout_s else BUNDLE_S
+        self._credit_bytes = FIRST_CREDIT_BYTES
+        self._streak = 0  # batches requested in a row; negative while some must go singly
+        self._samples = self._bytes = self._worker_s = self._trainer_s = 0.0  # sums in which older slots count less
+        self._taken_at = perf_counter()
 
-    @property
-    def summary(self) -> Summary | None:
-        return self._inner.summary
+    def choose(self, queue: RequestQueue, at: int, slot_size: int, depth: int) -> tuple[list[PlannedRequest], bytes]:
+        """Return the requests from place `at` on that a slot of this size gets, and what to send for them.
 
-    @property
-    def identity(self) -> Identity | None:
-        return self._inner.identity
+        There are none at the queue's end. Bundles start small, so that all `depth` slots get a part of a short pass.
+        """
+        if (first := queue.peek(at)) is None:
+            return [], b""
+        run, room = [first], min(self._most_bytes, int(slot_size / SLOT_HEADROOM))
+        grown = min(self._most_bytes, max(LEAST_GROWN_BYTES, GROWTH_FACTOR * room))
+        most_samples = self._samples_within(grown if grown <= self._credit_bytes else room)
+        most_batches, samples = min(BUNDLE_BATCHES, self._streak // depth), len(first.request.positions)
+        while len(run) < most_batches and samples + samples / len(run) <= most_samples:
+            if (planned := queue.peek(at + len(run))) is None or not _continues(run[-1].request, planned.request):
+                break
+            run.append(planned)
+            samples += len(planned.request.positions)
+        self._streak += len(run)
+        self._credit_bytes = min(self._credit_bytes + EARNED_BYTES, max(FIRST_CREDIT_BYTES, self._most_bytes))
+        if len(run) > 1 and samples > self._samples_within(room):
+            room, self._credit_bytes = grown, self._credit_bytes - grown
+        requests = [planned.request for planned in run]
+        return run, Bundle(requests, room, OVERRUN_BYTES * self._most_bytes, OVERRUN_TIME * self._seconds).to_bytes()
 
-    @property
-    def worker_restarts(self) -> int:
-        return self._inner.worker_restarts
+    def note_slot(self, run: Iterable[PlannedRequest], used_bytes: int) -> None:
+        """Count a filled slot that the trainer has come to."""
+        elapsed_s, self._taken_at = (now := perf_counter()) - self._taken_at, now
+        self._samples = self._samples / 2 + sum(len(planned.request.positions) for planned in run)
+        self._bytes, self._trainer_s = self._bytes / 2 + used_bytes, self._trainer_s / 2 + elapsed_s
+        self._worker_s /= 2
 
-    def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]:
-        report = NO_WORK if self._remaining and self._remaining[0] == head else self._fetch(head, queue)
-        rows = slice(self._row, self._row + len(head.request.positions))
-        batch = self._delivery.to_device(self._cut(self._batch, self._output, rows))
-        self._remaining.popleft()
-        self._row, self._batch = rows.stop, self._batch if self._remaining else None
-        return batch, report._replace(samples=rows.stop - rows.start)
+    def note_batch(self, report: Report) -> None:
+        self._worker_s += report.disk_s + report.decode_s + report.transform_s
 
-    def end_pass(self) -> None:
-        self._max_batches = BUNDLE_BATCHES  # what made a bundle fail may be over
-        self._inner.end_pass()
+    def start_over(self, singly: int = 0, *, is_short_of_memory: bool = False) -> None:
+        """Begin with small bundles again, after so many batches that go singly."""
+        self._streak = min(self._streak, -singly)
+        if is_short_of_memory:
+            self._credit_bytes = -SHORTAGE_REQUESTS * EARNED_BYTES
 
-    def close(self) -> None:
-        self._remaining, self._batch = deque(), None
-        self._inner.close()
-
-    def _fetch(self, head: PlannedRequest, queue: RequestQueue) -> Report:
-        """Get the bundle that begins with `head`, and return its report."""
-        self._remaining, self._batch, self._queue = deque(), None, queue
-        if not self._runs or self._runs[0][0] != head or self._bundles.is_broken:
-            self._runs, self._bundles = deque(), RequestQueue(self._merge_runs())
-        merged, bundle = self._bundles.peek(0), self._runs[0]
-        assert merged is not None
-        try:
-            batch, report = self._inner.get(merged, self._bundles)
-        except LoaderError:
-            if len(bundle) == 1:
-                raise
-            batch = None  # the fault belongs to one of the batches, or to none: shapes may differ between them
-        finally:
-            self._runs.popleft()
-            self._bundles.pop()
-        # Within one batch the keys of dicts may agree, and then they are stacked.
-        if len(bundle) > 1 and (batch is None or _lists_dicts(batch)):
-            self._max_batches, self._runs = 1, deque()
-            return self._fetch(head, queue)
-        self._remaining, self._batch, self._row = deque(bundle), batch, 0
-        self._resize_bundles(report)
-        return report
-
-    def _resize_bundles(self, last: Report) -> None:
-        self._requests += 1
-        early = (size for requests, size in EARLY_BUNDLE_BYTES.items() if self._requests < requests)
-        most_bytes, seconds = min([self._inner.bundle_bytes, *early]), last.disk_s + last.decode_s
-        growth = min(BUNDLE_S / max(seconds, 1e-9), most_bytes / self._bundle_delivery.received_bytes)
-        self._max_samples = last.samples * growth
-
-    def _merge_runs(self) -> Iterator[PlannedRequest]:
-        """Yield one request for each run of neighbours in the pass's queue, behind those already bundled."""
-        while first := self._queue.peek(start := sum(map(len, self._runs))):
-            run = [first]
-            while self._has_room(run) and (more := self._queue.peek(start + len(run))) and _continues(run[-1], more):
-                run.append(more)
-            self._runs.append(run)
-            yield PlannedRequest(first.request._replace(stop=run[-1].request.stop), run[-1].cursor)
-
-    def _has_room(self, run: list[PlannedRequest]) -> bool:
-        """Say whether one more batch may join. A sampler's never does, since it must not be drawn from early."""
-        last = run[-1].request
-        fits = len(run) < self._max_batches and (len(run) + 1) * len(last.positions) <= self._max_samples
-        return fits and last.indices is None
-
-    def _cut(self, batch: Any, output: Any, rows: slice) -> Any:
-        """Slice a batch out of a bundle. `output` tells the lists that arrange fields from those that hold values."""
-        if isinstance(batch, np.ndarray):
-            return self._delivery.wrap(_part(batch, rows))
-        if isinstance(batch, _RawBits):
-            return batch.as_tensor(_part(batch.array, rows))
-        if isinstance(batch, dict):
-            return {k: self._cut(v, output[k] if isinstance(output, dict) else None, rows) for k, v in batch.items()}
-        if isinstance(output, tuple | list):
-            return type(batch)(self._cut(value, inner, rows) for value, inner in zip(batch, output, strict=True))
-        return self._wrapped(batch[rows])
-
-    def _wrapped(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return self._delivery.wrap(value)
-        if isinstance(value, _RawBits):
-            return value.as_tensor(value.array)
-        if isinstance(value, dict):
-            return {key: self._wrapped(item) for key, item in value.items()}
-        return [self._wrapped(item) for item in value] if isinstance(value, list) else value
+    def _samples_within(self, size: int) -> float:
+        """Estimate how many samples a bundle of `size` bytes may have."""
+        if not self._samples:
+            return 0
+        by_size = size / max(self._sample_bytes, self._bytes / self._samples)
+        return min(BUNDLE_SAMPLES, by_size, self._samples * self._seconds / max(self._worker_s, self._trainer_s))
 
 
-def _part(whole: np.ndarray, rows: slice) -> np.ndarray:
-    """Slice or copy some rows. A view keeps its whole bundle alive, and only lent slots have a limit to that."""
-    part = whole[rows]
-    return part.copy() if len(part) < len(whole) and (part.nbytes <= COPY_BYTES or whole.flags.owndata) else part
-
-
-def _lists_dicts(value: Any) -> bool:
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        return True
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return any(map(_lists_dicts, items))
-
-
-def _continues(last: PlannedRequest, planned: PlannedRequest) -> bool:
-    """Say whether `planned` takes up the same epoch's positions where `last` leaves off."""
-    before, request = last.request, planned.request
-    return before[:2] == request[:2] and before.positions[-1] + before.step == request.start
+def _continues(before: Request, request: Request) -> bool:
+    """Say whether `request` takes up the same epoch's positions where `before` leaves off, with no pickled indices."""
+    is_next = before[:2] == request[:2] and before.positions[-1] + before.step == request.start
+    return is_next and not isinstance(before.indices, bytes) and not isinstance(request.indices, bytes)

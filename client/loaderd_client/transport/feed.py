@@ -25,10 +25,10 @@ from loaderd.system.shortage import shortage_behind, wait_out
 from loaderd_client.devices.host import Delivery
 from loaderd_client.progress import ProgressBar
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
-from loaderd_client.transport import memory_allowance
+from loaderd_client.transport import bundling, memory_allowance
 from loaderd_client.transport.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, wait_limit
 from loaderd_client.transport.pace_reports import PaceReporter
-from loaderd_client.transport.ring import Ring, Slot
+from loaderd_client.transport.ring import DEPTH_LIMIT, SPARE_SLOTS, Ring, Slot
 
 if TYPE_CHECKING:
     from loaderd.batch.user_code import UserCode
@@ -51,6 +51,7 @@ class JobSpec:
     workers: int
     world_size: int
     prefetch: int
+    may_bundle: bool
     timeout_s: float
     address: str | None
     cache_bytes: int | None  # None leaves it to the daemon
@@ -72,7 +73,7 @@ class TrainerShortageError(ShortageError, OSError):
 
 
 class Feed(Protocol):
-    """Turns planned requests into batches: through a daemon, in bundles, or in this process."""
+    """Turns planned requests into batches: through a daemon, or in this process."""
 
     @property
     def summary(self) -> Summary | None:
@@ -99,9 +100,8 @@ class Feed(Protocol):
 class DaemonFeed:
     """A feed that asks a daemon for each batch. It connects at once, and owns the connection and the ring."""
 
-    def __init__(self, job: JobSpec, delivery: Delivery, bundle_bytes: int = 0) -> None:
-        self._job, self._delivery, self._wanted_bundle_bytes = job, delivery, bundle_bytes
-        self.bundle_bytes = 0  # what the daemon has reserved for each slot
+    def __init__(self, job: JobSpec, delivery: Delivery) -> None:
+        self._job, self._delivery = job, delivery
         self.summary: Summary | None = None
         self.identity: Identity | None = None
         self.worker_restarts = self._earlier_restarts = 0
@@ -175,7 +175,8 @@ class DaemonFeed:
             return answer
         assert isinstance(answer, Filled)
         self.worker_restarts = self._earlier_restarts + answer.restarts
-        batch, report = self._delivery.receive(ring, slot)
+        batch, figures = self._delivery.unpack(ring, slot, slot.manifests[0])
+        ring.advance(slot, report := Report(*figures))
         if self._job.address and (pace := self._pace_reporter.after_batch(waited_s, report)):
             connection.send(pace)
         return batch, report
@@ -197,7 +198,7 @@ class DaemonFeed:
         slot, request = ring.take(head, queue), head.request
         while isinstance(slot.answer, Failed) and self._may_skip(slot.answer, request) and head.worker < 0:
             request = request._replace(fatal=(*request.fatal, slot.answer.fatal_position))
-            ring.redo(slot, head, request)
+            ring.redo(slot, request)
             slot = ring.take(head, queue)
         return slot
 
@@ -210,8 +211,8 @@ class DaemonFeed:
         try:
             opened = self._open(connection)
             summary = from_parcel_bytes(opened.summary) if opened.summary else None
-            connection.tell(messages.AskStatus())
-            status = connection.expect(messages.Status).report
+            depth = min(job.prefetch * (opened.workers or job.workers), DEPTH_LIMIT)
+            status, bundle_bytes = self._reserve_bundles(connection, depth + SPARE_SLOTS)
             identity = Identity(*map(own.get, Identity._fields)) if (own := status.get("dataset")) else None
             self._check_same_dataset(summary, identity)
             if not job.address:
@@ -220,18 +221,18 @@ class DaemonFeed:
         except BaseException:
             connection.close()
             raise
-        self.summary, self.identity, self.bundle_bytes = summary, identity or self.identity, opened.bundle_bytes
-        depth = job.prefetch * (opened.workers or job.workers)
+        self.summary, self.identity = summary, identity or self.identity
         # Only the first batch of user code tells its size. Ranks that share a node read ahead once they know it.
         unknown_bytes = opened.ring_bytes if allowance.local_ranks > 1 else 0
         batch_bytes = job.batch_size * summary.sample_bytes if summary else unknown_bytes
-        self._link = connection, Ring(connection, depth, opened.ring_bytes, batch_bytes)
+        bundler = bundling.Bundler(bundle_bytes, summary.sample_bytes if summary else 0, job.timeout_s)
+        self._link = connection, Ring(connection, bundler, depth, opened.ring_bytes, batch_bytes)
         return self._link
 
     def _open(self, connection: Connection) -> messages.Opened:
         job = self._job
         label = f"{os.path.basename(sys.argv[0]) if sys.argv else 'python'} (pid {os.getpid()})"
-        memory = -1 if job.cache_bytes is None else job.cache_bytes, self._wanted_bundle_bytes, job.in_blocks
+        memory = -1 if job.cache_bytes is None else job.cache_bytes, 0, job.in_blocks
         request = messages.Open(label, parcel_bytes(job.settings), job.batch_size, job.prefetch, job.timeout_s, *memory)
         with closing_fd(fd := None if job.declaration is None else parcel_memfd(job.declaration)):
             connection.tell(request, fd)
@@ -241,6 +242,16 @@ class DaemonFeed:
         if not isinstance(message, messages.Opened):
             raise DaemonError(f"the daemon answered a job with {type(message).__name__}")
         return message
+
+    def _reserve_bundles(self, connection: Connection, slots: int) -> tuple[dict[str, Any], int]:
+        """Return the daemon's status, and the bytes that it sets aside for a bundle: 0 if batches must go singly."""
+        connection.tell(messages.AskStatus())
+        status = connection.expect(messages.Status).report
+        if not self._job.may_bundle or "bundle_bytes" not in status:
+            return status, 0
+        connection.tell(messages.Reserve(slots, bundling.BUNDLE_BYTES))
+        status = connection.expect(messages.Status).report
+        return status, status["bundle_bytes"]
 
     def _check_same_dataset(self, summary: Summary | None, identity: Identity | None) -> None:
         """Refuse to go on with other data after a reconnection, which has indexed the files anew."""

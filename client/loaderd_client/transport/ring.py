@@ -11,21 +11,25 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from loaderd.protocol.messages import SLOT_LIMIT, Buffer, Cancel, Cancelled, Failed, Fill, Filled, Message
-from loaderd.protocol.requests import Request
+from loaderd.protocol.messages import SHORTAGE, SLOT_LIMIT, Buffer, Cancel, Cancelled, Failed, Fill, Filled, Message
+from loaderd.protocol.parcel import list_manifests, parcel_size
+from loaderd.protocol.requests import Report, Request
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import address_of, map_file
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
+from loaderd_client.transport.bundling import Bundler
 from loaderd_client.transport.connection import Connection
 
 LEASE_LIMIT = 4  # a loop holds two batches at a time; a user who keeps more gets copies
+SPARE_SLOTS = LEASE_LIMIT + 1  # beside those in flight
 COPYING_LIMIT = 2
+DEPTH_LIMIT = SLOT_LIMIT // 2
 OVERSIZE_FACTOR = 8  # a slot that grew for one huge batch is given up again
 OVERSIZE_BYTES = 64 * 2**20
 
@@ -40,16 +44,18 @@ class Fence(Protocol):
 
 @dataclass(eq=False)
 class Slot:
-    """One buffer of shared memory, which holds one batch or bundle at a time. Workers allocate its memory."""
+    """One buffer of shared memory, which holds the batches of one request at a time. Workers allocate its memory."""
 
     number: int
     memory: np.ndarray | None = None
     serial: int = -1
     needs_new_memory: bool = False  # its memory must not be used again
-    planned: PlannedRequest | None = None  # what it was last handed in for
+    planned: deque[PlannedRequest] = field(default_factory=deque)  # its batches that are still to be handed out
     answer: Message | None = None
+    manifests: deque[bytes] = field(default_factory=deque)  # of those batches, once it is taken
+    lent: np.ndarray | None = None  # its memory under a lease, until its last batch is handed out
     fence: Fence | None = None
-    upload: Any = None  # its batch, on the way to a device
+    upload: Any = None  # its contents, on the way to a device
     unpin: Callable[[], None] | None = None  # must be called before the memory is unmapped
 
     def drop_memory(self) -> None:
@@ -79,9 +85,12 @@ class Ring:
 
     _all: ClassVar[weakref.WeakSet[Ring]] = weakref.WeakSet()
 
-    def __init__(self, connection: Connection, depth: int, budget_bytes: int, batch_bytes: int) -> None:
-        self._connection, self._budget_bytes = connection, budget_bytes
-        self._wanted_depth = min(depth, SLOT_LIMIT // 2)
+    def __init__(
+        self, connection: Connection, bundler: Bundler, depth: int, budget_bytes: int, batch_bytes: int
+    ) -> None:
+        self._connection, self._bundler, self._budget_bytes = connection, bundler, budget_bytes
+        self._wanted_depth = depth
+        self._taken: Slot | None = None
         self._slots: list[Slot] = []
         self._free: list[Slot] = []
         self._requested: deque[Slot] = deque()
@@ -92,19 +101,28 @@ class Ring:
         Ring._all.add(self)
 
     def take(self, head: PlannedRequest, queue: RequestQueue) -> Slot:
-        """Wait for the answer to `head`, the first of `queue`, and keep the requests behind it in flight.
+        """Return the slot with the answer to `head`, the first of `queue`, and keep the requests behind it in flight.
 
-        What was read ahead is abandoned unless it begins with `head`. The slot must then be released or lent.
+        What was read ahead is abandoned unless it begins with `head`. Call `advance`, `release` or `redo` next.
         """
-        if self._requested and self._requested[0].planned != head:
+        if (first := self._taken or (self._requested and self._requested[0])) and first.planned[0] != head:
             self.abandon()
-        self._request_more(queue, 0)
-        while not self._requested or self._requested[0].answer is None:
-            self._receive(wait=True)
-            self._request_more(queue, 0)
-        slot = self._requested.popleft()
-        self._request_more(queue, 1)
-        return slot
+        while self._taken is None:
+            self._request_more(queue)
+            if self._requested and self._requested[0].answer is not None:
+                self._open(self._requested.popleft())
+                self._request_more(queue)
+            else:
+                self._receive(wait=True)
+        return self._taken
+
+    def advance(self, slot: Slot, report: Report) -> None:
+        """Move on from a batch that has been unpacked. After the slot's last one, release it."""
+        self._bundler.note_batch(report)
+        slot.planned.popleft()
+        slot.manifests.popleft()
+        if not slot.planned:
+            self.release(slot)
 
     def filled_ahead(self, count: int) -> Iterator[Slot]:
         """Return those of the next `count` slots that are filled already, without waiting."""
@@ -112,28 +130,32 @@ class Ring:
             pass
         return (slot for slot in islice(self._requested, count) if isinstance(slot.answer, Filled))
 
-    def redo(self, slot: Slot, planned: PlannedRequest, request: Request) -> None:
-        """Ask for a taken slot's batch again, with a changed request. `take` still knows it as `planned`."""
-        self._submit(slot, planned, request)
+    def redo(self, slot: Slot, request: Request) -> None:
+        """Ask for a failed batch again, with a changed request. `take` still knows it as it was planned."""
+        self._taken = None
+        self._submit(slot, request.to_bytes())
         self._requested.appendleft(slot)
 
-    def release(self, slot: Slot, used_bytes: int = 0) -> None:
-        """Give a taken slot back. It is free at once, or when its copy to a GPU is done."""
-        self._note_use(slot, used_bytes)
-        slot.upload = None
-        (self._free if slot.fence is None else self._copying).append(slot)
+    def release(self, slot: Slot) -> None:
+        """Give a slot back. It is free at once, or when its views have died, or when its copy to a GPU is done."""
+        self._taken = None if slot is self._taken else self._taken
+        slot.upload = slot.lent = None
+        if slot not in self._leased:
+            (self._free if slot.fence is None else self._copying).append(slot)
 
-    def lend(self, slot: Slot, used_bytes: int) -> Lease | None:
-        """Lend a taken slot to the user until the lease dies, in any thread. Returns None if too many are lent."""
+    def lend(self, slot: Slot) -> np.ndarray | None:
+        """Return the taken slot's memory as an array whose views lease it. Returns None if too many are lent."""
         assert slot.memory is not None
-        if len(self._leased) >= self._lease_limit:
-            return None
-        self._note_use(slot, used_bytes)
-        self._leased[slot] = weakref.ref(lease := Lease(slot.memory))
-        return lease
+        if slot.lent is None and len(self._leased) < self._lease_limit:
+            self._leased[slot] = weakref.ref(lease := Lease(slot.memory))
+            slot.lent = np.asarray(lease)
+        return slot.lent
 
     def abandon(self) -> None:
         """Cancel what was read ahead."""
+        if self._taken:
+            self.release(self._taken)
+        self._bundler.start_over()
         pending = {slot for slot in self._requested if slot.answer is None}
         while self._requested:
             if (slot := self._requested.pop()) not in pending:
@@ -153,10 +175,26 @@ class Ring:
         self._depth = max(1, min(self._wanted_depth, affordable - 3))
         self._lease_limit = min(LEASE_LIMIT, affordable - self._depth - 1)
 
-    def _note_use(self, slot: Slot, used_bytes: int) -> None:
-        if used_bytes and slot.memory is not None:
+    def _open(self, slot: Slot) -> None:
+        """Take an answered slot. Batches that its bundle lacks are asked for singly, so a failure is one batch's."""
+        asked = len(slot.planned)
+        if isinstance(slot.answer, Filled):
+            assert slot.memory is not None
+            slot.manifests, used_bytes = deque(list_manifests(slot.memory)), parcel_size(slot.memory)
+            slot.planned = deque(islice(slot.planned, len(slot.manifests)))
             slot.needs_new_memory |= len(slot.memory) > max(OVERSIZE_BYTES, OVERSIZE_FACTOR * used_bytes)
+            self._bundler.note_slot(slot.planned, used_bytes)
             self._fit_to(used_bytes)
+        elif asked > 1:
+            slot.planned.clear()
+        if missing := asked - len(slot.planned):
+            self.abandon()
+            is_short_of_memory = isinstance(slot.answer, Failed) and slot.answer.fatal_position == SHORTAGE
+            self._bundler.start_over(missing, is_short_of_memory=is_short_of_memory)
+        if slot.planned:
+            self._taken = slot
+        else:
+            self.release(slot)
 
     def _reclaim(self) -> None:
         """Free the slots whose views have died, and those whose copy to a GPU is done."""
@@ -171,23 +209,29 @@ class Ring:
             self._copying[0].fence = None
             self._free.append(self._copying.popleft())
 
-    def _request_more(self, queue: RequestQueue, taken: int) -> None:
-        """Fill the ring to its depth. The slots in flight stand for the requests behind the first `taken`, in order."""
+    def _request_more(self, queue: RequestQueue) -> None:
+        """Fill the ring to its depth. The taken slot and those in flight stand for the queue's requests, in order."""
         self._reclaim()
         while len(self._requested) + len(self._abandoned) < self._depth:
-            if (planned := queue.peek(taken + len(self._requested))) is None:
+            covered = sum(len(slot.planned) for slot in (self._taken, *self._requested) if slot)
+            slot = self._free[-1] if self._free else Slot(len(self._slots))
+            size = 0 if slot.memory is None or slot.needs_new_memory else len(slot.memory)
+            run, request = self._bundler.choose(queue, covered, size, self._depth)
+            if not run:
                 return
-            if not self._free:
-                self._slots.append(Slot(len(self._slots)))
-                self._free.append(self._slots[-1])
-            self._requested.append(self._free.pop())
-            self._submit(self._requested[-1], planned, planned.request)
+            if self._free:
+                self._free.pop()
+            else:
+                self._slots.append(slot)
+            slot.planned = deque(run)
+            self._requested.append(slot)
+            self._submit(slot, request)
 
-    def _submit(self, slot: Slot, planned: PlannedRequest, request: Request) -> None:
+    def _submit(self, slot: Slot, request: bytes) -> None:
         if slot.needs_new_memory:
             slot.drop_memory()
-        self._connection.send(Fill(slot.number, request.to_bytes(), slot.needs_new_memory, planned.worker))
-        slot.planned, slot.answer, slot.needs_new_memory = planned, None, False
+        self._connection.send(Fill(slot.number, request, slot.needs_new_memory, slot.planned[0].worker))
+        slot.answer, slot.needs_new_memory = None, False
 
     def _receive(self, *, wait: bool) -> bool:
         if (received := self._connection.receive(wait=wait)) is None:

@@ -8,8 +8,9 @@ import pytest
 
 import loaderd as ld
 from loaderd.protocol.messages import Cancel, Fill
-from loaderd.protocol.requests import Request
+from loaderd.protocol.requests import Bundle
 from loaderd_client.sampling.plans import ShardedPlan
+from loaderd_client.transport import bundling
 from loaderd_client.transport.connection import Connection
 from loaderd_client.transport.feed import DaemonFeed
 from support import numbered, numbers_in
@@ -22,14 +23,16 @@ def sent(monkeypatch):
     return messages
 
 
-@pytest.mark.parametrize("keywords", [{}, {"pad": 0}], ids=["bundled", "singly"])
-def test_the_next_pass_carries_on_with_what_was_read_ahead(tmp_path, address, monkeypatch, sent, keywords):
+@pytest.mark.parametrize("most_batches", [64, 1], ids=["bundled", "singly"])
+def test_the_next_pass_carries_on_with_what_was_read_ahead(tmp_path, address, monkeypatch, sent, most_batches):
+    monkeypatch.setattr(bundling, "BUNDLE_BATCHES", most_batches)
     planned, requests = [], ShardedPlan.requests
     monkeypatch.setattr(ShardedPlan, "requests", lambda *given: (planned.append(given[2]), requests(*given))[1])
-    with ld.Loader(numbered(tmp_path, 50), 4, True, address=address, framework="numpy", **keywords) as loader:
+    with ld.Loader(numbered(tmp_path, 50), 4, True, address=address, framework="numpy") as loader:
         for epoch in range(4):
             assert sorted(numbers_in(loader)) == list(range(50))
-            asked = [Request.from_bytes(message.request) for message in sent if isinstance(message, Fill)]
+            bundles = [Bundle.from_bytes(message.request) for message in sent if isinstance(message, Fill)]
+            asked = [request for bundle in bundles for request in bundle.requests]
             assert asked[-1].epoch > epoch
     assert not any(isinstance(message, Cancel) for message in sent)
     places = [(request.epoch, position) for request in asked for position in request.positions]

@@ -1,0 +1,76 @@
+"""Make the batches of one request in a slot, each with its own report or error."""
+
+import sys
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+from loaderd.batch.fetchers import BatchPlan
+from loaderd.batch.maker import BatchMaker
+from loaderd.batch.pickling import Pickled
+from loaderd.batch.sample_loop import CrashTracer
+from loaderd.batch.user_code import UserCode
+from loaderd.protocol.parcel import ParcelWriter
+from loaderd.protocol.requests import Bundle, Report
+from loaderd.read.sinks import SlotSink
+from loaderd.worker.memory_growth import MemoryGrowth
+
+
+class SlotFiller:
+    """Writes one job's batches into slots. `growth` watches the worker's memory after each batch of user `code`."""
+
+    def __init__(self, maker: BatchMaker, code: UserCode | None, growth: MemoryGrowth | None) -> None:
+        self.maker, self._code, self._growth = maker, code, growth
+        self.has_outgrown_limit = False
+
+    def fill(self, bundle: Bundle, whole: BatchPlan, writer: ParcelWriter, trace: CrashTracer | None) -> list[Report]:
+        """Write the bundle's batches, which `whole` plans as one, and return their reports.
+
+        It stops before a batch that fails, and once the bundle overruns; the client asks for the rest again. So only
+        the first batch's error is raised.
+        """
+        plans = [whole] if len(bundle.requests) == 1 else self._read_together(bundle, whole, writer)
+        reports: list[Report] = []
+        deadline = perf_counter() + bundle.most_s
+        for plan in plans:
+            try:
+                batch, report = self._make(plan, SlotSink(writer), trace)
+                writer.add([batch, list(report)])
+            except Exception:
+                if not reports:
+                    raise
+                break
+            reports.append(report)
+            if self.has_outgrown_limit or writer.end > bundle.most_bytes or perf_counter() > deadline:
+                break
+        writer.close()
+        if self._code:
+            for stream in (sys.stdout, sys.stderr):  # a worker that is killed would lose the user's prints
+                with suppress(AttributeError, OSError, ValueError):
+                    stream.flush()
+        return reports
+
+    def _read_together(self, bundle: Bundle, whole: BatchPlan, writer: ParcelWriter) -> list[BatchPlan]:
+        """Read all batches' samples at once, and return a plan for each. If that fails, each will read its own."""
+        writer.reserve(bundle.slot_bytes - (start := writer.end))
+        try:
+            self.maker.read_early(whole, SlotSink(writer))
+        except Exception:
+            writer.end = start
+        return whole.split(bundle.requests)
+
+    def _make(self, plan: BatchPlan, sink: SlotSink, trace: CrashTracer | None) -> tuple[Any, Report]:
+        """Make one batch. User code's exception takes the batch's place."""
+        if self._code is None:
+            return self.maker.make(plan, sink, trace)
+        try:
+            batch, report = self.maker.make(plan, sink, trace)
+            batch, report = Pickled.of(batch, sink), report._replace(bytes_used=sink.nbytes)
+        except Exception as error:
+            batch, report = Pickled.of_error(error), plan.stats.report(0, 0)
+        if self._growth and (grown := self._growth.after_batch(report.samples)):
+            is_stream = self._code.is_stream
+            self.has_outgrown_limit = not is_stream
+            action = "An iterable's worker cannot be replaced" if is_stream else "Such workers are replaced"
+            report.warnings.append(("growth", f"{grown}. {action}; max_worker_growth= sets the limit."))
+        return batch, report
