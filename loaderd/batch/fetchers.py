@@ -40,14 +40,12 @@ class BatchPlan:
     stats: BatchStats = field(default_factory=BatchStats)
     columns: Columns | None = None  # its fields, if they have been read early
 
-    def split(self, requests: list[Request]) -> list[BatchPlan]:
-        """Divide the plan among the requests that were joined to make it. The first gets its statistics."""
-        plans, rows = list[BatchPlan](), slice(0, 0)
-        for request in requests:
-            rows = slice(rows.stop, rows.stop + len(request.positions))
-            columns = self.columns and {name: column[rows] for name, column in self.columns.items()}
-            plans.append(BatchPlan(request, self.indices[rows], None, BatchStats() if plans else self.stats, columns))
-        return plans
+    def part(self, request: Request) -> BatchPlan:
+        """Return the plan for one of the requests that were joined to make this one. The first gets its statistics."""
+        first = (request.start - self.request.start) // request.step
+        rows = slice(first, first + len(request.positions))
+        columns = self.columns and {name: column[rows] for name, column in self.columns.items()}
+        return BatchPlan(request, self.indices[rows], None, BatchStats() if first else self.stats, columns)
 
 
 class Fetcher(ABC):

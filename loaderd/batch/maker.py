@@ -16,7 +16,7 @@ from loaderd.errors import DataError
 from loaderd.index.model import Index
 from loaderd.protocol.requests import Report, Request, Settings, output_names
 from loaderd.read.resources import Resources
-from loaderd.read.sinks import PrivateSink, Sink
+from loaderd.read.sinks import PrivateSink, Sink, Stacked
 
 
 class BatchMaker:
@@ -86,6 +86,11 @@ class BatchMaker:
             plan.stats.resume()
             in_place = self._reads_in_place(plan, None)
             plan.columns = self.fetcher.columns(plan, sink if in_place else PrivateSink(), may_lend=in_place)
+
+    def is_finished(self, plan: BatchPlan) -> bool:
+        """Say whether `read_early` has left nothing to do, so that any batch split from the plan is just its rows."""
+        is_stacked = plan.columns is not None and all(isinstance(each, Stacked) for each in plan.columns.values())
+        return is_stacked and self._code is None and self._settings.batched and self._settings.pad is None
 
     def _start_worker(self, code: UserCode, worker: int, request: Request, trace: CrashTracer | None) -> None:
         """Seed this worker and run `worker_init_fn`. This needs the first request, for its seed and epoch."""

@@ -7,7 +7,10 @@ Batches, declarations, indexes and index caches are all parcels:
 
 The manifest is the tree in msgpack, with each array replaced by its offset, dtype and shape. The header holds
 the manifest's offset and length, and is written last. Reading a parcel never runs code: beyond plain values it
-builds only the dataclasses marked `portable`. A slot with several batches has one manifest for each, end to end.
+builds only the dataclasses marked `portable`.
+
+A slot with several batches has one manifest for each, end to end. A nil in their place repeats the tree before it, with
+each array lying right behind that tree's, which spares a small batch most of its cost.
 """
 
 from __future__ import annotations
@@ -18,17 +21,17 @@ import struct
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
-from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 import numpy as np
 
-from loaderd.protocol.dtypes import dtype_from_text, dtype_to_text
+from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, dtype_to_text
 from loaderd.system.mapping import create_memfd, map_file
 
 ALIGNMENT = 64  # a cache line, and enough for every dtype and vector unit
 _HEADER = struct.Struct("<QQ")
+_NIL = msgpack.packb(None)
 _PLAIN: tuple[type[Any], ...] = (dict, list, str, bytes, float)  # their subclasses travel as these
 _portable: dict[str, type] = {}
 _Class = TypeVar("_Class", bound=type)
@@ -79,6 +82,13 @@ class Placed:
         return Placed(offset, self.dtype, (rows.stop - rows.start, *row), self.stays_numpy, self.bits_of)
 
 
+class Manifest(NamedTuple):
+    """Describes one tree of a parcel."""
+
+    data: bytes | memoryview
+    repeat: int = 0  # each array lies so many of its own lengths behind the place that `data` gives
+
+
 class ParcelWriter:
     """Writes one parcel into `memory`, and moves to `enlarge(size)` if that proves too small."""
 
@@ -106,8 +116,11 @@ class ParcelWriter:
         """Return a writable view of a placed array. It is stale once the parcel has moved to larger memory."""
         return np.ndarray(placed.shape, placed.dtype, self.memory, placed.offset)
 
-    def add(self, tree: object) -> None:
-        """Copy in a tree's arrays that are not yet placed, and keep its manifest for `close`."""
+    def add(self, tree: object, repeats: int = 0) -> None:
+        """Copy in a tree's arrays that are not yet placed, and keep its manifest for `close`.
+
+        It stands for `repeats` more trees, whose arrays must already lie behind its own.
+        """
         loose: list[tuple[Placed, np.ndarray]] = []
         end = self.end
 
@@ -117,7 +130,7 @@ class ParcelWriter:
             end += _aligned(array.nbytes)
             return loose[-1][0]
 
-        manifest = _pack(tree, refer)
+        manifest = _pack(tree, refer) + _NIL * repeats
         self.reserve(end - self.end + len(self._manifests) + len(manifest))
         for placed, array in loose:
             self.view(placed)[...] = array
@@ -139,18 +152,19 @@ class ParcelWriter:
 
 def read_parcel(memory: np.ndarray) -> Any:
     """Decode the tree in `memory`. Its arrays are views of that memory."""
-    return read_manifest(_manifest_bytes(memory), partial(array_at, memory))
+    return read_manifest(Manifest(_manifest_bytes(memory)), partial(array_at, memory))
 
 
-def list_manifests(memory: np.ndarray) -> list[bytes]:
+def list_manifests(memory: np.ndarray) -> list[Manifest]:
     """Return the manifest of each tree in `memory`, for `read_manifest`."""
-    data, ends = bytes(_manifest_bytes(memory)), [0]
+    data, manifests = bytes(_manifest_bytes(memory)), list[Manifest]()
     unpacker = msgpack.Unpacker(max_buffer_size=len(data))
     unpacker.feed(data)
-    while ends[-1] < len(data):
+    while (start := unpacker.tell()) < len(data):
         unpacker.skip()
-        ends.append(unpacker.tell())
-    return [data[start:end] for start, end in pairwise(ends)]
+        own = data[start : unpacker.tell()]
+        manifests.append(Manifest(manifests[-1].data, manifests[-1].repeat + 1) if own == _NIL else Manifest(own))
+    return manifests
 
 
 def parcel_size(memory: np.ndarray) -> int:
@@ -230,13 +244,17 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
     return msgpack.Packer(default=encode, strict_types=True, unicode_errors="surrogatepass").pack(tree)
 
 
-def read_manifest(data: bytes | memoryview, make_array: MakeArray) -> Any:
+def read_manifest(manifest: Manifest, make_array: MakeArray) -> Any:
     """Decode one tree, with what `make_array` builds for each of its arrays."""
+    data, repeat = manifest
 
     def decode(tag: int, packed: bytes) -> object:
         if tag == _ARRAY:
-            return make_array(*msgpack.unpackb(packed))
-        content = read_manifest(packed, make_array)
+            offset, dtype, shape, stays_numpy = msgpack.unpackb(packed)
+            if repeat:
+                offset += repeat * math.prod(shape) * dtype_from_text(TENSOR_ONLY.get(dtype, dtype)).itemsize
+            return make_array(offset, dtype, shape, stays_numpy)
+        content = read_manifest(Manifest(packed, repeat), make_array)
         match tag:
             case _Tag.TUPLE:
                 return tuple(content)

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from itertools import groupby
 from time import perf_counter
 from typing import Any
 
@@ -29,18 +30,18 @@ class SlotFiller:
         It stops before a batch that fails, and once the bundle overruns; the client asks for the rest again. So only
         the first batch's error is raised.
         """
-        plans = [whole] if len(bundle.requests) == 1 else self._read_together(bundle, whole, writer)
+        plans = [(whole, 0)] if len(bundle.requests) == 1 else self._read_together(bundle, whole, writer)
         reports: list[Report] = []
         deadline = perf_counter() + bundle.most_s
-        for plan in plans:
+        for plan, repeats in plans:
             try:
                 batch, report = self._make(plan, SlotSink(writer), trace)
-                writer.add([batch, list(report)])
+                writer.add([batch, list(report)], repeats)
             except Exception:
                 if not reports:
                     raise
                 break
-            reports.append(report)
+            reports += [report] * (1 + repeats)
             if self.has_outgrown_limit or writer.end > bundle.most_bytes or perf_counter() > deadline:
                 break
         writer.close()
@@ -50,14 +51,21 @@ class SlotFiller:
                     stream.flush()
         return reports
 
-    def _read_together(self, bundle: Bundle, whole: BatchPlan, writer: ParcelWriter) -> list[BatchPlan]:
-        """Read all batches' samples at once, and return a plan for each. If that fails, each will read its own."""
+    def _read_together(self, bundle: Bundle, whole: BatchPlan, writer: ParcelWriter) -> list[tuple[BatchPlan, int]]:
+        """Read all batches' samples at once. If that fails, each batch will read its own.
+
+        Returns the plans to make, each with the number of following batches that differ from it only in their rows.
+        """
         writer.reserve(bundle.slot_bytes - (start := writer.end))
         try:
             self.maker.read_early(whole, SlotSink(writer))
         except Exception:
             writer.end = start
-        return whole.split(bundle.requests)
+        if not self.maker.is_finished(whole):
+            return [(whole.part(request), 0) for request in bundle.requests]
+        first, *rest = bundle.requests  # the first one's report is its own
+        runs = [[first], *(list(run) for _, run in groupby(rest, lambda request: len(request.positions)))]
+        return [(whole.part(run[0]), len(run) - 1) for run in runs]
 
     def _make(self, plan: BatchPlan, sink: SlotSink, trace: CrashTracer | None) -> tuple[Any, Report]:
         """Make one batch. User code's exception takes the batch's place."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderd.protocol.parcel import array_at, list_manifests, read_manifest
+from loaderd.protocol.parcel import Manifest, array_at, list_manifests, read_manifest
 from loaderd.system.mapping import address_of
 from loaderd_client.devices.host import TorchDelivery
 from loaderd_client.transport.ring import Fence, Ring, Slot
@@ -82,7 +82,7 @@ class Gpu:
 class _Upload(NamedTuple):
     """A slot's trees, by their manifests, whose copies to the GPU have been started."""
 
-    trees: dict[bytes, Any]
+    trees: dict[Manifest, Any]
     tensors: list[torch.Tensor]
 
 
@@ -94,7 +94,7 @@ class CudaDelivery(TorchDelivery):
         self._gpu = gpu
         self._can_pin = True
 
-    def unpack(self, ring: Ring, slot: Slot, manifest: bytes) -> Any:
+    def unpack(self, ring: Ring, slot: Slot, manifest: Manifest) -> Any:
         upload = slot.upload = slot.upload or self._start(slot)
         with suppress(torch.cuda.OutOfMemoryError):  # a later batch's fault; it is tried again in its turn
             for ready in ring.filled_ahead(UPLOADS_AHEAD):

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from loaderd.protocol.dtypes import TENSOR_ONLY
-from loaderd.protocol.parcel import array_at, read_manifest
+from loaderd.protocol.parcel import Manifest, array_at, read_manifest
 from loaderd_client.transport.ring import Ring, Slot
 
 COPY_BYTES = 64 * 2**10  # a smaller array is copied, so that a kept label does not hold a whole slot
@@ -17,7 +17,7 @@ COPY_BYTES = 64 * 2**10  # a smaller array is copied, so that a kept label does 
 class Delivery(Protocol):
     """Gives batches the form that the user asked for: arrays, or tensors on some device."""
 
-    def unpack(self, ring: Ring, slot: Slot, manifest: bytes) -> Any:
+    def unpack(self, ring: Ring, slot: Slot, manifest: Manifest) -> Any:
         """Return the tree of one manifest in the ring's taken slot. It is called for each of them in turn."""
 
     def wrap(self, array: np.ndarray) -> Any:
@@ -30,7 +30,7 @@ class Delivery(Protocol):
 class NumpyDelivery:
     """Delivers NumPy arrays. Large ones are views of the slot, if it can be lent, and all others are copies."""
 
-    def unpack(self, ring: Ring, slot: Slot, manifest: bytes) -> Any:
+    def unpack(self, ring: Ring, slot: Slot, manifest: Manifest) -> Any:
         def make(offset: int, dtype: str, shape: list[int], stays_numpy: bool) -> Any:
             assert slot.memory is not None
             stored = dtype if stays_numpy else self.stored_as(dtype)

@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from loaderd.protocol.messages import SHORTAGE, SLOT_LIMIT, Buffer, Cancel, Cancelled, Failed, Fill, Filled, Message
-from loaderd.protocol.parcel import list_manifests, parcel_size
+from loaderd.protocol.parcel import Manifest, list_manifests, parcel_size
 from loaderd.protocol.requests import Report, Request
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import address_of, map_file
@@ -52,7 +52,7 @@ class Slot:
     needs_new_memory: bool = False  # its memory must not be used again
     planned: deque[PlannedRequest] = field(default_factory=deque)  # its batches that are still to be handed out
     answer: Message | None = None
-    manifests: deque[bytes] = field(default_factory=deque)  # of those batches, once it is taken
+    manifests: deque[Manifest] = field(default_factory=deque)  # of those batches, once it is taken
     lent: np.ndarray | None = None  # its memory under a lease, until its last batch is handed out
     fence: Fence | None = None
     upload: Any = None  # its contents, on the way to a device
