@@ -179,14 +179,15 @@ def choose_delivery(framework: str, device: Any, pin_memory: bool) -> Delivery:
     torch = require("torch", extra="torch")
     target = torch.device("cpu" if device is None else device)
     if target.type == "cuda":
-        from loaderd_client.devices import cuda
+        from loaderd_client.devices import cuda, cuda_calls
 
-        return cuda.CudaDelivery(cuda.Gpu(target))
+        return cuda.CudaDelivery(cuda_calls.Gpu(target))
     if target.type != "cpu":
         return TorchDelivery(torch, lambda tensor: tensor.to(target))
     if pin_memory and torch.cuda.is_available():
-        # A copy: torch does not guard pinned memory that is not its own, so slots are never handed out pinned.
-        return TorchDelivery(torch, lambda tensor: tensor.pin_memory())
+        from loaderd_client.devices import cuda_calls, pinned
+
+        return pinned.PinnedDelivery(cuda_calls.Gpu(torch.device("cuda")))
     return TorchDelivery(torch)
 
 

@@ -26,6 +26,9 @@ class Delivery(Protocol):
     def to_device(self, batch: Any) -> Any:
         """Move such a batch to the user's device, or pin it."""
 
+    def close(self) -> None:
+        """End any thread. The next `unpack` starts over."""
+
 
 class NumpyDelivery:
     """Delivers NumPy arrays. Large ones are views of the slot, if it can be lent, and all others are copies."""
@@ -55,11 +58,14 @@ class NumpyDelivery:
     def to_device(self, batch: Any) -> Any:
         return batch
 
+    def close(self) -> None:
+        pass
+
 
 class TorchDelivery(NumpyDelivery):
     """Delivers tensors on those arrays' memory.
 
-    `finish` is applied to each tensor: it pins it, or moves it to a device that has no streams.
+    `finish` is applied to each tensor, to move it to a device or to pin it, and may block.
     """
 
     def __init__(self, torch: Any, finish: Callable[[Any], Any] | None = None) -> None:

@@ -142,6 +142,7 @@ class DaemonFeed:
         """Disconnect, which ends a private daemon. The next `get` connects again."""
         link, self._link = self._link, None
         memory_allowance.release(self)
+        self._delivery.close()
         if link and link[0].pid == os.getpid():
             link[1].close()
             link[0].close()

@@ -28,7 +28,7 @@ from loaderd_client.transport.connection import Connection
 
 LEASE_LIMIT = 4  # a loop holds two batches at a time; a user who keeps more gets copies
 SPARE_SLOTS = LEASE_LIMIT + 1  # beside those in flight
-COPYING_LIMIT = 2
+COPYING_LIMIT = 2  # further slots that a GPU still reads take the place of requests
 DEPTH_LIMIT = SLOT_LIMIT // 2
 OVERSIZE_FACTOR = 8  # a slot that grew for one huge batch is given up again
 OVERSIZE_BYTES = 64 * 2**20
@@ -55,7 +55,7 @@ class Slot:
     manifests: deque[Manifest] = field(default_factory=deque)  # of those batches, once it is taken
     lent: np.ndarray | None = None  # its memory under a lease, until its last batch is handed out
     fence: Fence | None = None
-    upload: Any = None  # its contents, on the way to a device
+    upload: Any = None  # its contents, on the way to a GPU or to pinned memory
     unpin: Callable[[], None] | None = None  # must be called before the memory is unmapped
 
     def drop_memory(self) -> None:
@@ -64,7 +64,7 @@ class Slot:
             self.fence.synchronize()
         if self.unpin is not None:
             self.unpin()
-        self.memory = self.fence = self.unpin = None
+        self.memory = self.fence = self.upload = self.unpin = None
 
 
 class Lease:
@@ -112,6 +112,8 @@ class Ring:
             if self._requested and self._requested[0].answer is not None:
                 self._open(self._requested.popleft())
                 self._request_more(queue)
+            elif not (self._requested or self._abandoned) and self._copying and (fence := self._copying[0].fence):
+                fence.synchronize()  # no batch is ready or on its way, since the GPU has all the slots
             else:
                 self._receive(wait=True)
         return self._taken
@@ -201,18 +203,14 @@ class Ring:
         for slot in [slot for slot, lease in self._leased.items() if lease() is None]:
             del self._leased[slot]
             self._free.append(slot)
-        while self._copying and (fence := self._copying[0].fence) is not None:
-            if len(self._copying) > COPYING_LIMIT:
-                fence.synchronize()
-            elif not fence.query():
-                break
+        while self._copying and (fence := self._copying[0].fence) is not None and fence.query():
             self._copying[0].fence = None
             self._free.append(self._copying.popleft())
 
     def _request_more(self, queue: RequestQueue) -> None:
         """Fill the ring to its depth. The taken slot and those in flight stand for the queue's requests, in order."""
         self._reclaim()
-        while len(self._requested) + len(self._abandoned) < self._depth:
+        while len(self._requested) + len(self._abandoned) + max(0, len(self._copying) - COPYING_LIMIT) < self._depth:
             covered = sum(len(slot.planned) for slot in (self._taken, *self._requested) if slot)
             slot = self._free[-1] if self._free else Slot(len(self._slots))
             size = 0 if slot.memory is None or slot.needs_new_memory else len(slot.memory)

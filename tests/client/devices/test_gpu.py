@@ -1,13 +1,13 @@
 """The checks that need a real GPU. Run them with `pytest -m gpu`."""
 
 import warnings
-from itertools import islice
+from itertools import cycle, islice
 
 import pytest
 import torch
 
 import loaderd as ld
-from loaderd_client.devices import cuda
+from loaderd_client.devices import cuda_calls
 from support import numbered, numbers_in
 
 pytestmark = pytest.mark.gpu
@@ -35,14 +35,14 @@ def test_batches_arrive_and_slots_can_be_pinned(data, num_workers):
 
 
 def test_a_slow_copy_stream_gets_the_right_bytes(data, monkeypatch):
-    upload = cuda.Gpu.upload
+    upload = cuda_calls.Gpu.upload
 
     def stalled(gpu, tensor):
         with torch.cuda.stream(gpu._stream):
             torch.cuda._sleep(STALL_CYCLES)
         return upload(gpu, tensor)
 
-    monkeypatch.setattr(cuda.Gpu, "upload", stalled)
+    monkeypatch.setattr(cuda_calls.Gpu, "upload", stalled)
     with ld.Loader(data, 8, device="cuda") as loader:
         copies = [{name: tensor.clone() for name, tensor in batch.items()} for batch in loader]
         assert numbers_on("cuda:0", copies) == list(range(COUNT))
@@ -60,6 +60,26 @@ def test_a_slow_model_keeps_its_batch(data, has_own_stream):
             torch.cuda._sleep(STALL_CYCLES)
             copies.append({name: tensor.clone() for name, tensor in batch.items()})
         assert numbers_on("cuda:0", copies) == list(range(COUNT))
+
+
+def test_each_batch_may_be_taken_on_another_stream(data):
+    copies = []
+    with ld.Loader(data, 1, device="cuda") as loader:  # small enough to share slots
+        iterator = iter(loader)
+        for stream in islice(cycle([torch.cuda.Stream() for _ in range(3)]), COUNT):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(STALL_CYCLES // 10)
+                copies.append(next(iterator))
+    torch.cuda.synchronize()
+    assert numbers_on("cuda:0", copies) == list(range(COUNT))
+
+
+def test_kept_labels_hold_no_slot(data):
+    before = torch.cuda.memory_allocated()
+    with ld.Loader(data, 8, device="cuda") as loader:
+        labels = [batch["y"] for batch in loader]
+    assert torch.cuda.memory_allocated() - before < 2**20
+    assert torch.cat(labels).tolist() == list(range(COUNT))
 
 
 def test_batches_outlive_abandoned_passes_and_the_loader(data):
@@ -106,8 +126,8 @@ def test_a_gpu_that_is_not_the_default(data):
 
 
 def test_a_failed_registration_leaves_cuda_usable(data, monkeypatch):
-    pin = cuda.Gpu.pin
-    monkeypatch.setattr(cuda.Gpu, "pin", lambda gpu, memory: pin(gpu, memory[:0]))  # CUDA refuses a size of 0
+    pin = cuda_calls.Gpu.pin
+    monkeypatch.setattr(cuda_calls.Gpu, "pin", lambda gpu, memory: pin(gpu, memory[:0]))  # CUDA refuses a size of 0
     with ld.Loader(data, 8, device="cuda") as loader, pytest.warns(UserWarning, match="refused to pin") as caught:
         copies = [{name: tensor + 0 for name, tensor in batch.items()} for batch in loader]
     assert numbers_on("cuda:0", copies) == list(range(COUNT))
