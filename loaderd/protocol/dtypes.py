@@ -12,6 +12,9 @@ from loaderd.system.extras import require
 # The types that tensors may have and NumPy lacks, with the integers that hold their bits.
 TENSOR_ONLY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
 _INTEGERS = int | np.integer
+# What torch can cast on a GPU. Not bool, which files may store as bytes other than 0 and 1.
+_WIDE = {"int16", "int32", "int64", "bfloat16", "float16", "float32", "float64"}
+_NARROW = _WIDE | {"int8", "uint8", "uint16", "uint32"}
 
 
 @lru_cache(maxsize=256)
@@ -42,6 +45,13 @@ def is_number(dtype: np.dtype) -> bool:
 def is_array_type(dtype: np.dtype) -> bool:
     """Whether values of this type arrive as arrays, and not as lists or dicts."""
     return is_number(dtype) or dtype.kind in "mM"
+
+
+@lru_cache(maxsize=256)
+def is_widening(stored: np.dtype, wanted: np.dtype) -> bool:
+    """Whether `wanted` is a larger type that holds every stored value exactly, so that a GPU casts as NumPy does."""
+    is_larger = stored.name in _NARROW and wanted.name in _WIDE and stored.itemsize < wanted.itemsize
+    return is_larger and np.can_cast(stored, wanted)
 
 
 def exact_array(numbers: Sequence[Any]) -> np.ndarray | None:

@@ -36,8 +36,8 @@ _PLAIN: tuple[type[Any], ...] = (dict, list, str, bytes, float)  # their subclas
 _portable: dict[str, type] = {}
 _Class = TypeVar("_Class", bound=type)
 
-# Builds a reader's value for the array at (offset, dtype as text, shape, stays_numpy).
-MakeArray = Callable[[int, str, list[int], bool], Any]
+# Builds a reader's value for the array at (offset, dtype as text, shape, stays_numpy), and widen_to if it has one.
+MakeArray = Callable[..., Any]
 
 
 class _Tag(IntEnum):
@@ -70,6 +70,7 @@ class Placed:
     shape: tuple[int, ...]
     stays_numpy: bool = False  # in a batch: user code made it a NumPy array, so it becomes no tensor
     bits_of: str = ""  # the real dtype, where that is one which only tensors have
+    widen_to: str = ""  # the dtype to which the client casts it, if that has offered to
 
     @property
     def nbytes(self) -> int:
@@ -79,7 +80,7 @@ class Placed:
         """Return a run of its rows. `rows` must have a start and a stop within them."""
         row = self.shape[1:]
         offset = self.offset + rows.start * math.prod(row) * self.dtype.itemsize
-        return Placed(offset, self.dtype, (rows.stop - rows.start, *row), self.stays_numpy, self.bits_of)
+        return Placed(offset, self.dtype, (rows.stop - rows.start, *row), self.stays_numpy, self.bits_of, self.widen_to)
 
 
 class Manifest(NamedTuple):
@@ -219,8 +220,8 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
                 return value.tolist()
             value = refer(value)
         if isinstance(value, Placed):
-            dtype = value.bits_of or dtype_to_text(value.dtype)
-            return msgpack.ExtType(_ARRAY, msgpack.packb((value.offset, dtype, value.shape, value.stays_numpy)))
+            fields = value.offset, value.bits_of or dtype_to_text(value.dtype), value.shape, value.stays_numpy
+            return msgpack.ExtType(_ARRAY, msgpack.packb((*fields, value.widen_to) if value.widen_to else fields))
         if type(value) in _portable.values():
             content = (getattr(value, field.name) for field in dataclasses.fields(value))
             return tagged(_Tag.DATACLASS, type(value).__name__, *content)
@@ -250,10 +251,10 @@ def read_manifest(manifest: Manifest, make_array: MakeArray) -> Any:
 
     def decode(tag: int, packed: bytes) -> object:
         if tag == _ARRAY:
-            offset, dtype, shape, stays_numpy = msgpack.unpackb(packed)
+            offset, dtype, shape, *rest = msgpack.unpackb(packed)
             if repeat:
                 offset += repeat * math.prod(shape) * dtype_from_text(TENSOR_ONLY.get(dtype, dtype)).itemsize
-            return make_array(offset, dtype, shape, stays_numpy)
+            return make_array(offset, dtype, shape, *rest)
         content = read_manifest(Manifest(packed, repeat), make_array)
         match tag:
             case _Tag.TUPLE:

@@ -100,6 +100,7 @@ class Bundle(NamedTuple):
     # The worker begins no further batch past either of these.
     most_bytes: int = 0
     most_s: float = 0.0
+    client_widens: bool = False  # a `dtype=` that only widens may be left to the client
 
     def joined(self) -> Request:
         """Return one request for the samples of all."""
@@ -110,8 +111,9 @@ class Bundle(NamedTuple):
         return first._replace(stop=self.requests[-1].stop, indices=indices)
 
     def to_bytes(self) -> bytes:
-        """Encode it. A single request goes bare, which is all that a daemon of the first release reads."""
-        return self.requests[0].to_bytes() if len(self.requests) == 1 else msgpack.packb(self._asdict())
+        """Encode it. A plain single request goes bare, which is all that a daemon of the first release reads."""
+        is_plain = len(self.requests) == 1 and not self.client_widens
+        return self.requests[0].to_bytes() if is_plain else msgpack.packb(self._asdict())
 
     @staticmethod
     def from_bytes(data: bytes) -> Bundle:

@@ -17,7 +17,7 @@ from loaderd.index.model import Column, Index, PartIndex
 from loaderd.index.runs import Runs
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive
-from loaderd.protocol.dtypes import native
+from loaderd.protocol.dtypes import is_widening, native
 from loaderd.protocol.requests import Request
 from loaderd.read.amplification import amplification_warning
 from loaderd.read.cache.shuffle_buffer import open_shuffle_buffers
@@ -73,6 +73,11 @@ class _Form(NamedTuple):
     stored_dtype: np.dtype
     dtype: np.dtype
     shape: tuple[int, ...]
+
+    def dtype_in(self, sink: Sink) -> np.dtype:
+        """Return the type that the samples have in `sink`: the narrow one, if widening is left to the client."""
+        is_left = sink.client_widens and is_widening(self.stored_dtype, self.dtype)
+        return native(self.stored_dtype) if is_left else self.dtype
 
 
 class DatasetReader:
@@ -153,7 +158,8 @@ class DatasetReader:
         self._watch_staleness(located)
         columns: dict[str, Stacked | list[Any]] = {}
         forms = {name: form for name in self._stackable if (form := _common_form(name, located))}
-        sink.expect(len(located.indices) * sum(math.prod(form.shape) * form.dtype.itemsize for form in forms.values()))
+        sample_bytes = sum(math.prod(form.shape) * form.dtype_in(sink).itemsize for form in forms.values())
+        sink.expect(len(located.indices) * sample_bytes)
         for name in self.names:
             stacked = self._read_stacked(name, forms[name], located, sink) if name in forms else None
             columns |= self._read_values(name, located, may_lend) if stacked is None else {name: stacked}
@@ -227,14 +233,14 @@ class DatasetReader:
 
     def _read_stacked(self, name: str, form: _Form, located: Located, sink: Sink) -> Stacked | None:
         """Read a field in place, into one array of `sink`. Returns None if it must be read one by one instead."""
-        stored_dtype, dtype, shape = form
+        stored_dtype, dtype, shape = form.stored_dtype, form.dtype_in(sink), form.shape
         stacked, out = sink.allocate(dtype, (len(located.indices), *shape))
         stored = out if stored_dtype == dtype else np.empty(out.shape, stored_dtype)
         try:
             if all(self._fill(name, located, part, stored) for part in located.parts):
                 if stored is not out:
                     out[...] = cast(stored, dtype)
-                return stacked
+                return stacked if dtype == form.dtype else stacked.widened(form.dtype)
         except CastError:
             pass  # reading one by one names the file
         sink.take_back(stacked)

@@ -1,7 +1,7 @@
 """Where a batch's arrays are made: in a slot, or in the private memory of the process that will use them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,11 +20,16 @@ class Stacked:
         """Return a run of its rows. `rows` must have a start and a stop within them."""
         return Stacked(self.handle[rows], (rows.stop - rows.start, *self.shape[1:]))
 
+    def widened(self, dtype: np.dtype) -> "Stacked":
+        """Return this array of a slot, marked for the client to cast it to `dtype`."""
+        return Stacked(replace(self.handle, widen_to=dtype.name), self.shape)
+
 
 class Sink(Protocol):
     """Allocates a batch's arrays, so that samples are read straight into their final memory."""
 
     nbytes: int  # allocated so far
+    client_widens: bool  # the batch's receiver can cast an array to a wider type
 
     def expect(self, size: int) -> None:
         """Announce that arrays of this many bytes will follow, so that a slot need not grow for each of them."""
@@ -39,8 +44,8 @@ class Sink(Protocol):
 class SlotSink:
     """Allocates arrays in a slot, the shared memory through which a worker hands a batch to the trainer."""
 
-    def __init__(self, writer: ParcelWriter) -> None:
-        self.writer, self.nbytes = writer, 0
+    def __init__(self, writer: ParcelWriter, *, client_widens: bool = False) -> None:
+        self.writer, self.nbytes, self.client_widens = writer, 0, client_widens
 
     def expect(self, size: int) -> None:
         self.writer.reserve(size)
@@ -60,6 +65,8 @@ class PrivateSink:
 
     `wrap` makes each array's handle, and must share its memory, as torch.from_numpy does.
     """
+
+    client_widens = False
 
     def __init__(self, wrap: Callable[[np.ndarray], Any] = np.asarray) -> None:
         self._wrap, self.nbytes = wrap, 0

@@ -35,7 +35,7 @@ class SlotFiller:
         deadline = perf_counter() + bundle.most_s
         for plan, repeats in plans:
             try:
-                batch, report = self._make(plan, SlotSink(writer), trace)
+                batch, report = self._make(plan, SlotSink(writer, client_widens=bundle.client_widens), trace)
                 writer.add([batch, list(report)], repeats)
             except Exception:
                 if not reports:
@@ -58,7 +58,7 @@ class SlotFiller:
         """
         writer.reserve(bundle.slot_bytes - (start := writer.end))
         try:
-            self.maker.read_early(whole, SlotSink(writer))
+            self.maker.read_early(whole, SlotSink(writer, client_widens=bundle.client_widens))
         except Exception:
             writer.end = start
         if not self.maker.is_finished(whole):

@@ -32,8 +32,10 @@ class CudaDelivery(TorchDelivery):
     """Delivers tensors on a GPU, and starts the copies of the next filled slots early.
 
     Each tensor is copied out of its slot's bytes, within the GPU. A view would keep all of them alive, be saved with
-    them, be poorly aligned, and share autograd's version counter with other batches.
+    them, be poorly aligned, and share autograd's version counter with other batches. The same copy widens it.
     """
+
+    widens = True
 
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(torch, lambda tensor: tensor.to(gpu.device))
@@ -44,13 +46,13 @@ class CudaDelivery(TorchDelivery):
         contents, readers = self._upload(slot)
         self._gpu.hand_over(contents, slot.fence, readers)
 
-        def make(offset: int, dtype: str, shape: list[int], stays_numpy: bool) -> Any:
+        def make(offset: int, dtype: str, shape: list[int], stays_numpy: bool, widen_to: str = "") -> Any:
             assert slot.memory is not None
             array = array_at(slot.memory, offset, dtype if stays_numpy else self.stored_as(dtype), shape)
             if stays_numpy or (on_host := self.as_tensor(array, dtype)) is array:
                 return array.copy()
             view = contents[offset : offset + array.nbytes].view(on_host.dtype).view(shape)
-            return view.to(view.dtype, copy=True)
+            return view.to(getattr(torch, widen_to) if widen_to else view.dtype, copy=True)
 
         tree = read_manifest(manifest, make)
         with suppress(torch.cuda.OutOfMemoryError):  # a later batch's fault; it is tried again in its turn

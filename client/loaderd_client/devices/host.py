@@ -17,6 +17,8 @@ COPY_BYTES = 64 * 2**10  # a smaller array is copied, so that a kept label does 
 class Delivery(Protocol):
     """Gives batches the form that the user asked for: arrays, or tensors on some device."""
 
+    widens: bool  # it casts arrays that workers have left narrow
+
     def unpack(self, ring: Ring, slot: Slot, manifest: Manifest) -> Any:
         """Return the tree of one manifest in the ring's taken slot. It is called for each of them in turn."""
 
@@ -32,6 +34,8 @@ class Delivery(Protocol):
 
 class NumpyDelivery:
     """Delivers NumPy arrays. Large ones are views of the slot, if it can be lent, and all others are copies."""
+
+    widens = False
 
     def unpack(self, ring: Ring, slot: Slot, manifest: Manifest) -> Any:
         def make(offset: int, dtype: str, shape: list[int], stays_numpy: bool) -> Any:

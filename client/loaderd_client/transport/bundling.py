@@ -28,10 +28,11 @@ class Bundler:
         most_bytes: What the daemon has reserved for each slot. With 0, every batch goes singly.
         sample_bytes: The stored size of a sample, if it is known. A worker reads a whole bundle before it transforms.
         timeout_s: The limit for one batch, or 0. The daemon applies it to a whole request.
+        client_widens: What every request says in its `Bundle`.
     """
 
-    def __init__(self, most_bytes: int, sample_bytes: int, timeout_s: float) -> None:
-        self._most_bytes, self._sample_bytes = most_bytes, sample_bytes
+    def __init__(self, most_bytes: int, sample_bytes: int, timeout_s: float, *, client_widens: bool = False) -> None:
+        self._most_bytes, self._sample_bytes, self._client_widens = most_bytes, sample_bytes, client_widens
         self._seconds = min(BUNDLE_S, timeout_s / (2 * OVERRUN_TIME)) if timeout_s else BUNDLE_S
         self._credit_bytes = FIRST_CREDIT_BYTES
         self._streak = 0  # batches requested in a row; negative while some must go singly
@@ -58,8 +59,8 @@ class Bundler:
         self._credit_bytes = min(self._credit_bytes + EARNED_BYTES, max(FIRST_CREDIT_BYTES, self._most_bytes))
         if len(run) > 1 and samples > self._samples_within(room):
             room, self._credit_bytes = grown, self._credit_bytes - grown
-        requests = [planned.request for planned in run]
-        return run, Bundle(requests, room, OVERRUN_BYTES * self._most_bytes, OVERRUN_TIME * self._seconds).to_bytes()
+        limits = OVERRUN_BYTES * self._most_bytes, OVERRUN_TIME * self._seconds
+        return run, Bundle([planned.request for planned in run], room, *limits, self._client_widens).to_bytes()
 
     def note_slot(self, run: Iterable[PlannedRequest], used_bytes: int) -> None:
         """Count a filled slot that the trainer has come to."""

@@ -226,7 +226,9 @@ class DaemonFeed:
         # Only the first batch of user code tells its size. Ranks that share a node read ahead once they know it.
         unknown_bytes = opened.ring_bytes if allowance.local_ranks > 1 else 0
         batch_bytes = job.batch_size * summary.sample_bytes if summary else unknown_bytes
-        bundler = bundling.Bundler(bundle_bytes, summary.sample_bytes if summary else 0, job.timeout_s)
+        widens = self._delivery.widens and "bundle_bytes" in status  # an older daemon reads no Bundle
+        sample_bytes = summary.sample_bytes if summary else 0
+        bundler = bundling.Bundler(bundle_bytes, sample_bytes, job.timeout_s, client_widens=widens)
         self._link = connection, Ring(connection, bundler, depth, opened.ring_bytes, batch_bytes)
         return self._link
 

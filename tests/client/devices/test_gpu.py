@@ -3,10 +3,12 @@
 import warnings
 from itertools import cycle, islice
 
+import numpy as np
 import pytest
 import torch
 
 import loaderd as ld
+from loaderd.protocol.dtypes import is_widening
 from loaderd_client.devices import cuda_calls
 from support import numbered, numbers_in
 
@@ -80,6 +82,19 @@ def test_kept_labels_hold_no_slot(data):
         labels = [batch["y"] for batch in loader]
     assert torch.cuda.memory_allocated() - before < 2**20
     assert torch.cat(labels).tolist() == list(range(COUNT))
+
+
+@pytest.mark.parametrize("stored", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "float16", "float32"])
+def test_the_gpu_widens_as_the_host_does(tmp_path, stored):
+    x = np.random.default_rng(0).integers(256, size=(8, 2**18), dtype="uint8").view(stored)
+    np.save(tmp_path / "x.npy", x)
+    wide = map(np.dtype, ["int16", "int32", "int64", "float16", "float32", "float64"])
+    fields = {each.name: ld.npy("x.npy", dtype=each).rows() for each in wide if is_widening(x.dtype, each)}
+    with ld.Loader(ld.dataset(**fields, root=tmp_path), 8, device="cuda", num_workers=1) as loader:
+        [batch] = loader
+    for name in fields:
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(batch[name].cpu().numpy(), x.astype(name), strict=True)
 
 
 def test_batches_outlive_abandoned_passes_and_the_loader(data):
