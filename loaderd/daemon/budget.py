@@ -1,12 +1,18 @@
 """Divide shared memory among jobs. Running out of it ends in the OOM killer, so jobs are refused beforehand."""
 
+import math
+import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from loaderd.daemon.config import Config
 from loaderd.daemon.job import Job, SharedFile
 from loaderd.errors import DaemonError
 from loaderd.protocol.messages import SLOT_HEADROOM, Resolved
+from loaderd.system import memfd
 from loaderd.system.limits import available_memory
+from loaderd.system.pooled_limit import TRAILER_BYTES, contribute
+from loaderd.system.rendezvous import Rendezvous
 from loaderd.system.sizes import format_bytes
 
 SMALLEST_RING_SLOTS = 2  # one is filled while the other is copied out
@@ -94,19 +100,36 @@ class Budget:
         job.shuffle_buffer = SharedFile.sparse(b"", size, size)
 
     def _grant_cache(self, job: Job, indexed: Resolved) -> None:
-        """Give the job the cache of another job that decodes the same data, or a new one out of what is left."""
-        if not (asked := job.request.cache_bytes) or not indexed.decoded_bytes:
-            return
-        digest, length = indexed.decoded_digest, indexed.decoded_bytes
-        limit = self._config.cache_bytes - self.cache_reserved_bytes
+        """Give the job the cache of another job that decodes the same data, or a new one."""
+        if job.request.cache_bytes and indexed.decoded_bytes:
+            grant = self._grant_common_cache if self._config.is_shared else self._join_node_cache
+            with suppress(OSError):  # it does without, as under a limit on the size of files
+                grant(job, indexed.decoded_digest, indexed.decoded_bytes + TRAILER_BYTES)
+            job.cache_claim_bytes = indexed.reachable_bytes
+
+    def _grant_common_cache(self, job: Job, digest: bytes, length: int) -> None:
+        """Look for the cache among a shared daemon's jobs. A new one gets what is left of the daemon's limit."""
+        asked, limit = job.request.cache_bytes, self._config.cache_bytes - self.cache_reserved_bytes
         if known := next((file for file in self.caches if file.digest == digest), None):
             limit = min(known.size, limit + self._cache_reserved_bytes(digest))
             job.cache = known.duplicate()._replace(size=limit)
         else:
-            if asked > 0:  # whoever has started a private daemon also sets its limit
-                limit = min(limit, asked) if self._config.is_shared else asked
+            limit = min(limit, asked) if asked > 0 else limit
             job.cache = SharedFile.sparse(digest, length, min(limit, length + CACHE_SLACK_BYTES))
-        job.cache_claim_bytes = indexed.reachable_bytes
+        if job.cache:
+            contribute(job.cache.fd, math.inf)
+
+    def _join_node_cache(self, job: Job, digest: bytes, length: int) -> None:
+        """Look for the cache among this user's private daemons that were asked for the same size.
+
+        By default each brings its rank's part, so ranks that read different data stay within the node's limit too.
+        """
+        asked, part = job.request.cache_bytes, self._config.cache_bytes
+        part, limit = (asked, asked) if asked > 0 else (part, part * self._config.local_ranks)
+        if part:
+            job.rendezvous = Rendezvous(memfd.NODE_CACHE, (digest, asked), length)
+            contribute(job.rendezvous.fd, part)
+            job.cache = SharedFile(digest, os.dup(job.rendezvous.fd), min(limit, length + CACHE_SLACK_BYTES))
 
     def _cache_reserved_bytes(self, digest: bytes) -> int:
         """The bytes to set aside for a cache: what it holds, or what its jobs can still fill it to."""

@@ -19,6 +19,7 @@ class Config:
     timeout_s: float = 0  # for one batch of any job; 0 for none
     cache_bytes: int = 0  # for the decoded data of all jobs
     share_bytes: int | None = None  # the part of `memory_bytes` that other ranks and loaders leave a private daemon
+    local_ranks: int = 1  # each of which has such a share, and such a `cache_bytes`
 
     @property
     def is_shared(self) -> bool:

@@ -14,6 +14,7 @@ from loaderd.daemon.pool import Pool
 from loaderd.errors import printable
 from loaderd.protocol.messages import Open
 from loaderd.system import memfd
+from loaderd.system.rendezvous import Rendezvous
 
 LABEL_LIMIT = 120  # characters
 
@@ -86,6 +87,7 @@ class Job:
     index: SharedFile | None = None
     identity: dict[str, Any] | None = None  # of its dataset, for its client
     cache: SharedFile | None = None  # of decoded data
+    rendezvous: Rendezvous | None = None  # where other private daemons find that cache
     shuffle_buffer: SharedFile | None = None
     own_pool: Pool | None = None  # the fork server that holds its user's code
     slots: dict[int, SlotMemory] = field(default_factory=dict)
@@ -126,7 +128,9 @@ class Job:
             slot.replace(None)
         for file in filter(None, (self.index, self.cache, self.shuffle_buffer)):
             os.close(file.fd)
-        self.index = self.cache = self.shuffle_buffer = None
+        if self.rendezvous:
+            self.rendezvous.close()
+        self.index = self.cache = self.shuffle_buffer = self.rendezvous = None
         if (pool := self.own_pool) is not None:
             self.own_pool = None
             pool.close()

@@ -23,9 +23,8 @@ def main(fd: int, endpoint: str, workers: int, local_ranks: int, share_bytes: in
     channel = Channel.inherit(fd)
     try:
         with naming_shortages("the private daemon cannot start"):
-            config = Config(
-                workers, available_memory(), cache_bytes=share_bytes // CACHE_SHARE, share_bytes=share_bytes
-            )
+            memory, cache = available_memory(), share_bytes // CACHE_SHARE
+            config = Config(workers, memory, cache_bytes=cache, share_bytes=share_bytes, local_ranks=local_ranks)
             os._exit(_serve(channel, endpoint, config))
     except ShortageError as shortage:
         with suppress(OSError):

@@ -311,6 +311,8 @@ class Daemon:
         """Enforce deadlines, and once a second restart missing workers, record statistics and drop jobless clients."""
         self._timer = self._loop.call_later(TICK_S, self._tick, number + 1)
         self._supervisor.enforce_deadlines()
+        for rendezvous in filter(None, (job.rendezvous for job in self._jobs.values())):
+            rendezvous.announce()  # sooner than a rank whose daemon has died can be back, and look for its cache
         if number % TICKS_PER_SECOND:
             return
         self._fork_servers.check()

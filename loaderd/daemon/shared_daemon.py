@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 import socket
-import struct
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
@@ -20,10 +19,10 @@ from loaderd.errors import DaemonError, error_to_wire
 from loaderd.protocol.channel import Channel, path_through
 from loaderd.protocol.messages import ATTACH_SOCKET, CONTROL_SOCKET, Refused
 from loaderd.system.ranks import set_local_ranks
+from loaderd.system.rendezvous import peer_of
 from loaderd.system.shortage import NO_LOCKS, naming_shortages
 
 READY_POLL_S = 0.005
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 logger = logging.getLogger("loaderd")
 
@@ -136,7 +135,7 @@ def _accept(listener: socket.socket, daemon: Daemon, options: ListenOptions) -> 
     except OSError:
         return
     channel = Channel(connection)
-    _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    _, user = peer_of(connection)
     # The kernel has checked a group's members against the socket's mode.
     if options.group is not None or user in (os.getuid(), 0):
         daemon.attach(channel)

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from loaderd.daemon.job import Job
@@ -14,6 +13,7 @@ from loaderd.daemon.scheduler import Action, Culprit, Dispatch, Outcome, Release
 from loaderd.errors import DaemonError, DataError, LoaderError, ShortageError, error_to_wire, printable
 from loaderd.protocol import messages as m
 from loaderd.system.limits import resident_bytes
+from loaderd.system.processes import state_of
 from loaderd.system.shortage import NO_MEMORY
 
 COMMON_POOL = -1  # the scheduler's name for the clean workers, whichever fork server they come from
@@ -109,7 +109,7 @@ class Supervisor:
             if (work := self.scheduler.current(identity)) is None:
                 continue
             timeout = job.timeout_s if (job := self._jobs.get(work.job)) else ENDED_JOB_TIMEOUT_S
-            state = _state_of(running.worker.pid) if now - running.since > OVERDUE_S else "R"
+            state = state_of(running.worker.pid).letter if now - running.since > OVERDUE_S else "R"
             running.stopped_checks = running.stopped_checks + 1 if state == "T" else 0
             if timeout and now - running.since > timeout:
                 running.worker.end(f"passed the timeout of {timeout:g} s")
@@ -213,14 +213,6 @@ class Supervisor:
 
 def _serves(pool: Pool, job: Job) -> bool:
     return job.own_pool is pool if pool.holds_user_code else not job.own_pool
-
-
-def _state_of(pid: int | None) -> str:
-    """Return a process's state as the letter that ps shows, or "" if it cannot be read."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
-    except (OSError, IndexError):
-        return ""
 
 
 def _reply_for(job: Job, returned: Return, answer: m.Message | None, how: str) -> m.Message:

@@ -1,8 +1,17 @@
-"""Locks between workers, each on one byte of a shared file. The kernel releases those of a worker that dies."""
+"""Locks between processes, each on one byte of a shared file. The kernel releases those of a process that dies."""
 
 import fcntl
+import os
+import struct
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from loaderd.system.processes import ProcessState, state_of
+
+SHORTEST_POLL_S, LONGEST_POLL_S = 0.0001, 0.02
+STALLED_POLLS = 250  # of the longest: a holder that has slept through so many counts as frozen
+_FLOCK = struct.Struct("hhqqi0q")  # type, whence, start, length, pid
 
 
 @contextmanager
@@ -27,3 +36,30 @@ def try_lock(fd: int, number: int) -> bool:
 def unlock(fd: int, number: int, count: int = 1) -> None:
     """Release the locks on `count` bytes, from byte `number` on."""
     fcntl.lockf(fd, fcntl.LOCK_UN, count, number)
+
+
+class LockWaiter:
+    """Waits for locks that another rank may hold, but not for one that a signal has stopped or a cgroup has frozen."""
+
+    def __init__(self, borrowed_fd: int) -> None:
+        self._fd = borrowed_fd
+        self._frozen: set[tuple[int, ProcessState]] = set()
+
+    def acquire(self, number: int) -> bool:
+        """Take the lock on byte `number`. Returns False, without it, if its holder is not getting on."""
+        delay_s, seen, unchanged = SHORTEST_POLL_S, None, 0
+        while not try_lock(self._fd, number):
+            if delay_s == LONGEST_POLL_S:
+                holder = (pid := self._holder_of(number)), (state := state_of(pid))
+                seen, unchanged = holder, unchanged + 1 if holder == seen and state.letter != "R" else 0
+                if unchanged >= STALLED_POLLS:
+                    self._frozen.add(holder)
+                if state.letter == "T" or holder in self._frozen:
+                    return False
+            time.sleep(delay_s)
+            delay_s = min(delay_s * 1.5, LONGEST_POLL_S)
+        return True
+
+    def _holder_of(self, number: int) -> int:
+        question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, number, 1, 0)
+        return int(_FLOCK.unpack(fcntl.fcntl(self._fd, fcntl.F_GETLK, question))[-1])

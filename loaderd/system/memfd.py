@@ -11,6 +11,8 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
 
+NODE_CACHE = "loaderd-cache-of-node"  # begins the name of a decoded cache that other ranks may hold too
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -46,13 +48,13 @@ def allocated_bytes(status: os.stat_result) -> int:
     return status.st_blocks * 512
 
 
-def allocated_by(pid: int) -> int:
-    """Sum the bytes that a process's open memfds take. 0 once it is gone."""
+def allocated_by(pid: int, name: str = "") -> int:
+    """Sum the bytes that a process's open memfds take, if their names begin with `name`. 0 once it is gone."""
     sizes = {}
     with suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(FileNotFoundError):  # it has been closed meanwhile
-                if os.readlink(link).startswith("/memfd:"):
+                if os.readlink(link).startswith(f"/memfd:{name}"):
                     status = link.stat()
                     sizes[status.st_ino] = allocated_bytes(status)
     return sum(sizes.values())

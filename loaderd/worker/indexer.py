@@ -107,12 +107,14 @@ class _FileScans:
 
 
 def _scanners(waited: float, computed: float, used_bytes: int) -> int:
-    """Choose enough scanner processes to keep this rank's CPUs busy, to judge by how the first files went."""
-    cpus = usable_cpus()
-    busy = round(cpus * (waited + computed) / max(computed, 1e-6))
+    """Choose enough scanner processes to keep the node's CPUs busy, to judge by how the first files went.
+
+    The other ranks wait for this scan. Since they may instead have files of their own, the memory is only this rank's.
+    """
+    busy = round(usable_cpus(ranks=1) * (waited + computed) / max(computed, 1e-6))
     affordable = available_memory() // local_ranks() // 4 // (used_bytes + SCANNER_BYTES)
     # Some more than the CPUs in any case, since the later files may be colder.
-    return max(min(2 * cpus, SCANNERS_LIMIT), min(busy, affordable, WAITING_SCANNERS_LIMIT))
+    return max(min(2 * usable_cpus(), SCANNERS_LIMIT), min(busy, affordable, WAITING_SCANNERS_LIMIT))
 
 
 def _peak_bytes() -> int:

@@ -17,6 +17,7 @@ from loaderd.worker.parent_death import die_with_parent
 
 CHUNK_LIMIT = 256  # files for one call to a scanner
 CHUNKS_AHEAD = 2  # for each scanner, so that none waits for its next
+HEARTBEAT_S = 1.0  # ranks that wait for this scan take a long sleep for a frozen process
 PIPES_LOAD = 0.5  # the share of the descriptors that pipes may fill; scanners inherit them
 
 _Chunks = list[Sequence[ScanRequest]]
@@ -68,7 +69,7 @@ def _dispatch(count: int, pipes: list[Connection]) -> Iterator[_Results | Except
             pipe.send(number)
         for due in range(count):
             while due not in outcomes:
-                ready = wait(pipes)
+                ready = wait(pipes, HEARTBEAT_S)
                 for pipe in (pipe for pipe in pipes if pipe in ready):
                     done, outcomes[done] = pipe.recv()
                     if (following := next(unsent, None)) is not None:

@@ -3,10 +3,14 @@
 import ctypes
 import errno
 import os
+import signal
 from collections import Counter
+from contextlib import ExitStack, suppress
+from itertools import chain
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import soundfile
 
@@ -15,9 +19,12 @@ from loaderd.formats.audio.source import AudioSource
 from loaderd.formats.hdf5.source import Hdf5Source
 from loaderd.read.cache import decoded
 from loaderd.system import mapping
+from loaderd.system.memfd import NODE_CACHE
+from loaderd_client.transport import memory_allowance
 from read.chunked import COUNT, WIDTH, compressed
 from support import Served, numbers_in, wait_until
-from watching import die_once, spy
+from system.machines import forks, memfd_bytes
+from watching import die_once, forked_loader, spy
 
 DECODED_BYTES = COUNT * WIDTH * 4
 
@@ -152,3 +159,81 @@ def test_the_kernel_may_refuse_the_caches_pages(tmp_path, forked, monkeypatch, d
     with forked(compressed(tmp_path), 64, False, num_workers=1) as loader:
         assert [numbers_in(loader) for _ in range(2)] == [list(range(COUNT))] * 2
     assert decoded_rows()[COUNT - 1] == passes
+
+
+def rank_loader(data, rank, ranks=2, **keywords):
+    """Like a rank's, it has a private daemon. Its workers are forks, which `decoded_rows` sees."""
+    return forked_loader(
+        "by sample", data, 64, True, **{"num_workers": 1, "rank": rank, "world_size": ranks} | keywords
+    )
+
+
+def node_caches():
+    return memfd_bytes(os.getpid(), name=NODE_CACHE)
+
+
+def test_ranks_decode_once_between_them_also_after_the_first_has_died(tmp_path, decoded_rows):
+    data = compressed(tmp_path)
+    with rank_loader(data, 0) as first:
+        [daemon] = [child for child in psutil.Process().children() if "private:main" in str(child.cmdline())]
+        with rank_loader(data, 1) as second:
+            assert sorted(numbers_in(chain(*zip(first, second, strict=True)))) == list(range(COUNT))
+            daemon.kill()
+            wait_until(
+                lambda: NODE_CACHE in str([each.net_connections("unix") for each in psutil.Process().children()])
+            )
+            assert sorted(numbers_in(chain(first, second))) == list(range(COUNT))
+            assert len(node_caches()) == 1
+    assert decoded_rows() == Counter(range(COUNT)) and not node_caches()
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_rank_that_halts_while_it_decodes_holds_up_no_other(tmp_path, fate):
+    def halting_rank(report):
+        def halt(*_):
+            others = [each.pid for each in trainer.children(recursive=True) if each.pid != os.getpid()]
+            report([trainer.pid, *others, os.getpid()])
+            signal.pause()
+
+        os.setsid()
+        trainer, decoded.allocate_pages = psutil.Process(), halt
+        list(rank_loader(data, 0))
+
+    data = compressed(tmp_path)
+    with forks(1, halting_rank) as (_, hear):
+        pids = hear()
+        with rank_loader(data, 0, ranks=1) as other:
+            assert len(node_caches()) == 1
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, fate)
+            assert sorted(numbers_in(other)) == list(range(COUNT))
+
+
+@pytest.mark.parametrize(("cache", "quarters"), [(True, [1, 2]), (DECODED_BYTES // 4, [1, 1])])
+def test_a_rank_that_joins_adds_its_part_to_the_cache_unless_a_size_is_given(tmp_path, monkeypatch, cache, quarters):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(memory_allowance, "available_memory", lambda: 8 * DECODED_BYTES)  # a rank's part is a quarter
+    monkeypatch.setattr(memory_allowance, "reserve", lambda *_: None)  # the ranks are in one process
+    data, held = compressed(tmp_path), []
+    with rank_loader(data, 0, cache=cache, persistent_workers=True) as first, ExitStack() as others:
+        for _ in range(2):
+            assert len(numbers_in(first)) == COUNT // 2
+            held += node_caches()
+            others.enter_context(rank_loader(data, 1, cache=cache))
+    assert held == pytest.approx([count * DECODED_BYTES / 4 for count in quarters], rel=0.15)
+
+
+def test_ranks_share_a_cache_only_for_the_same_files_and_size(tmp_path):
+    with ExitStack() as stack:
+
+        def levels(data, **keywords):
+            loader = ld.Loader(
+                data, 24, framework="numpy", num_workers=1, transform=lambda sample: sample["x"][0], **keywords
+            )
+            return (next(iter(stack.enter_context(loader))) * 2**15).round().tolist()
+
+        assert levels(sounds(tmp_path, 1)) == list(range(24))
+        data = sounds(tmp_path, 2)
+        assert [levels(data, cache=size) for size in (True, "32KiB", "32KiB")] == 3 * [list(range(0, 48, 2))]
+        assert len(node_caches()) == 3

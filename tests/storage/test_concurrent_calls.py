@@ -83,7 +83,7 @@ def test_an_error_in_a_thread_reaches_the_caller(clock):
 
 
 def test_scanners_grow_with_waiting_as_far_as_memory_allows(monkeypatch):
-    monkeypatch.setattr(indexer, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(indexer, "usable_cpus", lambda ranks=None: 2)
     monkeypatch.setattr(indexer, "available_memory", lambda: 8 * 2**30)
     cases = (0, 0.1, 0), (0.09, 0.01, 0), (0.1, 0, 0), (0.1, 0, 2**30)
     assert [indexer._scanners(*case) for case in cases] == [4, 20, 64, 4]

@@ -1,6 +1,8 @@
 """Machines that the tests do not run on: other launchers, little memory, few descriptors."""
 
+import glob
 import inspect
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -10,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from support import REPOSITORY
+from support import REPOSITORY, wait_until
 
 
 def torchrun_variables(rank, ranks):
@@ -73,6 +75,24 @@ def in_fresh_process(check, *arguments):
 
 
 @contextmanager
+def forks(count, function):
+    """Call `function(report)` in so many forks. Yields them, and a function that returns the next report."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    processes = [context.Process(target=function, args=(theirs.send,)) for _ in range(count)]
+    with ours, theirs:
+        try:
+            for process in processes:
+                process.start()
+            yield processes, lambda: wait_until(ours.poll) and ours.recv()
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+                process.close()
+
+
+@contextmanager
 def limited(kind, limit):
     before = resource.getrlimit(kind)
     resource.setrlimit(kind, (limit, before[1]))
@@ -108,14 +128,19 @@ def descendants(pids):
 
 def shared_bytes(*pids):
     """What the rings, caches, windows and indexes of those trainers hold."""
+    return sum(memfd_bytes(*pids))
+
+
+def memfd_bytes(*pids, name=""):
+    """What each distinct memfd of those trainers' processes holds, if its name begins so."""
     sizes = {}
     for process in descendants(pids):
-        for fd in os.listdir(folder := f"/proc/{process.pid}/fd"):
+        for link in glob.glob(f"/proc/{process.pid}/fd/*"):  # none if it has ended
             with suppress(FileNotFoundError):
-                if os.readlink(f"{folder}/{fd}").startswith("/memfd:"):
-                    status = os.stat(f"{folder}/{fd}")
+                if os.readlink(link).startswith(f"/memfd:{name}"):
+                    status = os.stat(link)
                     sizes[status.st_ino] = status.st_blocks * 512
-    return sum(sizes.values())
+    return list(sizes.values())
 
 
 def count_workers(*pids):

@@ -11,11 +11,21 @@ import numpy as np
 import pytest
 
 import loaderd as ld
+from loaderd.system.memfd import NODE_CACHE
 from read.chunked import COUNT, WIDTH, compressed
 from support import Served, numbered, numbers_in
 from system import hungry_rank
 from system.hungry_rank import BATCH_SIZE, BATCHES, ROW_BYTES
-from system.machines import LAUNCHERS, count_workers, environment, run, shared_bytes, torchrun_variables, with_memory
+from system.machines import (
+    LAUNCHERS,
+    count_workers,
+    environment,
+    memfd_bytes,
+    run,
+    shared_bytes,
+    torchrun_variables,
+    with_memory,
+)
 
 MIB, GIB = 2**20, 2**30
 RANKS = 8
@@ -62,6 +72,8 @@ def test_eight_ranks_stay_within_their_node(tmp_path, small_node, launcher):
         pids = [process.pid for process in started]
         # A quarter for rings and a quarter for caches, with a little for indexes and the slots' headroom.
         assert GIB / 8 < shared_bytes(*pids) <= GIB * 0.55
+        [cache_bytes] = memfd_bytes(*pids, name=NODE_CACHE)
+        assert GIB / 8 < cache_bytes <= GIB * 0.27
         assert RANKS <= count_workers(*pids) <= max(RANKS, os.cpu_count())
 
 

@@ -217,8 +217,8 @@ class DaemonFeed:
             identity = Identity(*map(own.get, Identity._fields)) if (own := status.get("dataset")) else None
             self._check_same_dataset(summary, identity)
             if not job.address:
-                most_bytes = status["memory"]["used_bytes"] + status["memory"]["cache_reserved_bytes"]
-                memory_allowance.reserve(self, status["pid"], most_bytes)
+                memory = status["memory"]
+                memory_allowance.reserve(self, status["pid"], memory["used_bytes"], memory["cache_reserved_bytes"])
         except BaseException:
             connection.close()
             raise

@@ -7,7 +7,22 @@ from loaderd.system import memfd
 from loaderd.system.limits import available_memory
 from loaderd.system.ranks import local_ranks
 
-_reserved: dict[int, tuple[int, int]] = {}  # a daemon's pid and its bytes, by the id of their owner
+
+class _Reservation(NamedTuple):
+    """The most that a private daemon takes."""
+
+    pid: int
+    own_bytes: int
+    cache_bytes: int  # together with the node's other ranks
+
+    def promised_bytes(self, ranks: int) -> int:
+        """This rank's part of what has not been allocated yet, and so still seems available."""
+        cached = memfd.allocated_by(self.pid, memfd.NODE_CACHE)
+        own = memfd.allocated_by(self.pid) - cached
+        return max(0, self.own_bytes - own) + max(0, self.cache_bytes - cached) // ranks
+
+
+_reserved: dict[int, _Reservation] = {}  # by the id of their owner
 os.register_at_fork(after_in_child=_reserved.clear)
 
 
@@ -22,14 +37,13 @@ class Allowance(NamedTuple):
 def allowance(workers: int, world_size: int) -> Allowance:
     """Work out a new private daemon's allowance: this rank's memory, less what its other daemons may yet take."""
     ranks = local_ranks(world_size)
-    # What a daemon has not yet allocated still seems available.
-    promised = sum(max(0, size - memfd.allocated_by(daemon)) for daemon, size in _reserved.copy().values())
+    promised = sum(reservation.promised_bytes(ranks) for reservation in _reserved.copy().values())
     return Allowance(workers, ranks, max(0, available_memory() // ranks - promised))
 
 
-def reserve(owner: object, daemon_pid: int, size: int) -> None:
-    """Reserve `size` bytes for a daemon, so that later allowances leave them out, until `release`."""
-    _reserved[id(owner)] = daemon_pid, size
+def reserve(owner: object, daemon_pid: int, own_bytes: int, cache_bytes: int) -> None:
+    """Reserve memory for a daemon and its decoded cache, so that later allowances leave it out, until `release`."""
+    _reserved[id(owner)] = _Reservation(daemon_pid, own_bytes, cache_bytes)
 
 
 def release(owner: object) -> None:

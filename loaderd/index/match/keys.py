@@ -13,7 +13,6 @@ from loaderd.index.match.query import FieldQuery, MatchContext
 from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts, layout_from_text
 from loaderd.index.patterns.syntax import Pattern
-from loaderd.index.scan.cache import ScanCache
 from loaderd.index.scan.cached_scans import ScannedFile, scan_files
 from loaderd.index.scan.scanner import INLINED_FIELD_BYTES, Inlined, Item, Scan, ScanRequest
 from loaderd.protocol.parcel import ALIGNMENT
@@ -121,7 +120,7 @@ def _scan(
     listed_keys = [cells for name, cells in query.cells.items() if name in query.key.names]
     format = spec.format, FORMATS[spec.format].version
     identity = repr((context.root, format, spec.path, spec.key, spec.options, spec.operations[:1], listed_keys))
-    return scan_files(requests, ScanCache(identity, partial=bool(query.cells)), context.executor)
+    return scan_files(requests, identity, context.executor, partial=bool(query.cells))
 
 
 def _items(scan: Scan, pattern: Pattern, question: int) -> list[Item]:

@@ -40,7 +40,7 @@ class ScanCache:
     def get(self, path: str, stat: Stat, question: str) -> bytes | None:
         """Return a file's result, if it was stored for this Stat and this question."""
         entry = self._known.get(path)
-        if entry is None or entry[:_DIGEST_BYTES] != _signature(stat, question):
+        if entry is None or entry[:_DIGEST_BYTES] != signature(stat, question):
             return None
         self._kept[path] = entry
         return entry[_DIGEST_BYTES:]
@@ -51,7 +51,7 @@ class ScanCache:
 
     def put(self, path: str, stat: Stat, question: str, result: bytes) -> None:
         """Store a file's result, and save the cache if that is due."""
-        self._kept[path] = _signature(stat, question) + result
+        self._kept[path] = signature(stat, question) + result
         if (started := time.monotonic()) >= self._next_save:
             self.save()
             self._next_save = started + max(SAVE_INTERVAL_S, 10 * (time.monotonic() - started))
@@ -108,7 +108,8 @@ def _warn_uncached(cause: str) -> None:
     logger.warning("the index is not cached (%s). Point XDG_CACHE_HOME at a folder with room.", printable(cause))
 
 
-def _signature(stat: Stat, question: str) -> bytes:
+def signature(stat: Stat, question: str) -> bytes:
+    """Hash what a file's scan depends on."""
     return _digest(f"{' '.join(map(str, stat))} {question}".encode())
 
 

@@ -93,6 +93,7 @@ class ScanResult(NamedTuple):
 
     packed: bytes
     inlined: Inlined
+    is_shareable: bool  # with other ranks: it is sound, and no other file has a part in it
     is_cacheable: bool  # for as long as the file is unchanged
 
 
@@ -116,10 +117,11 @@ def _scan_file(request: ScanRequest, deadline: float) -> ScanResult:
             inlined = scan.read_inlined(source.file) | scanner.decoded
             source.file.check_unchanged(tuple(scan.stamp))
             is_sound = not any(item.problem for items in scan.items for item in items)
-            is_cacheable = is_sound and source.self_contained and not scanner.decoded
+            is_shareable = is_sound and source.self_contained
     except DataError as error:
-        scan, inlined, is_cacheable = Scan([NONE] * STAMP_LENGTH, [], "", error_to_wire(error), {}, [], {}), {}, False
-    return ScanResult(msgpack.packb(scan, unicode_errors="surrogatepass"), inlined, is_cacheable)
+        scan, inlined, is_shareable = Scan([NONE] * STAMP_LENGTH, [], "", error_to_wire(error), {}, [], {}), {}, False
+    packed = msgpack.packb(scan, unicode_errors="surrogatepass")
+    return ScanResult(packed, inlined, is_shareable, is_cacheable=is_shareable and not scanner.decoded)
 
 
 @lru_cache(maxsize=4096)

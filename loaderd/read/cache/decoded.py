@@ -1,9 +1,10 @@
 """The decoded cache: arrays that cost CPU to decode, kept as plain bytes in one sparse memfd that workers share.
 
-    │ marks │ value, in C order │ marks │ value │ ...          at the places that the index has chosen
+    │ marks │ value, in C order │ marks │ value │ ... │ pooled limit │      at the places that the index has chosen
 
 A value is decoded a unit at a time. Its mark is written last, by the worker that holds the unit's lock, and names the
-very file that the unit came from. Nothing is ever evicted or overwritten, so readers need no lock.
+very file that the unit came from. Nothing is ever evicted or overwritten, so readers need no lock. The
+workers may be those of several ranks.
 """
 
 import itertools
@@ -22,8 +23,9 @@ from loaderd.index.decoded_cache_layout import MARK_BYTES, marks_bytes, unit_cou
 from loaderd.storage.file import Stat
 from loaderd.system import memfd
 from loaderd.system.limits import available_memory
-from loaderd.system.locks import locked, try_lock, unlock
+from loaderd.system.locks import LockWaiter, try_lock, unlock
 from loaderd.system.mapping import allocate_pages, map_file
+from loaderd.system.pooled_limit import TRAILER_BYTES, pooled_bytes
 from loaderd.system.shortage import naming_shortages
 
 SPARE_BYTES = 512 * 2**20  # the cache stops growing when no more than this is available
@@ -40,19 +42,34 @@ def mark_of(stat: Stat) -> int:
 
 
 class DecodedCache:
-    """One worker's mapping of the decoded cache. It stops growing at `limit` bytes, or when memory runs low."""
+    """One worker's mapping of the decoded cache.
+
+    It stops growing at `limit` bytes, at what its ranks have brought to it if that is less, or when memory runs low.
+    """
 
     def __init__(self, borrowed_fd: int, limit: int) -> None:
-        self.memory = map_file(borrowed_fd, writable=True, is_sparse=True)
+        mapped = map_file(borrowed_fd, writable=True, is_sparse=True)
+        self.memory, self._trailer = mapped[:-TRAILER_BYTES], mapped[-TRAILER_BYTES:].data
         self.fd, self.limit = os.dup(borrowed_fd), limit
-        self.is_full = False
+        self.locks = LockWaiter(self.fd)
+        self.lacks_memory = False
+        self._full_at = -1.0  # the limit that it has run into
         self._unreviewed = REVIEW_BYTES
         weakref.finalize(self, os.close, self.fd)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether room has been refused. Only a rank that joins later can change that."""
+        return self.lacks_memory or (self._full_at >= 0 and self._full_at >= self._present_limit)
 
     @property
     def missing_share(self) -> float:
         """The share of the data that will never be cached. It is 0 until the cache is full."""
         return 1 - self._used_bytes / len(self.memory) if self.is_full else 0.0
+
+    @property
+    def _present_limit(self) -> float:
+        return min(self.limit, pooled_bytes(self._trailer))
 
     @property
     def _used_bytes(self) -> int:
@@ -68,11 +85,12 @@ class DecodedCache:
         return self.memory[place : place + size]
 
     def make_room(self, size: int) -> bool:
-        """Return whether `size` more bytes may be written. After one refusal the cache counts as full for good."""
+        """Return whether `size` more bytes may be written. After one refusal the cache counts as full."""
         self._unreviewed += size
         if self._unreviewed >= REVIEW_BYTES and not self.is_full:
-            self._unreviewed, self.is_full = 0, available_memory() - size < SPARE_BYTES
-        self.is_full = self.is_full or self._used_bytes + size > self.limit
+            self._unreviewed, self.lacks_memory = 0, available_memory() - size < SPARE_BYTES
+        if not self.is_full and self._used_bytes + size > (limit := self._present_limit):
+            self._full_at = limit
         return not self.is_full
 
 
@@ -85,7 +103,11 @@ class CachedValue:
     def __init__(self, cache: DecodedCache, place: int, layout: Layout, mark: int) -> None:
         self._cache, self._place, self.mark, self.memory = cache, place, mark, cache.memory
         self.unit, self.offset = unit_shape(layout), place + marks_bytes(layout)
-        self._marks = np.ndarray(unit_counts(layout), np.int64, cache.marks_at(place, marks_bytes(layout)))
+        marks = cache.marks_at(place, marks_bytes(layout))
+        self._marks, self._has_live_marks = (
+            np.ndarray(unit_counts(layout), np.int64, marks),
+            not isinstance(marks, bytes),
+        )
         self._array = np.ndarray(layout.shape, layout.dtype, cache.memory, self.offset)
 
     @property
@@ -113,9 +135,9 @@ class CachedValue:
     def fill(self, regions: Iterable[Region], decode: Decode) -> None:
         """Decode and store the absent units that these regions touch, as far as there is room.
 
-        Units that other workers are decoding come last, and by then are mostly done.
+        Units that other workers are decoding come last, and by then are mostly done. A stopped worker's stay absent.
         """
-        if not self._cache.is_full:
+        if self._has_live_marks and not self._cache.is_full:
             with suppress(ShortageError), naming_shortages("nothing is cached"):  # the caller then decodes for itself
                 self._fill(regions, decode)
 
@@ -125,16 +147,19 @@ class CachedValue:
         for unit in dict.fromkeys(unit for span in spans for unit in itertools.product(*span)):
             if self._marks[unit] != EMPTY:
                 continue
-            if not try_lock(self._cache.fd, lock := self._lock_of(unit)):
+            if try_lock(self._cache.fd, self._lock_of(unit)):
+                self._decode_and_unlock(unit, decode)
+            else:
                 busy.append(unit)
-                continue
-            try:
-                self._decode(unit, decode)
-            finally:
-                unlock(self._cache.fd, lock)
         for unit in busy:
-            with locked(self._cache.fd, self._lock_of(unit)):
-                self._decode(unit, decode)
+            if self._cache.locks.acquire(self._lock_of(unit)):
+                self._decode_and_unlock(unit, decode)
+
+    def _decode_and_unlock(self, unit: Unit, decode: Decode) -> None:
+        try:
+            self._decode(unit, decode)
+        finally:
+            unlock(self._cache.fd, self._lock_of(unit))
 
     def _lock_of(self, unit: Unit) -> int:
         return self._place + MARK_BYTES * sum(n * math.prod(self._marks.shape[a + 1 :]) for a, n in enumerate(unit))
@@ -156,4 +181,4 @@ class CachedValue:
             # A system call, so that no processor sees the mark before the bytes.
             os.pwrite(self._cache.fd, np.int64(self.mark).tobytes(), self._lock_of(unit))
         except OSError:  # memory has run out
-            self._cache.is_full = True
+            self._cache.lacks_memory = True
