@@ -14,6 +14,8 @@ import psutil
 
 from support import REPOSITORY, wait_until
 
+MODULES = os.pathsep.join(filter(None, [f"{REPOSITORY}/tests", os.environ.get("PYTHONPATH")]))
+
 
 def torchrun_variables(rank, ranks):
     return {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
@@ -40,7 +42,7 @@ LAUNCHERS = {"torchrun": torchrun_variables, "srun": srun_variables, "mpirun": m
 
 def environment(*variables):
     """This process's, with the tests' modules and those variables."""
-    merged = {"PYTHONPATH": f"{REPOSITORY}/tests"} | {name: value for some in variables for name, value in some.items()}
+    merged = {"PYTHONPATH": MODULES} | {name: value for some in variables for name, value in some.items()}
     return os.environ | {name: str(value) for name, value in merged.items()}
 
 
@@ -51,7 +53,7 @@ def mocked(folder, **kernel_files):
         (folder / name).write_text(text)
         lines.append(f"limits.{name} = Path({str(folder / name)!r})")
     (folder / "sitecustomize.py").write_text("\n".join(lines))
-    return {"PYTHONPATH": f"{folder}:{REPOSITORY}/tests"}
+    return {"PYTHONPATH": f"{folder}:{MODULES}"}
 
 
 def with_memory(folder, size):
