@@ -50,8 +50,9 @@ class Loader:
             shuffles on and off.
         seed: Decides the order and seeds your code. By default it is drawn from `generator`, or else from torch's
             global generator (NumPy's if torch is not imported); it is 0 when distributed.
-        num_workers: The worker processes. By default one for each of this rank's CPUs, at most 8, and at least 2 on
-            a node; 1 for an iterable. A generator function has at most 1. With 0, the same code runs in the caller.
+        num_workers: The worker processes. By default one for each of this rank's CPUs, and at least 2 on a node; at
+            most 8 if there is neither decoding nor code of yours, and 1 for an iterable. A generator function has at
+            most 1. With 0, the same code runs in the caller.
         output: Arranges a batch: a field's name, or nested tuples and dicts of names. By default a dict of all fields.
         framework: "torch" for tensors, or "numpy" for arrays.
         device: The torch device to deliver tensors on. Copies to a GPU are started ahead of their use.
@@ -150,7 +151,9 @@ class Loader:
         # Training frameworks read these, as they would a DataLoader's.
         self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
         self.batch_size, self.drop_last = batch_size if batch_sampler is None else None, bool(drop_last)
-        self.num_workers = workers = options.choose_workers(num_workers, kind, ranks_here)
+        has_code = kind != "declared" or any(each is not None for each in (transform, collate_fn, worker_init_fn))
+        workers, decoding_workers = options.choose_workers(num_workers, kind, ranks_here, has_code=has_code)
+        self.num_workers = workers
         self.pin_memory, self.generator, self.timeout = pin_memory, generator, _checked_timeout(timeout)
         self.prefetch_factor, self.persistent_workers = _choose_prefetch(prefetch_factor, kind), persistent_workers
         self.multiprocessing_context, self.worker_init_fn = multiprocessing_context, worker_init_fn
@@ -168,7 +171,7 @@ class Loader:
                 stacklevel=2,
             )
 
-        code = self._user_code(kind, source, transform, shard.rank, ranks)
+        code = self._user_code(kind, source, transform, shard.rank, ranks) if has_code else None
         if code and is_pipe:
             from loaderd.batch.datapipes import PipeSettings
 
@@ -187,18 +190,22 @@ class Loader:
             settings=Settings(output, pad, is_batched, skip_errors, max_growth, substitutes),
             batch_size=shard.batch_size,
             workers=workers,
+            decoding_workers=decoding_workers,
             world_size=shard.world_size,
             prefetch=self.prefetch_factor,
-            may_bundle=_may_bundle(plan, has_code=code is not None, has_prefetch=prefetch_factor is not None),
+            may_bundle=_may_bundle(plan, has_code=has_code, has_prefetch=prefetch_factor is not None),
             timeout_s=self.timeout,
-            address=options.choose_address(address, has_code=code is not None, workers=workers),
+            address=options.choose_address(address, has_code=has_code, workers=workers),
             cache_bytes=options.choose_cache(cache),
             in_blocks=shuffle == "blocks",
             persistent_workers=bool(persistent_workers),
             start_method=options.start_method(multiprocessing_context),
         )
         make_delivery = partial(options.choose_delivery, framework, device, pin_memory)
-        self._state = LoaderState(dataset, job, plan, shuffle or False, seed, make_delivery)
+        state = LoaderState(dataset, job, plan, shuffle or False, seed, make_delivery)
+        if num_workers is None:  # the daemon has chosen, now that it knows the data
+            self.num_workers = state.open_feed().workers
+        self._state = state
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse to change one of DataLoader's attributes, unless the change would take effect."""
@@ -296,14 +303,10 @@ class Loader:
             raise TypeError(f"a {type(self.dataset).__name__} has no __len__, so it needs a sampler")
         return ShardedPlan(shard)
 
-    def _user_code(
-        self, kind: options.Kind, source: Any, transform: Any, rank: int, ranks: Ranks | None
-    ) -> UserCode | None:
-        callables = transform, self.collate_fn, self.worker_init_fn
-        if kind == "declared" and all(function is None for function in callables):
-            return None
+    def _user_code(self, kind: options.Kind, source: Any, transform: Any, rank: int, ranks: Ranks | None) -> UserCode:
         from loaderd.batch.user_code import UserCode
 
+        callables = transform, self.collate_fn, self.worker_init_fn
         if self.num_workers and self.worker_init_fn is None:
             options.warn_of_stored_generators(self.dataset, transform, self.collate_fn)
         shard = options.generator_keywords(self.dataset, ranks) if kind == "generator" else {}

@@ -18,7 +18,7 @@ import numpy as np
 from loaderd.protocol.requests import output_names
 from loaderd.system.environment import variable
 from loaderd.system.extras import require
-from loaderd.system.limits import WORKERS_LIMIT, available_memory, default_workers
+from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, default_workers, resident_bytes
 from loaderd.system.paths import absolute
 from loaderd.system.ranks import Ranks, task_ranks, torch_ranks
 from loaderd_client.argument_checks import integer, one_of, size
@@ -191,12 +191,17 @@ def choose_delivery(framework: str, device: Any, pin_memory: bool) -> Delivery:
     return TorchDelivery(torch)
 
 
-def choose_workers(num_workers: int | None, kind: Kind, local_ranks: int) -> int:
+def choose_workers(num_workers: int | None, kind: Kind, local_ranks: int, *, has_code: bool) -> tuple[int, int]:
+    """Return the workers to start, and how many declared data may have instead if it proves to need decoding, or 0."""
     if num_workers is None:
-        return 1 if kind in ("iterable", "generator") else default_workers(local_ranks)
+        if kind in ("iterable", "generator"):
+            return 1, 0
+        if has_code:
+            return computing_workers(local_ranks, resident_bytes(os.getpid())), 0
+        return default_workers(local_ranks), computing_workers(local_ranks)
     if (workers := integer("num_workers", num_workers, least=0)) > WORKERS_LIMIT:
         raise ValueError(f"num_workers={workers} is over the limit of {WORKERS_LIMIT}")
-    return min(workers, 1) if kind == "generator" else workers
+    return min(workers, 1) if kind == "generator" else workers, 0
 
 
 def choose_growth(limit: int | str | None, workers: int, local_ranks: int) -> int:

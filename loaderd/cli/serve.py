@@ -10,7 +10,7 @@ import click
 
 from loaderd.daemon.config import CACHE_SHARE, DEFAULT_MAX_JOBS, DEFAULT_TIMEOUT_S, Config
 from loaderd.daemon.logs import FORMATS, start_logging
-from loaderd.system.limits import WORKERS_LIMIT, available_memory, default_workers, resident_limit
+from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, default_workers, resident_limit
 from loaderd.system.sizes import format_bytes, parse_bytes
 
 logger = logging.getLogger("loaderd")
@@ -72,7 +72,9 @@ def _group_number(name: str) -> int:
     help="A folder whose files jobs may read. Repeat it for more.",
 )
 @click.option(
-    "--workers", type=click.IntRange(1, WORKERS_LIMIT), help="Reader processes; by default one a CPU, 2 to 8."
+    "--workers",
+    type=click.IntRange(1, WORKERS_LIMIT),
+    help="Reader processes; by default one a CPU, 2 to 8, and more once a job must decode.",
 )
 @click.option(
     "--memory",
@@ -133,6 +135,6 @@ def serve(
         )
     options = shared_daemon.ListenOptions(address, group, (metrics_host, metrics_port) if metrics_port else None)
     cache = available // CACHE_SHARE if cache is None else cache
-    sys.exit(
-        shared_daemon.serve(options, Config(workers or default_workers(1), memory, root, max_jobs, timeout, cache))
-    )
+    workers, decoding = (workers, 0) if workers else (default_workers(1), computing_workers(1))
+    config = Config(workers, memory, root, max_jobs, timeout, cache, decoding_workers=decoding)
+    sys.exit(shared_daemon.serve(options, config))

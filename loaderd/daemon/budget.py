@@ -86,7 +86,7 @@ class Budget:
             raise self._refusal(what, needed + index_bytes, room + index_bytes)
         share = self._share()
         affordable = max(SMALLEST_RING_SLOTS, share // RING_SHARE // slot_bytes)
-        wanted = job.request.prefetch * self._config.workers + CLIENT_SLOTS
+        wanted = job.request.prefetch * job.workers + CLIENT_SLOTS
         job.reserved_bytes = min(affordable, wanted) * slot_bytes
         if samples:
             job.epoch_bytes = samples * (sample_bytes + SAMPLE_EXTRA_BYTES)

@@ -20,10 +20,15 @@ class Config:
     cache_bytes: int = 0  # for the decoded data of all jobs
     share_bytes: int | None = None  # the part of `memory_bytes` that other ranks and loaders leave a private daemon
     local_ranks: int = 1  # each of which has such a share, and such a `cache_bytes`
+    decoding_workers: int = 0  # if more than `workers`, the rest start with the first job that has to decode
 
     @property
     def is_shared(self) -> bool:
         return bool(self.roots)
+
+    def workers_for(self, decoded_batches: int) -> int:
+        """Return how many workers a job can keep busy, if an epoch of it has so many batches to decode."""
+        return max(self.workers, min(self.decoding_workers, decoded_batches))
 
     def timeout_for(self, wanted_s: float) -> float:
         """Return the batch timeout of a job that asks for `wanted_s`, within the daemon's limits. 0 means none."""

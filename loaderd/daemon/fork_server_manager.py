@@ -23,6 +23,7 @@ class ForkServerManager:
     def __init__(self, config: Config, supervisor: Supervisor, on_failure: Callable[[], None]) -> None:
         self._config, self._supervisor, self._on_failure = config, supervisor, on_failure
         self._running: tuple[subprocess.Popen[bytes], Pool] | None = None
+        self.workers = config.workers
         self._failures = 0
         self._is_closed = False
 
@@ -31,8 +32,13 @@ class ForkServerManager:
         if self._running is None:
             process, channel = launched or launch_fork_server(self._config.roots)
             self._running = process, Pool(channel, process.pid, self._on_lost, holds_user_code=False)
-            self._supervisor.start_workers(self._running[1], self._config.workers)
+            self._supervisor.start_workers(self._running[1], range(self.workers))
         return self._running[1]
+
+    def grow(self, workers: int) -> None:
+        """Start further workers, so that there are at least so many from now on."""
+        self._supervisor.start_workers(self.pool(), range(self.workers, workers))
+        self.workers = max(self.workers, workers)
 
     def check(self) -> None:
         if self._running:

@@ -83,6 +83,7 @@ class Job:
     peer: Peer
     request: Open
     timeout_s: float
+    workers: int  # of the daemon's own, for which it reads ahead
     is_open: bool = False  # indexed and admitted
     index: SharedFile | None = None
     identity: dict[str, Any] | None = None  # of its dataset, for its client

@@ -15,7 +15,7 @@ from loaderd.system.ranks import set_local_ranks
 from loaderd.system.shortage import naming_shortages
 
 
-def main(fd: int, endpoint: str, workers: int, local_ranks: int, share_bytes: int) -> None:
+def main(fd: int, endpoint: str, workers: int, decoding_workers: int, local_ranks: int, share_bytes: int) -> None:
     """Run a private daemon for the client on the channel `fd`, and exit. `protocol.launch` calls this."""
     allow_many_files()
     set_local_ranks(local_ranks)
@@ -23,8 +23,14 @@ def main(fd: int, endpoint: str, workers: int, local_ranks: int, share_bytes: in
     channel = Channel.inherit(fd)
     try:
         with naming_shortages("the private daemon cannot start"):
-            memory, cache = available_memory(), share_bytes // CACHE_SHARE
-            config = Config(workers, memory, cache_bytes=cache, share_bytes=share_bytes, local_ranks=local_ranks)
+            config = Config(
+                workers,
+                available_memory(),
+                cache_bytes=share_bytes // CACHE_SHARE,
+                share_bytes=share_bytes,
+                local_ranks=local_ranks,
+                decoding_workers=decoding_workers,
+            )
             os._exit(_serve(channel, endpoint, config))
     except ShortageError as shortage:
         with suppress(OSError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
+import math
 import os
 import secrets
 import time
@@ -180,7 +181,9 @@ class Daemon:
             )
         _require_descriptors(JOB_DESCRIPTORS)
         timeout_s = self._config.timeout_for(request.timeout_s)
-        job = client.job = Job(next(self._job_numbers), client.token, client.peer, request, timeout_s)
+        job = client.job = Job(
+            next(self._job_numbers), client.token, client.peer, request, timeout_s, self._config.workers
+        )
         self._jobs[job.number] = job
         self._scheduler.open_job(job.number)
         logger.info("job %d began: %s", job.number, job.label, extra={"job": job.number})
@@ -204,6 +207,14 @@ class Daemon:
             job.peer.close_soon()
 
     def _admit(self, job: Job, indexed: m.Resolved | None) -> None:
+        if indexed and indexed.needs_decoding:
+            job.workers = self._config.workers_for(math.ceil(indexed.samples / job.request.batch_size))
+        if (more := job.workers - self._fork_servers.workers) > 0:
+            try:
+                _require_descriptors(more + job.workers * job.request.prefetch + JOB_DESCRIPTORS)  # channels and slots
+                self._fork_servers.grow(job.workers)
+            except DaemonError:
+                job.workers = self._fork_servers.workers
         try:
             ring_bytes = self._budget.admit(job, indexed)
         except DaemonError as refusal:
@@ -211,7 +222,7 @@ class Daemon:
             return
         job.is_open = True
         self._supervisor.apply(self._scheduler.assign_pool(job.number, COMMON_POOL if self._config.workers else None))
-        job.peer.send(m.Opened(indexed.summary if indexed else b"", self._config.workers, ring_bytes, job.bundle_bytes))
+        job.peer.send(m.Opened(indexed.summary if indexed else b"", job.workers, ring_bytes, job.bundle_bytes))
 
     def _on_grown(self, job: Job) -> None:
         """Refuse a job whose slot has just grown, if memory or descriptors no longer suffice."""
@@ -232,7 +243,7 @@ class Daemon:
 
         job.own_pool = Pool(Channel.inherit(os.dup(fd)), adoption.pid, on_lost, holds_user_code=True)
         job.needs_every_worker = not adoption.redoable
-        self._supervisor.start_workers(job.own_pool, adoption.workers)
+        self._supervisor.start_workers(job.own_pool, range(adoption.workers))
         actions = self._scheduler.assign_pool(job.number, job.own_pool.identity, is_redoable=adoption.redoable)
         self._supervisor.apply(actions)
         job.peer.send(m.Adopted())

@@ -68,8 +68,8 @@ class Supervisor:
         """The number of workers that could not start or made room for an indexer, and wait to be started again."""
         return len(self._missing)
 
-    def start_workers(self, pool: Pool, count: int) -> None:
-        for number in range(count):
+    def start_workers(self, pool: Pool, numbers: range) -> None:
+        for number in numbers:
             pool.spawn(number, self)
 
     def start_missing_workers(self) -> None:

@@ -273,6 +273,7 @@ class Resolved(Message):
     shuffle_buffer_bytes: int  # for block order
     samples: int
     reachable_bytes: int  # the part of `decoded_bytes` that those samples can fill
+    needs_decoding: bool  # or else all values are plain bytes
 
 
 class Share(Message):

@@ -14,7 +14,8 @@ from loaderd.system.sizes import parse_bytes
 
 WORKERS_LIMIT = 256
 LEAST_NODE_WORKERS = 2  # one waits for the disk while the other copies
-DEFAULT_WORKERS_LIMIT = 8  # this many saturate a fast disk
+PLAIN_WORKERS_LIMIT = 8  # this many saturate a fast disk
+WORKER_BYTES = 512 * 2**20  # of available memory for each default worker beyond those
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 MEMINFO, VMSTAT = Path("/proc/meminfo"), Path("/proc/vmstat")
 _UNIFIED = ""  # cgroups version 2 names no controller
@@ -49,8 +50,17 @@ def usable_cpus(ranks: int | None = None) -> int:
 
 
 def default_workers(ranks: int) -> int:
-    """Choose how many workers each of the node's `ranks` gets by default: one for each of its CPUs, within limits."""
-    return min(max(usable_cpus(ranks), LEAST_NODE_WORKERS // ranks), DEFAULT_WORKERS_LIMIT)
+    """Choose how many workers each of the node's `ranks` gets for plain bytes: one for each of its CPUs, but few."""
+    return min(max(usable_cpus(ranks), LEAST_NODE_WORKERS // ranks), PLAIN_WORKERS_LIMIT)
+
+
+def computing_workers(ranks: int, inherited_bytes: int = 0) -> int:
+    """Choose how many each gets for decoding or user code: one for each of its CPUs, as far as its memory allows.
+
+    A forked worker may come to copy all of the `inherited_bytes`.
+    """
+    affordable = available_memory() // ranks // (WORKER_BYTES + inherited_bytes)
+    return max(default_workers(ranks), min(usable_cpus(ranks), affordable, WORKERS_LIMIT))
 
 
 def resident_limit() -> float:

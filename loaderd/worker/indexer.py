@@ -9,9 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from loaderd.errors import DaemonError, error_to_wire
+from loaderd.formats.registry import FORMATS
 from loaderd.index.build import build_index
 from loaderd.index.decoded_cache_layout import reachable_bytes
 from loaderd.index.identity import identify
+from loaderd.index.model import NONE, Index
 from loaderd.index.scan.scanner import Overdue, ScanRequest, ScanResult, scan_file
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.declaration import Declaration, FileField, parts_of
@@ -56,7 +58,17 @@ def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> No
         digest = hashlib.sha256(map_file(index_fd).data).digest()
         summary, decoding = index.summary, index.decoding
         sizes = summary.sample_bytes, decoding.size, shuffle_buffer_bytes(index), summary.count, reachable_bytes(index)
-        channel.send(Resolved(parcel_bytes(summary), identity._asdict(), digest, decoding.digest, *sizes), index_fd)
+        found = parcel_bytes(summary), identity._asdict(), digest, decoding.digest
+        channel.send(Resolved(*found, *sizes, _needs_decoding(index)), index_fd)
+
+
+def _needs_decoding(index: Index) -> bool:
+    """Whether some value is a sound or a picture, or can be read only through its format's library."""
+    return any(
+        FORMATS[table.spec.format].medium or ((table.layout != NONE) & (table.offset == NONE)).any()
+        for part in index.parts
+        for table in part.tables.values()
+    )
 
 
 def _refuse_trust(declaration: Declaration) -> None:

@@ -226,7 +226,8 @@ def test_a_worker_that_hangs_is_replaced_after_the_timeout(tmp_path):
     """The daemon can here neither see nor continue a stopped worker, which is thus like one stuck on a dead disk."""
     program = with_patch("""
         from loaderd.daemon import pool, supervisor
-        supervisor._state_of, pool.Pool.wake = lambda pid: "D", lambda self: None
+        from loaderd.system.processes import ProcessState
+        supervisor.state_of, pool.Pool.wake = lambda pid: ProcessState("D", ""), lambda self: None
     """)
     with Served(tmp_path, tmp_path, "--workers=1", "--timeout=1", program=program) as daemon:
         with ld.Loader(data := numbered(tmp_path, 20), 4, address=daemon.address, **NUMPY) as loader:

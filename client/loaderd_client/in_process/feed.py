@@ -18,7 +18,7 @@ from loaderd_client.transport.feed import JobSpec
 class InProcessFeed:
     """A feed that makes each batch when it is asked for, and so reads none ahead."""
 
-    worker_restarts = 0
+    workers = worker_restarts = 0
 
     def __init__(self, job: JobSpec, delivery: Delivery) -> None:
         index = None if job.declaration is None else index_here(job.declaration)

@@ -49,6 +49,7 @@ class JobSpec:
     settings: Settings
     batch_size: int
     workers: int
+    decoding_workers: int  # how many a private daemon may run instead, if the index shows that it must decode
     world_size: int
     prefetch: int
     may_bundle: bool
@@ -84,6 +85,10 @@ class Feed(Protocol):
         """What tells the dataset from others. None if it is not declared, or the daemon is of the first release."""
 
     @property
+    def workers(self) -> int:
+        """How many workers make its batches."""
+
+    @property
     def worker_restarts(self) -> int:
         """How many times a worker has been replaced."""
 
@@ -104,7 +109,7 @@ class DaemonFeed:
         self._job, self._delivery = job, delivery
         self.summary: Summary | None = None
         self.identity: Identity | None = None
-        self.worker_restarts = self._earlier_restarts = 0
+        self.workers = self.worker_restarts = self._earlier_restarts = 0
         self._link: tuple[Connection, Ring] | None = None
         self._fork_server: ForkServer | None = None
         self._dismissed: ForkServer | None = None  # the last pass's, which may still be leaving
@@ -207,12 +212,13 @@ class DaemonFeed:
         self.close()
         job, self._earlier_restarts = self._job, self.worker_restarts
         wait_s = wait_limit(RETURN_WAIT_S if self.summary else ATTACH_WAIT_S)
-        allowance = memory_allowance.allowance(0 if job.code else job.workers, job.world_size)
+        allowance = memory_allowance.allowance(0 if job.code else job.workers, job.decoding_workers, job.world_size)
         connection = Connection(job.address or allowance, wait_s)
         try:
             opened = self._open(connection)
             summary = from_parcel_bytes(opened.summary) if opened.summary else None
-            depth = min(job.prefetch * (opened.workers or job.workers), DEPTH_LIMIT)
+            self.workers = opened.workers or job.workers
+            depth = min(job.prefetch * self.workers, DEPTH_LIMIT)
             status, bundle_bytes = self._reserve_bundles(connection, depth + SPARE_SLOTS)
             identity = Identity(*map(own.get, Identity._fields)) if (own := status.get("dataset")) else None
             self._check_same_dataset(summary, identity)

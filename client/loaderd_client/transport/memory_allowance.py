@@ -30,15 +30,16 @@ class Allowance(NamedTuple):
     """The workers and the memory that a private daemon is given."""
 
     workers: int
+    decoding_workers: int
     local_ranks: int
     share_bytes: int
 
 
-def allowance(workers: int, world_size: int) -> Allowance:
+def allowance(workers: int, decoding_workers: int, world_size: int) -> Allowance:
     """Work out a new private daemon's allowance: this rank's memory, less what its other daemons may yet take."""
     ranks = local_ranks(world_size)
     promised = sum(reservation.promised_bytes(ranks) for reservation in _reserved.copy().values())
-    return Allowance(workers, ranks, max(0, available_memory() // ranks - promised))
+    return Allowance(workers, decoding_workers, ranks, max(0, available_memory() // ranks - promised))
 
 
 def reserve(owner: object, daemon_pid: int, own_bytes: int, cache_bytes: int) -> None:
