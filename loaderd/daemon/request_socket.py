@@ -9,6 +9,7 @@ from loaderd.protocol.messages import MESSAGE_LIMIT, SLOT_LIMIT, Message
 from loaderd.protocol.zeromq import new_context
 
 BURST = 64  # messages handled before the loop's other work gets a turn
+_READABLE, _NO_WAIT, _MORE = map(int, (zmq.POLLIN, zmq.DONTWAIT, zmq.SNDMORE))  # enums are slow to combine
 
 
 class Control:
@@ -34,8 +35,8 @@ class Control:
         Returns False if the client is unreachable, which ROUTER hides by default.
         """
         try:
-            self._socket.send(token, zmq.DONTWAIT | zmq.SNDMORE)
-            self._socket.send(message.encode(), zmq.DONTWAIT)
+            self._socket.send(token, _NO_WAIT | _MORE)
+            self._socket.send(message.encode(), _NO_WAIT)
         except zmq.ZMQError:
             return False
         finally:
@@ -61,9 +62,6 @@ class Control:
         for _ in range(BURST):
             if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & _READABLE:
                 return
-            token, *frames = self._socket.recv_multipart(zmq.DONTWAIT)
+            token, *frames = self._socket.recv_multipart(_NO_WAIT)
             self._check_soon()  # before the handler, so that not even its failure leaves messages unread
             self._on_message(token, frames[0] if len(frames) == 1 else b"")
-
-
-_READABLE = int(zmq.POLLIN)

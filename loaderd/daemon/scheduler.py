@@ -234,7 +234,8 @@ class Scheduler:
         return actions
 
     def _release(self, worker: int) -> list[Action]:
-        own = self._workers[worker]
+        if (own := self._workers[worker]).jobs <= self._jobs.keys():
+            return []
         ended = own.jobs - self._jobs.keys() - {work.job for work in own.tasks}
         own.jobs -= ended
         return [Release(worker, job) for job in sorted(ended)]
@@ -257,7 +258,8 @@ class Scheduler:
 
     def _choose(self) -> tuple[int, Work] | None:
         """Pick the next work and its worker. The job that has had the least of the workers' time goes first."""
-        for job in sorted((job for job in self._jobs.values() if job.waiting), key=lambda job: job.promised_s):
+        jobs = [job for job in self._jobs.values() if job.waiting]
+        for job in sorted(jobs, key=lambda job: job.promised_s) if len(jobs) > 1 else jobs:
             for work in job.waiting:
                 if (worker := self._choose_worker(job, work)) is not None:
                     return worker, work

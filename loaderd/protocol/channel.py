@@ -18,6 +18,9 @@ PACKET_BYTES = 32 * 2**10  # well inside any socket buffer
 _SPILLED = b"\xc1"  # no msgpack begins so: the message is too long for a packet, and is in the last descriptor
 _FD_LIMIT = 2
 _FD_SPACE = socket.CMSG_SPACE(_FD_LIMIT * 4)
+# As ints, since enums are slow to combine.
+_CLOSE_ON_EXEC, _NO_WAIT = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_DONTWAIT)
+_TRUNCATED = int(socket.MSG_TRUNC | socket.MSG_CTRUNC)
 
 
 class Channel:
@@ -71,8 +74,7 @@ class Channel:
         Raises EOFError once the peer is gone, BlockingIOError if nothing has arrived and `wait` is false, ProtocolError
         for an invalid message, and ShortageError if this process had no room for the descriptor.
         """
-        flags = socket.MSG_CMSG_CLOEXEC | (0 if wait else socket.MSG_DONTWAIT)
-        data, ancillary, outcome, _ = self._receive_packet(flags)
+        data, ancillary, outcome, _ = self._receive_packet(_CLOSE_ON_EXEC | (0 if wait else _NO_WAIT))
         fds = [fd for _, _, packed in ancillary for fd in array.array("i", packed)]
         try:
             if not data:
@@ -103,9 +105,6 @@ class Channel:
     def _send_packet(self, data: bytes, fds: list[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
-
-
-_TRUNCATED = int(socket.MSG_TRUNC | socket.MSG_CTRUNC)
 
 
 def path_through(folder_fd: int, name: str) -> str:

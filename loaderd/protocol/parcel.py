@@ -20,7 +20,7 @@ import math
 import struct
 from collections.abc import Callable
 from enum import IntEnum
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
@@ -172,7 +172,9 @@ def parcel_size(memory: np.ndarray) -> int:
     return int(sum(_HEADER.unpack_from(memory.data)))
 
 
-def array_at(memory: np.ndarray, offset: int, dtype: str, shape: list[int], stays_numpy: bool = True) -> np.ndarray:
+def array_at(
+    memory: np.ndarray, offset: int, dtype: str, shape: tuple[int, ...], stays_numpy: bool = True
+) -> np.ndarray:
     """Return a view of one of a parcel's arrays. This is the default `MakeArray`."""
     if (parsed := dtype_from_text(dtype)).hasobject:
         raise ValueError("a parcel cannot hold an array of objects")
@@ -245,16 +247,21 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
     return msgpack.Packer(default=encode, strict_types=True, unicode_errors="surrogatepass").pack(tree)
 
 
+@lru_cache(maxsize=1024)  # slots are laid out alike from one batch to the next
+def _unpack_array(packed: bytes) -> tuple[int, int, tuple[Any, ...]]:
+    """Return an array's offset, its size, and the other arguments of a `MakeArray`."""
+    offset, dtype, shape, *rest = msgpack.unpackb(packed, use_list=False)
+    return offset, math.prod(shape) * dtype_from_text(TENSOR_ONLY.get(dtype, dtype)).itemsize, (dtype, shape, *rest)
+
+
 def read_manifest(manifest: Manifest, make_array: MakeArray) -> Any:
     """Decode one tree, with what `make_array` builds for each of its arrays."""
     data, repeat = manifest
 
     def decode(tag: int, packed: bytes) -> object:
         if tag == _ARRAY:
-            offset, dtype, shape, *rest = msgpack.unpackb(packed)
-            if repeat:
-                offset += repeat * math.prod(shape) * dtype_from_text(TENSOR_ONLY.get(dtype, dtype)).itemsize
-            return make_array(offset, dtype, shape, *rest)
+            offset, nbytes, rest = _unpack_array(packed)
+            return make_array(offset + repeat * nbytes, *rest)
         content = read_manifest(Manifest(packed, repeat), make_array)
         match tag:
             case _Tag.TUPLE:

@@ -85,11 +85,14 @@ class Worker:
                 self._channel.receive()
 
     def stop(self) -> None:
-        """Make `run` return after the current task. Safe to call from a signal handler.
+        """Make `run` return after the current batch. Safe to call from a signal handler.
 
         User code is not interrupted: it may hold a lock that the trainer shares.
         """
         self._is_stopping = True
+        for job in self._jobs.values():
+            if isinstance(job, _ServedJob):
+                job.filler.is_ending = True
         self._channel.socket.shutdown(socket.SHUT_RD)  # an exception could land in a finalizer, and be lost
 
     def _receive(self) -> tuple[Message, int | None] | None:
@@ -170,7 +173,7 @@ class Worker:
         else:
             if replacement:
                 job.slots[task.slot] = task.serial + 1, writer.memory
-            self._is_retiring = job.filler.has_outgrown_limit
+            self._is_retiring = job.filler.is_ending and not self._is_stopping
             samples, *busy_s = zip(*(report[:4] for report in reports), strict=True)
             self._channel.send(Done(sum(samples), list(map(sum, busy_s)), self._is_retiring), *replacement)
         finally:

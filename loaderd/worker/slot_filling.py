@@ -22,7 +22,7 @@ class SlotFiller:
 
     def __init__(self, maker: BatchMaker, code: UserCode | None, growth: MemoryGrowth | None) -> None:
         self.maker, self._code, self._growth = maker, code, growth
-        self.has_outgrown_limit = False
+        self.is_ending = False  # the worker has been stopped or has grown too much, so it begins no further batch
 
     def fill(self, bundle: Bundle, whole: BatchPlan, writer: ParcelWriter, trace: CrashTracer | None) -> list[Report]:
         """Write the bundle's batches, which `whole` plans as one, and return their reports.
@@ -42,7 +42,7 @@ class SlotFiller:
                     raise
                 break
             reports += [report] * (1 + repeats)
-            if self.has_outgrown_limit or writer.end > bundle.most_bytes or perf_counter() > deadline:
+            if self.is_ending or writer.end > bundle.most_bytes or perf_counter() > deadline:
                 break
         writer.close()
         if self._code:
@@ -78,7 +78,7 @@ class SlotFiller:
             batch, report = Pickled.of_error(error), plan.stats.report(0, 0)
         if self._growth and (grown := self._growth.after_batch(report.samples)):
             is_stream = self._code.is_stream
-            self.has_outgrown_limit = not is_stream
+            self.is_ending |= not is_stream
             action = "An iterable's worker cannot be replaced" if is_stream else "Such workers are replaced"
             report.warnings.append(("growth", f"{grown}. {action}; max_worker_growth= sets the limit."))
         return batch, report

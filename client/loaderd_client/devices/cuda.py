@@ -46,7 +46,7 @@ class CudaDelivery(TorchDelivery):
         contents, readers = self._upload(slot)
         self._gpu.hand_over(contents, slot.fence, readers)
 
-        def make(offset: int, dtype: str, shape: list[int], stays_numpy: bool, widen_to: str = "") -> Any:
+        def make(offset: int, dtype: str, shape: tuple[int, ...], stays_numpy: bool, widen_to: str = "") -> Any:
             assert slot.memory is not None
             array = array_at(slot.memory, offset, dtype if stays_numpy else self.stored_as(dtype), shape)
             if stays_numpy or (on_host := self.as_tensor(array, dtype)) is array:

@@ -38,7 +38,7 @@ class NumpyDelivery:
     widens = False
 
     def unpack(self, ring: Ring, slot: Slot, manifest: Manifest) -> Any:
-        def make(offset: int, dtype: str, shape: list[int], stays_numpy: bool) -> Any:
+        def make(offset: int, dtype: str, shape: tuple[int, ...], stays_numpy: bool) -> Any:
             assert slot.memory is not None
             stored = dtype if stays_numpy else self.stored_as(dtype)
             array = array_at(slot.memory, offset, stored, shape)

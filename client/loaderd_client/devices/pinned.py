@@ -102,7 +102,7 @@ class PinnedDelivery(TorchDelivery):
                 staging.trees[manifest] = read_manifest(manifest, partial(self._copy, staging.memory))
         staging.busy.release()
 
-    def _copy(self, memory: np.ndarray, offset: int, dtype: str, shape: list[int], stays_numpy: bool) -> Any:
+    def _copy(self, memory: np.ndarray, offset: int, dtype: str, shape: tuple[int, ...], stays_numpy: bool) -> Any:
         array = array_at(memory, offset, dtype if stays_numpy else self.stored_as(dtype), shape)
         if stays_numpy or (source := self.as_tensor(array, dtype)) is array:
             return array.copy()

@@ -1,16 +1,16 @@
 """Decide how many batches go into each request. A request costs more than a small batch does."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from time import perf_counter
 
 from loaderd.protocol.messages import SLOT_HEADROOM
-from loaderd.protocol.requests import Bundle, Report, Request
+from loaderd.protocol.requests import Bundle, Report
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 
 # A bundle grows until it reaches one of these.
 BUNDLE_S = 0.05  # of a worker's time, and of the trainer's: a slow loop gains nothing from reading further ahead
 BUNDLE_BYTES = 32 * 2**20
-BUNDLE_BATCHES = 64
+BUNDLE_BATCHES = 128
 BUNDLE_SAMPLES = 2**16  # keeps a sampler's indices far below the limit of a message
 # A worker cuts short a bundle that turns out to be this much slower or larger.
 OVERRUN_TIME, OVERRUN_BYTES = 20, 2
@@ -44,28 +44,22 @@ class Bundler:
 
         There are none at the queue's end. Bundles start small, so that all `depth` slots get a part of a short pass.
         """
-        if (first := queue.peek(at)) is None:
-            return [], b""
-        run, room = [first], min(self._most_bytes, int(slot_size / SLOT_HEADROOM))
+        room = min(self._most_bytes, int(slot_size / SLOT_HEADROOM))
         grown = min(self._most_bytes, max(LEAST_GROWN_BYTES, GROWTH_FACTOR * room))
         most_samples = self._samples_within(grown if grown <= self._credit_bytes else room)
-        most_batches, samples = min(BUNDLE_BATCHES, self._streak // depth), len(first.request.positions)
-        while len(run) < most_batches and samples + samples / len(run) <= most_samples:
-            if (planned := queue.peek(at + len(run))) is None or not _continues(run[-1].request, planned.request):
-                break
-            run.append(planned)
-            samples += len(planned.request.positions)
+        if not (run := _neighbours(queue, at, min(BUNDLE_BATCHES, self._streak // depth), most_samples)):
+            return [], b""
         self._streak += len(run)
         self._credit_bytes = min(self._credit_bytes + EARNED_BYTES, max(FIRST_CREDIT_BYTES, self._most_bytes))
-        if len(run) > 1 and samples > self._samples_within(room):
+        if len(run) > 1 and _count_samples(run) > self._samples_within(room):
             room, self._credit_bytes = grown, self._credit_bytes - grown
         limits = OVERRUN_BYTES * self._most_bytes, OVERRUN_TIME * self._seconds
         return run, Bundle([planned.request for planned in run], room, *limits, self._client_widens).to_bytes()
 
-    def note_slot(self, run: Iterable[PlannedRequest], used_bytes: int) -> None:
+    def note_slot(self, run: Sequence[PlannedRequest], used_bytes: int) -> None:
         """Count a filled slot that the trainer has come to."""
         elapsed_s, self._taken_at = (now := perf_counter()) - self._taken_at, now
-        self._samples = self._samples / 2 + sum(len(planned.request.positions) for planned in run)
+        self._samples = self._samples / 2 + _count_samples(run)
         self._bytes, self._trainer_s = self._bytes / 2 + used_bytes, self._trainer_s / 2 + elapsed_s
         self._worker_s /= 2
 
@@ -86,7 +80,24 @@ class Bundler:
         return min(BUNDLE_SAMPLES, by_size, self._samples * self._seconds / max(self._worker_s, self._trainer_s))
 
 
-def _continues(before: Request, request: Request) -> bool:
-    """Say whether `request` takes up the same epoch's positions where `before` leaves off, with no pickled indices."""
-    is_next = before[:2] == request[:2] and before.positions[-1] + before.step == request.start
-    return is_next and not isinstance(before.indices, bytes) and not isinstance(request.indices, bytes)
+def _neighbours(queue: RequestQueue, at: int, most_batches: int, most_samples: float) -> list[PlannedRequest]:
+    """Return the request at place `at`, and those that take up its epoch's positions after it, within the limits.
+
+    A request is looked at only if it is likely to fit, since that draws from the sampler. Pickled indices go singly.
+    """
+    if (first := queue.peek(at)) is None:
+        return []
+    run, samples, (order, epoch, start, _, step, indices, _) = [first], len(first.request.positions), first.request
+    for count in range(1, 1 if isinstance(indices, bytes) else most_batches):
+        if samples + samples / count > most_samples or (planned := queue.peek(at + count)) is None:
+            break
+        request = planned.request
+        if request[:3] != (order, epoch, start + samples * step) or isinstance(request.indices, bytes):
+            break
+        run.append(planned)
+        samples += len(request.positions)
+    return run
+
+
+def _count_samples(run: Sequence[PlannedRequest]) -> int:
+    return len(range(run[0].request.start, run[-1].request.stop, run[0].request.step))

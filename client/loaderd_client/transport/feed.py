@@ -107,6 +107,7 @@ class DaemonFeed:
 
     def __init__(self, job: JobSpec, delivery: Delivery) -> None:
         self._job, self._delivery = job, delivery
+        self._daemon_name = f"the daemon at {job.address}" if job.address else "the private daemon"
         self.summary: Summary | None = None
         self.identity: Identity | None = None
         self.workers = self.worker_restarts = self._earlier_restarts = 0
@@ -157,19 +158,18 @@ class DaemonFeed:
 
     def _with_reconnect(self, action: Callable[[], _Result]) -> _Result:
         """Run `action`, and run it again from a new connection each time that the daemon is lost."""
-        where = f"the daemon at {self._job.address}" if self._job.address else "the private daemon"
         for _ in range(LOSSES_LIMIT):
             try:
                 return action()
             except ConnectionLost:
                 self.close()
-                logger.warning("%s was lost; connecting again", where)
+                logger.warning("%s was lost; connecting again", self._daemon_name)
             except BaseException as error:
                 self.close()  # an interrupt may have fallen between a message and its bookkeeping
                 if isinstance(error, Exception) and (shortage := shortage_behind(error, "the Loader cannot go on")):
                     raise TrainerShortageError(*shortage.args) from error
                 raise
-        raise DaemonError(f"{where} was lost {LOSSES_LIMIT} times in a row; its error output says why")
+        raise DaemonError(f"{self._daemon_name} was lost {LOSSES_LIMIT} times in a row; its error output says why")
 
     def _receive(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report] | Failed:
         connection, ring = self._link_with_workers()

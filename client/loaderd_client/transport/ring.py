@@ -108,11 +108,13 @@ class Ring:
         if (first := self._taken or (self._requested and self._requested[0])) and first.planned[0] != head:
             self.abandon()
         while self._taken is None:
-            self._request_more(queue)
             if self._requested and self._requested[0].answer is not None:
                 self._open(self._requested.popleft())
                 self._request_more(queue)
-            elif not (self._requested or self._abandoned) and self._copying and (fence := self._copying[0].fence):
+                continue
+            if len(self._requested) < self._depth:
+                self._request_more(queue)
+            if not (self._requested or self._abandoned) and self._copying and (fence := self._copying[0].fence):
                 fence.synchronize()  # no batch is ready or on its way, since the GPU has all the slots
             else:
                 self._receive(wait=True)
@@ -183,7 +185,8 @@ class Ring:
         if isinstance(slot.answer, Filled):
             assert slot.memory is not None
             slot.manifests, used_bytes = deque(list_manifests(slot.memory)), parcel_size(slot.memory)
-            slot.planned = deque(islice(slot.planned, len(slot.manifests)))
+            while len(slot.planned) > len(slot.manifests):
+                slot.planned.pop()
             slot.needs_new_memory |= len(slot.memory) > max(OVERSIZE_BYTES, OVERSIZE_FACTOR * used_bytes)
             self._bundler.note_slot(slot.planned, used_bytes)
             self._fit_to(used_bytes)
@@ -210,8 +213,10 @@ class Ring:
     def _request_more(self, queue: RequestQueue) -> None:
         """Fill the ring to its depth. The taken slot and those in flight stand for the queue's requests, in order."""
         self._reclaim()
-        while len(self._requested) + len(self._abandoned) + max(0, len(self._copying) - COPYING_LIMIT) < self._depth:
-            covered = sum(len(slot.planned) for slot in (self._taken, *self._requested) if slot)
+        covered = len(self._taken.planned) if self._taken else 0
+        covered += sum([len(slot.planned) for slot in self._requested])
+        busy = len(self._requested) + len(self._abandoned) + max(0, len(self._copying) - COPYING_LIMIT)
+        for _ in range(self._depth - busy):
             slot = self._free[-1] if self._free else Slot(len(self._slots))
             size = 0 if slot.memory is None or slot.needs_new_memory else len(slot.memory)
             run, request = self._bundler.choose(queue, covered, size, self._depth)
@@ -221,7 +226,7 @@ class Ring:
                 self._free.pop()
             else:
                 self._slots.append(slot)
-            slot.planned = deque(run)
+            slot.planned, covered = deque(run), covered + len(run)
             self._requested.append(slot)
             self._submit(slot, request)
 
