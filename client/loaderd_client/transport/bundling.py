@@ -14,11 +14,11 @@ BUNDLE_BATCHES = 128
 BUNDLE_SAMPLES = 2**16  # keeps a sampler's indices far below the limit of a message
 # A worker cuts short a bundle that turns out to be this much slower or larger.
 OVERRUN_TIME, OVERRUN_BYTES = 20, 2
-# New memory is slow to touch, so slots grow one at a time. Each request earns about as many bytes as can be allocated
-# in the time that it costs.
-EARNED_BYTES, FIRST_CREDIT_BYTES = 256 * 2**10, 8 * 2**20
-GROWTH_FACTOR, LEAST_GROWN_BYTES = 4, 256 * 2**10
-SHORTAGE_REQUESTS = 4096  # for which no slot grows, after memory was short
+# New memory is slow to touch, so slots grow one at a time, out of a credit of bytes. Each request earns a little more
+# than the last, since a job that has gone on for long is likely to repay larger slots.
+FIRST_CREDIT_BYTES, RAISE_BYTES, MOST_EARNED_BYTES = 8 * 2**20, 4 * 2**10, 2 * 2**20
+SLOT_DIVISORS = 64, 16, 4, 1  # of the largest size; few steps, since each replaces the slot's memory
+SHORTAGE_REQUESTS = 4096  # no slot grows for at least so many, after memory was short
 
 
 class Bundler:
@@ -34,7 +34,8 @@ class Bundler:
     def __init__(self, most_bytes: int, sample_bytes: int, timeout_s: float, *, client_widens: bool = False) -> None:
         self._most_bytes, self._sample_bytes, self._client_widens = most_bytes, sample_bytes, client_widens
         self._seconds = min(BUNDLE_S, timeout_s / (2 * OVERRUN_TIME)) if timeout_s else BUNDLE_S
-        self._credit_bytes = FIRST_CREDIT_BYTES
+        self._sizes = [most_bytes // divisor for divisor in SLOT_DIVISORS]
+        self._credit_bytes, self._earned_bytes = FIRST_CREDIT_BYTES, 0
         self._streak = 0  # batches requested in a row; negative while some must go singly
         self._samples = self._bytes = self._worker_s = self._trainer_s = 0.0  # sums in which older slots count less
         self._taken_at = perf_counter()
@@ -45,12 +46,13 @@ class Bundler:
         There are none at the queue's end. Bundles start small, so that all `depth` slots get a part of a short pass.
         """
         room = min(self._most_bytes, int(slot_size / SLOT_HEADROOM))
-        grown = min(self._most_bytes, max(LEAST_GROWN_BYTES, GROWTH_FACTOR * room))
+        grown = next((size for size in self._sizes if size >= 2 * room), room)
         most_samples = self._samples_within(grown if grown <= self._credit_bytes else room)
         if not (run := _neighbours(queue, at, min(BUNDLE_BATCHES, self._streak // depth), most_samples)):
             return [], b""
         self._streak += len(run)
-        self._credit_bytes = min(self._credit_bytes + EARNED_BYTES, max(FIRST_CREDIT_BYTES, self._most_bytes))
+        self._earned_bytes = min(self._earned_bytes + RAISE_BYTES, MOST_EARNED_BYTES)
+        self._credit_bytes = min(self._credit_bytes + self._earned_bytes, self._most_bytes)
         if len(run) > 1 and _count_samples(run) > self._samples_within(room):
             room, self._credit_bytes = grown, self._credit_bytes - grown
         limits = OVERRUN_BYTES * self._most_bytes, OVERRUN_TIME * self._seconds
@@ -70,7 +72,7 @@ class Bundler:
         """Begin with small bundles again, after so many batches that go singly."""
         self._streak = min(self._streak, -singly)
         if is_short_of_memory:
-            self._credit_bytes = -SHORTAGE_REQUESTS * EARNED_BYTES
+            self._credit_bytes = -SHORTAGE_REQUESTS * MOST_EARNED_BYTES
 
     def _samples_within(self, size: int) -> float:
         """Estimate how many samples a bundle of `size` bytes may have."""

@@ -195,11 +195,11 @@ def slot_sizes(monkeypatch):
 
 def test_slots_grow_no_faster_than_requests_earn(monkeypatch, tmp_path, address, bundles):
     monkeypatch.setattr(bundling, "FIRST_CREDIT_BYTES", 0)
-    monkeypatch.setattr(bundling, "EARNED_BYTES", earned := 2**15)
+    monkeypatch.setattr(bundling, "MOST_EARNED_BYTES", earned := 2**15)
     sizes = slot_sizes(monkeypatch)
     with ld.Loader(numbered(tmp_path, 2000, 1024), 4, True, address=address, framework="numpy") as loader:
         assert sorted(numbers_in(loader)) == list(range(2000))
-    grown = [size for size in sizes if size > bundling.LEAST_GROWN_BYTES]
+    grown = [size for size in sizes if size > 2**16]
     assert 0 < sum(grown) < 1.2 * earned * len(bundles)
 
 
