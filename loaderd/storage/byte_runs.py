@@ -7,7 +7,7 @@ import numpy as np
 
 def run_begins(continues: np.ndarray) -> np.ndarray:
     """Return where each run begins. `continues[i]` says whether item i + 1 belongs with item i."""
-    return np.flatnonzero(np.concatenate([[True], ~continues]))
+    return np.concatenate([[True], ~continues]).nonzero()[0]
 
 
 def run_slices(continues: np.ndarray) -> list[slice]:
@@ -22,6 +22,7 @@ def by_value(numbers: np.ndarray) -> Iterator[tuple[int, slice]]:
 
 RUN_BYTES = 16 * 2**10  # from this size on, a copy of its own beats NumPy's gather
 _SLAB_BYTES = 256 * 2**10  # NumPy gathers through a buffer, which should stay in the processor's cache
+_PIECE_BYTES = 256  # copying in smaller pieces is slower than going through that buffer
 
 
 def copy_runs(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> None:
@@ -32,14 +33,31 @@ def copy_runs(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: 
     if size >= RUN_BYTES or is_joined:
         begins = run_begins((offsets[1:] == offsets[:-1] + size) & (places[1:] == places[:-1] + size))
         if len(begins) * RUN_BYTES <= len(offsets) * size:
-            runs = np.stack([offsets[begins], places[begins], (np.append(begins[1:], len(offsets)) - begins) * size], 1)
-            into, given = out.data, source.data
-            for offset, place, length in runs.tolist():
+            into, given, stops = out.data, source.data, [*begins[1:].tolist(), len(offsets)]
+            runs = zip(offsets[begins].tolist(), places[begins].tolist(), begins.tolist(), stops, strict=True)
+            for offset, place, begin, stop in runs:
+                length = (stop - begin) * size
                 into[place : place + length] = given[offset : offset + length]
             return
+    if _take(source, offsets, out, places, size):
+        return
     source, out, step = _runs_of(source, size), _runs_of(out, size), max(1, _SLAB_BYTES // size)
     for first in range(0, len(offsets), step):
         out[places[first : first + step]] = source[offsets[first : first + step]]
+
+
+def _take(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> bool:
+    """Copy with no buffer in between, if the places follow one another and the runs lie on a grid of equal pieces."""
+    begin, end = int(offsets.min()), int(offsets.max()) + size
+    if begin < 0 or end > len(source) or (places[1:] - places[:-1] != size).any():
+        return False
+    offsets = offsets - begin
+    if (piece := int(np.gcd.reduce(offsets, initial=size))) < min(size, _PIECE_BYTES):
+        return False
+    pieces = offsets // piece if piece == size else (offsets // piece)[:, None] + np.arange(size // piece)
+    into = out[places[0] : places[-1] + size].reshape(*pieces.shape, piece)
+    source[begin:end].reshape(-1, piece).take(pieces, 0, into, "clip")  # the default mode would use a buffer
+    return True
 
 
 def _runs_of(memory: np.ndarray, size: int) -> np.ndarray:
