@@ -39,6 +39,12 @@ class Runs:
     def lengths(self) -> np.ndarray:
         return np.diff(self.bounds)
 
+    @property
+    def usual_length(self) -> int:
+        """The length that all runs have, though the last may be shorter. It is 0 if they differ."""
+        lengths = self.lengths
+        return lengths.item(0) if (lengths[:-1] == lengths[0]).all() and lengths[-1] <= lengths[0] else 0
+
     def locate(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Find the run of each place, and how far into that run it is."""
         run = self.bounds.searchsorted(places, "right") - 1

@@ -58,9 +58,9 @@ def _permute_by_table(positions: np.ndarray, count: int, shifts: np.ndarray) -> 
     modulo = np.arange(2 * side) % side
 
     def feistel(cells: np.ndarray) -> np.ndarray:
-        left, right = np.divmod(cells, side)
+        right = cells - (left := cells // side) * side  # several times as quick as divmod
         for table in shifts:
-            left, right = right, modulo[left + table[right]]
+            left, right = right, modulo.take(left + table.take(right))
         grid: np.ndarray = left * side + right
         return grid
 

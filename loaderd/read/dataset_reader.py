@@ -98,18 +98,19 @@ class DatasetReader:
         self._warnings: dict[str, str] = {}
         self._staleness_watch = StalenessWatch()
         self._parts = open_fields(index, replace(resources, warnings=self._warnings), self.names)
+        self._group_lengths = [part.groups.usual_length for part in index.parts]
         self._buffers = (
             {} if resources.shuffle_buffer_fd is None else open_shuffle_buffers(index, resources.shuffle_buffer_fd)
         )
 
     def locate(self, indices: np.ndarray, seed: int = 0, epoch: int = 0) -> Located:
         """Find each sample's part and group, without any I/O. `seed` and `epoch` place its random windows."""
-        parts, places = self._index.part_runs.locate(self._index.selection.at(indices))
-        by_part = []
-        for number in np.unique(parts).tolist() if len(self._parts) > 1 else [0]:
-            rows, indexed = np.flatnonzero(parts == number), self._index.parts[number]
-            by_part.append(_PartSamples(indexed, self._parts[number], rows, *indexed.groups.locate(places[rows])))
-        return Located(indices, by_part, seed, epoch)
+        places = self._index.selection.at(indices)
+        if len(self._parts) == 1:
+            return Located(indices, [self._in_part(0, np.arange(len(places)), places)], seed, epoch)
+        parts, places = self._index.part_runs.locate(places)
+        rows = {number: np.flatnonzero(parts == number) for number in np.unique(parts).tolist()}
+        return Located(indices, [self._in_part(number, own, places[own]) for number, own in rows.items()], seed, epoch)
 
     def prefetch(self, located: Located, *, in_blocks: bool = False) -> None:
         """Start bringing in what `read` will need."""
@@ -209,6 +210,14 @@ class DatasetReader:
         for decoder in decoders:
             decoder.was_used = False
         return used
+
+    def _in_part(self, number: int, rows: np.ndarray, places: np.ndarray) -> _PartSamples:
+        indexed = self._index.parts[number]
+        if length := self._group_lengths[number]:  # a tenth of the cost of a search
+            return _PartSamples(
+                indexed, self._parts[number], rows, groups := places // length, places - groups * length
+            )
+        return _PartSamples(indexed, self._parts[number], rows, *indexed.groups.locate(places))
 
     def _file_fields(self, fields: dict[str, FieldReader | Column]) -> Iterator[tuple[str, FieldReader]]:
         return ((name, reader) for name in self.names if isinstance(reader := fields[name], FieldReader))

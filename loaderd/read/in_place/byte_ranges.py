@@ -21,8 +21,14 @@ class ByteRangeReader(InPlaceReader):
     def __init__(self, table: FileTable, storage: RangeReader) -> None:
         self._table, self._storage = table, storage
         self._layout = lru_cache(LAYOUTS_CACHED)(lambda number: layout_from_text(table.layouts[number]))
+        # What holds for the whole field need not be looked up for each batch.
+        self._has_inlined, self._is_all_inlined = bool(table.is_inlined.any()), bool(table.is_inlined.all())
+        self._only_layout = self._array_layout(table.form)
 
     def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Prefetched:
+        if self._only_layout and not self._has_inlined:
+            started = self._storage.prefetch(self._ranges(wanted, self._only_layout.nbytes), in_blocks=in_blocks)
+            return Prefetched(started, np.zeros(len(wanted.groups), bool))
         if (is_inlined := self._table.is_inlined[wanted.groups]).all():
             return Prefetched([], ~is_inlined)
         others, started = (self._table.form[wanted.groups] == NONE) & ~is_inlined, []
@@ -41,11 +47,7 @@ class ByteRangeReader(InPlaceReader):
             self._storage.prefetch_blocks(table.file[groups], *offsets, self._sizes(groups), is_buffered=is_buffered)
 
     def form(self, groups: np.ndarray) -> Layout | None:
-        forms = self._table.form[groups]
-        if forms[0] == NONE or (forms != forms[0]).any():
-            return None
-        layout = self._layout(forms.item(0))
-        return layout if layout.dtype is not None and is_array_type(layout.dtype) else None
+        return self._only_layout or self._array_layout(self._table.form[groups])
 
     def bypassing(self, wanted: FieldSamples) -> np.ndarray:
         bypassing = self._storage.bypassing(self._table.file[wanted.groups], self._offsets(wanted))
@@ -72,11 +74,21 @@ class ByteRangeReader(InPlaceReader):
         if not out.nbytes:
             return None
         memory, places, size = bytes_and_places(out, rows)
-        ranges, inlined = self._ranges(wanted, size), self._table.is_inlined[wanted.groups]
-        if not inlined.any():
+        if self._is_all_inlined:
+            copy_runs(self._table.inlined, self._offsets(wanted), memory, places, size)
+            return None
+        ranges = self._ranges(wanted, size)
+        if not (self._has_inlined and (inlined := self._table.is_inlined[wanted.groups]).any()):
             return ranges, memory, places
         copy_runs(self._table.inlined, ranges.offsets[inlined], memory, places[inlined], size)
         return None if inlined.all() else (ranges.select(~inlined), memory, places[~inlined])
+
+    def _array_layout(self, forms: np.ndarray) -> Layout | None:
+        """Return the layout of these forms, if they are all the same one, and that of an array."""
+        if not len(forms) or forms[0] == NONE or (forms != forms[0]).any():
+            return None
+        layout = self._layout(forms.item(0))
+        return layout if layout.dtype is not None and is_array_type(layout.dtype) else None
 
     def _ranges(self, wanted: FieldSamples, size: int) -> ByteRanges:
         return ByteRanges(self._table.file[wanted.groups], self._offsets(wanted), size)

@@ -7,7 +7,7 @@ from functools import cached_property
 from stat import S_ISREG
 
 from loaderd.errors import DataError, ShortageError
-from loaderd.storage.file import File, Stat
+from loaderd.storage.file import File, Stamp, Stat
 from loaderd.storage.local.confinement import check_allowed, check_resolved, is_confined
 from loaderd.storage.store import no_such_file
 from loaderd.system.shortage import shortage_behind
@@ -52,6 +52,11 @@ class LocalFile(File):
 
     def current_stat(self) -> Stat:
         return stat_of(os.fstat(self.fd))
+
+    def check_unchanged(self, stamp: Stamp) -> None:
+        status = os.fstat(self.fd)  # without a Stat, since a batch may check hundreds of files
+        if (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino) != stamp[:-1]:
+            super().check_unchanged(stamp)
 
     def prefetch(self, offset: int, size: int) -> None:
         if 0 < size <= ADVICE_BYTES:  # the usual case, for which a loop would cost as much as the call
