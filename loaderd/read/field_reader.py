@@ -27,7 +27,9 @@ class FieldReader:
         files = FileList(store, table.files, table.stamps, resources.files)
         resident_share = partial(residency.share, table) if residency else lambda: 1.0
         self.table = table
-        self.storage = store.range_reader(files, resources.prefetcher, resident_share, has_rows=bool(table.step.any()))
+        self._is_one_to_one = not table.first.any() and bool((table.repeat == 1).all())
+        is_packed = bool(table.step.any() or 0 < len(table.stamps) < np.count_nonzero(table.file != NONE))
+        self.storage = store.range_reader(files, resources.prefetcher, resident_share, is_packed=is_packed)
         self.decoder = Decoder(table, resources, files, places)
         self.one_by_one = ValueReader(table, resources, self.storage, self.decoder)
         self.in_place: InPlaceReader
@@ -40,6 +42,8 @@ class FieldReader:
 
     def wanted(self, groups: np.ndarray, within: np.ndarray) -> FieldSamples:
         """Map samples of the dataset, given by group and number within it, to this field's own rows or windows."""
+        if self._is_one_to_one:
+            return FieldSamples(groups, within)
         return FieldSamples(groups, np.asarray(self.table.first[groups] + within // self.table.repeat[groups]))
 
 

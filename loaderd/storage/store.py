@@ -1,6 +1,7 @@
 """The interface of a place where files lie."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -36,6 +37,11 @@ class Store(ABC):
     @abstractmethod
     def open(self, path: str) -> File:
         """Open a file for reading. Raises `no_such_file` if it does not exist."""
+
+    def read_start(self, path: str, buffers: Sequence[memoryview | bytearray]) -> int:
+        """Open a file, fill the buffers from its start as `File.readv` does, and close it. It may raise any OSError."""
+        with self.open(path) as file:
+            return file.readv(0, buffers)
 
     def is_folder(self, path: str) -> bool:
         return self.list(path) is not None

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -42,6 +43,42 @@ def test_a_mapped_file_that_changes_is_an_error(tmp_path, damage):
         with pytest.raises(ld.DataError, match="x_1.npy.*(truncated|changed)"):
             for _ in range(100):
                 numbers_in(loader)
+
+
+@pytest.mark.parametrize("size", [5000, None])
+def test_a_file_of_many_keys_that_changes_is_an_error(tmp_path, address, size):
+    with h5py.File(path := tmp_path / "all.h5", "w") as file:
+        for number in range(60):
+            file[str(number)] = np.full(SMALL_ROWS, number)
+    with ld.Loader(ld.dataset(x=ld.h5(path, "{n}")), 4, True, framework="numpy", output="x", address=address) as loader:
+        for _ in range(20):
+            assert sorted(row for x in loader for row in x.tolist()) == [[n] * SMALL_ROWS for n in range(60)]
+        with path.open("r+b") as file:
+            file.truncate(size) if size else file.write(bytes(path.stat().st_size))
+        with pytest.raises(ld.DataError, match="all.h5.*(truncated|changed)"):
+            for _ in range(100):
+                assert all(np.count_nonzero(x[:, -1]) >= 3 for x in loader)
+
+
+@pytest.mark.parametrize("replace", [os.mkdir, os.mkfifo, lambda path: os.symlink("/dev/zero", path)])
+def test_a_cached_file_that_becomes_something_else_is_an_error(tmp_path, replace):
+    for number in range(8):
+        np.save(tmp_path / f"{number}.npy", np.full(3, number))
+    with ld.Loader(ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path), 2, framework="numpy", num_workers=0) as loader:
+        for _ in range(3):
+            assert [number for batch in loader for number in batch["x"][:, 0]] == list(range(8))
+        os.remove(tmp_path / "5.npy")
+        replace(tmp_path / "5.npy")
+        with pytest.raises(ld.DataError, match="5.npy.*not a regular file"):
+            list(loader)
+
+
+@pytest.mark.parametrize("lengths", [[3], [3, 3, 3], [3, 3, 1], [3, 3, 0], [3, 3, 4], [3, 2, 3], [0, 0, 3]])
+def test_rows_are_found_in_shards_of_any_lengths(tmp_path, lengths):
+    for number, rows in enumerate(np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])):
+        np.save(tmp_path / f"{number}.npy", rows)
+    data = ld.dataset(x=ld.npy("{n}.npy").rows(), root=tmp_path)
+    assert [data[at]["x"] for at in range(len(data))] == list(range(sum(lengths)))
 
 
 def test_an_error_comes_with_its_own_batch_and_the_pass_goes_on(tmp_path, address):

@@ -20,13 +20,13 @@ class LocalRangeReader(RangeReader):
     """Adds two ways to read: from memory maps for small cached rows, and direct for what does not fit in memory."""
 
     def __init__(
-        self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, has_rows: bool
+        self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, is_packed: bool
     ) -> None:
-        super().__init__(files, prefetcher, resident_share, has_rows=has_rows)
+        super().__init__(files, prefetcher, resident_share, is_packed=is_packed)
         self._resident_share, self._evictor = resident_share, Evictor()
         self._sectors = list(SECTOR_BYTES)  # none once the file system has refused them all
         self._accepted: set[int] = set()  # the alignments with which a read has worked
-        is_mappable = prefetcher is not None and has_rows and len(files.paths) <= MAPPED_FILES_LIMIT
+        is_mappable = prefetcher is not None and is_packed and len(files.paths) <= MAPPED_FILES_LIMIT
         self._mapped = MappedFiles(files.stamps[:, 0].clip(0)) if is_mappable else None
 
     def prefetch_blocks(
@@ -93,7 +93,7 @@ class LocalRangeReader(RangeReader):
             super()._read_ranges(ranges, out, places)
 
     def _gather(self, mapped: MappedFiles, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:
-        touched = np.flatnonzero(np.bincount(ranges.files)).tolist()
+        touched = np.bincount(ranges.files).nonzero()[0].tolist()
         try:
             for number in filter(mapped.lacks, touched):
                 mapped.add(number, self._checked(number))

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Sequence
 from stat import S_ISDIR, S_ISREG
 
 from loaderd.storage.file import Stat
@@ -39,6 +40,15 @@ class LocalStore(Store):
 
     def open(self, path: str) -> LocalFile:
         return LocalFile(path)
+
+    def read_start(self, path: str, buffers: Sequence[memoryview | bytearray]) -> int:
+        if confinement.is_confined():
+            return super().read_start(path, buffers)
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a folder or a pipe fails the read, so it needs no fstat
+        try:
+            return os.preadv(fd, buffers, 0)
+        finally:
+            os.close(fd)
 
     def is_folder(self, path: str) -> bool:
         return (status := _status(path)) is not None and S_ISDIR(status.st_mode)

@@ -33,6 +33,7 @@ class FileList:
         self.store, self.paths, self.stamps, self._open_files = store, paths, stamps, open_files
         key = partial(_key, paths, stamps, store.open)
         self.key = lru_cache(OPEN_FILES_LIMIT)(key) if len(stamps) else key  # an unscanned file comes once an epoch
+        self.opened_ahead: set[int] = set()
 
     def get(self, number: int) -> File:
         """Return the open file, which stays open until the next call."""
@@ -43,12 +44,18 @@ class FileList:
         key = self.key(number)
         return self._open_files.borrow(key._replace(opener=opener) if opener else key)
 
+    def open_ahead(self, number: int) -> File:
+        """Like `get`, for an unscanned file that `take` will soon be asked for."""
+        self.opened_ahead.add(number)
+        return self.get(number)
+
     def take(self, number: int) -> File:
-        """Open an unscanned file, or take over the one that `get` has opened ahead. The caller closes it."""
+        """Open an unscanned file, or take over the one that was opened ahead. The caller closes it."""
+        self.opened_ahead.discard(number)
         return self._open_files.take(self.key(number)) if self._open_files else self.store.open(self.paths[number])
 
     def discard(self, numbers: Iterable[int]) -> None:
-        """Close what `get` has opened ahead for an earlier batch: such a file may have been replaced since."""
+        """Close what was opened ahead for an earlier batch: such a file may have been replaced since."""
         self._open_files.discard(map(self.key, numbers))
 
     def check_whole(self, file: File, size: int) -> None:

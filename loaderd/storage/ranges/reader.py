@@ -46,11 +46,11 @@ class RangeReader:
     """
 
     def __init__(
-        self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, has_rows: bool
+        self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, is_packed: bool
     ) -> None:
         """Without a `prefetcher`, as in the trainer's process, it starts no thread and maps no file.
 
-        `resident_share` tells how much of the field fits in memory. `has_rows` says that a file holds many samples.
+        `resident_share` tells how much of the field fits in memory. `is_packed` says that a file holds many samples.
         """
         self.files, self.latency = files, LatencyProbe()
         self._prefetcher, self._cache_hits, self._is_in_blocks = prefetcher, CacheHitProbe(), False
@@ -165,7 +165,7 @@ class RangeReader:
         if not len(self.files.stamps):  # each file comes once, so there is nothing to merge
             for number, end in zip(files.tolist(), ends.tolist(), strict=True):
                 with suppress(DataError):  # reading will report it
-                    self.files.get(number).prefetch(0, end)
+                    self.files.open_ahead(number).prefetch(0, end)
             return
         order = np.lexsort((starts, files))
         files, starts, ends = files[order], starts[order], ends[order]
@@ -188,15 +188,17 @@ class RangeReader:
     def _read_whole_files(self, ranges: ByteRanges, out: memoryview, places: np.ndarray) -> bool:
         """Fetch each file's header and data in one call, which also asks for a spare byte that must not be there."""
         header, spare, size, evicts = bytearray(len(ranges.header)), bytearray(1), ranges.size, self.bypass_share()
+        files, whole_size = self.files, ranges.stored_size
         for number, place in zip(ranges.files.tolist(), places.tolist(), strict=True):
-            file = self.files.take(number)
-            try:
-                count = file.readv(0, (header, out[place : place + size], spare))
-                if evicts:
-                    self.after_reading(file, number, 0, count)
-            finally:
-                file.close()
-            if count != len(header) + size or header != ranges.header:
+            buffers = header, out[place : place + size], spare
+            if evicts or number in files.opened_ahead:
+                with files.take(number) as file:
+                    count = file.readv(0, buffers)
+                    if evicts:
+                        self.after_reading(file, number, 0, count)
+            else:
+                count = files.store.read_start(files.paths[number], buffers)
+            if count != whole_size or header != ranges.header:
                 return False
         return True
 
