@@ -3,19 +3,23 @@ PYTHON ?= python3
 CONSTRAINTS = constraints.txt
 PIP = -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 PYTEST = pytest --numprocesses auto --maxprocesses 8
+FAILING_CALLS = tests/storage/test_failing_calls.py
 # h5py has no wheel for 3.15 yet.
 NEWEST_PYTHON = 3.14.8
 OLDEST_PYTHON = 3.11.0
 # Many containers set this. Each of the many processes that the tests start would then compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
+.PHONY: demo test test-failing-calls test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
 
 demo: .venv-demo/ready
 	.venv-demo/bin/loaderd demo
 
 test: .venv/ready
-	.venv/bin/$(PYTEST)
+	.venv/bin/$(PYTEST) --ignore $(FAILING_CALLS)
+
+test-failing-calls: .venv/ready
+	.venv/bin/$(PYTEST) $(FAILING_CALLS)
 
 # The tests that need no framework, on conda-forge's Pythons, which are built without some of Linux's calls.
 test-versions: test-newest test-oldest
