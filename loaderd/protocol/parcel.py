@@ -172,6 +172,11 @@ def parcel_size(memory: np.ndarray) -> int:
     return int(sum(_HEADER.unpack_from(memory.data)))
 
 
+def arrays_end(memory: np.ndarray) -> int:
+    """Return the offset at which a parcel's arrays end, which is a multiple of ALIGNMENT."""
+    return int(_HEADER.unpack_from(memory.data)[0])
+
+
 def array_at(
     memory: np.ndarray, offset: int, dtype: str, shape: tuple[int, ...], stays_numpy: bool = True
 ) -> np.ndarray:

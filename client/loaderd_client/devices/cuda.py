@@ -6,14 +6,17 @@ And the *host* sees that event complete before the slot is refilled: workers kno
 
 from __future__ import annotations
 
+import math
 import warnings
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from loaderd.protocol.parcel import Manifest, array_at, parcel_size, read_manifest
+from loaderd.protocol.dtypes import dtype_from_text
+from loaderd.protocol.parcel import Manifest, array_at, arrays_end, read_manifest
 from loaderd_client.devices.cuda_calls import Gpu
 from loaderd_client.devices.host import TorchDelivery
 from loaderd_client.transport.ring import Ring, Slot
@@ -22,10 +25,11 @@ UPLOADS_AHEAD = 2  # slots
 
 
 class _Upload(NamedTuple):
-    """A slot's bytes on the GPU, which may still be on their way, and the streams that have waited for them."""
+    """A slot's bytes on the GPU, which may still be on their way."""
 
     contents: torch.Tensor
-    readers: list[Any]
+    views: dict[torch.dtype, torch.Tensor]  # of all of them, as each type that a batch has needed
+    readers: list[Any]  # the streams that have waited for them
 
 
 class CudaDelivery(TorchDelivery):
@@ -43,16 +47,18 @@ class CudaDelivery(TorchDelivery):
         self._can_pin = True
 
     def unpack(self, ring: Ring, slot: Slot, manifest: Manifest) -> Any:
-        contents, readers = self._upload(slot)
+        contents, views, readers = self._upload(slot)
         self._gpu.hand_over(contents, slot.fence, readers)
 
         def make(offset: int, dtype: str, shape: tuple[int, ...], stays_numpy: bool, widen_to: str = "") -> Any:
-            assert slot.memory is not None
-            array = array_at(slot.memory, offset, dtype if stays_numpy else self.stored_as(dtype), shape)
-            if stays_numpy or (on_host := self.as_tensor(array, dtype)) is array:
-                return array.copy()
-            view = contents[offset : offset + array.nbytes].view(on_host.dtype).view(shape)
-            return view.to(getattr(torch, widen_to) if widen_to else view.dtype, copy=True)
+            if stays_numpy or (kind := _tensor_type(dtype)) is None:
+                assert slot.memory is not None
+                return array_at(slot.memory, offset, dtype, shape).copy()
+            if kind not in views:
+                views[kind] = contents.view(kind)
+            first = offset // kind.itemsize
+            view = views[kind][first : first + math.prod(shape)].view(shape)
+            return view.to(getattr(torch, widen_to) if widen_to else kind, copy=True)
 
         tree = read_manifest(manifest, make)
         with suppress(torch.cuda.OutOfMemoryError):  # a later batch's fault; it is tried again in its turn
@@ -64,10 +70,10 @@ class CudaDelivery(TorchDelivery):
         """Return a filled slot's upload, and start it first if need be."""
         if slot.upload is None:
             assert slot.memory is not None
-            used = torch.from_numpy(slot.memory[: parcel_size(slot.memory)])
+            used = torch.from_numpy(slot.memory[: arrays_end(slot.memory)])
             source = used if self._ensure_pinned(slot, slot.memory) else self._gpu.stage(used)
             try:
-                slot.upload = _Upload(self._gpu.upload(source), [])
+                slot.upload = _Upload(self._gpu.upload(source), {}, [])
             finally:
                 slot.fence = self._gpu.fence()  # also after Ctrl-C: the copy may be under way
         upload: _Upload = slot.upload
@@ -83,3 +89,11 @@ class CudaDelivery(TorchDelivery):
                     "CUDA refused to pin loaderd's shared memory, so batches take one more copy", stacklevel=2
                 )
         return slot.unpin is not None
+
+
+@cache
+def _tensor_type(dtype: str) -> torch.dtype | None:
+    """Return torch's type for that of a parcel's array, or None if it has none."""
+    host = TorchDelivery(torch)
+    example = host.as_tensor(np.empty(0, dtype_from_text(host.stored_as(dtype))), dtype)
+    return example.dtype if isinstance(example, torch.Tensor) else None

@@ -61,7 +61,7 @@ def rows(folder, stored, wanted):
 )
 def test_the_bus_carries_the_narrower_type(tmp_path, address, gpu, stored, wanted, keywords, carried):
     data = rows(tmp_path, stored, wanted)
-    ahead = 1.5  # the manifests, and the start of the next epoch
+    ahead = 1.5  # labels, and the start of the next epoch
     assert carried <= check_against_host(gpu, data, address=address, **keywords) < ahead * carried
 
 
