@@ -83,7 +83,7 @@ class Loader:
         prefetch_factor: The batches made ahead for each worker. By default 3 for declared data, otherwise 2. It is
             more where quick batches are requested together, and fewer if memory is short. If you set it, neither a
             sampler nor your code runs further ahead.
-        pin_memory: Copy tensors to pinned memory, if there is a GPU. `device=` is quicker.
+        pin_memory: Copy tensors to pinned memory in a thread, if there is a GPU. `device=` is quicker.
         persistent_workers: Keep the workers that run your code between passes, so they see no later change to the
             dataset.
         multiprocessing_context: How the workers that run your code start: "fork" (the default), "spawn", "forkserver",

@@ -1,6 +1,14 @@
 import pytest
 
 from loaderd_client.transport import bundling
+from support import Served
+
+
+@pytest.fixture(scope="session")
+def address(tmp_path_factory):
+    """A shared daemon with two workers on any machine. With many, a short pass would have a slot for each batch."""
+    with Served(tmp_path_factory.mktemp("daemon"), tmp_path_factory.getbasetemp(), "--workers", "2") as served:
+        yield served.address
 
 
 @pytest.fixture
