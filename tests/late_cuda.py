@@ -224,6 +224,6 @@ class LateCuda(ExitStack):
             raise torch.cuda.OutOfMemoryError
         target = _empty(shape, dtype=dtype)
         if self._poisons:
-            target.untyped_storage().fill_(GARBAGE)
+            ctypes.memset(target.data_ptr(), GARBAGE, target.nbytes)
         target.untyped_storage().on_gpu = Allocation(self._current.stream.enqueue(lambda: copy(target)))
         return target

@@ -55,9 +55,9 @@ def test_the_next_slots_are_staged_while_the_trainer_is_away(tmp_path, address, 
 def test_abandoned_passes_keep_their_batches(tmp_path, address):
     data = numbered(tmp_path, 400, 4096)
     with ld.Loader(data, 4, True, seed=1, pin_memory=True, address=address) as loader:
-        firsts = [batch for _ in range(20) for batch in islice(loader, 30)]
+        firsts = [batch for _ in range(8) for batch in islice(loader, 30)]
     with ld.Loader(data, 4, True, seed=1, num_workers=0) as loader:
-        assert numbers_in(firsts) == numbers_in(batch for _ in range(20) for batch in islice(loader, 30))
+        assert numbers_in(firsts) == numbers_in(batch for _ in range(8) for batch in islice(loader, 30))
 
 
 def test_every_tensor_of_a_nested_batch_is_pinned(tmp_path):

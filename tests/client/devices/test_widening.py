@@ -37,7 +37,8 @@ def check_against_host(gpu, data, batch_size=4, **keywords):
         batches = list(loader)
     with ld.Loader(data, batch_size, **keywords | {"num_workers": 0, "address": None}) as loader:
         for batch, expected in zip(batches, loader, strict=True):
-            torch.testing.assert_close({name: gpu.use(each) for name, each in batch.items()}, expected, rtol=0, atol=0)
+            for name in batch | expected:
+                assert batch[name].dtype == expected[name].dtype and gpu.use(batch[name]).equal(expected[name])
     return gpu.uploaded_bytes / sum(batch["x"].numel() for batch in batches)
 
 
