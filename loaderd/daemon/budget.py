@@ -104,12 +104,13 @@ class Budget:
         if job.request.cache_bytes and indexed.decoded_bytes:
             grant = self._grant_common_cache if self._config.is_shared else self._join_node_cache
             with suppress(OSError):  # it does without, as under a limit on the size of files
-                grant(job, indexed.decoded_digest, indexed.decoded_bytes + TRAILER_BYTES)
+                grant(job, indexed, indexed.decoded_bytes + TRAILER_BYTES)
             job.cache_claim_bytes = indexed.reachable_bytes
 
-    def _grant_common_cache(self, job: Job, digest: bytes, length: int) -> None:
+    def _grant_common_cache(self, job: Job, indexed: Resolved, length: int) -> None:
         """Look for the cache among a shared daemon's jobs. A new one gets what is left of the daemon's limit."""
-        asked, limit = job.request.cache_bytes, self._config.cache_bytes - self.cache_reserved_bytes
+        digest, asked = indexed.decoded_digest, job.request.cache_bytes
+        limit = self._config.cache_bytes - self.cache_reserved_bytes
         if known := next((file for file in self.caches if file.digest == digest), None):
             limit = min(known.size, limit + self._cache_reserved_bytes(digest))
             job.cache = known.duplicate()._replace(size=limit)
@@ -119,15 +120,16 @@ class Budget:
         if job.cache:
             contribute(job.cache.fd, math.inf)
 
-    def _join_node_cache(self, job: Job, digest: bytes, length: int) -> None:
+    def _join_node_cache(self, job: Job, indexed: Resolved, length: int) -> None:
         """Look for the cache among this user's private daemons that were asked for the same size.
 
         By default each brings its rank's part, so ranks that read different data stay within the node's limit too.
         """
-        asked, part = job.request.cache_bytes, self._config.cache_bytes
+        digest, asked, part = indexed.decoded_digest, job.request.cache_bytes, self._config.cache_bytes
         part, limit = (asked, asked) if asked > 0 else (part, part * self._config.local_ranks)
         if part:
-            job.rendezvous = Rendezvous(memfd.NODE_CACHE, (digest, asked), length)
+            # A smaller subset, as for validation, keeps a cache of its own, from which training cannot crowd it out.
+            job.rendezvous = Rendezvous(memfd.NODE_CACHE, (digest, asked, indexed.samples), length)
             contribute(job.rendezvous.fd, part)
             job.cache = SharedFile(digest, os.dup(job.rendezvous.fd), min(limit, length + CACHE_SLACK_BYTES))
 

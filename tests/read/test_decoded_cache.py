@@ -224,7 +224,7 @@ def test_a_rank_that_joins_adds_its_part_to_the_cache_unless_a_size_is_given(tmp
     assert held == pytest.approx([count * DECODED_BYTES / 4 for count in quarters], rel=0.15)
 
 
-def test_ranks_share_a_cache_only_for_the_same_files_and_size(tmp_path):
+def test_ranks_share_a_cache_only_for_the_same_files_and_sizes(tmp_path):
     with ExitStack() as stack:
 
         def levels(data, **keywords):
@@ -236,4 +236,4 @@ def test_ranks_share_a_cache_only_for_the_same_files_and_size(tmp_path):
         assert levels(sounds(tmp_path, 1)) == list(range(24))
         data = sounds(tmp_path, 2)
         assert [levels(data, cache=size) for size in (True, "32KiB", "32KiB")] == 3 * [list(range(0, 48, 2))]
-        assert len(node_caches()) == 3
+        assert levels(data.subset(range(4))) == [0, 2, 4, 6] and len(node_caches()) == 4
