@@ -156,6 +156,14 @@ def test_other_plain_types(tmp_path, value, expected, protocol):
     assert_same(load("pickle", dumped(tmp_path, {"x": value}, protocol))["x"], expected)
 
 
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_long_runs_of_numbers(tmp_path, protocol):
+    integers = [*range(-3000, 70_000, 7), *range(255, 0, -1)]
+    mixed = [item for n in range(500) for item in (*[n / 3] * (n % 12), n * 300, "K.M", 2**40, True)]
+    value = {"integers": integers, "mixed": mixed, "tuple": tuple(range(3000)), "dict": {n: n for n in range(3000)}}
+    assert repr(load("pickle", dumped(tmp_path, value, protocol))) == repr(value)
+
+
 def test_keys(tmp_path):
     value = {"a": {b"b": (10, {-3: 11})}, np.int64(7): 12, 1.5: 13, "rows": ROWS}
     with opened("pickle", str(dumped(tmp_path, value, 2)), {}) as source:

@@ -1,6 +1,7 @@
 """An unpickler that imports nothing, calls nothing and hashes nothing: it writes down what the pickle asks for."""
 
 import pickle
+import re
 import struct
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,8 @@ BYTES_PER_OPCODE = 48  # roughly what the nodes take in memory
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _BYTES_TYPES = {"_codecs.encode": bytes, "builtins.bytes": bytes, "builtins.bytearray": bytearray}
 _LATIN1 = ("latin1", "latin-1")
+_NUMBER_OPCODES = pickle.BININT1, pickle.BININT2, pickle.BININT, pickle.BINFLOAT
+_NUMBERS = re.compile(rb"(?:K.|M..|J....|G........){8,}", re.DOTALL)  # the same opcodes, with their arguments
 _Handler = Callable[[Any], None]
 
 
@@ -34,7 +37,7 @@ class Recorder(pickle._Unpickler):
         self.read, self.readline = self._stream.read, self._stream.readline
         self.calls: list[Call] = []
         self.uses_joblib = False
-        self._skipped_bytes = 0
+        self._skipped_bytes = self._numbers = 0
 
     @property
     def rest(self) -> Blob:
@@ -47,7 +50,7 @@ class Recorder(pickle._Unpickler):
 
         Frames only batch reads, so reading straight through them keeps every offset true.
         """
-        self.memo, self._skipped_bytes = {}, 0
+        self.memo, self._skipped_bytes, self._numbers = {}, 0, 0
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
         self.append = self.stack.append
@@ -61,6 +64,7 @@ class Recorder(pickle._Unpickler):
             if not self.rest.size:
                 raise ValueError("it is truncated: it ends inside a pickle") from error
             raise ValueError(f"its pickle makes no sense at byte {self._stream.tell() - 1:,}") from error
+        count += self._numbers
         self._blob.source.retained_bytes += self._stream.tell() - start - self._skipped_bytes + count * BYTES_PER_OPCODE
         return value
 
@@ -128,6 +132,17 @@ class Recorder(pickle._Unpickler):
         else:
             self.append(Encoded(self._take(size), _text, verbatim=False))
 
+    def _load_mark(self) -> None:
+        """Begin a group of items. The numbers that it begins with go to the C unpickler, which is far quicker."""
+        self.metastack.append(self.stack)
+        self.stack = []
+        self.append = self.stack.append
+        while run := _NUMBERS.match(self._stream.peek()):
+            self.stack += (numbers := pickle.loads(pickle.MARK + self.read(run.end()) + pickle.LIST + pickle.STOP))
+            self._numbers += len(numbers)
+            if self._stream.peek()[:1] in _NUMBER_OPCODES:  # it lies across the end of the stream's buffer
+                self.dispatch[self.read(1)[0]](self)
+
     def _load_long4(self) -> None:
         self.append(int.from_bytes(self._take(self._size(4)).load(), "little", signed=True))
 
@@ -186,6 +201,7 @@ class Recorder(pickle._Unpickler):
     dispatch[pickle.BINSTRING[0]] = lambda self: self.append(Encoded(self._take(self._size(4)), _python2_text))
     dispatch[pickle.BINUNICODE[0]] = lambda self: self._load_text(4)
     dispatch[pickle.BINUNICODE8[0]] = lambda self: self._load_text(8)
+    dispatch[pickle.MARK[0]] = _load_mark
     dispatch[pickle.LONG4[0]] = _load_long4
     dispatch[pickle.EMPTY_DICT[0]] = lambda self: self.append(Call("builtins.dict"))
     dispatch[pickle.DICT[0]] = _load_dict
