@@ -5,6 +5,7 @@ that holder's pid and user from the kernel, and opens the memfd through /proc. T
 may be busy or stopped, and /proc refuses other users. The name and the memory go with the last holder.
 """
 
+import glob
 import hashlib
 import os
 import socket
@@ -12,11 +13,12 @@ import struct
 import sys
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from loaderd.system import memfd
 from loaderd.system.descriptors import O_PATH
 
-ATTEMPTS, RETRY_S = 10, 0.01  # a holder may be between `bind` and `listen`, or on its way out
+ATTEMPTS, RETRY_S = 25, 0.01  # whoever has the name may be still making the memfd, or on its way out
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
@@ -35,18 +37,21 @@ class Rendezvous:
     def __init__(self, label: str, key: object, length: int = 0) -> None:
         self._name = f"{label}-{hashlib.sha256(repr((key, length, _scope())).encode()).hexdigest()[:48]}"
         self._listener: socket.socket | None = None
-        for attempts_left in reversed(range(ATTEMPTS)):
+        for _ in range(ATTEMPTS):
+            if self.announce():
+                break
             with suppress(OSError):
-                self.fd = self._open_announced()
+                self.fd = self._open_announced(length)
                 return
-            with ExitStack() as unless_kept:
-                self.fd = memfd.create(self._name)
-                unless_kept.callback(os.close, self.fd)
-                os.ftruncate(self.fd, length)
-                if self.announce() or not attempts_left:
-                    unless_kept.pop_all()
-                    return
             time.sleep(RETRY_S)
+        with ExitStack() as on_failure:
+            if self._listener:
+                on_failure.enter_context(self._listener)
+            self.fd = memfd.create(self._name)
+            on_failure.callback(os.close, self.fd)
+            if length:  # a newcomer may already have written to one that starts empty
+                os.ftruncate(self.fd, length)
+            on_failure.pop_all()
 
     def announce(self) -> bool:
         """Take over the name if nobody has it, and return whether this holder has it. Call it now and then."""
@@ -67,18 +72,20 @@ class Rendezvous:
             self._listener.close()
         os.close(self.fd)
 
-    def _open_announced(self) -> int:
+    def _open_announced(self, length: int) -> int:
         """Open the memfd of the process that has the name. Raises OSError unless both are this user's."""
         with _new_socket() as connection:
             connection.connect(f"\0{self._name}")
             pid, user = peer_of(connection)
         target = f"/memfd:{self._name} (deleted)"
-        for number in os.listdir(folder := f"/proc/{pid}/fd") if user == os.geteuid() else ():
-            with suppress(FileNotFoundError), ExitStack() as stack:
-                if os.readlink(f"{folder}/{number}") == target:
-                    # By now the number may stand for another file, so that is pinned and checked before it is opened.
-                    stack.callback(os.close, pinned := os.open(f"{folder}/{number}", O_PATH))
-                    if os.readlink(path := f"/proc/self/fd/{pinned}") == target and os.stat(path).st_uid == user:
+        holder = "[0-9]*" if pid == os.getpid() else pid  # gVisor names the caller as every socket's peer
+        for link in glob.iglob(f"/proc/{holder}/fd/*") if user == os.geteuid() else ():
+            with suppress(OSError), ExitStack() as stack:
+                if os.readlink(link) == target:
+                    # By now the link may stand for another file, so that is pinned and checked before it is opened.
+                    stack.callback(os.close, pinned := os.open(link, O_PATH))
+                    path, status = f"/proc/self/fd/{pinned}", os.fstat(pinned)
+                    if os.readlink(path) == target and status.st_uid == user and status.st_size >= length:
                         return os.open(path, os.O_RDWR)
         raise FileNotFoundError(target)
 
@@ -91,5 +98,7 @@ def _scope() -> list[object]:
     """What processes must have in common to share: their user, their libraries and their view of pids."""
     scope: list[object] = [os.geteuid(), sys.prefix]
     with suppress(OSError):
-        scope += os.stat(__file__).st_mtime_ns, os.readlink("/proc/self/ns/pid")  # an upgrade may change the layout
+        scope.append(os.stat(__file__).st_mtime_ns)  # an upgrade may change what the memory holds
+        # When pid 1 started. Under gVisor, /proc/self/ns/pid would differ for every process.
+        scope.append(Path("/proc/1/stat").read_bytes().rpartition(b")")[2].split()[19:20])
     return scope
