@@ -22,6 +22,7 @@ from loaderd.errors import ShortageError, examples
 from loaderd.index.model import Index
 from loaderd.protocol.requests import Request
 from loaderd.read.dataset_reader import DatasetReader, Located
+from loaderd.read.limit import UNLIMITED, ReadLimit
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
 from loaderd.system.shortage import naming_shortages
@@ -99,22 +100,19 @@ class DeclaredFetcher(Fetcher):
         stats.charge_reading(decoded=False)
         return BatchPlan(request, indices.tolist(), located, stats)
 
-    def columns(self, plan: BatchPlan, sink: Sink, *, may_lend: bool = False) -> Columns:
+    def columns(self, plan: BatchPlan, sink: Sink, *, may_lend: bool = False, limit: ReadLimit = UNLIMITED) -> Columns:
         """Read each field for the whole batch, as one array in `sink` where it can be, and else as a list of values.
 
         Pass `may_lend` only if the values will just be copied: they may then be read-only views of the decoded cache.
         """
-        columns, plan.columns = (
-            plan.columns,
-            None,
-        )  # a batch that is begun again reads anew: user code may write to them
+        # Used only once: user code may have written to them, if the batch is being begun again.
+        columns, plan.columns = plan.columns, None
         if columns is not None:
             sink.nbytes += sum(column.handle.nbytes for column in columns.values() if isinstance(column, Stacked))
             return columns
-        located = plan.located or self._reader.locate(
-            np.array(plan.indices), plan.request.order.seed, plan.request.epoch
-        )
-        columns = self._reader.read(located, sink, may_lend=may_lend)
+        request = plan.request
+        located = plan.located or self._reader.locate(np.array(plan.indices), request.order.seed, request.epoch)
+        columns = self._reader.read(located, sink, may_lend=may_lend, limit=limit)
         self._account(plan.stats)
         return columns
 

@@ -15,6 +15,7 @@ from loaderd.batch.user_code import UserCode, note_origin
 from loaderd.errors import DataError
 from loaderd.index.model import Index
 from loaderd.protocol.requests import Report, Request, Settings, output_names
+from loaderd.read.limit import ReadLimit
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
 
@@ -80,12 +81,13 @@ class BatchMaker:
             plan.stats.charge_collation()
         return content, plan.stats.report(len(indices), sink.nbytes)
 
-    def read_early(self, plan: BatchPlan, sink: Sink) -> None:
+    def read_early(self, plan: BatchPlan, sink: Sink, limit: ReadLimit) -> None:
         """Read declared data into the plan, ahead of `make`. Batches that are split from it share the cost of that."""
         if isinstance(self.fetcher, DeclaredFetcher):
             plan.stats.resume()
             in_place = self._reads_in_place(plan, None)
-            plan.columns = self.fetcher.columns(plan, sink if in_place else PrivateSink(), may_lend=in_place)
+            sink = sink if in_place else PrivateSink()
+            plan.columns = self.fetcher.columns(plan, sink, may_lend=in_place, limit=limit)
 
     def is_finished(self, plan: BatchPlan) -> bool:
         """Say whether `read_early` has left nothing to do, so that any batch split from the plan is just its rows."""

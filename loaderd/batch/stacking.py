@@ -66,7 +66,7 @@ def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: 
     dtype = np.result_type(*{array.dtype for array in arrays if array.size} or [arrays[0].dtype])  # [] has none
     longest = tuple(shapes.max(axis=0).tolist())
     stacked, out = sink.allocate(dtype, (len(arrays), *longest))
-    filler = fill_value(fill, dtype)
+    filler = fill_value(fill, dtype) if (shapes != longest).any() else np.zeros((), dtype)  # as for a `Stacked` column
     for row, array in zip(out, arrays, strict=True):
         inside: tuple[slice, ...] = ()
         for length in array.shape:  # only the margins, so that no byte is written twice

@@ -8,7 +8,7 @@ from contextlib import suppress
 from loaderd.daemon.config import Config
 from loaderd.daemon.job import Job, SharedFile
 from loaderd.errors import DaemonError
-from loaderd.protocol.messages import SLOT_HEADROOM, Resolved
+from loaderd.protocol.messages import CLIENT_SLOTS, SLOT_HEADROOM, Resolved
 from loaderd.system import memfd
 from loaderd.system.limits import available_memory
 from loaderd.system.pooled_limit import TRAILER_BYTES, contribute
@@ -16,7 +16,6 @@ from loaderd.system.rendezvous import Rendezvous
 from loaderd.system.sizes import format_bytes
 
 SMALLEST_RING_SLOTS = 2  # one is filled while the other is copied out
-CLIENT_SLOTS = 5  # beyond those read ahead: the client's current batch, and those that it has lent out
 RING_SHARE = 4  # a ring may take up to this fraction of the memory that is left
 BUNDLE_SHARE = 8  # of that memory, for a ring whose slots hold several batches each
 SHUFFLE_BUFFER_SHARE = 2
@@ -90,6 +89,7 @@ class Budget:
         job.reserved_bytes = min(affordable, wanted) * slot_bytes
         if samples:
             job.epoch_bytes = samples * (sample_bytes + SAMPLE_EXTRA_BYTES)
+        # For a client of the first release, which asks in its Open and expects room for a batch at least.
         self.reserve_bundles(job, wanted, job.request.bundle_bytes)
         job.bundle_bytes = max(job.bundle_bytes, batch_bytes)
         # A ring that has all the slots it wants may use the rest of its share for batches larger than the first.

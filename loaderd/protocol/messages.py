@@ -21,6 +21,7 @@ import msgpack
 PROTOCOL_VERSION = 1
 MESSAGE_LIMIT = 16 * 2**20  # bytes; a sampler's batch is the only message that grows
 SLOT_LIMIT = 1024  # for each job
+CLIENT_SLOTS = 5  # beyond those read ahead: the one that the client is taking batches from, and those that it has lent
 SLOT_HEADROOM = 1.125  # a slot is this much larger than what it is made for, since batches vary a little
 PACE_INTERVAL_S = 1.0
 NO_CULPRIT, SHORTAGE = -1, -2  # after the second, the same batch may well succeed

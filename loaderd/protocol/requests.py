@@ -98,8 +98,8 @@ class Bundle(NamedTuple):
     requests: list[Request]
     slot_bytes: int = 0  # to have ready for them
     # The worker begins no further batch past either of these.
-    most_bytes: int = 0
-    most_s: float = 0.0
+    overrun_bytes: int = 0
+    overrun_s: float = 0.0
     client_widens: bool = False  # a `dtype=` that only widens may be left to the client
 
     def joined(self) -> Request:

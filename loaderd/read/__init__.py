@@ -8,5 +8,5 @@ two routes:
 
 Both use `decoder` for values that need their format's library, and `loaderd.storage` for plain bytes. `resources`
 holds what a process's readers share, and `cache/` what the workers share. `residency` decides how much stays in the
-page cache, and `amplification` warns of layouts that shuffle badly.
+page cache, `amplification` warns of layouts that shuffle badly, and `limit` stops a bundle that overruns.
 """

@@ -22,6 +22,7 @@ from loaderd.protocol.requests import Request
 from loaderd.read.amplification import amplification_warning
 from loaderd.read.cache.shuffle_buffer import open_shuffle_buffers
 from loaderd.read.field_reader import FieldReader, open_fields
+from loaderd.read.limit import UNLIMITED, ReadLimit
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import Sink, Stacked
 from loaderd.read.staleness import StalenessWatch, stale_labels, stale_table
@@ -151,7 +152,9 @@ class DatasetReader:
                 reader.in_place.prefetch_runs(firsts, lasts.samples, is_buffered=name in located.buffer_places)
         self.prefetch(located, in_blocks=True)
 
-    def read(self, located: Located, sink: Sink, *, may_lend: bool) -> dict[str, Stacked | list[Any]]:
+    def read(
+        self, located: Located, sink: Sink, *, may_lend: bool, limit: ReadLimit = UNLIMITED
+    ) -> dict[str, Stacked | list[Any]]:
         """Read every field: as one stacked array in `sink` where its samples allow that, otherwise as a list.
 
         With `may_lend`, arrays in a list may be read-only views of the decoded cache.
@@ -159,11 +162,16 @@ class DatasetReader:
         self._watch_staleness(located)
         columns: dict[str, Stacked | list[Any]] = {}
         forms = {name: form for name in self._stackable if (form := _common_form(name, located))}
-        sample_bytes = sum(math.prod(form.shape) * form.dtype_in(sink).itemsize for form in forms.values())
-        sink.expect(len(located.indices) * sample_bytes)
+        rows = len(located.indices)
+        sizes = {name: rows * math.prod(form.shape) * form.dtype_in(sink).itemsize for name, form in forms.items()}
+        limit.add_bytes(sum(sizes.values()))
+        sink.expect(sum(sizes.values()))
         for name in self.names:
-            stacked = self._read_stacked(name, forms[name], located, sink) if name in forms else None
-            columns |= self._read_values(name, located, may_lend) if stacked is None else {name: stacked}
+            if name in forms and (stacked := self._read_stacked(name, forms[name], located, sink)):
+                columns[name] = stacked
+            else:
+                limit.add_bytes(-sizes.get(name, 0))  # its values are counted instead
+                columns |= self._read_values(name, located, may_lend, limit)
         return columns
 
     def sample(self, index: int, seed: int, epoch: int) -> dict[str, Any]:
@@ -284,7 +292,9 @@ class DatasetReader:
             for part in self.locate(indices).parts
         )
 
-    def _read_values(self, name: str, located: Located, may_lend: bool) -> dict[str, list[Any]]:
+    def _read_values(
+        self, name: str, located: Located, may_lend: bool, limit: ReadLimit = UNLIMITED
+    ) -> dict[str, list[Any]]:
         values: list[Any] = [None] * len(located.indices)
         masks = values.copy()
         for part in located.parts:
@@ -293,7 +303,7 @@ class DatasetReader:
                     values[row] = delivered(value)
             else:
                 rows, refs = located.sample_refs(part, reader)
-                read = reader.one_by_one.read(refs, part.snapshots.pop(name, {}), may_lend=may_lend)
+                read = reader.one_by_one.read(refs, part.snapshots.pop(name, {}), may_lend=may_lend, limit=limit)
                 for row, (value, mask) in zip(rows, read, strict=True):
                     values[row], masks[row] = value, mask
         return {name: values} if masks[0] is None else {name: values, f"{name}_mask": masks}

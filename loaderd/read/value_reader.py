@@ -24,6 +24,7 @@ from loaderd.index.operations import Cut, CutError, measure
 from loaderd.protocol.declaration import Key, Null, Windows
 from loaderd.protocol.dtypes import dtype_from_text, is_array_type, is_number
 from loaderd.read.decoder import Decoder
+from loaderd.read.limit import UNLIMITED, ReadLimit
 from loaderd.read.resources import Resources
 from loaderd.storage.file import SMALL_FILE_BYTES, File
 from loaderd.storage.ranges.read_threads import Snapshot
@@ -62,17 +63,21 @@ class ValueReader:
                     self._prefetch(ref, prefetched_files)
         return snapshots
 
-    def read(self, refs: list[SampleRef], snapshots: Snapshots, *, may_lend: bool = False) -> list[Value]:
+    def read(
+        self, refs: list[SampleRef], snapshots: Snapshots, *, may_lend: bool = False, limit: ReadLimit = UNLIMITED
+    ) -> list[Value]:
         """Return each sample's value and mask. With `may_lend`, arrays may be read-only views of the decoded cache."""
         files, values = [self._table.file.item(ref[0]) for ref in refs], {}
         from_files = [at for at, file in enumerate(files) if file not in snapshots]
         with self._storage.latency.watching(len(from_files), self._sample_bytes, is_reading=True):
             for at in from_files:
                 values[at] = self._read(refs[at], None, may_lend)
+                limit.add_value(values[at][0])
         for at, file in enumerate(files) if snapshots else ():
             if file in snapshots:  # if it failed, reading here gives the reason
                 snapshot = None if snapshots[file].exception() else snapshots[file].result()
                 values[at] = self._read(refs[at], snapshot, may_lend)
+                limit.add_value(values[at][0])
         return [values[at] for at in range(len(refs))]
 
     def describe(self, group: int, sample: int) -> str:

@@ -160,10 +160,12 @@ class Worker:
         (job, bundle, plan), replacement = planned, list[int]()
 
         def enlarge(size: int) -> np.ndarray:
-            while replacement:
-                os.close(replacement.pop())
-            replacement.append(create_memfd(int(size * SLOT_HEADROOM) + SLOT_SPARE_BYTES))
-            return map_file(replacement[0], writable=True)
+            with closing_fd(fd := create_memfd(int(size * SLOT_HEADROOM) + SLOT_SPARE_BYTES)):
+                memory = map_file(fd, writable=True)
+                replacement.append(os.dup(fd))
+            if len(replacement) > 1:  # only now: after a failure, the writer goes on in the memory that it had
+                os.close(replacement.pop(0))
+            return memory
 
         try:
             writer = ParcelWriter(job.slots[task.slot][1], enlarge)
@@ -174,8 +176,9 @@ class Worker:
             if replacement:
                 job.slots[task.slot] = task.serial + 1, writer.memory
             self._is_retiring = job.filler.is_ending and not self._is_stopping
-            samples, *busy_s = zip(*(report[:4] for report in reports), strict=True)
-            self._channel.send(Done(sum(samples), list(map(sum, busy_s)), self._is_retiring), *replacement)
+            busy_s = zip(*((each.disk_s, each.decode_s, each.transform_s) for each in reports), strict=True)
+            done = Done(sum(each.samples for each in reports), list(map(sum, busy_s)), self._is_retiring)
+            self._channel.send(done, *replacement)
         finally:
             for fd in replacement:
                 os.close(fd)

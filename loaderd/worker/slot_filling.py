@@ -13,7 +13,9 @@ from loaderd.batch.sample_loop import CrashTracer
 from loaderd.batch.user_code import UserCode
 from loaderd.protocol.parcel import ParcelWriter
 from loaderd.protocol.requests import Bundle, Report
+from loaderd.read.limit import ReadLimit
 from loaderd.read.sinks import SlotSink
+from loaderd.system.shortage import shortage_behind
 from loaderd.worker.memory_growth import MemoryGrowth
 
 
@@ -32,17 +34,17 @@ class SlotFiller:
         """
         plans = [(whole, 0)] if len(bundle.requests) == 1 else self._read_together(bundle, whole, writer)
         reports: list[Report] = []
-        deadline = perf_counter() + bundle.most_s
+        deadline = perf_counter() + bundle.overrun_s
         for plan, repeats in plans:
             try:
-                batch, report = self._make(plan, SlotSink(writer, client_widens=bundle.client_widens), trace)
+                batch, report = self._make(bundle, plan, writer, trace)
                 writer.add([batch, list(report)], repeats)
             except Exception:
                 if not reports:
                     raise
                 break
             reports += [report] * (1 + repeats)
-            if self.is_ending or writer.end > bundle.most_bytes or perf_counter() > deadline:
+            if self.is_ending or writer.end > bundle.overrun_bytes or perf_counter() > deadline:
                 break
         writer.close()
         if self._code:
@@ -52,13 +54,14 @@ class SlotFiller:
         return reports
 
     def _read_together(self, bundle: Bundle, whole: BatchPlan, writer: ParcelWriter) -> list[tuple[BatchPlan, int]]:
-        """Read all batches' samples at once. If that fails, each batch will read its own.
+        """Read all batches' samples at once. If that fails or overruns, each batch will read its own.
 
         Returns the plans to make, each with the number of following batches that differ from it only in their rows.
         """
         writer.reserve(bundle.slot_bytes - (start := writer.end))
+        limit = ReadLimit(bundle.overrun_bytes, perf_counter() + bundle.overrun_s)
         try:
-            self.maker.read_early(whole, SlotSink(writer, client_widens=bundle.client_widens))
+            self.maker.read_early(whole, SlotSink(writer, client_widens=bundle.client_widens), limit)
         except Exception:
             writer.end = start
         if not self.maker.is_finished(whole):
@@ -67,14 +70,19 @@ class SlotFiller:
         runs = [[first], *(list(run) for _, run in groupby(rest, lambda request: len(request.positions)))]
         return [(whole.part(run[0]), len(run) - 1) for run in runs]
 
-    def _make(self, plan: BatchPlan, sink: SlotSink, trace: CrashTracer | None) -> tuple[Any, Report]:
+    def _make(
+        self, bundle: Bundle, plan: BatchPlan, writer: ParcelWriter, trace: CrashTracer | None
+    ) -> tuple[Any, Report]:
         """Make one batch. User code's exception takes the batch's place."""
+        sink = SlotSink(writer, client_widens=bundle.client_widens)
         if self._code is None:
             return self.maker.make(plan, sink, trace)
         try:
             batch, report = self.maker.make(plan, sink, trace)
             batch, report = Pickled.of(batch, sink), report._replace(bytes_used=sink.nbytes)
         except Exception as error:
+            if len(bundle.requests) > 1 and shortage_behind(error):  # alone, the batch may fit
+                raise
             batch, report = Pickled.of_error(error), plan.stats.report(0, 0)
         if self._growth and (grown := self._growth.after_batch(report.samples)):
             is_stream = self._code.is_stream

@@ -68,15 +68,15 @@ class CudaDelivery(TorchDelivery):
 
     def _upload(self, slot: Slot) -> _Upload:
         """Return a filled slot's upload, and start it first if need be."""
-        if slot.upload is None:
+        if slot.staged is None:
             assert slot.memory is not None
             used = torch.from_numpy(slot.memory[: arrays_end(slot.memory)])
             source = used if self._ensure_pinned(slot, slot.memory) else self._gpu.stage(used)
             try:
-                slot.upload = _Upload(self._gpu.upload(source), {}, [])
+                slot.staged = _Upload(self._gpu.upload(source), {}, [])
             finally:
                 slot.fence = self._gpu.fence()  # also after Ctrl-C: the copy may be under way
-        upload: _Upload = slot.upload
+        upload: _Upload = slot.staged
         return upload
 
     def _ensure_pinned(self, slot: Slot, memory: np.ndarray) -> bool:

@@ -55,8 +55,8 @@ class PinnedDelivery(TorchDelivery):
 
     def unpack(self, ring: Ring, slot: Slot, manifest: Manifest) -> Any:
         for each in (slot, *ring.filled_ahead(STAGED_AHEAD)):
-            each.upload = each.upload or self._start(each)
-        with (staging := slot.upload).busy:
+            each.staged = each.staged or self._start(each)
+        with (staging := slot.staged).busy:
             return staging.trees.pop(manifest, None) or read_manifest(manifest, partial(self._copy, staging.memory))
 
     def close(self) -> None:

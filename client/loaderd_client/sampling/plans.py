@@ -10,11 +10,15 @@ from itertools import count, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from loaderd.protocol.requests import Order, Request
 from loaderd_client.sampling.request_queue import PlannedRequest
 
 _REPLICA_COUNTS = "num_replicas", "world_size", "num_processes"  # what samplers that shard call theirs
 _WRAPPED_SAMPLERS = 4  # followed from the outermost
+_FIXED_ITERATORS = {type(iter(drawn)) for drawn in ([0], (0,), range(1), np.zeros(1))}
+_TORCH_SAMPLERS = "torch.utils.data.sampler", "torch.utils.data.distributed"
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class ShardedPlan(Plan):
         for start in own[::size]:
             cursor += size * world
             stop = min(start + size * world, own.stop) - world + 1
-            yield PlannedRequest(Request(order, epoch, start, stop, world), cursor)
+            yield PlannedRequest(Request(order, epoch, start, stop, world), cursor, -1, True)
 
     def cursor_after(self, batches: int) -> int:
         return batches * self.shard.batch_size * self.shard.world_size
@@ -118,17 +122,19 @@ class SamplerPlan(Plan):
     needs_integers: bool
 
     def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
-        drawn = 0
-        for number, indices in enumerate(self._batches(cursor), 1):
+        drawn, draws = 0, iter(self.sampler)
+        is_fixed = type(draws) in _FIXED_ITERATORS or _is_fixed(self.sampler)
+        for number, indices in enumerate(self._batches(draws, cursor), 1):
             drawn += len(indices)
             # Positions only seed user code here. They must differ between ranks, whose seeds may not.
             first = drawn - len(indices) + (0 if self.is_batched else cursor)
             start, world = first * self.shard.world_size + self.shard.rank, self.shard.world_size
             request = Request(order, epoch, start, start + len(indices) * world, world, self._encode(indices))
+            may_bundle = is_fixed and isinstance(request.indices, list)
             if not self.is_batched:
-                yield PlannedRequest(request, cursor + drawn)
+                yield PlannedRequest(request, cursor + drawn, may_bundle=may_bundle)
             elif number > cursor:
-                yield PlannedRequest(request, number)
+                yield PlannedRequest(request, number, may_bundle=may_bundle)
 
     def cursor_after(self, batches: int) -> int:
         return batches if self.is_batched else batches * self.shard.batch_size
@@ -179,14 +185,14 @@ class SamplerPlan(Plan):
             nested.append(inner)
         return nested
 
-    def _batches(self, cursor: int) -> Iterator[list[Any]]:
+    def _batches(self, draws: Iterator[Any], cursor: int) -> Iterator[list[Any]]:
         if self.is_batched:
-            for batch in map(list, self.sampler):
+            for batch in map(list, draws):
                 if not batch:
                     raise ValueError("the batch_sampler gave an empty batch")
                 yield batch
             return
-        indices = islice(self.sampler, cursor, None)
+        indices = islice(draws, cursor, None)
         while batch := list(islice(indices, self.shard.batch_size)):
             if len(batch) == self.shard.batch_size or not self.shard.drop_last:
                 yield batch
@@ -228,6 +234,17 @@ class IterablePlan(Plan):
 
     def length(self, order: Order) -> int:
         return _batch_count(_length(self.source), self.shard)
+
+
+def _is_fixed(sampler: Any) -> bool:
+    """Say whether a sampler has settled a whole epoch by its first draw, as sequences and torch's own samplers have.
+
+    Any other may look at the training, or share a random generator with it, so when it is drawn from matters.
+    """
+    if type(sampler) in (list, tuple, range, np.ndarray):
+        return True
+    module = getattr(getattr(type(sampler), "__iter__", None), "__module__", None)
+    return module in _TORCH_SAMPLERS and _is_fixed(getattr(sampler, "sampler", ()))
 
 
 def _length(source: object) -> int:

@@ -13,6 +13,7 @@ class PlannedRequest(NamedTuple):
     request: Request
     cursor: int  # after this batch
     worker: int = -1  # the one that must make it; -1 for any
+    may_bundle: bool = False  # it may be drawn early, and share a request with its neighbours
 
 
 class RequestQueue:

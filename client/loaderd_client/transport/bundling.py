@@ -13,10 +13,10 @@ BUNDLE_BYTES = 32 * 2**20
 BUNDLE_BATCHES = 128
 BUNDLE_SAMPLES = 2**16  # keeps a sampler's indices far below the limit of a message
 # A worker cuts short a bundle that turns out to be this much slower or larger.
-OVERRUN_TIME, OVERRUN_BYTES = 20, 2
-# New memory is slow to touch, so slots grow one at a time, out of a credit of bytes. Each request earns a little more
-# than the last, since a job that has gone on for long is likely to repay larger slots.
-FIRST_CREDIT_BYTES, RAISE_BYTES, MOST_EARNED_BYTES = 8 * 2**20, 4 * 2**10, 2 * 2**20
+OVERRUN_TIME, OVERRUN_BYTES = 20, 1.25
+# New memory is slow to touch, so a token bucket limits how fast slots grow. Each request adds a little more to it than
+# the last did, since a job that has gone on for long is likely to repay larger slots.
+FIRST_TOKEN_BYTES, REFILL_STEP_BYTES, MOST_REFILL_BYTES = 8 * 2**20, 4 * 2**10, 2 * 2**20
 SLOT_DIVISORS = 64, 16, 4, 1  # of the largest size; few steps, since each replaces the slot's memory
 SHORTAGE_REQUESTS = 4096  # no slot grows for at least so many, after memory was short
 
@@ -35,8 +35,8 @@ class Bundler:
         self._most_bytes, self._sample_bytes, self._client_widens = most_bytes, sample_bytes, client_widens
         self._seconds = min(BUNDLE_S, timeout_s / (2 * OVERRUN_TIME)) if timeout_s else BUNDLE_S
         self._sizes = [most_bytes // divisor for divisor in SLOT_DIVISORS]
-        self._credit_bytes, self._earned_bytes = FIRST_CREDIT_BYTES, 0
-        self._streak = 0  # batches requested in a row; negative while some must go singly
+        self._token_bytes, self._refill_bytes = FIRST_TOKEN_BYTES, 0
+        self._requested = 0  # batches, since the last start; negative while some must go singly
         self._samples = self._bytes = self._worker_s = self._trainer_s = 0.0  # sums in which older slots count less
         self._taken_at = perf_counter()
 
@@ -47,15 +47,15 @@ class Bundler:
         """
         room = min(self._most_bytes, int(slot_size / SLOT_HEADROOM))
         grown = next((size for size in self._sizes if size >= 2 * room), room)
-        most_samples = self._samples_within(grown if grown <= self._credit_bytes else room)
-        if not (run := _neighbours(queue, at, min(BUNDLE_BATCHES, self._streak // depth), most_samples)):
+        most_samples = self._samples_within(grown if grown <= self._token_bytes else room)
+        if not (run := _neighbours(queue, at, min(BUNDLE_BATCHES, self._requested // depth), most_samples)):
             return [], b""
-        self._streak += len(run)
-        self._earned_bytes = min(self._earned_bytes + RAISE_BYTES, MOST_EARNED_BYTES)
-        self._credit_bytes = min(self._credit_bytes + self._earned_bytes, self._most_bytes)
+        self._requested += len(run)
+        self._refill_bytes = min(self._refill_bytes + REFILL_STEP_BYTES, MOST_REFILL_BYTES)
+        self._token_bytes = min(self._token_bytes + self._refill_bytes, self._most_bytes)
         if len(run) > 1 and _count_samples(run) > self._samples_within(room):
-            room, self._credit_bytes = grown, self._credit_bytes - grown
-        limits = OVERRUN_BYTES * self._most_bytes, OVERRUN_TIME * self._seconds
+            room, self._token_bytes = grown, self._token_bytes - grown
+        limits = int(OVERRUN_BYTES * self._most_bytes), OVERRUN_TIME * self._seconds
         return run, Bundle([planned.request for planned in run], room, *limits, self._client_widens).to_bytes()
 
     def note_slot(self, run: Sequence[PlannedRequest], used_bytes: int) -> None:
@@ -70,9 +70,9 @@ class Bundler:
 
     def start_over(self, singly: int = 0, *, is_short_of_memory: bool = False) -> None:
         """Begin with small bundles again, after so many batches that go singly."""
-        self._streak = min(self._streak, -singly)
+        self._requested = min(self._requested, -singly)
         if is_short_of_memory:
-            self._credit_bytes = -SHORTAGE_REQUESTS * MOST_EARNED_BYTES
+            self._token_bytes = -SHORTAGE_REQUESTS * MOST_REFILL_BYTES
 
     def _samples_within(self, size: int) -> float:
         """Estimate how many samples a bundle of `size` bytes may have."""
@@ -85,16 +85,16 @@ class Bundler:
 def _neighbours(queue: RequestQueue, at: int, most_batches: int, most_samples: float) -> list[PlannedRequest]:
     """Return the request at place `at`, and those that take up its epoch's positions after it, within the limits.
 
-    A request is looked at only if it is likely to fit, since that draws from the sampler. Pickled indices go singly.
+    A request is looked at only if it is likely to fit, since that draws from the sampler.
     """
     if (first := queue.peek(at)) is None:
         return []
-    run, samples, (order, epoch, start, _, step, indices, _) = [first], len(first.request.positions), first.request
-    for count in range(1, 1 if isinstance(indices, bytes) else most_batches):
+    run, samples, (order, epoch, start, _, step, _, _) = [first], len(first.request.positions), first.request
+    for count in range(1, most_batches if first.may_bundle else 1):
         if samples + samples / count > most_samples or (planned := queue.peek(at + count)) is None:
             break
         request = planned.request
-        if request[:3] != (order, epoch, start + samples * step) or isinstance(request.indices, bytes):
+        if request[:3] != (order, epoch, start + samples * step) or not planned.may_bundle:
             break
         run.append(planned)
         samples += len(request.positions)

@@ -28,7 +28,7 @@ from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport import bundling, memory_allowance
 from loaderd_client.transport.connection import ATTACH_WAIT_S, RETURN_WAIT_S, Connection, ConnectionLost, wait_limit
 from loaderd_client.transport.pace_reports import PaceReporter
-from loaderd_client.transport.ring import DEPTH_LIMIT, SPARE_SLOTS, Ring, Slot
+from loaderd_client.transport.ring import DEPTH_LIMIT, Ring, Slot
 
 if TYPE_CHECKING:
     from loaderd.batch.user_code import UserCode
@@ -219,7 +219,7 @@ class DaemonFeed:
             summary = from_parcel_bytes(opened.summary) if opened.summary else None
             self.workers = opened.workers or job.workers
             depth = min(job.prefetch * self.workers, DEPTH_LIMIT)
-            status, bundle_bytes = self._reserve_bundles(connection, depth + SPARE_SLOTS)
+            status, bundle_bytes = self._reserve_bundles(connection, depth + messages.CLIENT_SLOTS)
             identity = Identity(*map(own.get, Identity._fields)) if (own := status.get("dataset")) else None
             self._check_same_dataset(summary, identity)
             if not job.address:
@@ -231,9 +231,9 @@ class DaemonFeed:
         self.summary, self.identity = summary, identity or self.identity
         # Only the first batch of user code tells its size. Ranks that share a node read ahead once they know it.
         unknown_bytes = opened.ring_bytes if allowance.local_ranks > 1 else 0
-        batch_bytes = job.batch_size * summary.sample_bytes if summary else unknown_bytes
-        widens = self._delivery.widens and "bundle_bytes" in status  # an older daemon reads no Bundle
         sample_bytes = summary.sample_bytes if summary else 0
+        batch_bytes = job.batch_size * sample_bytes if summary else unknown_bytes
+        widens = self._delivery.widens and "bundle_bytes" in status  # an older daemon reads no Bundle
         bundler = bundling.Bundler(bundle_bytes, sample_bytes, job.timeout_s, client_widens=widens)
         self._link = connection, Ring(connection, bundler, depth, opened.ring_bytes, batch_bytes)
         return self._link
@@ -241,8 +241,17 @@ class DaemonFeed:
     def _open(self, connection: Connection) -> messages.Opened:
         job = self._job
         label = f"{os.path.basename(sys.argv[0]) if sys.argv else 'python'} (pid {os.getpid()})"
-        memory = -1 if job.cache_bytes is None else job.cache_bytes, 0, job.in_blocks
-        request = messages.Open(label, parcel_bytes(job.settings), job.batch_size, job.prefetch, job.timeout_s, *memory)
+        settings, cache_bytes = parcel_bytes(job.settings), -1 if job.cache_bytes is None else job.cache_bytes
+        request = messages.Open(
+            label,
+            settings,
+            job.batch_size,
+            job.prefetch,
+            job.timeout_s,
+            cache_bytes,
+            bundle_bytes=0,
+            in_blocks=job.in_blocks,
+        )
         with closing_fd(fd := None if job.declaration is None else parcel_memfd(job.declaration)):
             connection.tell(request, fd)
         with closing(ProgressBar()) as bar:

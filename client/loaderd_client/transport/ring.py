@@ -1,6 +1,7 @@
 """Manage the shared-memory slots, and keep a request in flight for each free one.
 
-free ──Fill──► requested ──Filled──► taken ──► leased to the user ──last view dies──► free
+free ──Fill──► requested ──Filled──► taken ──its last batch──► free
+                   │                   ├─────► leased to the user ──last view dies──► free
                    │                   └─────► copying to a GPU ──its event──► free
                    └──Cancel──► abandoned ──any answer──► free
 """
@@ -27,7 +28,6 @@ from loaderd_client.transport.bundling import Bundler
 from loaderd_client.transport.connection import Connection
 
 LEASE_LIMIT = 4  # a loop holds two batches at a time; a user who keeps more gets copies
-SPARE_SLOTS = LEASE_LIMIT + 1  # beside those in flight
 COPYING_LIMIT = 2  # further slots that a GPU still reads take the place of requests
 DEPTH_LIMIT = SLOT_LIMIT // 2
 OVERSIZE_FACTOR = 8  # a slot that grew for one huge batch is given up again
@@ -55,7 +55,7 @@ class Slot:
     manifests: deque[Manifest] = field(default_factory=deque)  # of those batches, once it is taken
     lent: np.ndarray | None = None  # its memory under a lease, until its last batch is handed out
     fence: Fence | None = None
-    upload: Any = None  # its contents, on the way to a GPU or to pinned memory
+    staged: Any = None  # its contents, on the way to a GPU or to pinned memory
     unpin: Callable[[], None] | None = None  # must be called before the memory is unmapped
 
     def drop_memory(self) -> None:
@@ -64,7 +64,7 @@ class Slot:
             self.fence.synchronize()
         if self.unpin is not None:
             self.unpin()
-        self.memory = self.fence = self.upload = self.unpin = None
+        self.memory = self.fence = self.staged = self.unpin = None
 
 
 class Lease:
@@ -143,7 +143,7 @@ class Ring:
     def release(self, slot: Slot) -> None:
         """Give a slot back. It is free at once, or when its views have died, or when its copy to a GPU is done."""
         self._taken = None if slot is self._taken else self._taken
-        slot.upload = slot.lent = None
+        slot.staged = slot.lent = None
         if slot not in self._leased:
             (self._free if slot.fence is None else self._copying).append(slot)
 

@@ -1,5 +1,6 @@
 """Several batches in one request: each is what it would be alone, and keeps its own error, skips and timeout."""
 
+import errno
 import os
 import time
 from itertools import islice
@@ -10,6 +11,8 @@ import pytest
 import loaderd as ld
 from loaderd.protocol.messages import Buffer, Fill
 from loaderd.protocol.requests import Bundle
+from loaderd.read.dataset_reader import DatasetReader
+from loaderd.worker import process
 from loaderd_client.transport import bundling
 from loaderd_client.transport.connection import Connection
 from loaderd_client.transport.ring import Ring
@@ -194,8 +197,8 @@ def slot_sizes(monkeypatch):
 
 
 def test_slots_grow_no_faster_than_requests_earn(monkeypatch, tmp_path, address, bundles):
-    monkeypatch.setattr(bundling, "FIRST_CREDIT_BYTES", 0)
-    monkeypatch.setattr(bundling, "MOST_EARNED_BYTES", earned := 2**15)
+    monkeypatch.setattr(bundling, "FIRST_TOKEN_BYTES", 0)
+    monkeypatch.setattr(bundling, "MOST_REFILL_BYTES", earned := 2**15)
     sizes = slot_sizes(monkeypatch)
     with ld.Loader(numbered(tmp_path, 2000, 1024), 4, True, address=address, framework="numpy") as loader:
         assert sorted(numbers_in(loader)) == list(range(2000))
@@ -211,8 +214,76 @@ def test_a_slow_loop_is_not_read_ahead_for(monkeypatch, tmp_path, address, bundl
     assert {len(bundle.requests) for bundle in bundles} == {1}
 
 
-def test_a_given_prefetch_factor_bounds_the_sampler_and_user_code(tmp_path, bundles):
-    for data, sampler in (numbered(tmp_path, COUNT), range(COUNT)), (Numbers(), None):
-        with ld.Loader(data, 2, sampler=sampler, prefetch_factor=2, framework="numpy") as loader:
-            assert len(list(loader)) == 301
+def test_a_given_prefetch_factor_bounds_user_code(bundles):
+    with ld.Loader(Numbers(), 2, prefetch_factor=2, framework="numpy") as loader:
+        assert len(list(loader)) == 301
     assert {len(bundle.requests) for bundle in bundles} == {1}
+
+
+class Yielding(Numbers):
+    def __iter__(self):
+        yield from range(COUNT)
+
+
+class Listing(Numbers):
+    def __iter__(self):
+        return iter([*range(COUNT)])
+
+
+def test_a_sampler_is_drawn_from_early_only_if_its_epoch_is_settled(tmp_path, address, bundles):
+    from torch.utils.data import BatchSampler, RandomSampler
+
+    def is_bundled(**keywords):
+        bundles.clear()
+        with ld.Loader(numbered(tmp_path, COUNT), address=address, **keywords) as loader:
+            assert sorted(numbers_in(loader)) == list(range(COUNT))
+        return any(len(bundle.requests) > 1 for bundle in bundles)
+
+    assert is_bundled(sampler=Listing(), batch_size=3) and is_bundled(sampler=RandomSampler(Numbers()), batch_size=3)
+    assert is_bundled(batch_sampler=BatchSampler(RandomSampler(Numbers()), 3, False))
+    assert not is_bundled(sampler=Yielding(), batch_size=3)
+    assert not is_bundled(batch_sampler=BatchSampler(Yielding(), 3, False))
+
+
+@pytest.mark.parametrize("fails", ["create_memfd", "map_file"])
+def test_a_slot_that_cannot_grow_within_a_bundle_gives_no_wrong_batch(monkeypatch, fails):
+    real = getattr(process, fails)
+
+    def short(given, **keywords):
+        if (given if fails == "create_memfd" else os.fstat(given).st_size) > 2**20:
+            raise OSError(errno.ENOMEM, "no memory")
+        return real(given, **keywords)
+
+    def inflate(number):
+        return np.full(2**14 if number > 500 else 1, number)
+
+    monkeypatch.setattr(process, fails, short)
+    with ld.Loader(Numbers(), None, num_workers=1, framework="numpy", transform=inflate) as loader:
+        assert [array[-1] for array in loader] == list(range(COUNT))
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_stored_samples_that_turn_large_are_not_all_read_at_once(monkeypatch, tmp_path, ragged):
+    monkeypatch.setattr(bundling, "BUNDLE_BYTES", 2**16)
+    for number in range(COUNT):
+        np.save(tmp_path / f"{number}.npy", np.full(2**13 + ragged * number if number > 500 else 1, number))
+    sizes, read = Notes(tmp_path / "sizes"), DatasetReader.read
+
+    def noting(self, located, *arguments, **keywords):
+        columns = read(self, located, *arguments, **keywords)
+        sizes.add((located.indices > 500).sum())
+        return columns
+
+    monkeypatch.setattr(DatasetReader, "read", noting)
+    data = ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path)
+    with ld.Loader(data, None, num_workers=1, framework="numpy", transform=lambda sample: sample["x"][-1]) as loader:
+        assert list(loader) == list(range(COUNT))
+    assert max(map(int, sizes.read())) == 1
+
+
+def test_a_fill_value_that_no_batch_needs_is_not_checked(tmp_path):
+    for number in range(300):
+        np.save(tmp_path / f"{number}.npy", np.full(1 + number % 7, 7, "uint8"))
+    data = ld.dataset(x=ld.npy("{n}.npy"), root=tmp_path)
+    with ld.Loader(data, 1, pad=-1, framework="numpy", worker_init_fn=lambda _: None) as loader:
+        assert [batch["x"].tolist() for batch in loader] == [[[7] * (1 + number % 7)] for number in range(300)]
