@@ -28,8 +28,9 @@ class MappedFiles:
         self._is_mapped = np.zeros(len(sizes), bool)
         self._faults = 0
 
-    def lacks(self, file: int) -> bool:
-        return not self._is_mapped[file]
+    def lacking(self, files: np.ndarray) -> list[int]:
+        """Return those of these files that are not mapped."""
+        return list(files[~self._is_mapped[files]].tolist())
 
     def add(self, file: int, fd: int) -> None:
         """Map a file, whose size the caller has checked."""

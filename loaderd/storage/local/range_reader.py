@@ -93,19 +93,16 @@ class LocalRangeReader(RangeReader):
             super()._read_ranges(ranges, out, places)
 
     def _gather(self, mapped: MappedFiles, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:
-        touched = np.bincount(ranges.files).nonzero()[0].tolist()
+        touched = np.bincount(ranges.files).nonzero()[0]
         try:
-            for number in filter(mapped.lacks, touched):
-                mapped.add(number, self._checked(number))
+            for number in mapped.lacking(touched):
+                self.files.check_unchanged([number])
+                fd = self.files.get(number).fd
+                assert fd is not None
+                mapped.add(number, fd)
         except OSError:  # some file systems cannot map, and address space may be limited
             self._mapped = None
             return False
         mapped.gather(ranges.files, ranges.offsets, out, places, ranges.size)
-        for number in touched:
-            self._checked(number)
+        self.files.check_unchanged(touched.tolist())
         return True
-
-    def _checked(self, number: int) -> int:
-        (file := self.files.get(number)).check_unchanged(self.files.key(number).stamp)
-        assert file.fd is not None
-        return file.fd

@@ -58,6 +58,11 @@ class FileList:
         """Close what was opened ahead for an earlier batch: such a file may have been replaced since."""
         self._open_files.discard(map(self.key, numbers))
 
+    def check_unchanged(self, numbers: Iterable[int]) -> None:
+        """Raise DataError unless each of these scanned files still has its stamp."""
+        for key in map(self.key, numbers):
+            self._open_files.get(key).check_unchanged(key.stamp)
+
     def check_whole(self, file: File, size: int) -> None:
         """Raise DataError if an unscanned file, which is always read whole, does not have `size` bytes."""
         if not len(self.stamps) and file.stat.size != size:
