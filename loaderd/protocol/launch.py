@@ -32,6 +32,11 @@ entry(fd, **arguments)"""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # By default glibc hands large freed buffers back to the kernel, which must then clear fresh pages for every read.
 _REUSED_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
+# glibc copies past the processor's cache only what is too large for it, and cannot know that a sample is one of many.
+# The second setting keeps it from preferring `rep movsb`. Other C libraries and processors ignore both.
+_STREAMED_COPIES = {
+    "GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={32 * 2**10}:glibc.cpu.x86_rep_movsb_threshold={2**28}"
+}
 
 
 def launch(entry: str, **arguments: Any) -> Launched:
@@ -70,6 +75,6 @@ def _start(entry: str, fd: int, arguments: dict[str, Any]) -> subprocess.Popen[b
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         pass_fds=[fd],
-        env=_REUSED_BUFFERS | os.environ | _ONE_THREAD,
+        env=_REUSED_BUFFERS | _STREAMED_COPIES | os.environ | _ONE_THREAD,
         start_new_session=True,
     )
