@@ -1,4 +1,4 @@
-"""Gather small rows from memory maps. A system call for each would cost several times their copy.
+"""Gather samples from memory maps. That spares a system call for each, and glibc copies faster than the kernel.
 
 Only workers may do this: touching a map of a file that has been truncated is SIGBUS. The batch is then redone by
 reading, which reports the cause.
@@ -12,7 +12,7 @@ import numpy as np
 from loaderd.storage.byte_runs import copy_runs
 from loaderd.system.mapping import map_into, reserve_addresses
 
-ROW_BYTES_LIMIT = 256 * 2**10  # a larger row is read about as fast
+ROW_BYTES_LIMIT = 256 * 2**10  # a row that has left the cache costs a wait for each of its pages
 MAPPED_FILES_LIMIT = 1024  # for each field; a process may have some 65,000 maps
 # Page tables live as long as their map, and each fault may add 4 KiB of them, so a huge map is renewed now and then.
 RENEWAL_FAULTS = 8192
