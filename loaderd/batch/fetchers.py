@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
 from numbers import Integral
 from operator import getitem
 from typing import Any
@@ -119,7 +120,7 @@ class DeclaredFetcher(Fetcher):
     def fetch_batch(self, plan: BatchPlan) -> Sequence[Any]:
         columns = self.columns(plan, PrivateSink())
         listed = [column.handle if isinstance(column, Stacked) else column for column in columns.values()]
-        return [dict(zip(columns, values, strict=True)) for values in zip(*listed, strict=True)]
+        return list(map(dict, map(zip, repeat(list(columns)), zip(*listed, strict=True))))
 
     def sample_getter(self, plan: BatchPlan) -> Callable[[Any], Any]:
         def read(index: int) -> Any:
