@@ -18,7 +18,7 @@ import numpy as np
 from loaderd.protocol.requests import output_names
 from loaderd.system.environment import variable
 from loaderd.system.extras import require
-from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, default_workers, resident_bytes
+from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, plain_workers, resident_bytes
 from loaderd.system.paths import absolute
 from loaderd.system.ranks import Ranks, task_ranks, torch_ranks
 from loaderd_client.argument_checks import integer, one_of, size
@@ -198,7 +198,7 @@ def choose_workers(num_workers: int | None, kind: Kind, local_ranks: int, *, has
             return 1, 0
         if has_code:
             return computing_workers(local_ranks, resident_bytes(os.getpid())), 0
-        return default_workers(local_ranks), computing_workers(local_ranks)
+        return plain_workers(local_ranks), computing_workers(local_ranks)
     if (workers := integer("num_workers", num_workers, least=0)) > WORKERS_LIMIT:
         raise ValueError(f"num_workers={workers} is over the limit of {WORKERS_LIMIT}")
     return min(workers, 1) if kind == "generator" else workers, 0

@@ -10,7 +10,7 @@ import click
 
 from loaderd.daemon.config import CACHE_SHARE, DEFAULT_MAX_JOBS, DEFAULT_TIMEOUT_S, Config
 from loaderd.daemon.logs import FORMATS, start_logging
-from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, default_workers, resident_limit
+from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, plain_workers, resident_limit
 from loaderd.system.sizes import format_bytes, parse_bytes
 
 logger = logging.getLogger("loaderd")
@@ -135,6 +135,6 @@ def serve(
         )
     options = shared_daemon.ListenOptions(address, group, (metrics_host, metrics_port) if metrics_port else None)
     cache = available // CACHE_SHARE if cache is None else cache
-    workers, decoding = (workers, 0) if workers else (default_workers(1), computing_workers(1))
+    workers, decoding = (workers, 0) if workers else (plain_workers(1), computing_workers(1))
     config = Config(workers, memory, root, max_jobs, timeout, cache, decoding_workers=decoding)
     sys.exit(shared_daemon.serve(options, config))

@@ -118,7 +118,7 @@ class Budget:
             limit = min(limit, asked) if asked > 0 else limit
             job.cache = SharedFile.sparse(digest, length, min(limit, length + CACHE_SLACK_BYTES))
         if job.cache:
-            contribute(job.cache.fd, math.inf)
+            contribute(job.cache.fd, os.getpid(), math.inf)  # no ranks pool it, so each job's own limit decides
 
     def _join_node_cache(self, job: Job, indexed: Resolved, length: int) -> None:
         """Look for the cache among this user's private daemons that were asked for the same size.
@@ -130,7 +130,7 @@ class Budget:
         if part:
             # A smaller subset, as for validation, keeps a cache of its own, from which training cannot crowd it out.
             job.rendezvous = Rendezvous(memfd.NODE_CACHE, (digest, asked, indexed.samples), length)
-            contribute(job.rendezvous.fd, part)
+            contribute(job.rendezvous.fd, os.getppid(), part)  # a private daemon's parent is its trainer
             job.cache = SharedFile(digest, os.dup(job.rendezvous.fd), min(limit, length + CACHE_SLACK_BYTES))
 
     def _cache_reserved_bytes(self, digest: bytes) -> int:

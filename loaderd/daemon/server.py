@@ -212,11 +212,12 @@ class Daemon:
         if (more := job.workers - self._fork_servers.workers) > 0:
             try:
                 _require_descriptors(more + job.workers * job.request.prefetch + JOB_DESCRIPTORS)  # channels and slots
-                self._fork_servers.grow(job.workers)
             except DaemonError:
                 job.workers = self._fork_servers.workers
         try:
             ring_bytes = self._budget.admit(job, indexed)
+            if job.workers > self._fork_servers.workers:
+                self._fork_servers.grow(job.workers)
         except DaemonError as refusal:
             self._refuse(job.peer, refusal)
             return

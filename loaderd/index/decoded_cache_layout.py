@@ -9,6 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from loaderd.arrays.layout import Layout
+from loaderd.formats.registry import FORMATS
 from loaderd.index.model import NONE, Decoding, FileTable, Index, PartIndex, layout_from_text, narrowed
 from loaderd.index.runs import Runs
 from loaderd.protocol.dtypes import is_number
@@ -105,7 +106,9 @@ def _identity(table: FileTable) -> bytes:
     """Hash what decides a field's decoded values, so that fields with the same ones can be recognised."""
     spec, used = table.spec, [table.layouts[number] for number in np.unique(table.layout[table.layout != NONE])]
     found = table.files, table.stamps, table.keys, table.file, table.key, table.layout, table.is_inlined, used
-    return hashlib.sha256(parcel_bytes([spec.format, repr(spec.options), *found])).digest()
+    return hashlib.sha256(
+        parcel_bytes([spec.format, FORMATS[spec.format].version, repr(spec.options), *found])
+    ).digest()
 
 
 def _aligned(size: int) -> int:

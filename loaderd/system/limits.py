@@ -49,18 +49,18 @@ def usable_cpus(ranks: int | None = None) -> int:
     return max(1, min(own, node // ranks))
 
 
-def default_workers(ranks: int) -> int:
+def plain_workers(ranks: int) -> int:
     """Choose how many workers each of the node's `ranks` gets for plain bytes: one for each of its CPUs, but few."""
     return min(max(usable_cpus(ranks), LEAST_NODE_WORKERS // ranks), PLAIN_WORKERS_LIMIT)
 
 
 def computing_workers(ranks: int, inherited_bytes: int = 0) -> int:
-    """Choose how many each gets for decoding or user code: one for each of its CPUs, as far as its memory allows.
+    """Choose how many each gets for decoding or user code: one for each of its CPUs, within half of its memory.
 
     A forked worker may come to copy all of the `inherited_bytes`.
     """
-    affordable = available_memory() // ranks // (WORKER_BYTES + inherited_bytes)
-    return max(default_workers(ranks), min(usable_cpus(ranks), affordable, WORKERS_LIMIT))
+    affordable = available_memory() // ranks // 2 // (WORKER_BYTES + inherited_bytes)
+    return max(plain_workers(ranks), min(usable_cpus(ranks), affordable, WORKERS_LIMIT))
 
 
 def resident_limit() -> float:

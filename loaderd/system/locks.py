@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from loaderd.system.processes import ProcessState, state_of
 
 SHORTEST_POLL_S, LONGEST_POLL_S = 0.0001, 0.02
-STALLED_POLLS = 250  # of the longest: a holder that has slept through so many counts as frozen
+# A holder that has slept through so many of the longest polls counts as frozen. Where its work is quick to do again,
+# few are enough, and a batch's timeout may allow no more.
+STALLED_POLLS, BRIEF_POLLS = 250, 15
 _FLOCK = struct.Struct("hhqqi0q")  # type, whence, start, length, pid
 
 
@@ -41,8 +43,8 @@ def unlock(fd: int, number: int, count: int = 1) -> None:
 class LockWaiter:
     """Waits for locks that another rank may hold, but not for one that a signal has stopped or a cgroup has frozen."""
 
-    def __init__(self, borrowed_fd: int) -> None:
-        self._fd = borrowed_fd
+    def __init__(self, borrowed_fd: int, stalled_polls: int) -> None:
+        self._fd, self._stalled_polls = borrowed_fd, stalled_polls
         self._frozen: set[tuple[int, ProcessState]] = set()
 
     def acquire(self, number: int) -> bool:
@@ -52,7 +54,7 @@ class LockWaiter:
             if delay_s == LONGEST_POLL_S:
                 holder = (pid := self._holder_of(number)), (state := state_of(pid))
                 seen, unchanged = holder, unchanged + 1 if holder == seen and state.letter != "R" else 0
-                if unchanged >= STALLED_POLLS:
+                if unchanged >= self._stalled_polls:
                     self._frozen.add(holder)
                 if state.letter == "T" or holder in self._frozen:
                     return False

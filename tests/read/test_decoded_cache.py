@@ -210,17 +210,27 @@ def test_a_rank_that_halts_while_it_decodes_holds_up_no_other(tmp_path, fate):
             assert sorted(numbers_in(other)) == list(range(COUNT))
 
 
-@pytest.mark.parametrize(("cache", "quarters"), [(True, [1, 2]), (DECODED_BYTES // 4, [1, 1])])
-def test_a_rank_that_joins_adds_its_part_to_the_cache_unless_a_size_is_given(tmp_path, monkeypatch, cache, quarters):
+@pytest.mark.parametrize(("cache", "quarters"), [(True, [1, 1, 2]), (DECODED_BYTES // 4, [1, 1, 1])])
+def test_each_rank_adds_its_part_to_the_cache_once_unless_a_size_is_given(tmp_path, monkeypatch, cache, quarters):
+    def join(report=lambda _: None):
+        rank_loader(data, 1, cache=cache).close()
+        report(None)
+
+    def held_bytes():
+        assert len(numbers_in(first)) == COUNT // 2
+        return max(node_caches())
+
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     monkeypatch.setattr(memory_allowance, "available_memory", lambda: 8 * DECODED_BYTES)  # a rank's part is a quarter
-    monkeypatch.setattr(memory_allowance, "reserve", lambda *_: None)  # the ranks are in one process
-    data, held = compressed(tmp_path), []
-    with rank_loader(data, 0, cache=cache, persistent_workers=True) as first, ExitStack() as others:
-        for _ in range(2):
-            assert len(numbers_in(first)) == COUNT // 2
-            held += node_caches()
-            others.enter_context(rank_loader(data, 1, cache=cache))
+    monkeypatch.setattr(memory_allowance, "reserve", lambda *_: None)  # so that a second loader is offered as much
+    data = compressed(tmp_path)
+    with rank_loader(data, 0, cache=cache, persistent_workers=True) as first:
+        held = [held_bytes()]
+        join()
+        held.append(held_bytes())
+        with forks(1, join) as (_, hear):
+            hear()
+        held.append(held_bytes())
     assert held == pytest.approx([count * DECODED_BYTES / 4 for count in quarters], rel=0.15)
 
 

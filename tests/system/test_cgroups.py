@@ -136,4 +136,4 @@ def test_ranks_divide_the_cpus_that_they_share(mount, monkeypatch, variables, bo
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(bound_to))
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert limits.default_workers(limits.local_ranks()) == workers
+    assert limits.plain_workers(limits.local_ranks()) == workers

@@ -86,7 +86,7 @@ def test_a_lock_is_awaited_only_while_its_holder_gets_on(meet, monkeypatch, is_b
         report(None)
         if not is_busy:
             signal.pause()  # as a frozen process seems
-        while os.fstat(own.fd).st_size < 2 * locks.STALLED_POLLS:
+        while os.fstat(own.fd).st_size < 2 * locks.BRIEF_POLLS:
             pass
 
     def count_look(pid):
@@ -95,7 +95,6 @@ def test_a_lock_is_awaited_only_while_its_holder_gets_on(meet, monkeypatch, is_b
 
     real = locks.state_of
     monkeypatch.setattr(locks, "state_of", count_look)
-    monkeypatch.setattr(locks, "STALLED_POLLS", 10)
     with meet() as own, forks(1, take) as (_, hear):
         hear()
-        assert locks.LockWaiter(own.fd).acquire(0) == is_busy
+        assert locks.LockWaiter(own.fd, locks.BRIEF_POLLS).acquire(0) == is_busy

@@ -223,8 +223,8 @@ class DaemonFeed:
             identity = Identity(*map(own.get, Identity._fields)) if (own := status.get("dataset")) else None
             self._check_same_dataset(summary, identity)
             if not job.address:
-                memory = status["memory"]
-                memory_allowance.reserve(self, status["pid"], memory["used_bytes"], memory["cache_reserved_bytes"])
+                sizes = status["memory"]["used_bytes"], status["memory"]["cache_reserved_bytes"]
+                memory_allowance.reserve(self, status["pid"], *sizes, job.cache_bytes is None)
         except BaseException:
             connection.close()
             raise

@@ -13,13 +13,14 @@ class _Reservation(NamedTuple):
 
     pid: int
     own_bytes: int
-    cache_bytes: int  # together with the node's other ranks
+    cache_bytes: int
+    is_pooled: bool  # the node's other ranks bring their parts of `cache_bytes`
 
     def promised_bytes(self, ranks: int) -> int:
         """This rank's part of what has not been allocated yet, and so still seems available."""
         cached = memfd.allocated_by(self.pid, memfd.NODE_CACHE)
         own = memfd.allocated_by(self.pid) - cached
-        return max(0, self.own_bytes - own) + max(0, self.cache_bytes - cached) // ranks
+        return max(0, self.own_bytes - own) + max(0, self.cache_bytes - cached) // (ranks if self.is_pooled else 1)
 
 
 _reserved: dict[int, _Reservation] = {}  # by the id of their owner
@@ -42,9 +43,9 @@ def allowance(workers: int, decoding_workers: int, world_size: int) -> Allowance
     return Allowance(workers, decoding_workers, ranks, max(0, available_memory() // ranks - promised))
 
 
-def reserve(owner: object, daemon_pid: int, own_bytes: int, cache_bytes: int) -> None:
+def reserve(owner: object, daemon_pid: int, own_bytes: int, cache_bytes: int, is_pooled: bool) -> None:
     """Reserve memory for a daemon and its decoded cache, so that later allowances leave it out, until `release`."""
-    _reserved[id(owner)] = _Reservation(daemon_pid, own_bytes, cache_bytes)
+    _reserved[id(owner)] = _Reservation(daemon_pid, own_bytes, cache_bytes, is_pooled)
 
 
 def release(owner: object) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 import msgpack
 
 from loaderd.index.scan.scanner import ScanResult
-from loaderd.system.locks import LockWaiter, unlock
+from loaderd.system.locks import STALLED_POLLS, LockWaiter, unlock
 from loaderd.system.rendezvous import Rendezvous
 
 _HEADER = struct.Struct("QI")  # a record's length and CRC-32, since its writer may be killed halfway
@@ -39,7 +39,7 @@ class SharedScans:
             return {}
         fd, results = self._log.fd, dict[bytes, ScanResult]()
         with suppress(OSError):
-            self._has_turn = LockWaiter(fd).acquire(_TURN)
+            self._has_turn = LockWaiter(fd, STALLED_POLLS).acquire(_TURN)
             self._log.announce()  # the last holder may have died
             if os.fstat(fd).st_size > self._read_bytes:
                 self._end_turn()  # all read at once

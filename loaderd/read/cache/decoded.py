@@ -3,8 +3,8 @@
     │ marks │ value, in C order │ marks │ value │ ... │ pooled limit │      at the places that the index has chosen
 
 A value is decoded a unit at a time. Its mark is written last, by the worker that holds the unit's lock, and names the
-very file that the unit came from. Nothing is ever evicted or overwritten, so readers need no lock. The
-workers may be those of several ranks.
+very file that the unit came from. Nothing is ever evicted or overwritten, so readers need no lock. The workers may
+be those of several ranks.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from loaderd.index.decoded_cache_layout import MARK_BYTES, marks_bytes, unit_cou
 from loaderd.storage.file import Stat
 from loaderd.system import memfd
 from loaderd.system.limits import available_memory
-from loaderd.system.locks import LockWaiter, try_lock, unlock
+from loaderd.system.locks import BRIEF_POLLS, LockWaiter, try_lock, unlock
 from loaderd.system.mapping import allocate_pages, map_file
 from loaderd.system.pooled_limit import TRAILER_BYTES, pooled_bytes
 from loaderd.system.shortage import naming_shortages
@@ -51,7 +51,7 @@ class DecodedCache:
         mapped = map_file(borrowed_fd, writable=True, is_sparse=True)
         self.memory, self._trailer = mapped[:-TRAILER_BYTES], mapped[-TRAILER_BYTES:].data
         self.fd, self.limit = os.dup(borrowed_fd), limit
-        self.locks = LockWaiter(self.fd)
+        self.locks = LockWaiter(self.fd, BRIEF_POLLS)
         self.lacks_memory = False
         self._full_at = -1.0  # the limit that it has run into
         self._unreviewed = REVIEW_BYTES
@@ -104,10 +104,8 @@ class CachedValue:
         self._cache, self._place, self.mark, self.memory = cache, place, mark, cache.memory
         self.unit, self.offset = unit_shape(layout), place + marks_bytes(layout)
         marks = cache.marks_at(place, marks_bytes(layout))
-        self._marks, self._has_live_marks = (
-            np.ndarray(unit_counts(layout), np.int64, marks),
-            not isinstance(marks, bytes),
-        )
+        self._marks = np.ndarray(unit_counts(layout), np.int64, marks)
+        self._has_live_marks = not isinstance(marks, bytes)
         self._array = np.ndarray(layout.shape, layout.dtype, cache.memory, self.offset)
 
     @property
