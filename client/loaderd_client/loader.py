@@ -81,8 +81,8 @@ class Loader:
         timeout: The seconds that a worker may spend on one batch before it is replaced. 0 is no limit.
         generator: A torch or NumPy generator, which is drawn from once for the default `seed`.
         prefetch_factor: The batches made ahead for each worker. By default 3 for declared data, otherwise 2. It is
-            more where quick batches are requested together, and fewer if memory is short. If you set it, your
-            code never runs further ahead.
+            more where quick batches are requested together, and fewer if memory is short. If you set it, neither
+            a sampler nor your code runs further ahead.
         pin_memory: Copy tensors to pinned memory in a thread, if there is a GPU. `device=` is quicker.
         persistent_workers: Keep the workers that run your code between passes, so they see no later change to the
             dataset.
@@ -193,7 +193,7 @@ class Loader:
             decoding_workers=decoding_workers,
             world_size=shard.world_size,
             prefetch=self.prefetch_factor,
-            may_bundle=not is_stream and (not has_code or prefetch_factor is None),
+            may_bundle=not is_stream and (prefetch_factor is None or not (has_code or isinstance(plan, SamplerPlan))),
             timeout_s=self.timeout,
             address=options.choose_address(address, has_code=has_code, workers=workers),
             cache_bytes=options.choose_cache(cache),

@@ -58,9 +58,10 @@ def test_the_index_tells_what_needs_decoding(tmp_path):
 
 @pytest.mark.parametrize(("num_workers", "workers"), [(None, 9), (3, 3)])
 def test_a_private_daemon_adds_workers_for_the_batches_to_decode(tmp_path, big_machine, num_workers, workers):
+    others = count_workers(os.getpid())  # the shared daemon's, if an earlier test has started it
     with ld.Loader(compressed(tmp_path), COUNT // 9 + 1, num_workers=num_workers, framework="numpy") as loader:
         assert loader.num_workers == workers and numbers_in(loader) == list(range(COUNT))
-        wait_until(lambda: count_workers(os.getpid()) == workers)
+        wait_until(lambda: count_workers(os.getpid()) == others + workers)
 
 
 @pytest.mark.torch

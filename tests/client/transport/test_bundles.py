@@ -242,6 +242,7 @@ def test_a_sampler_is_drawn_from_early_only_if_its_epoch_is_settled(tmp_path, ad
     assert is_bundled(sampler=Listing(), batch_size=3) and is_bundled(sampler=RandomSampler(Numbers()), batch_size=3)
     assert is_bundled(batch_sampler=BatchSampler(RandomSampler(Numbers()), 3, False))
     assert not is_bundled(sampler=Yielding(), batch_size=3)
+    assert not is_bundled(sampler=Listing(), batch_size=3, prefetch_factor=2)
     assert not is_bundled(batch_sampler=BatchSampler(Yielding(), 3, False))
 
 
