@@ -179,7 +179,8 @@ class RangeReader:
                     file.prefetch(start, size)
 
     def _read_now(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:
-        with self._cache_hits.watching(), self.latency.watching(len(places), ranges.size, is_reading=True):
+        rows = len(places)
+        with self._cache_hits.watching(rows), self.latency.watching(rows, ranges.size, is_reading=True):
             if ranges.header:
                 return self._read_whole_files(ranges, out.data, places)
             self._read_ranges(ranges, out, places)
