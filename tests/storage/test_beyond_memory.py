@@ -184,7 +184,7 @@ def test_passing_disk_errors_do_not_end_direct_reads(tmp_path, forked, monkeypat
     real = aio.ReadQueue.wait
     monkeypatch.setattr(aio.ReadQueue, "wait", wait)
     waits = spy(monkeypatch, tmp_path, aio.ReadQueue, "wait")
-    with forked(numbered(tmp_path, 4000, 1024), 20, True, num_workers=1) as loader:
+    with forked(numbered(tmp_path, 4000, 1024), 20, True, num_workers=1, prefetch_factor=2) as loader:  # singly
         assert sorted(numbers_in(loader)) == list(range(4000))
     assert len(waits.read()) >= 200
 

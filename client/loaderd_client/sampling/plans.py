@@ -10,15 +10,12 @@ from itertools import count, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from loaderd.protocol.requests import Order, Request
+from loaderd_client.sampling.early_draws import begin_draws
 from loaderd_client.sampling.request_queue import PlannedRequest
 
 _REPLICA_COUNTS = "num_replicas", "world_size", "num_processes"  # what samplers that shard call theirs
 _WRAPPED_SAMPLERS = 4  # followed from the outermost
-_FIXED_ITERATORS = {type(iter(drawn)) for drawn in ([0], (0,), range(1), np.zeros(1))}
-_TORCH_SAMPLERS = "torch.utils.data.sampler", "torch.utils.data.distributed"
 
 
 @dataclass(frozen=True)
@@ -122,8 +119,7 @@ class SamplerPlan(Plan):
     needs_integers: bool
 
     def requests(self, order: Order, epoch: int, cursor: int, done: Collection[int] = ()) -> Iterator[PlannedRequest]:
-        drawn, draws = 0, iter(self.sampler)
-        is_fixed = type(draws) in _FIXED_ITERATORS or _is_fixed(self.sampler)
+        drawn, (draws, is_fixed) = 0, begin_draws(self.sampler)
         for number, indices in enumerate(self._batches(draws, cursor), 1):
             drawn += len(indices)
             # Positions only seed user code here. They must differ between ranks, whose seeds may not.
@@ -234,17 +230,6 @@ class IterablePlan(Plan):
 
     def length(self, order: Order) -> int:
         return _batch_count(_length(self.source), self.shard)
-
-
-def _is_fixed(sampler: Any) -> bool:
-    """Say whether a sampler has settled a whole epoch by its first draw, as sequences and torch's own samplers have.
-
-    Any other may look at the training, or share a random generator with it, so when it is drawn from matters.
-    """
-    if type(sampler) in (list, tuple, range, np.ndarray):
-        return True
-    module = getattr(getattr(type(sampler), "__iter__", None), "__module__", None)
-    return module in _TORCH_SAMPLERS and _is_fixed(getattr(sampler, "sampler", ()))
 
 
 def _length(source: object) -> int:

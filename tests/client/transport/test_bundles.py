@@ -246,6 +246,21 @@ def test_a_sampler_is_drawn_from_early_only_if_its_epoch_is_settled(tmp_path, ad
     assert not is_bundled(batch_sampler=BatchSampler(Yielding(), 3, False))
 
 
+@pytest.mark.parametrize("replacement", [False, True])
+def test_a_seeded_sampler_repeats_after_a_break_however_far_bundles_reach(monkeypatch, tmp_path, address, replacement):
+    import torch
+
+    def second_epoch(most_batches):
+        monkeypatch.setattr(bundling, "BUNDLE_BATCHES", most_batches)
+        sampler = torch.utils.data.RandomSampler(data, replacement, generator=torch.Generator().manual_seed(0))
+        with ld.Loader(data, 2, sampler=sampler, address=address) as loader:
+            assert len(list(islice(loader, 270))) == 270
+            return numbers_in(islice(loader, 5))
+
+    data = numbered(tmp_path, COUNT)
+    assert second_epoch(1) == second_epoch(128)
+
+
 @pytest.mark.parametrize("fails", ["create_memfd", "map_file"])
 def test_a_slot_that_cannot_grow_within_a_bundle_gives_no_wrong_batch(monkeypatch, fails):
     real = getattr(process, fails)
