@@ -1,5 +1,6 @@
 """Decide how many batches go into each request. A request costs more than a small batch does."""
 
+import math
 from collections.abc import Sequence
 from time import perf_counter
 
@@ -16,7 +17,7 @@ BUNDLE_SAMPLES = 2**16  # keeps a sampler's indices far below the limit of a mes
 OVERRUN_TIME, OVERRUN_BYTES = 20, 1.25
 # New memory is slow to touch, so a token bucket limits how fast slots grow. Each request adds a little more to it than
 # the last did, since a job that has gone on for long is likely to repay larger slots.
-FIRST_TOKEN_BYTES, REFILL_STEP_BYTES, MOST_REFILL_BYTES = 8 * 2**20, 4 * 2**10, 2 * 2**20
+FIRST_TOKEN_BYTES, REFILL_STEP_BYTES, MOST_REFILL_BYTES = 8 * 2**20, 8 * 2**10, 2 * 2**20
 SLOT_DIVISORS = 64, 16, 4, 1  # of the largest size; few steps, since each replaces the slot's memory
 SHORTAGE_REQUESTS = 4096  # no slot grows for at least so many, after memory was short
 
@@ -54,7 +55,9 @@ class Bundler:
         self._refill_bytes = min(self._refill_bytes + REFILL_STEP_BYTES, MOST_REFILL_BYTES)
         self._token_bytes = min(self._token_bytes + self._refill_bytes, self._most_bytes)
         if len(run) > 1 and _count_samples(run) > self._samples_within(room):
-            room, self._token_bytes = grown, self._token_bytes - grown
+            batch_bytes = _count_samples(run[:1]) * self._bytes_per_sample
+            room = math.ceil(grown - grown % batch_bytes)  # a part of a batch would never be used
+            self._token_bytes -= room
         limits = int(OVERRUN_BYTES * self._most_bytes), OVERRUN_TIME * self._seconds
         return run, Bundle([planned.request for planned in run], room, *limits, self._client_widens).to_bytes()
 
@@ -78,8 +81,12 @@ class Bundler:
         """Estimate how many samples a bundle of `size` bytes may have."""
         if not self._samples:
             return 0
-        by_size = size / max(self._sample_bytes, self._bytes / self._samples)
-        return min(BUNDLE_SAMPLES, by_size, self._samples * self._seconds / max(self._worker_s, self._trainer_s))
+        by_time = self._samples * self._seconds / max(self._worker_s, self._trainer_s)
+        return min(BUNDLE_SAMPLES, size / self._bytes_per_sample, by_time)
+
+    @property
+    def _bytes_per_sample(self) -> float:
+        return max(self._sample_bytes, self._bytes / self._samples)
 
 
 def _neighbours(queue: RequestQueue, at: int, most_batches: int, most_samples: float) -> list[PlannedRequest]:
