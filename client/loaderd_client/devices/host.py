@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -38,6 +39,11 @@ class NumpyDelivery:
     widens = False
 
     def unpack(self, ring: Ring, slot: Slot, manifest: Manifest) -> Any:
+        if slot.staged is None:  # all at once, which is several times quicker than between the steps of a loop
+            slot.staged = self._unpack_all(ring, slot)
+        return slot.staged.popleft()
+
+    def _unpack_all(self, ring: Ring, slot: Slot) -> deque[Any]:
         def make(offset: int, dtype: str, shape: tuple[int, ...], stays_numpy: bool) -> Any:
             assert slot.memory is not None
             stored = dtype if stays_numpy else self.stored_as(dtype)
@@ -46,7 +52,7 @@ class NumpyDelivery:
             array = array.copy() if lent is None else array_at(lent, offset, stored, shape)
             return array if stays_numpy else self.convert(array, dtype)
 
-        return read_manifest(manifest, make)
+        return deque([read_manifest(manifest, make) for manifest in slot.manifests])
 
     def stored_as(self, dtype: str) -> str:
         """Return the NumPy type in which to read an array of this type from a slot."""

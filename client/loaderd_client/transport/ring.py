@@ -55,7 +55,7 @@ class Slot:
     manifests: deque[Manifest] = field(default_factory=deque)  # of those batches, once it is taken
     lent: np.ndarray | None = None  # its memory under a lease, until its last batch is handed out
     fence: Fence | None = None
-    staged: Any = None  # its contents, on the way to a GPU or to pinned memory
+    staged: Any = None  # what the delivery has made of its contents so far
     unpin: Callable[[], None] | None = None  # must be called before the memory is unmapped
 
     def drop_memory(self) -> None:
