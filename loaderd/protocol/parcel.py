@@ -156,9 +156,11 @@ def read_parcel(memory: np.ndarray) -> Any:
     return read_manifest(Manifest(_manifest_bytes(memory)), partial(array_at, memory))
 
 
-def list_manifests(memory: np.ndarray) -> list[Manifest]:
-    """Return the manifest of each tree in `memory`, for `read_manifest`."""
+def list_manifests(memory: np.ndarray, *, is_single: bool = False) -> list[Manifest]:
+    """Return the manifest of each tree in `memory`, for `read_manifest`. Knowing that there is one saves parsing."""
     data, manifests = bytes(_manifest_bytes(memory)), list[Manifest]()
+    if is_single:
+        return [Manifest(data)]
     unpacker = msgpack.Unpacker(max_buffer_size=len(data))
     unpacker.feed(data)
     while (start := unpacker.tell()) < len(data):

@@ -184,7 +184,8 @@ class Ring:
         asked = len(slot.planned)
         if isinstance(slot.answer, Filled):
             assert slot.memory is not None
-            slot.manifests, used_bytes = deque(list_manifests(slot.memory)), parcel_size(slot.memory)
+            slot.manifests = deque(list_manifests(slot.memory, is_single=asked == 1))
+            used_bytes = parcel_size(slot.memory)
             while len(slot.planned) > len(slot.manifests):
                 slot.planned.pop()
             slot.needs_new_memory |= len(slot.memory) > max(OVERSIZE_BYTES, OVERSIZE_FACTOR * used_bytes)
