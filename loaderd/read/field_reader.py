@@ -28,8 +28,8 @@ class FieldReader:
         resident_share = partial(residency.share, table) if residency else lambda: 1.0
         self.table = table
         self._is_one_to_one = not table.first.any() and bool((table.repeat == 1).all())
-        is_packed = bool(table.step.any() or 0 < len(table.stamps) < np.count_nonzero(table.file != NONE))
-        self.storage = store.range_reader(files, resources.prefetcher, resident_share, is_packed=is_packed)
+        holds_many = bool(table.step.any() or 0 < len(table.stamps) < np.count_nonzero(table.file != NONE))
+        self.storage = store.range_reader(files, resources.prefetcher, resident_share, holds_many=holds_many)
         self.decoder = Decoder(table, resources, files, places)
         self.one_by_one = ValueReader(table, resources, self.storage, self.decoder)
         self.in_place: InPlaceReader

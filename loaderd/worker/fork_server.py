@@ -53,8 +53,8 @@ def serve_user_code(connection: socket.socket, code: UserCode, offsets: dict[int
 
 
 def _serve(channel: Channel, code: UserCode | None, offsets: dict[int, int]) -> None:
-    # multiprocessing's fork, since it gives the managers and queues in a user's dataset connections of their own.
     """Fork and reap workers as the daemon asks, and end them all when its channel closes."""
+    # multiprocessing's fork, since it gives the managers and queues in a user's dataset connections of their own.
     context = multiprocessing.get_context("fork")
     workers: dict[int | None, BaseProcess] = {}
     try:

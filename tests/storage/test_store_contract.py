@@ -133,7 +133,7 @@ def range_reader(place, contents, *, in_worker=True, resident_share=1.0, is_scan
     open_files, prefetcher = OpenFiles(), Prefetcher() if in_worker else None
     files = FileList(store, paths, stamps, open_files)
     try:
-        yield store.range_reader(files, prefetcher, lambda: resident_share, is_packed=is_scanned)
+        yield store.range_reader(files, prefetcher, lambda: resident_share, holds_many=is_scanned)
     finally:
         if prefetcher:
             prefetcher.drain()

@@ -55,7 +55,8 @@ class Bundler:
         self._refill_bytes = min(self._refill_bytes + REFILL_STEP_BYTES, MOST_REFILL_BYTES)
         self._token_bytes = min(self._token_bytes + self._refill_bytes, self._most_bytes)
         if len(run) > 1 and _count_samples(run) > self._samples_within(room):
-            room = max(2 * room, math.ceil(_count_samples(run) * self._bytes_per_sample))  # what is unused costs too
+            needed = math.ceil(_count_samples(run) * self._bytes_per_sample)
+            room = min(self._most_bytes, max(2 * room, needed))  # not all of `grown`: unused memory costs as much
             self._token_bytes -= room
         limits = int(OVERRUN_BYTES * self._most_bytes), OVERRUN_TIME * self._seconds
         return run, Bundle([planned.request for planned in run], room, *limits, self._client_widens).to_bytes()

@@ -20,13 +20,13 @@ class LocalRangeReader(RangeReader):
     """Adds two ways to read: from memory maps for small cached rows, and direct for what does not fit in memory."""
 
     def __init__(
-        self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, is_packed: bool
+        self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, holds_many: bool
     ) -> None:
-        super().__init__(files, prefetcher, resident_share, is_packed=is_packed)
+        super().__init__(files, prefetcher, resident_share, holds_many=holds_many)
         self._resident_share, self._evictor = resident_share, Evictor()
         self._sectors = list(SECTOR_BYTES)  # none once the file system has refused them all
         self._accepted: set[int] = set()  # the alignments with which a read has worked
-        is_mappable = prefetcher is not None and is_packed and len(files.paths) <= MAPPED_FILES_LIMIT
+        is_mappable = prefetcher is not None and holds_many and len(files.paths) <= MAPPED_FILES_LIMIT
         self._mapped = MappedFiles(files.stamps[:, 0].clip(0)) if is_mappable else None
 
     def prefetch_blocks(

@@ -46,11 +46,11 @@ class RangeReader:
     """
 
     def __init__(
-        self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, is_packed: bool
+        self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, holds_many: bool
     ) -> None:
         """Without a `prefetcher`, as in the trainer's process, it starts no thread and maps no file.
 
-        `resident_share` tells how much of the field fits in memory. `is_packed` says that a file holds many samples.
+        `resident_share` tells how much of the field fits in memory. `holds_many` says that a file holds many samples.
         """
         self.files, self.latency = files, LatencyProbe()
         self._prefetcher, self._cache_hits, self._is_in_blocks = prefetcher, CacheHitProbe(), False

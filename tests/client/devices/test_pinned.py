@@ -99,7 +99,9 @@ def test_without_a_thread_the_trainer_copies(tmp_path, address, gpu, monkeypatch
     assert list(gpu.pinned_by) == [(threading.current_thread(), 0)]
 
 
-def test_ctrl_c_during_a_copy_loses_no_batch(tmp_path, address, monkeypatch):
+def test_ctrl_c_during_a_copy_loses_no_batch(tmp_path, address, monkeypatch, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     interrupts = [signal.SIGINT]
     with ld.Loader(numbered(tmp_path, 100), 4, pin_memory=True, address=address) as loader:
         main = threading.get_ident()
