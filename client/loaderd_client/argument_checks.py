@@ -1,7 +1,9 @@
 """Check the user's arguments, with messages that name the argument."""
 
+import math
 import operator
 from collections.abc import Collection
+from numbers import Real
 from typing import Any, TypeVar
 
 from loaderd.system.sizes import parse_bytes
@@ -9,14 +11,25 @@ from loaderd.system.sizes import parse_bytes
 _Choice = TypeVar("_Choice")
 
 
-def integer(name: str, value: Any, *, least: int | None = None) -> int:
-    """Return the value as an int. A bool or a float is refused, and so is a number below `least`."""
+def integer(name: str, value: Any, *, least: int | None = None, most: int | None = None) -> int:
+    """Return the value as an int. A bool or a float is refused, and so is a number below `least` or above `most`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
     if least is not None and number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise ValueError(f"{name} must be at most {most}, not {number}")
     return number
+
+
+def real(name: str, value: Any) -> float:
+    """Return the value as a float, which must be finite."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
 
 
 def size(name: str, value: Any) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import wraps
 from typing import Any, Literal, ParamSpec
 
@@ -13,24 +13,34 @@ from numpy.typing import DTypeLike
 
 from loaderd.protocol.declaration import (
     IMAGE_CHANNELS,
+    TURBO_OPTION,
+    CenterCrop,
+    ChannelsFirst,
     ColumnField,
+    Crop,
     FieldSpec,
     FileField,
+    ImageOperation,
     Key,
     Null,
     Operation,
     PathField,
     Pick,
+    RandomFlip,
+    RandomResizedCrop,
     Rows,
     Windows,
 )
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_to_text, is_number, native
-from loaderd_client.argument_checks import integer, one_of
+from loaderd_client.argument_checks import integer, one_of, real
 
 PathLike = str | os.PathLike[str]
 Edge = Literal["drop", "zero", "repeat"]
 NestedKey = str | bytes | int | tuple[str | bytes | int, ...] | None
+Size = int | tuple[int, int]
 _Arguments = ParamSpec("_Arguments")
+
+LONGEST_SIDE = 2**14  # of a crop, which then takes at most a few GB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +75,7 @@ class Field:
         """
         if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"name must be text, not {name!r}")
-        earlier = [op for op in self._file.operations if not isinstance(op, Pick)]
+        earlier = [op for op in self._file.operations if isinstance(op, Rows | Windows)]
         if name and not all(isinstance(op, Rows) and op.name for op in earlier):
             raise ValueError("rows can be named only if all earlier rows are, and not after windows")
         return self._then(Rows(integer("axis", axis), name))
@@ -98,6 +108,50 @@ class Field:
         """
         return self._windows(length, None, shift, axis, edge)
 
+    def random_resized_crop(
+        self, size: Size, scale: tuple[float, float] = (0.08, 1.0), ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    ) -> Field:
+        """Resize a random box of each image to `size`, like torchvision's `RandomResizedCrop`.
+
+        The box follows from the seed, the epoch and the sample, and the sample's fields share it. The filter is
+        bilinear and antialiased, or the nearest neighbour for `mode="P"` and `mode=None`.
+
+        Args:
+            size: The result's side, or its `(height, width)`.
+            scale: The least and the most of the image's area that the box covers.
+            ratio: The least and the most of the box's width divided by its height.
+        """
+        crop = RandomResizedCrop(_sides(size), _bounds("scale", scale), _bounds("ratio", ratio), self._mode)
+        if crop.scale[0] > 1 or not crop.scale[1] or not crop.ratio[0]:
+            raise ValueError(f"no box has a scale within {scale} and a ratio within {ratio}")
+        return self._on_image("random_resized_crop", crop)
+
+    def center_crop(self, size: Size, resize: int | None = None) -> Field:
+        """Take the centre of each image, like torchvision's `CenterCrop`. Zeros surround one that is too small.
+
+        Args:
+            size: The result's side, or its `(height, width)`.
+            resize: The length to which the short side is scaled first, as by torchvision's `Resize`.
+        """
+        short_side = None if resize is None else integer("resize", resize, least=1, most=LONGEST_SIDE)
+        return self._on_image("center_crop", CenterCrop(_sides(size), short_side, self._mode))
+
+    def random_flip(self, p: float = 0.5) -> Field:
+        """Mirror some of the images left to right.
+
+        Which ones follows from the seed, the epoch and the sample, and the sample's fields share that.
+
+        Args:
+            p: The probability that an image is mirrored.
+        """
+        if not 0 <= real("p", p) <= 1:
+            raise ValueError(f"p must be from 0 to 1, not {p}")
+        return self._on_image("random_flip", RandomFlip(float(p)))
+
+    def channels_first(self) -> Field:
+        """Give each image as `(channels, height, width)`, as PyTorch's layers take it."""
+        return self._on_image("channels_first", ChannelsFirst())
+
     def __iter__(self) -> Iterator[Any]:
         raise TypeError("a field is not iterable; pass it to ld.dataset as a keyword")
 
@@ -106,6 +160,23 @@ class Field:
         if not isinstance(self.spec, FileField):
             raise TypeError("only fields that are read from files can be indexed or cut into rows and windows")
         return self.spec
+
+    @property
+    def _mode(self) -> str | None:
+        return self.spec.options.get("mode") if isinstance(self.spec, FileField) else None
+
+    def _on_image(self, name: str, operation: ImageOperation) -> Field:
+        """Add an image operation. It goes before a `channels_first` that it follows, which gives the same result."""
+        if not isinstance(spec := self.spec, FileField) or spec.format != "image":
+            raise TypeError(f"{name} is for fields of ld.image. For others, give the Loader a transform=.")
+        at = len(spec.operations) - (spec.operations[-1:] == (ChannelsFirst(),))
+        steps, last = spec.operations[:at], spec.operations[at:]
+        if any(isinstance(step, ChannelsFirst | Rows) for step in steps) or (operation,) == last:
+            raise ValueError(f"{name} needs (height, width, channels), which an earlier operation has changed")
+        if spec.masked and isinstance(operation, Crop):
+            raise ValueError(f"put {name} before a padded window, or give that window edge='drop'")
+        options = {**spec.options, TURBO_OPTION: True}
+        return Field(dataclasses.replace(spec, options=options, operations=(*steps, operation, *last)))
 
     def _windows(self, length: int, stride: int | None, shift: int, axis: int, edge: Edge) -> Field:
         one_of("edge", edge, ("drop", "zero", "repeat"))
@@ -365,6 +436,23 @@ def _cast_to(dtype: DTypeLike | None) -> str | None:
 def _tensor_only(dtype: DTypeLike) -> str:
     name = str(dtype).removeprefix("torch.")
     return name if name in TENSOR_ONLY else ""
+
+
+def _sides(size: Size) -> tuple[int, int]:
+    sides = tuple(size) if isinstance(size, Iterable) and not isinstance(size, str) else (size, size)
+    if len(sides) != 2:
+        raise TypeError(f"size must be a number or (height, width), not {size!r}")
+    height, width = (integer("size", side, least=1, most=LONGEST_SIDE) for side in sides)
+    return height, width
+
+
+def _bounds(name: str, pair: tuple[float, float]) -> tuple[float, float]:
+    if not (isinstance(pair, Collection) and len(pair) == 2):
+        raise TypeError(f"{name} must be (least, most), not {pair!r}")
+    least, most = (real(name, bound) for bound in pair)
+    if not 0 <= least <= most:
+        raise ValueError(f"{name} must be (least, most) with 0 <= least <= most, not {pair!r}")
+    return least, most
 
 
 def _nested(key: NestedKey) -> Key:

@@ -1,5 +1,6 @@
 """Describe, slice and cast stored arrays, whatever their file format.
 
 Start with `layout`, which describes an array without reading it. `lazy` applies NumPy indexing before anything is read,
-`extents` works out the byte ranges of a region, and `casting` converts values to what users receive.
+`extents` works out the byte ranges of a region, `resampling` crops and resizes images, and `casting` converts values to
+what users receive.
 """

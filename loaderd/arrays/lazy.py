@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from loaderd.arrays.layout import Region, last_axes
+from loaderd.arrays.layout import Layout, Region, last_axes
 
 ReadRegion = Callable[[Region], np.ndarray]
 
@@ -123,6 +124,32 @@ class LazyArray:
             return np.moveaxis(gathered, range(local_at, local_at + len(block)), range(block_at, block_at + len(block)))
 
         return LazyArray.whole(fetch, self.dtype, tuple(shape))
+
+
+class LazyImage(LazyArray):
+    """A whole picture, which may be cheaper to load at a half, a quarter or an eighth of its height and width.
+
+    `decode` takes that reduction, a power of two up to `max_reduction`. An indexed one is a plain LazyArray.
+    """
+
+    def __init__(self, decode: Callable[[int], np.ndarray], layout: Layout, max_reduction: int) -> None:
+        assert layout.dtype is not None
+        super().__init__(lambda region: decode(1)[region], layout.dtype, [_Axis(range(n)) for n in layout.shape])
+        self._decode, self._max_reduction = decode, max_reduction
+
+    def load_reduced(self, most: float) -> tuple[np.ndarray, int]:
+        """Return the pixels at the largest reduction up to `most`, and that reduction."""
+        reduction = 2 ** int(math.log2(max(1, min(most, self._max_reduction))))
+        return self._decode(reduction), reduction
+
+
+def lazily(read: Callable[[Region], Any], layout: Layout) -> Any:
+    """Return a stored value: as a LazyArray if it is an array, and otherwise read at once."""
+    return read(()) if layout.dtype is None else LazyArray.whole(read, layout.dtype, layout.shape)
+
+
+def loaded(value: Any) -> Any:
+    return value.load() if isinstance(value, LazyArray) else value
 
 
 def _is_plain(item: Any) -> bool:

@@ -46,6 +46,7 @@ class Source(ABC):
         self.dependencies: dict[str, Stamp] = {}  # those other files, as they were first seen; the index keeps this
         self.retained_bytes = 0  # decoded data kept for later reads; a worker closes sources to bound the total
         self.warnings: dict[str, str] = {}  # by topic
+        self.max_reduction = 0  # the largest that `read_picture` takes, if the file is a picture
         try:
             self.open()
         except BaseException:
@@ -66,6 +67,10 @@ class Source(ABC):
 
     def read(self, key: Key, region: Region) -> Any:
         """Decode a located value through the format's library: that region of an array, or all of anything else."""
+        raise NotImplementedError
+
+    def read_picture(self, key: Key, reduction: int) -> np.ndarray:
+        """Decode a whole picture, with its height and width divided by `reduction`, a power of two, and rounded up."""
         raise NotImplementedError
 
     def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:

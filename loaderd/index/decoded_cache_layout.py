@@ -1,24 +1,37 @@
-"""Give each array that must be decoded a place in the decoded cache, so that workers need no allocator and no keys."""
+"""Give each array that must be decoded a place in the decoded cache, so that workers need no allocator and no keys.
+
+Pictures in unscanned files have no known size, so their field gets a directory and a heap instead.
+"""
 
 import hashlib
 import math
 import mmap
+import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
 
 from loaderd.arrays.layout import Layout
+from loaderd.errors import DataError
+from loaderd.formats.opening import opened
 from loaderd.formats.registry import FORMATS
-from loaderd.index.model import NONE, Decoding, FileTable, Index, PartIndex, layout_from_text, narrowed
+from loaderd.index.model import NONE, Decoding, FileTable, Index, PartIndex, PictureSpace, layout_from_text, narrowed
 from loaderd.index.runs import Runs
 from loaderd.protocol.dtypes import is_number
-from loaderd.protocol.parcel import ALIGNMENT, parcel_bytes
+from loaderd.protocol.parcel import ALIGNMENT, aligned, parcel_bytes
+from loaderd.storage.concurrent_calls import ConcurrentCalls
 
 SMALLEST_UNIT_BYTES = 64 * 2**10  # smaller chunks are decoded several at a time
 LARGEST_UNIT_BYTES = 16 * 2**20  # a window of a long recording should not wait for all of it
 MARK_BYTES = 8
 SPACE_LIMIT = 2**44  # bytes of addresses; values beyond it are not cached
+REDUCTIONS = (1, 2, 4, 8)  # at which a picture can be kept
+DIRECTORY_ENTRY = struct.Struct(f"{len(REDUCTIONS)}q")
+PICTURES_OPENED = 32  # to estimate a heap's size
+# That estimate is rough, and addresses are cheap. But a shared daemon sets aside memory for all of them.
+HEAP_HEADROOM, HEAP_SLACK_BYTES = 2, 16 * 2**20
 
 
 def plan_decoding(parts: Sequence[PartIndex]) -> Decoding:
@@ -27,26 +40,33 @@ def plan_decoding(parts: Sequence[PartIndex]) -> Decoding:
     Fields that decode the same values share their places, whatever they cut out of them or cast them to.
     """
     known: dict[bytes, np.ndarray] = {}
-    places: list[dict[str, np.ndarray]] = []
+    spaces: dict[bytes, PictureSpace] = {}
+    places: list[dict[str, np.ndarray]] = [{} for _ in parts]
+    pictures: list[dict[str, PictureSpace]] = [{} for _ in parts]
     size = 0
-    for part in parts:
-        places.append({})
-        for name, table in part.fields.items():
-            if isinstance(table, FileTable) and (sizes := _sizes(table)).any():
+    for number, part in enumerate(parts):
+        for name, table in part.tables.items():
+            if (sizes := _sizes(table)).any():
                 if (identity := _identity(table)) not in known:
                     known[identity], size = _place(table, sizes, size)
-                places[-1][name] = known[identity]
-    return Decoding(places, size, hashlib.sha256(b"".join(known)).digest())
+                places[number][name] = known[identity]
+            elif FORMATS[table.spec.format].medium == "image" and not len(table.stamps):
+                if (identity := _identity(table)) not in spaces:
+                    spaces[identity], size = _picture_space(table, size)
+                pictures[number][name] = spaces[identity]
+    hashed = hashlib.sha256(b"".join(known) + b"".join(key + parcel_bytes(space) for key, space in spaces.items()))
+    return Decoding(places, pictures, size, hashed.digest())
 
 
 def reachable_bytes(index: Index) -> int:
     """Return the most of the decoded cache that the selected samples can fill. A subset may touch few of the values.
 
-    Each value counts whole, and with the pages that it shares with its two neighbours.
+    Each value counts whole, and with the pages that it shares with its two neighbours. So does each heap of pictures.
     """
     if not index.decoding.size:
         return 0
-    total = 0
+    spaces = {space for by_name in index.decoding.pictures for space in by_name.values()}
+    total = sum(space.heap + space.heap_bytes - space.directory for space in spaces)
     for number, groups, _, _ in index.runs_by_part(Runs.end_to_end([index.selection.count])):
         part, places = index.parts[number], index.decoding.places[number]
         for name, table in part.fields.items():
@@ -79,7 +99,7 @@ def unit_counts(layout: Layout) -> tuple[int, ...]:
 def marks_bytes(layout: Layout) -> int:
     """Return the size of the marks, one for each unit, with which a value's place begins."""
     is_one_unit = not layout.chunks and layout.nbytes <= LARGEST_UNIT_BYTES  # as `unit_shape` finds, but slowly
-    return _aligned(MARK_BYTES * (1 if is_one_unit else math.prod(unit_counts(layout))))
+    return aligned(MARK_BYTES * (1 if is_one_unit else math.prod(unit_counts(layout))))
 
 
 def _sizes(table: FileTable) -> np.ndarray:
@@ -89,7 +109,7 @@ def _sizes(table: FileTable) -> np.ndarray:
     for number in np.unique(table.layout[is_decoded]).tolist():
         layout = layout_from_text(table.layouts[number])
         if layout.dtype is not None and is_number(layout.dtype) and layout.shape and layout.nbytes:
-            by_layout[number] = min(marks_bytes(layout) + _aligned(layout.nbytes), SPACE_LIMIT + 1)
+            by_layout[number] = min(marks_bytes(layout) + aligned(layout.nbytes), SPACE_LIMIT + 1)
     return np.where(is_decoded, by_layout[table.layout], 0)
 
 
@@ -102,6 +122,22 @@ def _place(table: FileTable, sizes: np.ndarray, start: int) -> tuple[np.ndarray,
     return narrowed(np.where(fitting, ends - fitting, NONE)[value_of]), int(ends[-1])
 
 
+def _picture_space(table: FileTable, start: int) -> tuple[PictureSpace, int]:
+    """Lay out a field's directory and heap from `start` on, judging by a few of its files. Also returns their end."""
+
+    def decoded_bytes(file: int) -> int:
+        with suppress(DataError), opened(table.spec.format, table.files[file], table.spec.options) as source:
+            return stored.layout.nbytes if (stored := source.locate(())) else 0
+        return 0  # reading will report it
+
+    count = len(table.files)
+    files = np.linspace(0, count - 1, min(count, PICTURES_OPENED)).astype(int).tolist()
+    expected = (sum(ConcurrentCalls().map(decoded_bytes, files)) // len(files) + 2 * ALIGNMENT) * count
+    heap = start + aligned(count * DIRECTORY_ENTRY.size)
+    heap_bytes = aligned(max(ALIGNMENT, min(HEAP_HEADROOM * expected + HEAP_SLACK_BYTES, SPACE_LIMIT - heap)))
+    return PictureSpace(start, heap, heap_bytes), heap + heap_bytes
+
+
 def _identity(table: FileTable) -> bytes:
     """Hash what decides a field's decoded values, so that fields with the same ones can be recognised."""
     spec, used = table.spec, [table.layouts[number] for number in np.unique(table.layout[table.layout != NONE])]
@@ -109,7 +145,3 @@ def _identity(table: FileTable) -> bytes:
     return hashlib.sha256(
         parcel_bytes([spec.format, FORMATS[spec.format].version, repr(spec.options), *found])
     ).digest()
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT

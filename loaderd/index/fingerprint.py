@@ -15,7 +15,7 @@ import numpy as np
 from loaderd.index.join.columns import distinct_values
 from loaderd.index.model import NONE, FileTable, PartIndex, Texts
 from loaderd.index.runs import Runs
-from loaderd.protocol.declaration import Operation, Pick, Rows
+from loaderd.protocol.declaration import Operation, Pick, Rows, Windows
 
 
 def part_fingerprint(part: PartIndex) -> str:
@@ -47,7 +47,9 @@ def _operation(step: Operation) -> str:
         return json.dumps(["index", step.index], default=_plain_index)
     if isinstance(step, Rows):
         return json.dumps(["rows", step.axis])
-    return json.dumps(["windows", step.length, step.stride, step.shift, step.axis, step.edge])
+    if isinstance(step, Windows):
+        return json.dumps(["windows", step.length, step.stride, step.shift, step.axis, step.edge])
+    return json.dumps([type(step).__name__, {name: value for name, value in vars(step).items() if name != "mode"}])
 
 
 def _plain_index(item: Any) -> Any:

@@ -148,10 +148,21 @@ class PartIndex:
 
 @portable
 @dataclass(frozen=True)
+class PictureSpace:
+    """The offsets in the decoded cache of an unscanned field's directory, and of the heap that holds its pictures."""
+
+    directory: int
+    heap: int
+    heap_bytes: int
+
+
+@portable
+@dataclass(frozen=True)
 class Decoding:
     """The layout of the decoded cache."""
 
     places: list[dict[str, np.ndarray]]  # for each part, field and group: where its value lies, or NONE
+    pictures: list[dict[str, PictureSpace]]  # for each part, and each field of pictures whose sizes are unknown
     size: int
     digest: bytes  # jobs with the same one can share a cache
 

@@ -12,11 +12,23 @@ from numpy.lib.stride_tricks import as_strided
 
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
-from loaderd.arrays.lazy import LazyArray
+from loaderd.arrays.lazy import LazyArray, loaded
+from loaderd.arrays.resampling import resample
+from loaderd.index.crops import Draws
 from loaderd.index.model import Starts
-from loaderd.protocol.declaration import FileField, Operation, Pick, Rows, Windows
+from loaderd.protocol.declaration import (
+    ChannelsFirst,
+    FileField,
+    ImageOperation,
+    Operation,
+    Pick,
+    RandomFlip,
+    Rows,
+    Windows,
+)
 
 Steps = Sequence[tuple[Operation, Starts | None]]
+MOST_CHANNELS = 4
 
 
 class CutError(ValueError):
@@ -37,25 +49,31 @@ class Measure:
 class Cut:
     """Applies a field's operations to `value`, and leaves the resulting sample in its own `value`.
 
-    `coordinates` choose the row or window at each level. `draw` is a random number that places random windows.
+    `coordinates` choose the row or window at each level. `draw` is a random number that decides random windows, crops
+    and flips. With `is_blank`, only the result's shape is wanted.
     """
 
-    def __init__(self, value: Any, steps: Steps, coordinates: Sequence[int], draw: int) -> None:
+    def __init__(
+        self, value: Any, steps: Steps, coordinates: Sequence[int], draw: int, *, is_blank: bool = False
+    ) -> None:
         self.value = value
         self.counts: list[int] = []
         self.lengths: list[int] = []
         self.is_long_enough = True
         self._masks: list[np.ndarray] = []  # each as large as the value, but stored along its window's axis only
         self._coordinates: Iterator[int] = iter(coordinates)
-        self._draw = draw
+        self._draw, self._image_draws, self._is_blank = draw, Draws(draw), is_blank
+        self._steps = steps
         for operation, starts in steps:
             if isinstance(operation, Pick):
                 self._index(operation.index)
             elif isinstance(operation, Rows):
                 self._row(operation)
-            else:
+            elif isinstance(operation, Windows):
                 assert starts is not None
                 self._window(operation, starts)
+            else:
+                self._on_image(operation)
 
     def mask(self) -> np.ndarray:
         """Return the sample's padding mask, which is True along each padded window where the data is real."""
@@ -110,11 +128,28 @@ class Cut:
             return
         nearest = places.clip(0, length - 1)
         inside = self.value[self._along(axis, slice(int(nearest[0]), int(nearest[-1]) + 1))]
-        padded = (inside.load() if isinstance(inside, LazyArray) else inside).take(nearest - nearest[0], axis)
+        padded = loaded(inside).take(nearest - nearest[0], axis)
         if edge == "zero":
             padded[self._along(axis, nearest != places)] = np.zeros((), padded.dtype)
         self.value = padded
         self._masks = [_resized(mask, axis, nearest) for mask in self._masks]
+
+    def _on_image(self, operation: ImageOperation) -> None:
+        if len(shape := _shape(self.value)) != 3 or 0 in shape or shape[2] > MOST_CHANNELS:
+            raise CutError(f"an earlier index has left the shape {shape}, which is no (height, width, channels)")
+        if isinstance(operation, ChannelsFirst):
+            self.value, *self._masks = (each.transpose(2, 0, 1) for each in (loaded(self.value), *self._masks))
+        elif isinstance(operation, RandomFlip):
+            self.value = loaded(self.value)
+            if self._image_draws.flips(operation) and not self._is_blank:
+                self.value, *self._masks = (each[:, ::-1] for each in (self.value, *self._masks))
+                # NumPy is quick to copy this only a channel at a time, as it does anyway for `channels_first`.
+                if not any(isinstance(step, ChannelsFirst) for step, _ in self._steps):
+                    self.value = np.stack([self.value[..., channel] for channel in range(shape[2])], axis=-1)
+        elif self._is_blank:
+            self.value = np.broadcast_to(np.zeros((), loaded(self.value).dtype), (*operation.size, shape[2]))
+        else:
+            self.value = resample(self.value, *self._image_draws.spans(operation, *shape[:2]), operation.mode)
 
     def _blank(self, axis: int, length: int) -> None:
         """Replace the value by a dummy with `length` along `axis`, for where there is no data to cut."""
@@ -155,7 +190,7 @@ def measure(layout: Layout, steps: Steps) -> Measure:
         return np.broadcast_to(np.zeros((), dtype), Extent.of(layout, 0, region).shape)
 
     whole = LazyArray.whole(blank, dtype, layout.shape)
-    cut = Cut(whole, steps, (), 0)
+    cut = Cut(whole, steps, (), 0, is_blank=True)
     run = None
     is_fixed = not any(isinstance(step, Windows) and (step.stride is None or step.edge != "drop") for step, _ in steps)
     if is_fixed and len(cut.counts) <= 1 and getattr(cut.value, "fetch", None) is blank:

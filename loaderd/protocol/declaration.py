@@ -17,6 +17,8 @@ _URL = re.compile(r"([a-z][a-z0-9+]*)://")
 Key = tuple[str, ...]
 # Pillow's modes of one byte a channel. "P" gives a palette's indices, which is how segmentation masks hold classes.
 IMAGE_CHANNELS = {"L": 1, "P": 1, "LA": 2, "RGB": 3, "YCbCr": 3, "HSV": 3, "RGBA": 4, "CMYK": 4}
+# The option of an image field that has libjpeg-turbo decode its JPEG files. Any of the image operations sets it.
+TURBO_OPTION = "turbo"
 
 
 @portable
@@ -55,7 +57,44 @@ class Windows:
     edge: str
 
 
-Operation = Pick | Rows | Windows
+@portable
+@dataclass(frozen=True)
+class RandomResizedCrop:
+    """The operation that resizes a random box of an image to `size`. The image's `mode` chooses the filter."""
+
+    size: tuple[int, int]
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    mode: str | None
+
+
+@portable
+@dataclass(frozen=True)
+class CenterCrop:
+    """The operation that takes `size` from an image's centre, once its short side has been scaled to `resize`."""
+
+    size: tuple[int, int]
+    resize: int | None
+    mode: str | None
+
+
+@portable
+@dataclass(frozen=True)
+class RandomFlip:
+    """The operation that mirrors an image, with the probability `p`."""
+
+    p: float
+
+
+@portable
+@dataclass(frozen=True)
+class ChannelsFirst:
+    """The operation that turns `(height, width, channels)` into `(channels, height, width)`."""
+
+
+Crop = RandomResizedCrop | CenterCrop
+ImageOperation = Crop | RandomFlip | ChannelsFirst
+Operation = Pick | Rows | Windows | ImageOperation
 
 
 @portable

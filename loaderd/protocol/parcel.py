@@ -109,8 +109,8 @@ class ParcelWriter:
     def place(self, dtype: np.dtype, shape: tuple[int, ...]) -> Placed:
         """Allocate room for an array in the parcel. The caller must fill it through `view`."""
         placed = Placed(self.end, dtype, shape)
-        self.reserve(_aligned(placed.nbytes))
-        self.end += _aligned(placed.nbytes)
+        self.reserve(aligned(placed.nbytes))
+        self.end += aligned(placed.nbytes)
         return placed
 
     def view(self, placed: Placed) -> np.ndarray:
@@ -128,7 +128,7 @@ class ParcelWriter:
         def refer(array: np.ndarray) -> Placed:
             nonlocal end
             loose.append((Placed(end, array.dtype, array.shape), array))
-            end += _aligned(array.nbytes)
+            end += aligned(array.nbytes)
             return loose[-1][0]
 
         manifest = _pack(tree, refer) + _NIL * repeats
@@ -210,7 +210,7 @@ def parcel_memfd(tree: object) -> int:
     return created[0]
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 

@@ -105,7 +105,7 @@ class DatasetReader:
         )
 
     def locate(self, indices: np.ndarray, seed: int = 0, epoch: int = 0) -> Located:
-        """Find each sample's part and group, without any I/O. `seed` and `epoch` place its random windows."""
+        """Find each sample's part and group, without any I/O. `seed` and `epoch` decide its random operations."""
         places = self._index.selection.at(indices)
         if len(self._parts) == 1:
             return Located(indices, [self._in_part(0, np.arange(len(places)), places)], seed, epoch)
@@ -167,7 +167,7 @@ class DatasetReader:
         limit.add_bytes(sum(sizes.values()))
         sink.expect(sum(sizes.values()))
         for name in self.names:
-            if name in forms and (stacked := self._read_stacked(name, forms[name], located, sink)):
+            if name in forms and (stacked := self._read_stacked(name, forms[name], located, sink, limit)):
                 columns[name] = stacked
             else:
                 limit.add_bytes(-sizes.get(name, 0))  # its values are counted instead
@@ -248,13 +248,13 @@ class DatasetReader:
     def _samples_per_decode(self, name: str, located: Located, step: int, bypass_share: float) -> int:
         return self._index.summary.block_length if self._buffer_places(name, located, step, bypass_share) else 1
 
-    def _read_stacked(self, name: str, form: _Form, located: Located, sink: Sink) -> Stacked | None:
+    def _read_stacked(self, name: str, form: _Form, located: Located, sink: Sink, limit: ReadLimit) -> Stacked | None:
         """Read a field in place, into one array of `sink`. Returns None if it must be read one by one instead."""
         stored_dtype, dtype, shape = form.stored_dtype, form.dtype_in(sink), form.shape
         stacked, out = sink.allocate(dtype, (len(located.indices), *shape))
         stored = out if stored_dtype == dtype else np.empty(out.shape, stored_dtype)
         try:
-            if all(self._fill(name, located, part, stored) for part in located.parts):
+            if all(self._fill(name, located, part, stored, limit) for part in located.parts):
                 if stored is not out:
                     out[...] = cast(stored, dtype)
                 return stacked if dtype == form.dtype else stacked.widened(form.dtype)
@@ -263,11 +263,14 @@ class DatasetReader:
         sink.take_back(stacked)
         return None
 
-    def _fill(self, name: str, located: Located, part: _PartSamples, out: np.ndarray) -> bool:
+    def _fill(self, name: str, located: Located, part: _PartSamples, out: np.ndarray, limit: ReadLimit) -> bool:
         """Read one part's samples into their rows of `out`, and return whether that worked."""
         if isinstance(reader := part.fields[name], Column):
             out[part.rows] = reader.take(part.groups)
             return True
+        if reader.is_resized:
+            places, refs = located.sample_refs(part, reader)
+            return reader.one_by_one.read_into(refs, part.snapshots.pop(name, {}), out, places, limit)
         wanted, rows, started = reader.wanted(part.groups, part.within), part.rows, part.started.pop(name, [])
         if (bypassing := part.buffered.get(name)) is not None:
             is_read = self._read_buffer(name, located, out, rows[bypassing])
@@ -322,7 +325,7 @@ def _form(reader: FieldReader | Column, groups: np.ndarray) -> _Form | None:
     if isinstance(reader, Column):
         values = reader.values
         return _Form(values.dtype, values.dtype, values.shape[1:]) if isinstance(values, np.ndarray) else None
-    layout, dtype = reader.in_place.form(groups), reader.one_by_one.dtype
+    layout, dtype = reader.form(groups), reader.one_by_one.dtype
     if layout is None or layout.dtype is None or (dtype is not None and dtype.kind in "SU"):
         return None
     return _Form(layout.dtype, native(layout.dtype) if dtype is None else dtype, layout.shape)

@@ -4,7 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from loaderd.index.model import NONE, Column, FileTable, Index
+from loaderd.arrays.layout import Layout
+from loaderd.index.model import NONE, Column, FileTable, Index, PictureSpace, layout_from_text
+from loaderd.protocol.declaration import Crop
 from loaderd.read.decoder import Decoder
 from loaderd.read.in_place.base import FieldSamples, InPlaceReader
 from loaderd.read.in_place.byte_ranges import ByteRangeReader
@@ -21,7 +23,12 @@ class FieldReader:
     """Holds both routes to one field's samples: `in_place` for a whole batch, and `one_by_one` for when that fails."""
 
     def __init__(
-        self, table: FileTable, resources: Resources, residency: Residency | None, places: np.ndarray | None
+        self,
+        table: FileTable,
+        resources: Resources,
+        residency: Residency | None,
+        places: np.ndarray | None,
+        space: PictureSpace | None,
     ) -> None:
         store = store_for(table.files.prefix)
         files = FileList(store, table.files, table.stamps, resources.files)
@@ -31,7 +38,8 @@ class FieldReader:
         holds_many = bool(table.step.any() or 0 < len(table.stamps) < np.count_nonzero(table.file != NONE))
         self.storage = store.range_reader(files, resources.prefetcher, resident_share, holds_many=holds_many)
         self.decoder = Decoder(table, resources, files, places)
-        self.one_by_one = ValueReader(table, resources, self.storage, self.decoder)
+        self.one_by_one = ValueReader(table, resources, self.storage, self.decoder, space)
+        self.is_resized = _is_resized(table)
         self.in_place: InPlaceReader
         if not (table.spec.operations or len(table.stamps)):
             self.in_place = WholeFileReader(table, self.storage)
@@ -39,6 +47,12 @@ class FieldReader:
             self.in_place = DecodedRowReader(table, self.decoder)
         else:
             self.in_place = ByteRangeReader(table, self.storage)
+
+    def form(self, groups: np.ndarray) -> Layout | None:
+        """Return the layout that these samples are expected to have before any cast, or None if there is none."""
+        if self.is_resized:
+            return None if NONE in self.table.file[groups] else layout_from_text(self.table.example)
+        return self.in_place.form(groups)
 
     def wanted(self, groups: np.ndarray, within: np.ndarray) -> FieldSamples:
         """Map samples of the dataset, given by group and number within it, to this field's own rows or windows."""
@@ -52,8 +66,16 @@ def open_fields(index: Index, resources: Resources, names: list[str]) -> list[di
     residency = Residency(index, names) if resources.prefetcher else None
     return [
         {
-            name: FieldReader(table, resources, residency, places.get(name)) if isinstance(table, FileTable) else table
+            name: FieldReader(table, resources, residency, places.get(name), pictures.get(name))
+            if isinstance(table, FileTable)
+            else table
             for name, table in part.fields.items()
         }
-        for part, places in zip(index.parts, index.decoding.places, strict=True)
+        for part, places, pictures in zip(index.parts, index.decoding.places, index.decoding.pictures, strict=True)
     ]
+
+
+def _is_resized(table: FileTable) -> bool:
+    """Whether the field brings unscanned images to one size. `one_by_one` then writes each straight into the batch."""
+    has_size = table.spec.options.get("size") or any(isinstance(step, Crop) for step in table.spec.operations)
+    return bool(has_size) and not len(table.stamps)

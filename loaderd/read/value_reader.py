@@ -5,27 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cache, cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from loaderd.arrays.casting import CastError, cast, delivered
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
-from loaderd.arrays.lazy import LazyArray
+from loaderd.arrays.lazy import lazily, loaded
 from loaderd.errors import DataError
-from loaderd.formats.opening import open_source, reading
+from loaderd.formats.opening import reading
 from loaderd.index.join.missing_shape import MISSING_REMEDY
-from loaderd.index.model import NONE, FileTable, layout_from_text
+from loaderd.index.model import NONE, FileTable, PictureSpace, layout_from_text
 from loaderd.index.operations import Cut, CutError, measure
-from loaderd.protocol.declaration import Key, Null, Windows
+from loaderd.protocol.declaration import Null
 from loaderd.protocol.dtypes import dtype_from_text, is_array_type, is_number
 from loaderd.read.decoder import Decoder
 from loaderd.read.limit import UNLIMITED, ReadLimit
 from loaderd.read.resources import Resources
+from loaderd.read.unscanned import UnscannedFiles
 from loaderd.storage.file import SMALL_FILE_BYTES, File
 from loaderd.storage.ranges.read_threads import Snapshot
 from loaderd.storage.ranges.reader import RangeReader
@@ -33,7 +34,8 @@ from loaderd.system.shortage import wait_out
 
 Value = tuple[Any, np.ndarray | None]  # with its mask, if it has one
 Snapshots = dict[int, Future[Snapshot]]  # by file
-SampleRef = tuple[int, int, int]  # a group, a sample of its value, and a random number that places its window
+SampleRef = tuple[int, int, int]  # a group, a sample of its value, and a random number for its windows and crops
+_Result = TypeVar("_Result")
 
 
 class ValueReader:
@@ -42,9 +44,12 @@ class ValueReader:
     This is the route that handles every case, and that explains why a sample cannot be read.
     """
 
-    def __init__(self, table: FileTable, resources: Resources, storage: RangeReader, decoder: Decoder) -> None:
+    def __init__(
+        self, table: FileTable, resources: Resources, storage: RangeReader, decoder: Decoder, space: PictureSpace | None
+    ) -> None:
         self._table, self._storage, self._decoder, self._spec = table, storage, decoder, table.spec
-        self._files, self._close_files, self._warnings = storage.files, resources.close_files, resources.warnings
+        self._files, self._close_files = storage.files, resources.close_files
+        self._unscanned = UnscannedFiles(table, resources, storage, decoder, space)
         self._steps = list(zip(table.spec.operations, table.starts, strict=True))
         self.dtype = dtype_from_text(table.spec.dtype) if table.spec.dtype else None
         self._counts = lru_cache(1024)(lambda number: measure(self._layout(number), self._steps).counts)
@@ -54,7 +59,7 @@ class ValueReader:
         table = self._table
         refs = [ref for ref in refs if table.file[ref[0]] != NONE and not table.is_inlined[ref[0]]]
         small = {table.file.item(group): group for group, _, _ in refs if self._fills_a_small_file(group)}
-        is_needed = cache(lambda file: not self._decoder.seems_cached(small[file]))
+        is_needed = cache(lambda file: not self._seems_cached(small[file]))
         snapshots = self._storage.start_snapshots(list(small), is_needed, self._sample_bytes) if small else {}
         from_files, prefetched_files = [ref for ref in refs if table.file.item(ref[0]) not in snapshots], set[int]()
         with self._storage.latency.watching(len(from_files), self._sample_bytes, is_reading=False):
@@ -67,18 +72,29 @@ class ValueReader:
         self, refs: list[SampleRef], snapshots: Snapshots, *, may_lend: bool = False, limit: ReadLimit = UNLIMITED
     ) -> list[Value]:
         """Return each sample's value and mask. With `may_lend`, arrays may be read-only views of the decoded cache."""
-        files, values = [self._table.file.item(ref[0]) for ref in refs], {}
-        from_files = [at for at, file in enumerate(files) if file not in snapshots]
-        with self._storage.latency.watching(len(from_files), self._sample_bytes, is_reading=True):
-            for at in from_files:
-                values[at] = self._read(refs[at], None, may_lend)
-                limit.add_value(values[at][0])
-        for at, file in enumerate(files) if snapshots else ():
-            if file in snapshots:  # if it failed, reading here gives the reason
-                snapshot = None if snapshots[file].exception() else snapshots[file].result()
-                values[at] = self._read(refs[at], snapshot, may_lend)
-                limit.add_value(values[at][0])
-        return [values[at] for at in range(len(refs))]
+        values: list[Value] = [(None, None)] * len(refs)
+
+        def keep(at: int, snapshot: Snapshot | None) -> None:
+            values[at] = self._read(refs[at], snapshot, partial(self._finish, may_lend=may_lend)) or self._missing()
+            limit.add_value(values[at][0])
+
+        self._each(refs, snapshots, keep)
+        return values
+
+    def read_into(
+        self, refs: list[SampleRef], snapshots: Snapshots, out: np.ndarray, rows: list[int], limit: ReadLimit
+    ) -> bool:
+        """Write the samples into their rows of `out`, without a cast. Returns False unless all are there and fit."""
+        unwritten = set(range(len(refs)))
+
+        def write(at: int, cut: Cut) -> None:
+            if ((value := loaded(cut.value)).dtype, value.shape) == (out.dtype, out.shape[1:]):
+                out[rows[at]] = value
+                unwritten.remove(at)
+            limit.add_bytes(0)  # for its deadline: the bytes have been counted
+
+        self._each(refs, snapshots, lambda at, snapshot: self._read(refs[at], snapshot, partial(write, at)))
+        return not unwritten
 
     def describe(self, group: int, sample: int) -> str:
         """Name a sample's file, key and number, for a message."""
@@ -102,7 +118,7 @@ class ValueReader:
 
         if layout.dtype is not None:
             with suppress(CutError):
-                _loaded(self._cut(_lazy(record, layout), number, sample, draw).value)
+                loaded(self._cut(lazily(record, layout), number, sample, draw).value)
         return regions
 
     @cached_property
@@ -125,7 +141,7 @@ class ValueReader:
             for region in self.regions(ref):
                 for _, piece in Extent.of(self._layout(number), table.offset.item(group), region).pieces():
                     opened.prefetch(piece.offset, piece.span)
-        elif file in prefetched_files or self._decoder.seems_cached(group):
+        elif file in prefetched_files or self._seems_cached(group):
             return
         elif number == NONE or table.stamps.item(file, 0) <= SMALL_FILE_BYTES:
             prefetched_files.add(file)
@@ -133,22 +149,41 @@ class ValueReader:
         elif self._layout(number).chunks:
             self._decoder.prefetch(group, self.regions(ref))
 
-    def _read(self, ref: SampleRef, snapshot: Snapshot | None, may_lend: bool) -> Value:
-        """Read one sample, waiting out any shortage. That is done here because every other route falls back on it."""
-        return wait_out(partial(self._read_once, ref, snapshot, may_lend), make_room=self._close_files)
+    def _seems_cached(self, group: int) -> bool:
+        return self._decoder.seems_cached(group) or self._unscanned.seems_cached(self._table.file.item(group))
 
-    def _read_once(self, ref: SampleRef, snapshot: Snapshot | None, may_lend: bool) -> Value:
+    def _each(
+        self, refs: list[SampleRef], snapshots: Snapshots, read: Callable[[int, Snapshot | None], object]
+    ) -> None:
+        """Call `read` with each sample's number and snapshot, beginning with those that have none to wait for."""
+        files = [self._table.file.item(ref[0]) for ref in refs]
+        from_files = [at for at, file in enumerate(files) if file not in snapshots]
+        with self._storage.latency.watching(len(from_files), self._sample_bytes, is_reading=True):
+            for at in from_files:
+                read(at, None)
+        for at, file in enumerate(files) if snapshots else ():
+            if file in snapshots:  # if it failed, reading here gives the reason
+                read(at, None if snapshots[file].exception() else snapshots[file].result())
+
+    def _read(self, ref: SampleRef, snapshot: Snapshot | None, finish: Callable[[Cut], _Result]) -> _Result | None:
+        """Cut out one sample, and return what `finish` makes of it, or None if it is absent.
+
+        Any shortage is waited out here, because every other route falls back on this one.
+        """
+        if self._table.file[ref[0]] == NONE:
+            return None
+        return wait_out(partial(self._read_once, ref, snapshot, finish), make_room=self._close_files)
+
+    def _read_once(self, ref: SampleRef, snapshot: Snapshot | None, finish: Callable[[Cut], _Result]) -> _Result:
         group, sample, draw = ref
-        if self._table.file[group] == NONE:
-            value, mask = self._missing_value
-            return delivered(deepcopy(value)), deepcopy(mask)
-        path, key = self.path(group), self._decoder.key(group)
+        path, key, layout = self.path(group), self._decoder.key(group), self._table.layout.item(group)
         with reading(self._spec.format, path, key):
             try:
-                if self._table.layout[group] == NONE:
-                    return self._locate_and_read(group, key, draw, snapshot)
+                if layout == NONE:
+                    file = self._table.file.item(group)
+                    return self._unscanned.read(file, key, snapshot, lambda v: finish(Cut(v, self._steps, (), draw)))
                 with self._located(group, snapshot) as value:
-                    return self._finish(self._cut(value, self._table.layout.item(group), sample, draw), may_lend)
+                    return finish(self._cut(value, layout, sample, draw))
             except CastError as error:
                 raise DataError(path, str(error), "Choose a dtype= that holds it", "/".join(key)) from None
             except CutError as error:
@@ -164,38 +199,13 @@ class ValueReader:
             inlined.flags.writeable = False  # so that what is delivered is a copy
             yield inlined
         elif offset == NONE:
-            yield _decoded(partial(self._decoder.read, group, snapshot), layout)
+            yield lazily(partial(self._decoder.read, group, snapshot), layout)
         else:
             file = (snapshot and snapshot.file) or self._files.get(number)
             try:
-                yield _lazy(partial(self._read_extent, file, number, layout, offset), layout)
+                yield lazily(partial(self._read_extent, file, number, layout, offset), layout)
             finally:
                 file.check_unchanged(self._files.key(number).stamp)
-
-    def _locate_and_read(self, group: int, key: Key, draw: int, snapshot: Snapshot | None) -> Value:
-        """Read a sample from a file that was not scanned, whose layout is therefore not in the index."""
-        spec, in_memory = self._spec, snapshot.file if snapshot else None
-        with closing(open_source(spec.format, self.path(group), spec.options, in_memory)) as source:
-            if (stored := source.locate(key)) is None:
-                raise source.error("there is no array at this key", "Check the key", key)
-            layout, offset = stored.layout, stored.offset
-            if len(self._table.stamps) and self._needed_checking(layout):
-                raise source.error("it could not be read when the dataset was indexed", "Make a new Loader", key)
-            value: Any = stored.inlined
-            if value is None and offset is None:
-                self._decoder.was_used, value = True, _decoded(partial(source.read, key), layout)
-            elif value is None and offset is not None:
-                value = _lazy(lambda region: Extent.of(layout, offset, region).read(source.file), layout)
-            finished = self._finish(Cut(value, self._steps, (), draw), may_lend=False)
-            self._storage.after_reading(source.file, self._table.file.item(group), 0, source.file.stat.size)
-            for topic, text in source.warnings.items():
-                self._warnings.setdefault(f"{topic} {spec.path}", text)
-            return finished
-
-    def _needed_checking(self, layout: Layout) -> bool:
-        """Whether the index would have compared this value with others: in length for windows, or in sample rate."""
-        has_windows = any(isinstance(step, Windows) for step in self._spec.operations)
-        return has_windows or layout.rate != self._layout(0).rate
 
     def _read_extent(self, file: File, number: int, layout: Layout, offset: int, region: Region) -> np.ndarray:
         array = (extent := Extent.of(layout, offset, region)).read(file)
@@ -209,9 +219,13 @@ class ValueReader:
         return Cut(value, self._steps, coordinates, draw)
 
     def _finish(self, cut: Cut, may_lend: bool) -> Value:
-        value = _loaded(cut.value)
+        value = loaded(cut.value)
         is_lent = may_lend and self.dtype is None and _is_deliverable(value)
         return value if is_lent else delivered(value, self.dtype), cut.mask() if self._spec.masked else None
+
+    def _missing(self) -> Value:
+        value, mask = self._missing_value
+        return delivered(deepcopy(value)), deepcopy(mask)
 
     @cached_property
     def _missing_value(self) -> Value:
@@ -240,19 +254,5 @@ class ValueReader:
         return layout_from_text(self._table.layouts[number])
 
 
-def _lazy(fetch: Callable[[Region], np.ndarray], layout: Layout) -> LazyArray:
-    assert layout.dtype is not None
-    return LazyArray.whole(fetch, layout.dtype, layout.shape)
-
-
-def _decoded(read: Callable[[Region], Any], layout: Layout) -> Any:
-    """Return a value that a library reads: lazily if it is an array, otherwise at once."""
-    return read(()) if layout.dtype is None else _lazy(read, layout)
-
-
 def _is_deliverable(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim > 0 and is_number(value.dtype) and value.dtype.isnative
-
-
-def _loaded(value: Any) -> Any:
-    return value.load() if isinstance(value, LazyArray) else value

@@ -1,9 +1,10 @@
-"""Write the kinds of PNG and TIFF file that Pillow cannot, from (height, width, channels) arrays."""
+"""Make test pictures: photo-like ones, and the kinds of PNG and TIFF file that Pillow cannot write."""
 
 import struct
 import zlib
 
 import numpy as np
+from PIL import Image
 
 PHOTOMETRIC, EXTRA_SAMPLES = 262, 338
 
@@ -52,3 +53,15 @@ def tiff(values, order="<", deflated=False, planar=False, tags=()):
             packed, lists = struct.pack(order + "I", 14 + 12 * len(entries) + len(lists)), lists + packed
         directory += struct.pack(order + "HHI4s", tag, 3, len(items), packed)
     return (directory + bytes(4) + lists).ljust(first_strip, b"\0") + b"".join(strips)
+
+
+def photo(height, width, seed=0):
+    """A picture with detail at every scale and some hard edges, as a photograph has."""
+    rng, layers = np.random.default_rng(seed), np.full((height, width, 3), 128.0)
+    for cell in (128, 32, 8, 2):
+        coarse = Image.fromarray(rng.integers(0, 256, (height // cell + 2, width // cell + 2, 3), np.uint8))
+        layers += (np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC)) - 128.0) * cell**0.4 / 10
+    for _ in range(12):
+        (top, bottom), (left, right) = (sorted(rng.integers(0, side + 1, 2)) for side in (height, width))
+        layers[top:bottom, left:right] += rng.integers(-50, 50, 3)
+    return Image.fromarray(layers.clip(0, 255).astype(np.uint8))

@@ -12,13 +12,13 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.diagnosis import UnknownFormat
 from loaderd.formats.file_kinds import WITH_PLUGIN
-from loaderd.formats.image import tiff
+from loaderd.formats.image import jpeg, tiff
 from loaderd.formats.image.orientation import INVERSES, SIDEWAYS, TURNS, orientation_of
 from loaderd.formats.image.samples import samples_of, stored_values
 from loaderd.formats.image.settings import applied
 from loaderd.formats.source import Source, Stored
 from loaderd.formats.watched_reads import WatchedReads
-from loaderd.protocol.declaration import IMAGE_CHANNELS, Key
+from loaderd.protocol.declaration import IMAGE_CHANNELS, TURBO_OPTION, Key
 from loaderd.protocol.pillow_settings import PLUGINS_OPTION, SETTINGS_OPTION
 from loaderd.storage.file import open_stream
 
@@ -26,6 +26,7 @@ _UINT8 = np.dtype(np.uint8)
 _PILLOW_PIXEL_BYTES = 4  # it pads pixels of two or three channels
 # Their further frames are a camera's previews and a picture's layers: the first is the whole picture.
 _STILL_FORMATS = ("MPO", "PSD")
+_JPEG_FORMATS = ("JPEG", "MPO")
 _LIMITS = {
     "decompression bomb": "Image.MAX_IMAGE_PIXELS",
     "decompressed data too large": "PngImagePlugin.MAX_TEXT_CHUNK",
@@ -58,7 +59,9 @@ class ImageSource(Source):
             height, width = self._orient(image)
         channels = IMAGE_CHANNELS[self._mode] if self._mode else self._samples.channels
         self._layout = Layout(_UINT8 if self._mode else self._samples.dtype, (*(size or (height, width)), channels))
-        self._unread = image
+        self._unread, self._stored_size, self._stored_mode = image, (image.height, image.width), image.mode
+        self._is_turbo = image.format in _JPEG_FORMATS and self.options.get(TURBO_OPTION, False)
+        self.max_reduction = self._max_reduction()
         self._retained: np.ndarray | None = None
 
     def locate(self, key: Key) -> Stored:
@@ -67,14 +70,48 @@ class ImageSource(Source):
     def read(self, key: Key, region: Region) -> np.ndarray:
         if self._retained is not None:
             return self._retained[region]
-        with self._reads, applied(self._settings):
-            pixels = self._decode() if self._mode else stored_values(self._samples, self._decode)
-        pixels.flags.writeable = False
+        pixels = self.read_picture(key, 1)
         part = pixels[region]
         if part.size < pixels.size:  # the other parts are likely to be asked for too
             self._retained = pixels
             self.retained_bytes += pixels.nbytes
         return part
+
+    def read_picture(self, key: Key, reduction: int) -> np.ndarray:
+        with self._reads, applied(self._settings):
+            if self._is_turbo and (decoded := self._decode_jpeg(reduction)) is not None:
+                pixels = decoded
+            elif self._mode:
+                pixels = self._decode(reduction=reduction)
+            else:
+                pixels = stored_values(self._samples, self._decode)
+        pixels.flags.writeable = False
+        return pixels
+
+    def _max_reduction(self) -> int:
+        height, width = self._stored_size
+        if not self._is_turbo or self.options.get("size") or max(height, width) < jpeg.SHORTEST_REDUCED_SIDE:
+            return 1
+        # A reduced picture ends in partial pixels, which a turn would bring to its start.
+        return jpeg.MAX_REDUCTION if self._turn is None else math.gcd(jpeg.MAX_REDUCTION, height, width)
+
+    def _decode_jpeg(self, reduction: int) -> np.ndarray | None:
+        """Decode with libjpeg-turbo. Returns None where that is left to Pillow."""
+        self._reads.read_into(0, memoryview(content := bytearray(self.file.stat.size)))
+        mode = "RGB" if (self._stored_mode, self._mode) == ("L", "RGB") else self._stored_mode
+        try:
+            # Pillow knows the kinds of CMYK, so this only looks for damage.
+            pixels = jpeg.decode(content, mode, *self._stored_size, jpeg.MAX_REDUCTION if mode == "CMYK" else reduction)
+        except jpeg.Damaged as damage:
+            if ImageFile.LOAD_TRUNCATED_IMAGES:
+                return None
+            remedy = "Replace the file, or set PIL.ImageFile.LOAD_TRUNCATED_IMAGES to take what can be read of it"
+            raise self.error(f"it is damaged ({damage})", remedy) from None
+        if pixels is None or mode == "CMYK":
+            return None
+        if self._mode in (mode, None) and self._turn is None and not self.options.get("size"):
+            return pixels
+        return self._finished(Image.fromarray(pixels[..., 0] if mode == "L" else pixels), reduction)
 
     def _open_image(self) -> Any:
         try:
@@ -181,7 +218,7 @@ class ImageSource(Source):
             remedy = "Pass exif=True to turn every image upright, or exif=False to turn none"
             self.warn("exif", f"it has the EXIF orientation {orientation}, {outcome}", remedy)
 
-    def _decode(self, prepare: Callable[[Any], None] | None = None) -> np.ndarray:
+    def _decode(self, prepare: Callable[[Any], None] | None = None, reduction: int = 1) -> np.ndarray:
         # An image is loaded once only: after a failure, Pillow would hand out the part that it had decoded.
         unread, self._unread = self._unread, None
         image = self._open_image() if prepare or unread is None else unread
@@ -198,11 +235,15 @@ class ImageSource(Source):
             raise
         if image.format == "PNG" and len(image.info) > known:
             self._warn_of_turn(orientation_of(image))
+        return self._finished(image.reduce(reduction) if reduction > 1 else image, reduction)
+
+    def _finished(self, image: Image.Image, reduction: int) -> np.ndarray:
+        """Convert, turn and stretch a decoded image."""
         if self._mode:
             image = self._converted(image, self._mode)
         if self._turn is not None:
             image = image.transpose(self._turn)
-        height, width, _ = self._layout.shape
+        height, width = (-(-side // reduction) for side in self._layout.shape[:2])
         if self.options.get("size"):  # Pillow never blends palette indices
             if image.mode.startswith("I;16"):  # in this mode alone it would choose other neighbours
                 image = image.convert("I")

@@ -14,7 +14,7 @@ from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE, Starts, key_from_text
 from loaderd.index.operations import CutError, Measure, measure, window_roles
 from loaderd.index.runs import expand
-from loaderd.protocol.declaration import Pick, Rows
+from loaderd.protocol.declaration import Rows, Windows
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Measured:
     @property
     def levels(self) -> int:
         """How many operations still multiply an entry's samples."""
-        steps = [step for step in self.entries.spec.operations if not isinstance(step, Pick)]
+        steps = [step for step in self.entries.spec.operations if isinstance(step, Rows | Windows)]
         return sum(isinstance(step, Rows) or step.stride is not None for step in steps) - self.named_levels
 
     @property

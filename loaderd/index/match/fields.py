@@ -12,7 +12,7 @@ from loaderd.index.match.keys import look_inside
 from loaderd.index.match.paths import find_files
 from loaderd.index.match.query import FieldQuery, MatchContext, names_in
 from loaderd.index.model import NONE, key_from_text
-from loaderd.protocol.declaration import FileField, Key, Pick, Rows
+from loaderd.protocol.declaration import FileField, Key, Pick, Rows, Windows
 
 
 def match_fields(specs: Mapping[str, FileField], context: MatchContext, *, by_name: bool) -> list[Entries]:
@@ -115,6 +115,6 @@ def _with_rows_named(spec: FileField, names: Iterable[str]) -> FileField:
     for at, step in enumerate(steps):
         if isinstance(step, Rows) and not step.name:
             steps[at] = Rows(step.axis, next(spare, None))
-        elif not isinstance(step, Pick | Rows):
+        elif isinstance(step, Windows):
             break
     return replace(spec, operations=tuple(steps))

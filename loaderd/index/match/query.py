@@ -10,7 +10,7 @@ from loaderd.index.match.entries import Vocabulary
 from loaderd.index.match.table import Table
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.scanner import Executor
-from loaderd.protocol.declaration import FileField, Pick, Rows, Windows
+from loaderd.protocol.declaration import FileField, Rows, Windows
 
 
 @dataclass
@@ -54,7 +54,7 @@ class FieldQuery:
     @property
     def needs_shapes(self) -> bool:
         """Whether the index must know the values' shapes, to cut them into rows or windows."""
-        return not all(isinstance(step, Pick) for step in self.spec.operations)
+        return any(isinstance(step, Rows | Windows) for step in self.spec.operations)
 
     @property
     def counts_samples(self) -> bool:

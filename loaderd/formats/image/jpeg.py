@@ -1,0 +1,62 @@
+"""Decode JPEG with libjpeg-turbo, which can leave out detail to save time, and reports damage that Pillow hides."""
+
+import re
+from contextlib import suppress
+
+import numpy as np
+
+from loaderd.system.extras import require
+
+MAX_REDUCTION = 8
+SHORTEST_REDUCED_SIDE = 64  # the scale is chosen by a size, to which other scales round below this
+_COLOURSPACES = {"L": "GRAY", "RGB": "RGB", "CMYK": "CMYK"}
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # its marker and its length
+_SEQUENTIAL_FRAMES, _SCAN = (b"\xc0", b"\xc1"), b"\xda"
+# libjpeg's complaints of the pixels' own data. Its others, as of a cut file or a rare layout, are Pillow's to judge.
+_DAMAGE = re.compile(r"premature end of data segment|bad \w+ code|instead of RST|progression sequence|extraneous bytes")
+
+
+class Damaged(ValueError):
+    """The compressed pixels do not add up to the picture. Pillow would fill in grey, or shift the rest."""
+
+
+def decode(content: bytearray, mode: str, height: int, width: int, reduction: int) -> np.ndarray | None:
+    """Return the pixels, at 1/`reduction` of the size, rounded up. Returns None if Pillow should try instead."""
+    simplejpeg = require("simplejpeg", extra="image")
+    shape = -(-height // reduction), -(-width // reduction)
+
+    def attempt(data: bytearray) -> np.ndarray | None:
+        smallest = {"min_height": shape[0], "min_width": shape[1]} if reduction > 1 else {}
+        pixels: np.ndarray = simplejpeg.decode_jpeg(data, _COLOURSPACES[mode], **smallest)
+        return pixels if pixels.shape[:2] == shape else None
+
+    with suppress(ValueError):
+        return attempt(content)
+    try:  # it stops at its first complaint, so a harmless one would hide the others
+        return attempt(_without_quirks(content))
+    except ValueError as error:
+        if _DAMAGE.search(str(error)):
+            raise Damaged(error) from None
+        return None
+
+
+def _without_quirks(content: bytearray) -> bytearray:
+    """Mend what cameras and editors get wrong without harming the pixels.
+
+    That is stray bytes between headers, an unknown JFIF version, a blank spectral range, and zeros before the end.
+    """
+    headers, at, is_sequential = bytearray(_START), len(_START), False
+    while found := _SEGMENT.search(content, at):
+        at = found.end(1) + int.from_bytes(found[2])
+        segment = content[found.start() : at]
+        is_sequential |= found[1] in _SEQUENTIAL_FRAMES
+        if segment.startswith(b"JFIF\0", 4):
+            segment[9:10] = b"\1"
+        if found[1] == _SCAN and is_sequential:
+            segment[-3:] = b"\0\x3f\0"
+        headers += segment
+        if found[1] == _SCAN:
+            scans, end, _ = content[at:].partition(_END)
+            return headers + scans[: len(scans.rstrip(b"\0")) + 1] + end  # one zero stays, as it may be data
+    return content
