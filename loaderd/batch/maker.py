@@ -10,7 +10,7 @@ from loaderd.batch.collate import Collator, select_output
 from loaderd.batch.fetchers import BatchPlan, DeclaredFetcher, Fetcher, MapFetcher, describe_batch
 from loaderd.batch.iterables import IterableFetcher
 from loaderd.batch.sample_loop import CrashTracer, Gatherer
-from loaderd.batch.seeding import IterableSeeder, Seeder, Stage, seed_all, seed_at, worker_seed
+from loaderd.batch.seeding import IterableSeeder, Seeder, Stage, in_pass_of, seed_all, seed_at, worker_seed
 from loaderd.batch.user_code import UserCode, note_origin
 from loaderd.errors import DataError
 from loaderd.index.model import Index
@@ -70,7 +70,8 @@ class BatchMaker:
                 return self._read_in_place(plan, sink)
 
         if self._code:
-            indices, content = self._seeder.run(lambda: self._gather(plan, trace))
+            with in_pass_of(plan.request):
+                indices, content = self._seeder.run(lambda: self._gather(plan, trace))
             plan.stats.charge_user_code()
         else:
             indices, content = self._gather(plan, trace)

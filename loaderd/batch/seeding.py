@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
 from functools import lru_cache
 from itertools import count
@@ -35,6 +37,19 @@ class Stage(IntEnum):
     COLLATE = 2
     WORKER = 3
     DATAPIPE = 4
+
+
+# The seed and the epoch of the batch that user code is making, for a declared dataset that it indexes.
+current_pass: ContextVar[tuple[int, int]] = ContextVar("current_pass", default=(0, 0))
+
+
+@contextmanager
+def in_pass_of(request: Request) -> Iterator[None]:
+    token = current_pass.set((request.order.seed, request.epoch))
+    try:
+        yield
+    finally:
+        current_pass.reset(token)
 
 
 def seed_at(request: Request, stage: Stage, position: int) -> int:

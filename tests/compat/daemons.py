@@ -40,10 +40,12 @@ class Daemon:
 
 
 @contextmanager
-def serving(root, folder):
+def serving(root, folder, checkout=None):
     """Run a daemon for the files under `root`, with its sockets and its cache in `folder`."""
     address, port = folder / "sockets", _free_port()
-    command = python("-m", "loaderd", "serve", "--address", address, "--root", root, "--metrics-port", port)
+    command = python(
+        "-m", "loaderd", "serve", "--address", address, "--root", root, "--metrics-port", port, checkout=checkout
+    )
     command["env"] |= {"XDG_CACHE_HOME": str(folder / "cache"), "LOADERD_WORKERS": "2"}
     with subprocess.Popen(**command) as process:
         try:

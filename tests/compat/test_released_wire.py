@@ -7,10 +7,12 @@ import subprocess
 
 import pytest
 
+import loaderd as ld
 from loaderd.protocol.messages import Message
 
 from . import jobs, messages
-from .releases import each_recorded, each_release, python, unpack
+from .daemons import serving
+from .releases import Release, each_recorded, each_release, python, unpack
 from .sources import skip_unless_installed
 from .surface import key_paths
 
@@ -60,3 +62,13 @@ def test_todays_daemon_serves_a_released_client(release, checkout, daemon, root)
     assert served == jobs.run_all(root, names)  # as read in this process, without a daemon
     assert {name for name, outcome in served.items() if "DataError" in outcome} == {"unreadable batch", "refused"}
     assert daemon.status(checkout)["jobs"]
+
+
+@pytest.mark.parametrize("release", [Release("1")], ids="1")
+def test_a_daemon_that_lacks_an_operation_says_so(release, checkout, root, tmp_path_factory):
+    data = ld.dataset(x=ld.image("{n}.jpg").random_flip(), root=root)
+    with (
+        serving(root, tmp_path_factory.mktemp("old"), checkout) as old,
+        pytest.raises(ld.DaemonError, match="older than this client.*RandomFlip"),
+    ):
+        ld.Loader(data, framework="numpy", address=old.address)

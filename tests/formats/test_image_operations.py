@@ -211,6 +211,21 @@ def test_a_sample_depends_on_the_seed_and_the_epoch_alone(segmented, address):
                 np.testing.assert_array_equal(epoch[name], expected[name][epoch["n"]])
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_behind_a_wrapper_gets_each_epochs_draws(segmented, workers):
+    class Wrapper:
+        def __len__(self):
+            return len(segmented)
+
+        def __getitem__(self, index):
+            return segmented[index]
+
+    outside = segmented[5]["x"]
+    for wrapped, direct in zip(epochs(Wrapper(), 2, num_workers=workers), epochs(segmented, 2), strict=True):
+        np.testing.assert_array_equal(wrapped["x"], direct["x"])
+    np.testing.assert_array_equal([outside, segmented[5]["x"]], [epochs(segmented, seed=0)[0]["x"][5]] * 2)
+
+
 def test_a_resumed_run_gets_the_same_crops(segmented, address):
     options = {"shuffle": True, "framework": "numpy", "output": "x", "address": address}
     with ld.Loader(segmented, 4, **options) as loader, ld.Loader(segmented, 4, **options) as resumed:

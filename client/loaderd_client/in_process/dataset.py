@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from loaderd.batch.seeding import current_pass
 from loaderd.errors import printable
 from loaderd.index.build import build_index
 from loaderd.index.model import Column, Index
 from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
 from loaderd.index.selection import Selector, groupings, subset_places
-from loaderd.protocol.declaration import Declaration, Subset
+from loaderd.protocol.declaration import Declaration, RandomFlip, RandomResizedCrop, Subset
 from loaderd.protocol.messages import Progress
 from loaderd.read.dataset_reader import DatasetReader
 from loaderd.read.resources import Resources
@@ -34,12 +35,16 @@ class IndexedDataset:
         self.index = index_here(declaration)
         self.groupings = groupings(declaration, self.index.parts)
         self._warned: set[str] = set()
+        # Crops and flips follow the pass even behind a wrapper, such as torch's Subset. Released programs that have
+        # only random windows get those of seed 0 and epoch 0.
+        steps = (step for part in self.index.parts for table in part.tables.values() for step in table.spec.operations)
+        self._follows_pass = any(isinstance(step, RandomResizedCrop | RandomFlip) for step in steps)
 
     def sample(self, number: int) -> dict[str, Any]:
         # Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it.
-        resources = Resources()
+        resources, (seed, epoch) = Resources(), current_pass.get() if self._follows_pass else (0, 0)
         try:
-            sample = (reader := DatasetReader(self.index, resources)).sample(number, 0, 0)
+            sample = (reader := DatasetReader(self.index, resources)).sample(number, seed, epoch)
         finally:
             resources.close_files()
         for topic, text in reader.take_warnings():

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -254,7 +255,7 @@ class DaemonFeed:
         )
         with closing_fd(fd := None if job.declaration is None else parcel_memfd(job.declaration)):
             connection.tell(request, fd)
-        with closing(ProgressBar()) as bar:
+        with closing(ProgressBar()) as bar, _explaining_an_older_daemon():
             while isinstance(message := connection.hear()[0], messages.Progress):
                 bar.show(message)
         if not isinstance(message, messages.Opened):
@@ -309,6 +310,20 @@ class DaemonFeed:
     def _may_skip(self, failure: Failed, request: Request) -> bool:
         is_new = failure.fatal_position >= 0 and failure.fatal_position not in request.fatal
         return is_new and self._job.settings.skip_errors
+
+
+@contextmanager
+def _explaining_an_older_daemon() -> Iterator[None]:
+    """Give the cause where a daemon fails to look up one of a declaration's classes."""
+    try:
+        yield
+    except DaemonError as error:
+        if not (unknown := re.search(r"KeyError: '([A-Z]\w+)'$", str(error))):
+            raise
+        raise DaemonError(
+            f"the daemon is older than this client, and does not know the dataset's {unknown[1]}. "
+            "Upgrade it, or leave out address= and LOADERD_ADDRESS to use a private one."
+        ) from None
 
 
 def _origin(declaration: Declaration, name: str) -> str:
