@@ -4,6 +4,7 @@ CONSTRAINTS = constraints.txt
 PIP = -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 PYTEST = pytest --numprocesses auto --maxprocesses 8
 FAILING_CALLS = tests/storage/test_failing_calls.py
+TORCHVISION = tests/integrations/test_torchvision.py
 # h5py has no wheel for 3.15 yet.
 NEWEST_PYTHON = 3.14.8
 OLDEST_PYTHON = 3.11.0
@@ -33,7 +34,8 @@ test-oldest: .venv-oldest/ready
 test-integrations: .venv-integrations/ready
 	KERAS_BACKEND=tensorflow .venv-integrations/bin/pytest tests/client/test_keras.py
 	KERAS_BACKEND=jax .venv-integrations/bin/pytest tests/client/test_keras.py
-	.venv-integrations/bin/pytest tests/integrations
+	.venv-integrations/bin/pytest tests/integrations --ignore $(TORCHVISION)
+	PYTHONPATH=.venv-integrations/torchvision .venv-integrations/bin/pytest $(TORCHVISION)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -81,9 +83,11 @@ endef
 	$(@D)/bin/python $(PIP) --editable '.[test]'
 	touch $@
 
+# torchvision gets a folder of its own: the trainers import it if they find it, which fails beside a CPU build of torch.
 .venv-integrations/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[integrations]'
+	$(@D)/bin/python $(PIP) --no-deps --upgrade --target $(@D)/torchvision torchvision
 	touch $@
 
 .venv-benchmark/ready: pyproject.toml constraints.txt

@@ -19,6 +19,7 @@ from loaderd_client.sampling.plans import IterablePlan, Plan, SamplerPlan, Shard
 from loaderd_client.sampling.sampler_view import EpochSetter, SamplerView
 from loaderd_client.sampling.self_sharding import ShardingCheck
 from loaderd_client.stats import Stats
+from loaderd_client.transform_option import Transform, checked_transform, functions_in, sample_transform
 from loaderd_client.transport.feed import JobSpec
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ class Loader:
         device: The torch device to deliver tensors on. Copies to a GPU are started ahead of their use.
         pad: Pad arrays to the batch's longest with this value, or with a dict of values by field. Each padded field
             gets a `<field>_length`. Without it, samples of different shapes are an error.
-        transform: A function from a sample to a sample, which runs in the workers.
+        transform: A function from a sample to a sample, or a dict of functions by field, such as `{"x": augment}`. It
+            runs in the workers. torchvision's transforms get an `ld.image` field in the form that they need.
         distributed: True divides the samples among the ranks that torch.distributed, torchrun, mpirun or srun report.
             False gives each rank every sample. Left out, several ranks are an error (a warning under mpirun and srun),
             unless a sampler or an IterableDataset does the dividing.
@@ -104,7 +106,7 @@ class Loader:
         framework: Literal["torch", "numpy"] = "torch",
         device: Any = None,
         pad: Any = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Transform = None,
         distributed: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -135,6 +137,7 @@ class Loader:
         if is_pipe and is_stream and shuffle != "blocks":
             source, shuffle = options.with_shuffle(dataset, shuffle), False
         options.check_sampling(is_stream, batch_size, shuffle, drop_last, sampler, batch_sampler)
+        transform = checked_transform(transform, dataset)
         is_reworked = transform is not None or collate_fn is not None or batch_sampler is not None
         options.check_batched_twice(dataset, batch_size, is_loader=isinstance(dataset, Loader), is_reworked=is_reworked)
         options.check_batching(dataset, is_batched, output, pad, transform, collate_fn)
@@ -306,11 +309,12 @@ class Loader:
     def _user_code(self, kind: options.Kind, source: Any, transform: Any, rank: int, ranks: Ranks | None) -> UserCode:
         from loaderd.batch.user_code import UserCode
 
-        callables = transform, self.collate_fn, self.worker_init_fn
+        function, channels_first = sample_transform(transform, self.dataset)
+        callables = function, self.collate_fn, self.worker_init_fn
         if self.num_workers and self.worker_init_fn is None:
-            options.warn_of_stored_generators(self.dataset, transform, self.collate_fn)
+            options.warn_of_stored_generators(self.dataset, *functions_in(transform), self.collate_fn)
         shard = options.generator_keywords(self.dataset, ranks) if kind == "generator" else {}
-        return UserCode(kind, source, *callables, self.num_workers, rank, shard, self.drop_last)
+        return UserCode(kind, source, *callables, self.num_workers, rank, shard, self.drop_last, channels_first)
 
 
 def _checked_batch_size(batch_size: int | None) -> int:

@@ -262,16 +262,15 @@ def check_sampling(
 
 
 def check_batching(dataset: Any, is_batched: bool, output: Any, pad: Any, transform: Any, collate_fn: Any) -> None:
-    for name, function in (("transform", transform), ("collate_fn", collate_fn)):
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be callable, not a {type(function).__name__}")
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f"collate_fn must be callable, not a {type(collate_fn).__name__}")
     if pad is not None and (collate_fn is not None or not is_batched):
         raise ValueError("pad is part of the default collation, so it needs a batch_size and no collate_fn")
     for fill in pad.values() if isinstance(pad, dict) else () if pad is None else (pad,):
         if not isinstance(fill, int | float | complex | np.number | np.bool_):
             raise TypeError(f"pad must be a number, or a dict of numbers by field, not {pad!r}")
     wanted = [] if output is None else output_names(output)
-    if not isinstance(dataset, Dataset) or transform is not None:
+    if not isinstance(dataset, Dataset) or callable(transform):
         return  # only the first sample will tell its names
     names = dataset._names()
     if isinstance(pad, dict) and (unknown := pad.keys() - {*names}):

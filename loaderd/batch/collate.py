@@ -42,9 +42,12 @@ class Collator:
         self._sink, self._pad, self._describe = sink, pad, describe
         self._masks, self._optional, self._keeps_text_lists = masks, optional, keeps_text_lists
 
-    def fields(self, columns: Mapping[str, Stacked | Sequence[Any]]) -> dict[str, Any]:
-        """Collate a declared dataset's fields. Lists stay lists, and no dtype is promoted."""
-        return self._collate_columns(columns, self._pad, "", self._collate_stored)
+    def fields(self, columns: Mapping[str, Stacked | Sequence[Any]], transformed: Collection[str] = ()) -> Any:
+        """Collate a declared dataset's fields. Lists stay lists, and no dtype is promoted.
+
+        Those that user code has `transformed` are collated as by `samples`.
+        """
+        return self._collate_columns(columns, self._pad, "", self._collate_stored, transformed)
 
     def samples(self, samples: Sequence[Any]) -> Any:
         """Collate what user code returned, as torch's `default_collate` would, with padding if asked for."""
@@ -62,17 +65,23 @@ class Collator:
         if isinstance(value, _NUMPY):
             return stacking.place(np.asarray(value), self._sink).handle if is_array_type(value.dtype) else value
         if isinstance(value, Mapping):
-            return _like_mapping(value, {key: self.single(item) for key, item in value.items()})
+            return like_mapping(value, {key: self.single(item) for key, item in value.items()})
         if _is_sequence(value):
             return _like_sequence(value, [self.single(item) for item in value])
         return value
 
     def _collate_columns(
-        self, columns: Mapping[Any, Any], pad: Any, field: str, collate: Callable[[Sequence[Any], Any, str], Any]
+        self,
+        columns: Mapping[Any, Any],
+        pad: Any,
+        field: str,
+        usual: Callable[[Sequence[Any], Any, str], Any],
+        transformed: Collection[str] = (),
     ) -> dict[Any, Any]:
-        """Pad or `collate` each column of a dict. A padded column gets a `<name>_length` beside it."""
+        """Pad a dict's columns, or collate them in the `usual` way. A padded one gets a `<name>_length` beside it."""
         batch = {}
         for name, column in columns.items():
+            collate = self._collate_default if name in transformed else usual
             fill, own = pad.get(name) if isinstance(pad, dict) else pad, field or str(name)
             is_mask = name in self._masks and not field and not isinstance(pad, dict)
             if name in self._optional and not field and (collate == self._collate_stored or _has_none(column)):
@@ -142,7 +151,7 @@ class Collator:
                 alike = [isinstance(value, Mapping) and value.keys() >= first.keys() for value in values]
                 stacking.check_alike(alike, "keys", describe)
                 raise
-            return _like_mapping(first, self._collate_columns(columns, pad, field, self._collate_default))
+            return like_mapping(first, self._collate_columns(columns, pad, field, self._collate_default))
         return [value.tolist() for value in values] if isinstance(first, np.ndarray) else values
 
     def _transposed(self, sequences: Sequence[Any], field: str, describe: stacking.Describe) -> list[Any]:
@@ -185,7 +194,7 @@ def _columns(mappings: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
     return {key: [mapping[key] for mapping in mappings] for key in mappings[0]}
 
 
-def _like_mapping(example: Mapping[Any, Any], content: dict[Any, Any]) -> Any:
+def like_mapping(example: Mapping[Any, Any], content: dict[Any, Any]) -> Any:
     """Return `content` in the type of `example`, or as a dict if that type cannot be built."""
     try:
         if type(example) is dict:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from loaderd.batch.collate import Collator, select_output
@@ -12,6 +13,7 @@ from loaderd.batch.iterables import IterableFetcher
 from loaderd.batch.sample_loop import CrashTracer, Gatherer
 from loaderd.batch.seeding import IterableSeeder, Seeder, Stage, in_pass_of, seed_all, seed_at, worker_seed
 from loaderd.batch.user_code import UserCode, note_origin
+from loaderd.batch.vision.guard import guarded
 from loaderd.errors import DataError
 from loaderd.index.model import Index
 from loaderd.protocol.requests import Report, Request, Settings, output_names
@@ -39,14 +41,19 @@ class BatchMaker:
         self._settings, self._code = settings, code
         self._unstarted_worker = worker
         transform, self._collate_fn = (code.transform, code.collate_fn) if code else (None, None)
+        if code and transform is not None:
+            transform = partial(guarded, transform, code.channels_first)
+        self._transformed = code.transformed if code else []
         self._skippable = () if not settings.skip_errors else (Exception,) if code else (DataError,)
         self._is_declared = index is not None
         self._is_as_stored = self._is_declared and transform is None  # no user code changes the samples
         self._seeder = (IterableSeeder if code and code.is_stream else Seeder)(in_caller=worker is None)
         self.fetcher: Fetcher
         if index is not None:
-            is_narrowed = settings.output is not None and transform is None
-            self.fetcher = DeclaredFetcher(index, resources, output_names(settings.output) if is_narrowed else None)
+            names = None
+            if settings.output is not None and self._transformed is not None:
+                names = output_names(settings.output) + self._transformed
+            self.fetcher = DeclaredFetcher(index, resources, names)
         elif code is None:
             raise ValueError("a job needs a declared dataset or user code")
         elif code.is_stream:
@@ -141,8 +148,9 @@ class BatchMaker:
         try:
             if not self._settings.batched:
                 return collator.single(samples[0])
-            if self._is_as_stored:
-                return collator.fields({name: [sample[name] for sample in samples] for name in samples[0]})
+            if self._is_declared and self._transformed is not None:
+                columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+                return collator.fields(columns, self._transformed)
             return collator.samples(samples)
         except Exception as error:
             note_origin(error, f"collating {describe_batch(indices)}")

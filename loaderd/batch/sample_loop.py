@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loaderd.batch.fetchers import BatchPlan, Fetcher, describe_batch
+from loaderd.batch.field_transforms import UnfitTransformError
 from loaderd.batch.seeding import Seeder, sample_seeds
 from loaderd.batch.user_code import note_origin
 from loaderd.errors import LoaderError
@@ -21,7 +22,7 @@ class Gatherer:
         fetcher: Where the samples come from.
         transform: The user's function for each sample, if any.
         seeder: Seeds each sample's user code. None if there is no user code.
-        skippable: The exceptions that skip a sample. Any other is raised, and so is a shortage of the machine's.
+        skippable: The exceptions that skip a sample. Any other is raised, as is a shortage or an unfit transform.
         substitutes: Replace a batch that has lost all of its samples. Ignored for an iterable or a sampler's batch.
     """
 
@@ -82,7 +83,8 @@ class Gatherer:
                 samples.append(sample if transform is None else transform(sample))
                 indices.append(index)
             except Exception as error:
-                if not isinstance(error, self._skippable) or shortage_behind(error):
+                is_samples_fault = not (isinstance(error, UnfitTransformError) or shortage_behind(error))
+                if not (is_samples_fault and isinstance(error, self._skippable)):
                     note_origin(error, self._fetcher.describe(index))
                     raise
                 plan.stats.skip(self._fetcher.sample_id(index), f"{type(error).__name__}: {error}")

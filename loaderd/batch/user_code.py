@@ -4,7 +4,7 @@ import fcntl
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
@@ -13,6 +13,7 @@ from typing import Any, Literal
 from threadpoolctl import threadpool_limits
 
 from loaderd.batch.datapipes import PipeSettings
+from loaderd.batch.field_transforms import FieldTransforms
 from loaderd.system.descriptors import O_TMPFILE
 from loaderd.system.shortage import naming_shortages
 
@@ -33,12 +34,20 @@ class UserCode:
     rank: int
     shard: dict[str, int]  # the keywords for a generator function
     drop_last: bool
+    channels_first: Collection[str] = ()  # the image fields that are so
     pipe: PipeSettings | None = None  # if the dataset is a DataPipe
     epoch: int | None = None  # the last that this process's copy of an iterable got from `set_epoch`
 
     @property
     def is_stream(self) -> bool:
         return self.kind in ("iterable", "generator")
+
+    @property
+    def transformed(self) -> list[Any] | None:
+        """The fields that the transform changes, or None if it may change anything."""
+        if isinstance(self.transform, FieldTransforms):
+            return list(self.transform.functions)
+        return [] if self.transform is None else None
 
     def stream(self) -> Iterator[Any]:
         """Start a new pass over the iterable, or call the generator function for this shard."""

@@ -39,7 +39,8 @@ class ColumnSplitter:
         settings, code = loader._state.job.settings, loader._state.job.code
         self._batch_fn, self._is_batched = batch_fn, settings.batched
         self._is_default_collation = loader.collate_fn is None
-        self._nests_in_lists = not isinstance(loader.dataset, Dataset) or bool(code and code.transform)
+        # The fields whose lists default collation may have transposed. None stands for all.
+        self._nesting = (code.transformed if code else []) if isinstance(loader.dataset, Dataset) else None
         is_untouched = batch_fn is None and self._is_default_collation
         self._output = settings.output if is_untouched else None
         # Where nothing can have padded, a field whose name ends in _length is just a field.
@@ -98,7 +99,8 @@ class ColumnSplitter:
         if len(items) != count:
             return True
         if is_collated:
-            return self._nests_in_lists and not all(isinstance(item, list) for item in items)
+            may_nest = self._nesting is None or path.partition(".")[0] in self._nesting
+            return may_nest and not all(isinstance(item, list) for item in items)
         raise ValueError(
             f"'{path or LONE_FIELD}' is a list of {count} items of length {count}, which could be fields or samples. "
             "Return fields as a tuple or a dict, and samples as one array."

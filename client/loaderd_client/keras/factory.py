@@ -9,6 +9,7 @@ from loaderd_client.keras import sources
 from loaderd_client.keras.stale_copy import StaleCopyCheck
 from loaderd_client.keras.stream import Stream
 from loaderd_client.loader import Loader
+from loaderd_client.transform_option import functions_in
 
 
 def keras(dataset: Any, batch_size: int | None, *, output: Any, steps: int | None = None, **keywords: Any) -> Any:
@@ -46,7 +47,7 @@ def keras(dataset: Any, batch_size: int | None, *, output: Any, steps: int | Non
         count, has_length = _choose_steps(state, steps)
         # Hooks and a sampler's `set_epoch` are there to prepare a new pass.
         goes_on = runs_once or not (has_length or hooks or state.plan.has_epochs())
-        code = [dataset, keywords.get("transform"), keywords.get("collate_fn")]
+        code = [dataset, *functions_in(keywords.get("transform")), keywords.get("collate_fn")]
         check = StaleCopyCheck(code, is_needed=bool(state.job.workers and state.job.code))
         stream = Stream(state, count, check, runs_once=runs_once) if goes_on else None
         return KerasData(state, count, stream, hooks, follows_length=steps is None)
