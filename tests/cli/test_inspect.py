@@ -345,3 +345,99 @@ def test_masks_get_a_note_that_gives_their_classes(tmp_path):
     assert 'give its field mode="P"' in output
     edited = output.replace('("masks/{id}.png")', '("masks/{id}.png", mode="P")')
     assert numbers_of(pasted(edited), {"images": (2, 2, 3), "masks": (2, 2, 1)}) == NUMBERS
+
+
+def paint(path, colour, size=(70, 90), mode="RGB"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new(mode, size, (colour,) * 3 if mode == "RGB" else colour).save(path)
+
+
+def only_batch(output):
+    (batch,) = ld.Loader(pasted(output), 100, num_workers=0, framework="numpy")
+    return batch
+
+
+CLASSES = ["n01440764", "n01443537", "n02102040"]
+AUGMENTED = ".random_resized_crop(224).random_flip().channels_first()"
+
+
+@pytest.mark.parametrize(
+    ("extensions", "has_notes"), [([".JPEG"], False), ([".jpg", ".png"], False), ([".jpg", ".png"], True)]
+)
+def test_a_folder_of_photos_is_cropped_and_keeps_its_class_names(tmp_path, extensions, has_notes):
+    for code, label in enumerate(CLASSES):
+        for n in range(3):
+            extension = extensions[bool(code and n) % len(extensions)]  # the first class has only one kind
+            paint(tmp_path / f"train/{label}/{label}_{n}{extension}", 50 * code, (70 + n, 30 + code))
+            paint(tmp_path / f"val/{label}/{label}_{n}{extension}", 50 * code)
+        if has_notes:
+            (tmp_path / f"train/{label}/notes.txt").write_text("no image")
+    output = inspect(tmp_path)
+    assert re.search(r'ld.image\("train/{label}/{name}\.[\w*]+"\)' + re.escape(AUGMENTED), output)
+    assert "Left out: val/{label}/{name}" in output
+    assert sorted(set(pasted(output).column("label"))) == CLASSES
+    held_out = inspect(tmp_path / "val")
+    assert ").center_crop(224, resize=256).channels_first()," in held_out
+    for batch in map(only_batch, (output, held_out)):
+        assert batch["image"].shape == (9, 3, 224, 224)
+        assert sorted(batch["label"]) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+        assert (batch["image"].mean(axis=(1, 2, 3)) / 50).round().tolist() == batch["label"].tolist()
+
+
+@pytest.mark.parametrize("extension", [".npy", ".png"])
+def test_class_names_lose_only_what_tells_them_from_other_folders(tmp_path, extension):
+    for folder in ("a/class_1", "a/class_2", "b/train_ant", "b/train_bee", "b/val_ant", "b/val_bee"):
+        for n in range(3):
+            save(tmp_path / folder / f"{n}{extension}", filled(n, 4, 4))
+    assert set(pasted(inspect(tmp_path / "a")).column("label")) == {"class_1", "class_2"}
+    assert sorted(pasted(inspect(tmp_path / "b")).column("label")) == ["ant"] * 3 + ["bee"] * 3
+
+
+def test_folders_whose_files_have_partners_still_pair(tmp_path):
+    for n in NUMBERS:
+        for field in "xy":
+            save(tmp_path / f"{field}_{n // 4}/{n % 4}.npy", filled(n, 2))
+    assert numbers_of(pasted(inspect(tmp_path)), {"x": (2,), "y": (2,)}) == NUMBERS
+
+
+def test_what_is_suggested_for_tiny_pictures_runs(tmp_path):
+    for n in NUMBERS:
+        paint(tmp_path / f"{n % 2}/{n}.png", n, (32, 28))
+    output = inspect(tmp_path)
+    assert only_batch(output)["image"].shape == (12, 28, 32, 3)
+    added = "".join(re.findall(r"add (\..*)\.\n", output))
+    assert "random_resized_crop" in added
+    assert only_batch(output.replace('.png"),', f'.png"){added},'))["image"].shape == (12, 3, 28, 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "mode", "value"),
+    [("masks", "L", '"P"', 200), ("masks", "RGB", "None", 200), ("depth", "I;16", "None", 2000)],
+)
+def test_masks_are_cropped_with_their_images_and_not_blended(tmp_path, name, stored, mode, value):
+    for n in NUMBERS:
+        for folder, kind, high in (("images", "RGB", 255), (name, stored, value)):
+            picture = Image.new(kind, (80 + n, 70))
+            picture.paste(Image.new(kind, (40, 35), (high,) * 3 if kind == "RGB" else high))
+            (tmp_path / folder).mkdir(exist_ok=True)
+            picture.save(tmp_path / f"{folder}/{n}.png")
+    output = inspect(tmp_path)
+    assert f'ld.image("{name}/{{id}}.png", mode={mode}){AUGMENTED}' in output
+    batch = only_batch(output)
+    assert np.unique(batch[name]).tolist() == [0, value]
+    assert ((batch["images"] > 127) == (batch[name] > 0)).mean() > 0.99
+
+
+@pytest.mark.parametrize("partner", ["label", "point", "boxes", "smaller picture"])
+def test_pictures_are_not_cropped_away_from_coordinates(tmp_path, partner):
+    for n, name in enumerate(NAMES):
+        paint(tmp_path / f"hr/{name}.png", n)
+        if partner == "boxes":
+            save(tmp_path / f"boxes/{name}.npy", filled(n, 4))
+        elif partner == "smaller picture":
+            paint(tmp_path / f"lr/{name}.png", n, (35, 45))
+    if columns := {"label": ["label"], "point": ["x", "y"]}.get(partner):
+        lines = [["file", *columns], *([name, *[str(n)] * len(columns)] for n, name in enumerate(NAMES))]
+        (tmp_path / "list.csv").write_text("\n".join(map(",".join, lines)))
+    shapes = {value.shape for value in only_batch(inspect(tmp_path)).values()}
+    assert ((12, 3, 224, 224) if partner == "label" else (12, 90, 70, 3)) in shapes

@@ -66,6 +66,17 @@ class Family:
         ]
         return (tuple([name[at][cut] for at, cut in cuts]) for name in self.names)
 
+    def widened(self, places: Collection[int]) -> Family:
+        """Return the family whose ids are the whole segments at these places."""
+        segments = (NameSegment("", "") if at in places else segment for at, segment in enumerate(self.segments))
+        return Family(tuple(segments), self.names)
+
+    def matches(self, name: Name) -> bool:
+        return len(name) == len(self.segments) and all(
+            text == prefix if suffix is None else text.startswith(prefix) and text[len(prefix) :].endswith(suffix)
+            for text, (prefix, suffix) in zip(name, self.segments, strict=True)
+        )
+
 
 def words(text: str) -> set[str]:
     """Split text into its lower-case words, at changes of case too."""

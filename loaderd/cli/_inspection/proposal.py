@@ -9,9 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
-from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, overlap, words
-from loaderd.cli._inspection.series import MEDIA, Series
-from loaderd.cli._inspection.snippet import FieldCall, Snippet
+from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, overlap
+from loaderd.cli._inspection.pictures import Pictures
+from loaderd.cli._inspection.series import CLASS, MEDIA, Series
+from loaderd.cli._inspection.snippet import FieldCall, MethodCall, Snippet
 from loaderd.cli._inspection.tables import FoundTable
 from loaderd.errors import examples
 
@@ -20,7 +21,6 @@ SAMPLE_BYTES_LIMIT = 64 * 2**20  # a larger value is taken for many samples
 _COLLECTIONS = {"shard", "shards", "batch", "batches", "chunk", "part"}
 _ACTIONS = {"action", "actions"}
 _RESERVED = ("table", "root", "pair", "fields", *keyword.kwlist)
-_NOT_LITERAL = re.compile(r"\{\{|\}\}|\{[^{}]*\}")
 _NAME_PART = re.compile(r"[A-Za-z0-9]+")
 
 
@@ -49,9 +49,9 @@ class Proposal:
     @cached_property
     def _eligible(self) -> list[Series]:
         """The series that may become fields. Held-out data is never mixed into training data."""
-        if not any(_words_of(series) & TRAINING for series in self.found):
+        if not any(series.words & TRAINING for series in self.found):
             return list(self.found)
-        return [series for series in self.found if _words_of(series) & TRAINING or not _words_of(series) & HELD_OUT]
+        return [series for series in self.found if series.words & TRAINING or not series.words & HELD_OUT]
 
     @cached_property
     def _lead(self) -> Series:
@@ -72,7 +72,7 @@ class Proposal:
 
     @cached_property
     def _are_episodes(self) -> bool:
-        return len(self._aligned) > 1 and any(_words_of(series) & _ACTIONS for series in self._aligned)
+        return len(self._aligned) > 1 and any(series.words & _ACTIONS for series in self._aligned)
 
     @cached_property
     def _cuts_rows(self) -> bool:
@@ -88,7 +88,7 @@ class Proposal:
         has_row_labels = any(len(s.layouts[0].shape) == 1 for s in self._aligned if s is not lead)
         are_few = sum(lead.lengths.values()) / count > count
         return (
-            bool(_words_of(lead) & _COLLECTIONS)
+            bool(lead.words & _COLLECTIONS)
             or (has_row_labels and (are_few or axes > 2))
             or (are_few and axes > 3 and not self._classes)
         )
@@ -103,23 +103,33 @@ class Proposal:
     @cached_property
     def _classes(self) -> list[str]:
         """The folders that label the samples, if nothing else does."""
-        if len(self._partners) > 1 or "folder" not in self._lead.placeholders:
+        if len(self._partners) > 1 or not {CLASS, "folder"} & {*self._lead.placeholders}:
             return []
         folders = sorted({ids[0] for ids in self._lead.values})
         return folders if len(folders) < len(self._lead.values) else []
+
+    @cached_property
+    def _pictures(self) -> Pictures:
+        images = [series for series in self._chosen if series.files.format == "image"]
+        # One whole number is a class or a count. Other numbers may be boxes, points or angles.
+        numbers = [call.keywords["dtype"] for _, call in self._columns if "dtype" in call.keywords]
+        return Pictures(self.root, images, len(images) < len(self._chosen) or numbers not in ([], ["int64"]))
+
+    @cached_property
+    def _columns(self) -> list[tuple[str, FieldCall]]:
+        if self.table:
+            return list(self.table.fields())
+        return [("label", FieldCall("column", self._lead.placeholders[:1], {"encode": True}))] if self._classes else []
 
     def _fields(self, extension: str | None) -> dict[str, FieldCall]:
         calls = []
         for series in self._chosen:
             files = series.files
             path = files.stem + extension if series is self._lead and extension is not None else files.pattern
-            rows = self._cuts_rows and bool(series.lengths)
-            calls.append(FieldCall(files.format, (_unexpanded(path), *_key_of(series)), _keywords(series), rows))
-        named = list(zip(_names_of(self._chosen), calls, strict=True))
-        if self.table:
-            named += self.table.fields()
-        elif self._classes:
-            named.append(("label", FieldCall("column", ("folder",), {"encode": True})))
+            rows = (MethodCall("rows"),) if self._cuts_rows and series.lengths else ()
+            call = FieldCall(files.format, (_unexpanded(path), *_key_of(series)), _keywords(series), rows)
+            calls.append(self._pictures.prepared(series, call))
+        named = [*zip(_names_of(self._chosen), calls, strict=True), *self._columns]
         return dict(zip(_identifiers(name for name, _ in named), (call for _, call in named), strict=True))
 
     def _notes(self) -> Iterator[str]:
@@ -133,9 +143,8 @@ class Proposal:
             yield "The table has no header, so its columns are numbered. Rename them at will."
         if self._classes:
             yield f"The label numbers the folders: {examples(self._classes, len(self._classes))}."
-        if sum(series.files.format == "image" for series in self._chosen) > 1:
-            yield 'Images arrive as RGB colours. For the class numbers in a mask, give its field mode="P".'
-        for series in self._chosen:
+        yield from self._pictures.notes()
+        for series in () if self._pictures.are_cropped else self._chosen:
             if len({layout.shape[self._cuts_rows :] for layout in series.layouts}) > 1:
                 remedy = "ld.image size=(height, width)" if series.files.format == "image" else "the Loader pad=0"
                 yield f"The shapes in {place_of(series)} differ. To make batches, give {remedy}."
@@ -147,14 +156,6 @@ class Proposal:
 def place_of(series: Series) -> str:
     """Name a series by its path and key patterns."""
     return f"{series.files.pattern}, key {'/'.join(series.key)}" if series.key else series.files.pattern
-
-
-def _literal_text(series: Series) -> str:
-    return _NOT_LITERAL.sub(" ", " ".join([series.files.stem, *series.key]))
-
-
-def _words_of(series: Series) -> set[str]:
-    return words(_literal_text(series))
 
 
 def _is_scalar_number(series: Series) -> bool:
@@ -187,7 +188,7 @@ def _keywords(series: Series) -> dict[str, object]:
 
 def _names_of(chosen: Sequence[Series]) -> Iterator[str]:
     """Name each series by the words that set it apart from the others."""
-    spelled = [dict.fromkeys(_NAME_PART.findall(_literal_text(series))) for series in chosen]
+    spelled = [dict.fromkeys(_NAME_PART.findall(series.literal_text)) for series in chosen]
     for series, its_words in zip(chosen, spelled, strict=True):
         distinct = [word for word in its_words if not all(word in other for other in spelled)]
         yield "_".join(distinct) or MEDIA.get(series.files.format, "x")

@@ -1,18 +1,32 @@
 """Group the surveyed values into series: all that one path pattern and one key pattern match, and so one field."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from loaderd.arrays.layout import Layout
-from loaderd.cli._inspection.name_patterns import Family, Ids, Name, NameSegment, Sorter
+from loaderd.cli._inspection.name_patterns import (
+    HELD_OUT,
+    TRAINING,
+    Family,
+    Ids,
+    Name,
+    NameSegment,
+    Sorter,
+    overlap,
+    words,
+)
 from loaderd.cli._inspection.survey import FoundFile, FoundValue
 from loaderd.formats.registry import FORMATS
 from loaderd.protocol.declaration import Key
 
 MEDIA = {name: format.medium for name, format in FORMATS.items() if format.medium}  # with the names of their fields
+CLASS = "label"  # the placeholder for folders that are classes
+
+_NOT_LITERAL = re.compile(r"\{\{|\}\}|\{[^{}]*\}")
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,15 @@ class Series:
     @property
     def placeholders(self) -> tuple[str, ...]:
         return self.files.placeholders + self.key_placeholders
+
+    @property
+    def literal_text(self) -> str:
+        """The patterns without their placeholders and the extension."""
+        return _NOT_LITERAL.sub(" ", " ".join([self.files.stem, *self.key]))
+
+    @cached_property
+    def words(self) -> set[str]:
+        return words(self.literal_text)
 
     @cached_property
     def kinds(self) -> Counter[FoundValue]:
@@ -75,18 +98,51 @@ def file_sets(files: Iterable[FoundFile]) -> Iterator[FileSet]:
         stem, extension = os.path.splitext(file.path)
         name = (*stem.split("/"), extension)
         by_depth[file.format, len(name)][name] = file
-    for (format, depth), by_name in by_depth.items():
+    families: list[tuple[str, Family]] = []
+    for (format, _), by_name in by_depth.items():
         layouts = {name: None if format in MEDIA else _first_layout(file) for name, file in by_name.items()}
-        for family in Sorter(layouts, "media" if format in MEDIA else "files").families(list(by_name)):
-            *folders, last = _numbered("folder", family.segments[:-1]) or [""]
-            placeholders = (*folders, "id") if last else ()
-            yield FileSet(
-                format,
-                "/".join(_patterns(family.segments[:-1], placeholders)),
-                sorted(map(escaped, {name[-1] for name in family.names})),
-                placeholders,
-                [(ids, by_name[name]) for ids, name in zip(family.ids(depth - 1), family.names, strict=True)],
-            )
+        sorter = Sorter(layouts, "media" if format in MEDIA else "files")
+        families += [(format, family) for family in sorter.families(list(by_name))]
+    for format, family in families:
+        members = [by_depth[format, len(name)][name] for name in family.names]
+        others = [other for _, other in families if other is not family]
+        *folders, last = _numbered("folder", family.segments[:-1]) or [""]
+        placeholders = (*folders, "id") if last else ()
+        if folders and _are_classes(family, members, others):
+            family, placeholders = _with_whole_names(family, others), (CLASS, *folders[1:], "name")
+        yield FileSet(
+            format,
+            "/".join(_patterns(family.segments[:-1], placeholders)),
+            sorted(map(escaped, {name[-1] for name in family.names})),
+            placeholders,
+            list(zip(_file_ids(family), members, strict=True)),
+        )
+
+
+def _file_ids(family: Family) -> Iterator[Ids]:
+    return family.ids(len(family.segments) - 1)  # an extension is no part of an id
+
+
+def _are_classes(family: Family, members: Sequence[FoundFile], others: Sequence[Family]) -> bool:
+    """Whether the outermost folders label the files: some hold several, and no other value goes with a file."""
+    ids = set(_file_ids(family))
+    if len({each[0] for each in ids}) == len(ids) or any(len(file.contents or ()) > 1 for file in members):
+        return False
+    own = _splits(family)  # another split may repeat the names
+    return not any(overlap(ids, set(_file_ids(other))) for other in others if not own or _splits(other) in (own, set()))
+
+
+def _splits(family: Family) -> set[str]:
+    return words(" ".join(f"{prefix} {suffix or ''}" for prefix, suffix in family.segments)) & (TRAINING | HELD_OUT)
+
+
+def _with_whole_names(family: Family, others: Sequence[Family]) -> Family:
+    """Make ids of the classes' whole names, and of the files' too, as far as the pattern then matches no other file."""
+    places = [at for at, segment in enumerate(family.segments[:-1]) if segment.suffix is not None]
+    for wider in map(family.widened, (places, places[:1])):
+        if not any(wider.matches(name) for other in others for name in other.names):
+            return wider
+    return family
 
 
 def series_in(files: FileSet) -> Iterator[Series]:

@@ -10,21 +10,42 @@ import loaderd as ld
 
 
 @dataclass(frozen=True)
+class MethodCall:
+    """An operation on a field, such as `.rows()`."""
+
+    name: str
+    arguments: tuple[object, ...] = ()
+    keywords: Mapping[str, object] = field(default_factory=dict)
+
+    def apply(self, owner: Any) -> Any:
+        return getattr(owner, self.name)(*self.arguments, **self.keywords)
+
+    def __str__(self) -> str:
+        given = [*map(_literal, self.arguments), *(f"{name}={_literal(v)}" for name, v in self.keywords.items())]
+        return f".{self.name}({', '.join(given)})"
+
+
+@dataclass(frozen=True)
 class FieldCall:
     """The call that declares a field or a table, such as `ld.npy(path).rows()`. It can be printed or made."""
 
     function: str
     arguments: tuple[object, ...]
     keywords: Mapping[str, object] = field(default_factory=dict)
-    rows: bool = False
+    methods: tuple[MethodCall, ...] = ()
 
     def build(self) -> Any:
-        built = getattr(ld, self.function)(*self.arguments, **self.keywords)
-        return built.rows() if self.rows else built
+        built: Any = ld
+        for call in self._calls:
+            built = call.apply(built)
+        return built
 
     def __str__(self) -> str:
-        given = [*map(_literal, self.arguments), *(f"{name}={_literal(v)}" for name, v in self.keywords.items())]
-        return f"ld.{self.function}({', '.join(given)}){'.rows()' * self.rows}"
+        return "ld" + "".join(map(str, self._calls))
+
+    @property
+    def _calls(self) -> tuple[MethodCall, ...]:
+        return MethodCall(self.function, self.arguments, self.keywords), *self.methods
 
 
 @dataclass(frozen=True)
