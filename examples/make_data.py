@@ -72,6 +72,20 @@ def audio(folder):
             soundfile.write(folder / speaker / f"{clip}.{random.choice(['wav', 'flac'])}", wave, rate)
 
 
+def images(folder):
+    """360 JPEGs of many sizes, whose stripes say their class. Colours do not, and a flip changes no class."""
+    from PIL import Image  # only this layout needs the image extra
+
+    for label, (down, across) in {"checked": (1, 1), "level": (1, 0), "upright": (0, 1)}.items():
+        for split, count in {"train": 100, "val": 20}.items():
+            (folder / split / label).mkdir(parents=True)
+            for number in range(count):
+                rows, columns = np.indices(random.integers(48, 96, size=2)) * random.uniform(0.5, 0.8)
+                stripes = (down * np.sin(rows) + across * np.sin(columns))[..., None]
+                pixels = random.uniform(100, 156, size=3) + 40 * stripes + 8 * noise(*rows.shape, 3)
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / split / label / f"{number}.jpg")
+
+
 def tokens(folder):
     """500 windows of tokens, each token a small step up from the one before."""
     steps = random.integers(1, 4, size=500 * 64 + 1)
@@ -88,7 +102,7 @@ def episodes(folder):
 
 LAYOUTS = {
     write.__name__.replace("_", "-"): write
-    for write in (npy_files, h5_keys, npy_shards, pickles, audio, tokens, episodes)
+    for write in (npy_files, h5_keys, npy_shards, pickles, audio, images, tokens, episodes)
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -45,6 +45,16 @@ def test_pytorch_examples_learn(run, tmp_path, script, layout, samples):
     assert float(epochs[-1][0]) < float(epochs[0][0]) / 2  # fields that were paired wrongly would not get this far
 
 
+def test_the_image_example_learns_what_holds_for_other_pictures(run, tmp_path):
+    run("make_data.py", "images", tmp_path)
+    torch.manual_seed(0)
+    output = run("image_folders.py", tmp_path, "--epochs", EPOCHS)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+) over 300 samples", output)]
+    assert len(losses) == EPOCHS
+    assert losses[-1] < losses[0] / 2
+    assert int(re.search(r"validation: (\d+) of 60 correct", output)[1]) >= 54  # chance would give 20
+
+
 def test_the_keras_example_learns(run, tmp_path):
     run("make_data.py", "npy-files", tmp_path)
     keras.utils.set_random_seed(0)
