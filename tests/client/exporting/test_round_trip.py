@@ -176,3 +176,11 @@ def test_json_values_keep_pythons_numbers(tmp_path):
     source = ld.Loader(ld.dataset({"c": [1, 2, 3]}, c=ld.column("c")), 3, framework="numpy", num_workers=0)
     ld.export(source, tmp_path / "out", lambda batch: {"meta": values})
     assert repr([sample["meta"] for sample in ld.exported(tmp_path / "out")]) == repr(values)
+
+
+def test_a_list_of_samples_stays_one_beside_a_transformed_field(tmp_path, out):
+    for n in range(2):
+        np.savez(tmp_path / f"{n}.npz", x=n, maybe=[n, 7])  # as long as the batch, so its list could be two fields
+    data = ld.dataset(x=ld.npz("{n}.npz", "x"), maybe=ld.npz("{n}.npz", "maybe", missing=None), root=tmp_path)
+    ld.export(local(data, 2, transform={"x": lambda x: (x, -x)}), out)
+    assert plain(ld.exported(out)[1]) == {"x.0": 1, "x.1": -1, "maybe": [1, 7]}
