@@ -393,6 +393,13 @@ def test_class_names_lose_only_what_tells_them_from_other_folders(tmp_path, exte
     assert sorted(pasted(inspect(tmp_path / "b")).column("label")) == ["ant"] * 3 + ["bee"] * 3
 
 
+def test_held_out_splits_are_no_classes(tmp_path):
+    for split in ("val", "test"):
+        for n in NUMBERS:
+            paint(tmp_path / f"{split}/{CLASSES[n % 3]}/{n}.png", n)
+    assert sorted(pasted(inspect(tmp_path)).column("label")) == sorted(CLASSES * 4)
+
+
 def test_folders_whose_files_have_partners_still_pair(tmp_path):
     for n in NUMBERS:
         for field in "xy":

@@ -177,7 +177,8 @@ def _by_split(names: list[Name]) -> NameGroups | None:
     """Group names into training and held-out data, if they say which they are. No pattern may match both."""
     for at in range(len(names[0])):
         texts = {name[at] for name in names}
-        if len(texts) > 1 and any("train" in text.lower() and words(text) & TRAINING for text in texts):
+        has_training = any("train" in text.lower() and words(text) & TRAINING for text in texts)
+        if len(texts) > 1 and (has_training or all(text.lower() in HELD_OUT for text in texts)):
             groups = _grouped(names, at, lambda text: min(words(text) & (TRAINING | HELD_OUT), default=""))
             is_one_class_of_many = groups and len(groups.get("", ())) > len(names) / 2
             if groups and groups.keys() & HELD_OUT and not is_one_class_of_many:
