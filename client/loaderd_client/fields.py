@@ -166,10 +166,16 @@ class Field:
         return self.spec.options.get("mode") if isinstance(self.spec, FileField) else None
 
     def _on_image(self, name: str, operation: ImageOperation) -> Field:
-        """Add an image operation. It goes before a `channels_first` that it follows, which gives the same result."""
+        """Add an image operation, before any last ones whose order does not matter to it.
+
+        A random box is as likely as its mirror image, so it goes before flips. Both orders then agree on it.
+        """
         if not isinstance(spec := self.spec, FileField) or spec.format != "image":
             raise TypeError(f"{name} is for fields of ld.image. For others, give the Loader a transform=.")
-        at = len(spec.operations) - (spec.operations[-1:] == (ChannelsFirst(),))
+        passed = (ChannelsFirst, RandomFlip) if isinstance(operation, RandomResizedCrop) else ChannelsFirst
+        at = len(spec.operations)
+        while at and isinstance(spec.operations[at - 1], passed):
+            at -= 1
         steps, last = spec.operations[:at], spec.operations[at:]
         if any(isinstance(step, ChannelsFirst | Rows) for step in steps) or (operation,) == last:
             raise ValueError(f"{name} needs (height, width, channels), which an earlier operation has changed")

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaderd.arrays.lazy import LazyArray, LazyImage, loaded
-from loaderd.protocol.declaration import IMAGE_CHANNELS
+from loaderd.protocol.declaration import IMAGE_CHANNELS, NEAREST_MODES
 from loaderd.system.extras import require
 
-# A reduced decoding leaves at least this factor to the filter, which keeps the result within a grey level of Pillow's.
-REDUCING_GAP = 2
 _MODES_WITH_ALPHA = ("LA", "RGBA")  # colours are weighted by it
 
 
@@ -57,17 +55,20 @@ class Box(NamedTuple):
     bottom: float
 
 
-def resample(image: LazyArray | np.ndarray, rows: Span, columns: Span, mode: str | None) -> np.ndarray:
+def resample(
+    image: LazyArray | np.ndarray, rows: Span, columns: Span, mode: str | None, reducing_gap: float = math.inf
+) -> np.ndarray:
     """Return the crop, resized with an antialiased bilinear filter, or by nearest neighbour if `mode` is "P" or None.
 
-    The image has that mode, or some of its channels.
+    The image has that mode, or some of its channels. It is loaded at a reduced size where that leaves the filter a
+    factor of `reducing_gap` or more.
     """
     if rows.step == columns.step == 1:
         result: np.ndarray = loaded(image[rows.unscaled, columns.unscaled])
-    elif mode in ("P", None):
+    elif mode in NEAREST_MODES:
         result = loaded(image).take(_nearest(rows), axis=0).take(_nearest(columns), axis=1)
     else:
-        spare = min(rows.step, columns.step) / REDUCING_GAP
+        spare = min(rows.step, columns.step) / reducing_gap
         pixels, reduction = image.load_reduced(spare) if isinstance(image, LazyImage) else (loaded(image), 1)
         (along_rows, top, bottom), (along_columns, left, right) = _reach(rows, reduction), _reach(columns, reduction)
         has_alpha = mode in _MODES_WITH_ALPHA and pixels.shape[2] == IMAGE_CHANNELS[mode]

@@ -40,7 +40,7 @@ class Stage(IntEnum):
 
 
 # The seed and the epoch of the batch that user code is making, for a declared dataset that it indexes.
-current_pass: ContextVar[tuple[int, int]] = ContextVar("current_pass", default=(0, 0))
+current_pass: ContextVar[tuple[int, int] | None] = ContextVar("current_pass", default=None)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
+from loaderd.arrays.layout import Layout
 from loaderd.errors import DaemonError, LoaderError, ShortageError
 from loaderd.formats.diagnosis import diagnose
 from loaderd.formats.registry import source_type
@@ -44,3 +45,11 @@ def opened(format: str, path: str, options: Mapping[str, Any]) -> Iterator[Sourc
     """Open a source for one block, which runs inside `reading`."""
     with closing(open_source(format, path, options)) as source, reading(format, path):
         yield source
+
+
+def stored_layout(format: str, path: str, options: Mapping[str, Any], key: Key = ()) -> Layout:
+    """Open a file to find the layout of one value."""
+    with opened(format, path, options) as source:
+        if (stored := source.locate(key)) is None:
+            raise source.error("there is no array at this key", "Check the key", key)
+        return stored.layout

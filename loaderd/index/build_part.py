@@ -5,6 +5,7 @@ import numpy as np
 from loaderd.errors import DataError
 from loaderd.index.join.columns import group_columns
 from loaderd.index.join.counting import Measured
+from loaderd.index.join.masks import mask_warnings
 from loaderd.index.join.missing_shape import check_missing_shape
 from loaderd.index.join.pairing import pair_by_name, pair_by_position
 from loaderd.index.match.fields import match_fields
@@ -42,6 +43,7 @@ def index_part(part: Part, context: MatchContext) -> PartIndex:
         field.entries.name: _file_table(field, repeat, check_missing_shape(field, groups.fields, context))
         for field, repeat in zip(groups.fields, groups.repeats, strict=True)
     }
+    context.warnings += mask_warnings(tables)
     fields: dict[str, FileTable | Column] = {}
     for name, spec in part.fields.items():
         if isinstance(spec, PathField):

@@ -11,6 +11,9 @@ from loaderd.arrays.resampling import Span
 from loaderd.protocol.declaration import CenterCrop, Crop, RandomFlip, RandomResizedCrop
 
 ATTEMPTS = 10  # at a box that fits into the image
+# These keep a reduced decoding within a grey level of the full one on average. The error is largest right at the gap,
+# which few random boxes meet, but all centre crops of a folder may.
+REDUCING_GAPS = {RandomResizedCrop: 2, CenterCrop: 4}
 
 
 class Draws:

@@ -15,7 +15,7 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout
 from loaderd.errors import DataError
-from loaderd.formats.opening import opened
+from loaderd.formats.opening import stored_layout
 from loaderd.formats.registry import FORMATS
 from loaderd.index.model import NONE, Decoding, FileTable, Index, PartIndex, PictureSpace, layout_from_text, narrowed
 from loaderd.index.runs import Runs
@@ -126,8 +126,8 @@ def _picture_space(table: FileTable, start: int) -> tuple[PictureSpace, int]:
     """Lay out a field's directory and heap from `start` on, judging by a few of its files. Also returns their end."""
 
     def decoded_bytes(file: int) -> int:
-        with suppress(DataError), opened(table.spec.format, table.files[file], table.spec.options) as source:
-            return stored.layout.nbytes if (stored := source.locate(())) else 0
+        with suppress(DataError):
+            return stored_layout(table.spec.format, table.files[file], table.spec.options).nbytes
         return 0  # reading will report it
 
     count = len(table.files)

@@ -14,7 +14,7 @@ from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
 from loaderd.arrays.lazy import LazyArray, loaded
 from loaderd.arrays.resampling import resample
-from loaderd.index.crops import Draws
+from loaderd.index.crops import REDUCING_GAPS, Draws
 from loaderd.index.model import Starts
 from loaderd.protocol.declaration import (
     ChannelsFirst,
@@ -149,7 +149,8 @@ class Cut:
         elif self._is_blank:
             self.value = np.broadcast_to(np.zeros((), loaded(self.value).dtype), (*operation.size, shape[2]))
         else:
-            self.value = resample(self.value, *self._image_draws.spans(operation, *shape[:2]), operation.mode)
+            rows, columns = self._image_draws.spans(operation, *shape[:2])
+            self.value = resample(self.value, rows, columns, operation.mode, REDUCING_GAPS[type(operation)])
 
     def _blank(self, axis: int, length: int) -> None:
         """Replace the value by a dummy with `length` along `axis`, for where there is no data to cut."""

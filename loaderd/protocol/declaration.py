@@ -17,6 +17,7 @@ _URL = re.compile(r"([a-z][a-z0-9+]*)://")
 Key = tuple[str, ...]
 # Pillow's modes of one byte a channel. "P" gives a palette's indices, which is how segmentation masks hold classes.
 IMAGE_CHANNELS = {"L": 1, "P": 1, "LA": 2, "RGB": 3, "YCbCr": 3, "HSV": 3, "RGBA": 4, "CMYK": 4}
+NEAREST_MODES = ("P", None)  # whose values are never blended
 # The option of an image field that has libjpeg-turbo decode its JPEG files. Any of the image operations sets it.
 TURBO_OPTION = "turbo"
 

@@ -129,8 +129,8 @@ def test_a_large_photo_is_turned_before_it_is_cropped(tmp_path, orientation, hei
     photo(height, 604).save(tmp_path / "a.jpg", exif=exif)
     with Image.open(tmp_path / "a.jpg") as stored:
         upright = ImageOps.exif_transpose(stored)
-    sample = ld.dataset(x=ld.image("a.jpg", exif=True).center_crop(20, resize=24), root=tmp_path)[0]
-    assert distance(sample["x"], centre(upright, (20, 20), 24)) < 1
+    sample = ld.dataset(x=ld.image("a.jpg", exif=True).center_crop(10, resize=12), root=tmp_path)[0]
+    assert distance(sample["x"], centre(upright, (10, 10), 12)) < 1
 
 
 def torchvision_box(height, width):
@@ -224,6 +224,40 @@ def test_a_dataset_behind_a_wrapper_gets_each_epochs_draws(segmented, workers):
     for wrapped, direct in zip(epochs(Wrapper(), 2, num_workers=workers), epochs(segmented, 2), strict=True):
         np.testing.assert_array_equal(wrapped["x"], direct["x"])
     np.testing.assert_array_equal([outside, segmented[5]["x"]], [epochs(segmented, seed=0)[0]["x"][5]] * 2)
+
+
+@pytest.mark.torch
+def test_dataloaders_workers_warn_that_the_draws_stand_still(segmented):
+    from torch.utils.data import DataLoader
+
+    with pytest.raises(RuntimeWarning, match="same in every epoch"):  # as this module turns warnings into errors
+        list(DataLoader(segmented, 12, num_workers=1))
+
+
+@pytest.mark.parametrize(
+    ("size", "declare", "words"),
+    [
+        ((20, 15), lambda mask: mask.random_resized_crop(4).random_flip(), None),
+        ((40, 30), lambda mask: mask.random_resized_crop(8), "crops and flips differ"),
+        ((40, 30), lambda mask: mask.random_resized_crop(8, scale=(0.5, 1)).random_flip(), "crops and flips differ"),
+        ((40, 30), lambda mask: mask, "crops and flips differ"),
+        ((30, 40), lambda mask: mask.random_resized_crop(8).random_flip(), "a.png has other proportions"),
+    ],
+)
+def test_a_mask_that_would_leave_its_image_draws_a_warning(tmp_path, caplog, size, declare, words):
+    Image.new("RGB", (40, 30)).save(tmp_path / "a.jpg")
+    Image.new("P", size).save(tmp_path / "a.png")
+    x = ld.image("a.jpg").random_resized_crop(8).random_flip()
+    assert len(ld.dataset(x=x, y=declare(ld.image("a.png", "P")), root=tmp_path)) == 1
+    assert words in caplog.text if words else not caplog.text
+
+
+def test_a_flip_and_a_random_crop_may_come_in_either_order():
+    image = ld.image("a.jpg")
+    assert (
+        image.channels_first().random_flip().random_resized_crop(8)
+        == image.random_resized_crop(8).random_flip().channels_first()
+    )
 
 
 def test_a_resumed_run_gets_the_same_crops(segmented, address):

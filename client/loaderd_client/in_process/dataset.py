@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -24,6 +25,7 @@ from loaderd.system.sizes import format_bytes
 from loaderd_client.progress import ProgressBar
 
 SAMPLES_SHOWN = 3
+_FROZEN_DRAWS = "under torch's DataLoader, random crops and flips are the same in every epoch. Use ld.Loader instead."
 
 logger = logging.getLogger("loaderd")
 
@@ -42,12 +44,13 @@ class IndexedDataset:
 
     def sample(self, number: int) -> dict[str, Any]:
         # Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it.
-        resources, (seed, epoch) = Resources(), current_pass.get() if self._follows_pass else (0, 0)
+        resources, known_pass = Resources(), current_pass.get() if self._follows_pass else (0, 0)
         try:
-            sample = (reader := DatasetReader(self.index, resources)).sample(number, seed, epoch)
+            sample = (reader := DatasetReader(self.index, resources)).sample(number, *known_pass or (0, 0))
         finally:
             resources.close_files()
-        for topic, text in reader.take_warnings():
+        is_frozen = known_pass is None and (data := sys.modules.get("torch.utils.data")) and data.get_worker_info()
+        for topic, text in reader.take_warnings() + [("frozen", _FROZEN_DRAWS)] * bool(is_frozen):
             if topic not in self._warned:
                 self._warned.add(topic)
                 warnings.warn(text, RuntimeWarning, stacklevel=3)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loaderd.arrays.layout import Layout
-from loaderd.formats.opening import opened
+from loaderd.formats.opening import stored_layout
 from loaderd.index.match.entries import TABLE_ROW, Entries
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE, Starts, key_from_text
@@ -71,11 +71,9 @@ class Measured:
         if entries.layout[entry] != NONE:
             return self.measures[int(entries.layout[entry])].sample
         key = key_from_text(entries.keys[entries.key.item(entry)])
-        with opened(spec.format, entries.files[entries.file.item(entry)], spec.options) as source:
-            if (stored := source.locate(key)) is None:
-                raise entries.error(entry, "there is no array at this key", "Check the key")
+        layout = stored_layout(spec.format, entries.files[entries.file.item(entry)], spec.options, key)
         try:
-            return measure(stored.layout, list(zip(spec.operations, self.starts, strict=True))).sample
+            return measure(layout, list(zip(spec.operations, self.starts, strict=True))).sample
         except CutError as error:
             raise entries.error(entry, str(error), "Check the field's operations") from None
 
