@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from loaderd.protocol.declaration import (
     IMAGE_CHANNELS,
+    NEAREST_MODES,
     TURBO_OPTION,
     CenterCrop,
     ChannelsFirst,
@@ -20,6 +21,7 @@ from loaderd.protocol.declaration import (
     Crop,
     FieldSpec,
     FileField,
+    Filter,
     ImageOperation,
     Key,
     Null,
@@ -121,7 +123,7 @@ class Field:
             scale: The least and the most of the image's area that the box covers.
             ratio: The least and the most of the box's width divided by its height.
         """
-        crop = RandomResizedCrop(_sides(size), _bounds("scale", scale), _bounds("ratio", ratio), self._mode)
+        crop = RandomResizedCrop(_sides(size), _bounds("scale", scale), _bounds("ratio", ratio), self._filter)
         if crop.scale[0] > 1 or not crop.scale[1] or not crop.ratio[0]:
             raise ValueError(f"no box has a scale within {scale} and a ratio within {ratio}")
         return self._on_image("random_resized_crop", crop)
@@ -134,7 +136,7 @@ class Field:
             resize: The length to which the short side is scaled first, as by torchvision's `Resize`.
         """
         short_side = None if resize is None else integer("resize", resize, least=1, most=LONGEST_SIDE)
-        return self._on_image("center_crop", CenterCrop(_sides(size), short_side, self._mode))
+        return self._on_image("center_crop", CenterCrop(_sides(size), short_side, self._filter))
 
     def random_flip(self, p: float = 0.5) -> Field:
         """Mirror some of the images left to right.
@@ -162,8 +164,12 @@ class Field:
         return self.spec
 
     @property
-    def _mode(self) -> str | None:
-        return self.spec.options.get("mode") if isinstance(self.spec, FileField) else None
+    def _filter(self) -> Filter:
+        mode = self.spec.options.get("mode") if isinstance(self.spec, FileField) else None
+        if mode in NEAREST_MODES:
+            return "nearest"
+        may_be_reordered = any(isinstance(step, Pick) for step in self._file.operations)
+        return "premultiplied" if mode in ("LA", "RGBA") and not may_be_reordered else "bilinear"
 
     def _on_image(self, name: str, operation: ImageOperation) -> Field:
         """Add an image operation, before any last ones whose order does not matter to it.

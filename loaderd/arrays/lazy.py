@@ -127,7 +127,7 @@ class LazyArray:
 
 
 class LazyImage(LazyArray):
-    """A whole picture, which may be cheaper to load at a half, a quarter or an eighth of its height and width.
+    """A whole picture, which may be cheaper to load at a fraction of its height and width.
 
     `decode` takes that reduction, a power of two up to `max_reduction`. An indexed one is a plain LazyArray.
     """

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaderd.arrays.lazy import LazyArray, LazyImage, loaded
-from loaderd.protocol.declaration import IMAGE_CHANNELS, NEAREST_MODES
+from loaderd.protocol.declaration import Filter
 from loaderd.system.extras import require
-
-_MODES_WITH_ALPHA = ("LA", "RGBA")  # colours are weighted by it
 
 
 class Span(NamedTuple):
@@ -56,23 +54,21 @@ class Box(NamedTuple):
 
 
 def resample(
-    image: LazyArray | np.ndarray, rows: Span, columns: Span, mode: str | None, reducing_gap: float = math.inf
+    image: LazyArray | np.ndarray, rows: Span, columns: Span, filter: Filter, reducing_gap: float = math.inf
 ) -> np.ndarray:
-    """Return the crop, resized with an antialiased bilinear filter, or by nearest neighbour if `mode` is "P" or None.
+    """Return the crop, resized. The bilinear filters are antialiased, and take uint8.
 
-    The image has that mode, or some of its channels. It is loaded at a reduced size where that leaves the filter a
-    factor of `reducing_gap` or more.
+    The image is loaded at a reduced size where that leaves the filter a factor of `reducing_gap` or more.
     """
     if rows.step == columns.step == 1:
         result: np.ndarray = loaded(image[rows.unscaled, columns.unscaled])
-    elif mode in NEAREST_MODES:
+    elif filter == "nearest":
         result = loaded(image).take(_nearest(rows), axis=0).take(_nearest(columns), axis=1)
     else:
         spare = min(rows.step, columns.step) / reducing_gap
         pixels, reduction = image.load_reduced(spare) if isinstance(image, LazyImage) else (loaded(image), 1)
         (along_rows, top, bottom), (along_columns, left, right) = _reach(rows, reduction), _reach(columns, reduction)
-        has_alpha = mode in _MODES_WITH_ALPHA and pixels.shape[2] == IMAGE_CHANNELS[mode]
-        size = len(columns.kept), len(rows.kept)
+        size, has_alpha = (len(columns.kept), len(rows.kept)), filter == "premultiplied"
         result = _bilinear(pixels[along_rows, along_columns], Box(left, top, right, bottom), size, has_alpha)
     is_whole = result.shape[:2] == (rows.length, columns.length)
     return result if is_whole else np.pad(result, (rows.padding, columns.padding, (0, 0)))

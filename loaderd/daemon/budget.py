@@ -1,6 +1,5 @@
 """Divide shared memory among jobs. Running out of it ends in the OOM killer, so jobs are refused beforehand."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ from loaderd.errors import DaemonError
 from loaderd.protocol.messages import CLIENT_SLOTS, SLOT_HEADROOM, Resolved
 from loaderd.system import memfd
 from loaderd.system.limits import available_memory
-from loaderd.system.pooled_limit import TRAILER_BYTES, contribute
+from loaderd.system.pooled_limit import TRAILER_BYTES, contribute, set_total
 from loaderd.system.rendezvous import Rendezvous
 from loaderd.system.sizes import format_bytes
 
@@ -112,13 +111,15 @@ class Budget:
         digest, asked = indexed.decoded_digest, job.request.cache_bytes
         limit = self._config.cache_bytes - self.cache_reserved_bytes
         if known := next((file for file in self.caches if file.digest == digest), None):
-            limit = min(known.size, limit + self._cache_reserved_bytes(digest))
-            job.cache = known.duplicate()._replace(size=limit)
+            limit += self._cache_reserved_bytes(digest)
+            job.cache = known.duplicate()._replace(size=min(known.size, limit))
         else:
             limit = min(limit, asked) if asked > 0 else limit
             job.cache = SharedFile.sparse(digest, length, min(limit, length + CACHE_SLACK_BYTES))
-        if job.cache:
-            contribute(job.cache.fd, os.getpid(), math.inf)  # no ranks pool it, so each job's own limit decides
+        # A claim for pictures is an estimate, so the other caches are held to theirs once the rest is given away.
+        for file in self.caches if job.cache else ():
+            allowed = limit if file.digest == digest else self._cache_reserved_bytes(file.digest) + CACHE_SLACK_BYTES
+            set_total(file.fd, allowed)
 
     def _join_node_cache(self, job: Job, indexed: Resolved, length: int) -> None:
         """Look for the cache among this user's private daemons that were asked for the same size.

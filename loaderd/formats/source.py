@@ -15,6 +15,7 @@ from loaderd.system.sizes import format_bytes
 
 # No single value is decoded, inflated or unpickled beyond this size: a few bytes of header can claim terabytes.
 DECODED_LIMIT = 8 * 2**30
+REDUCTIONS = (1, 2, 4)  # at which a picture may be decoded; at 8, JPEG's colours are off by over a grey level
 RECENT_BYTES = 8 * 2**20  # of a file's decoded chunks that are kept for their other rows
 
 
@@ -46,7 +47,7 @@ class Source(ABC):
         self.dependencies: dict[str, Stamp] = {}  # those other files, as they were first seen; the index keeps this
         self.retained_bytes = 0  # decoded data kept for later reads; a worker closes sources to bound the total
         self.warnings: dict[str, str] = {}  # by topic
-        self.max_reduction = 0  # the largest that `read_picture` takes, if the file is a picture
+        self.max_reduction: int | None = None  # the largest that `read_picture` takes; None if it is no picture
         try:
             self.open()
         except BaseException:

@@ -14,24 +14,25 @@ from functools import lru_cache
 import numpy as np
 
 from loaderd.arrays.layout import Layout
-from loaderd.errors import DataError
+from loaderd.errors import DataError, LoaderError
 from loaderd.formats.opening import stored_layout
 from loaderd.formats.registry import FORMATS
+from loaderd.formats.source import REDUCTIONS
 from loaderd.index.model import NONE, Decoding, FileTable, Index, PartIndex, PictureSpace, layout_from_text, narrowed
 from loaderd.index.runs import Runs
 from loaderd.protocol.dtypes import is_number
 from loaderd.protocol.parcel import ALIGNMENT, aligned, parcel_bytes
 from loaderd.storage.concurrent_calls import ConcurrentCalls
+from loaderd.storage.registry import store_for
 
 SMALLEST_UNIT_BYTES = 64 * 2**10  # smaller chunks are decoded several at a time
 LARGEST_UNIT_BYTES = 16 * 2**20  # a window of a long recording should not wait for all of it
 MARK_BYTES = 8
 SPACE_LIMIT = 2**44  # bytes of addresses; values beyond it are not cached
-REDUCTIONS = (1, 2, 4, 8)  # at which a picture can be kept
 DIRECTORY_ENTRY = struct.Struct(f"{len(REDUCTIONS)}q")
-PICTURES_OPENED = 32  # to estimate a heap's size
-# That estimate is rough, and addresses are cheap. But a shared daemon sets aside memory for all of them.
-HEAP_HEADROOM, HEAP_SLACK_BYTES = 2, 16 * 2**20
+FILES_MEASURED = 32  # to estimate what a field's pictures take
+USUAL_COMPRESSION = 8  # of a photograph
+HEAP_HEADROOM, HEAP_SLACK_BYTES = 8, 16 * 2**20  # that estimate is rough, and addresses cost nothing
 
 
 def plan_decoding(parts: Sequence[PartIndex]) -> Decoding:
@@ -61,12 +62,13 @@ def plan_decoding(parts: Sequence[PartIndex]) -> Decoding:
 def reachable_bytes(index: Index) -> int:
     """Return the most of the decoded cache that the selected samples can fill. A subset may touch few of the values.
 
-    Each value counts whole, and with the pages that it shares with its two neighbours. So does each heap of pictures.
+    Each value counts whole, and with the pages that it shares with its two neighbours. For pictures it is an estimate.
     """
     if not index.decoding.size:
         return 0
-    spaces = {space for by_name in index.decoding.pictures for space in by_name.values()}
-    total = sum(space.heap + space.heap_bytes - space.directory for space in spaces)
+    total = (
+        sum(space.expected_bytes for space in index.decoding.spaces) * index.selection.count // index.part_runs.count
+    )
     for number, groups, _, _ in index.runs_by_part(Runs.end_to_end([index.selection.count])):
         part, places = index.parts[number], index.decoding.places[number]
         for name, table in part.fields.items():
@@ -123,19 +125,30 @@ def _place(table: FileTable, sizes: np.ndarray, start: int) -> tuple[np.ndarray,
 
 
 def _picture_space(table: FileTable, start: int) -> tuple[PictureSpace, int]:
-    """Lay out a field's directory and heap from `start` on, judging by a few of its files. Also returns their end."""
-
-    def decoded_bytes(file: int) -> int:
-        with suppress(DataError):
-            return stored_layout(table.spec.format, table.files[file], table.spec.options).nbytes
-        return 0  # reading will report it
-
-    count = len(table.files)
-    files = np.linspace(0, count - 1, min(count, PICTURES_OPENED)).astype(int).tolist()
-    expected = (sum(ConcurrentCalls().map(decoded_bytes, files)) // len(files) + 2 * ALIGNMENT) * count
-    heap = start + aligned(count * DIRECTORY_ENTRY.size)
+    """Lay out a field's directory and heap from `start` on. Also returns where they end."""
+    heap = start + aligned(len(table.files) * DIRECTORY_ENTRY.size)
+    expected = len(table.files) * _usual_picture_bytes(table)
     heap_bytes = aligned(max(ALIGNMENT, min(HEAP_HEADROOM * expected + HEAP_SLACK_BYTES, SPACE_LIMIT - heap)))
-    return PictureSpace(start, heap, heap_bytes), heap + heap_bytes
+    return PictureSpace(start, heap, heap_bytes, min(expected, heap_bytes)), heap + heap_bytes
+
+
+def _usual_picture_bytes(table: FileTable) -> int:
+    """Estimate a decoded picture's size from the first, and from the sizes of a few files.
+
+    No other is opened, since a crash here could not be traced to it.
+    """
+
+    def file_bytes(file: int) -> int:
+        with suppress(LoaderError):  # reading will report it
+            return stat.size if (stat := store_for(table.files.prefix).stat(table.files[file])) else 0
+        return 0
+
+    files = range(0, len(table.files), -(-len(table.files) // FILES_MEASURED))
+    usual = USUAL_COMPRESSION * sum(ConcurrentCalls().map(file_bytes, files)) // len(files)
+    with suppress(DataError):
+        first = table.files[table.file.item(int(np.argmax(table.file != NONE)))]
+        return max(usual, stored_layout(table.spec.format, first, table.spec.options).nbytes)
+    return usual
 
 
 def _identity(table: FileTable) -> bytes:

@@ -49,7 +49,7 @@ def _operation(step: Operation) -> str:
         return json.dumps(["rows", step.axis])
     if isinstance(step, Windows):
         return json.dumps(["windows", step.length, step.stride, step.shift, step.axis, step.edge])
-    return json.dumps([type(step).__name__, {name: value for name, value in vars(step).items() if name != "mode"}])
+    return json.dumps([type(step).__name__, {name: value for name, value in vars(step).items() if name != "filter"}])
 
 
 def _plain_index(item: Any) -> Any:

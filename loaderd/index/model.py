@@ -154,6 +154,7 @@ class PictureSpace:
     directory: int
     heap: int
     heap_bytes: int
+    expected_bytes: int  # a rough estimate of what they take
 
 
 @portable
@@ -165,6 +166,15 @@ class Decoding:
     pictures: list[dict[str, PictureSpace]]  # for each part, and each field of pictures whose sizes are unknown
     size: int
     digest: bytes  # jobs with the same one can share a cache
+
+    @property
+    def spaces(self) -> set[PictureSpace]:
+        return {space for by_name in self.pictures for space in by_name.values()}
+
+    @property
+    def data_bytes(self) -> int:
+        """What all of the values are expected to take, which leaves out the heaps' spare addresses."""
+        return self.size - sum(space.heap_bytes - space.expected_bytes for space in self.spaces)
 
 
 @portable

@@ -150,7 +150,7 @@ class Cut:
             self.value = np.broadcast_to(np.zeros((), loaded(self.value).dtype), (*operation.size, shape[2]))
         else:
             rows, columns = self._image_draws.spans(operation, *shape[:2])
-            self.value = resample(self.value, rows, columns, operation.mode, REDUCING_GAPS[type(operation)])
+            self.value = resample(self.value, rows, columns, operation.filter, REDUCING_GAPS[type(operation)])
 
     def _blank(self, axis: int, length: int) -> None:
         """Replace the value by a dummy with `length` along `axis`, for where there is no data to cut."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,6 +18,8 @@ Key = tuple[str, ...]
 # Pillow's modes of one byte a channel. "P" gives a palette's indices, which is how segmentation masks hold classes.
 IMAGE_CHANNELS = {"L": 1, "P": 1, "LA": 2, "RGB": 3, "YCbCr": 3, "HSV": 3, "RGBA": 4, "CMYK": 4}
 NEAREST_MODES = ("P", None)  # whose values are never blended
+# How a crop is resized. "premultiplied" is bilinear, with colours weighted by the last channel.
+Filter = Literal["nearest", "bilinear", "premultiplied"]
 # The option of an image field that has libjpeg-turbo decode its JPEG files. Any of the image operations sets it.
 TURBO_OPTION = "turbo"
 
@@ -61,12 +63,12 @@ class Windows:
 @portable
 @dataclass(frozen=True)
 class RandomResizedCrop:
-    """The operation that resizes a random box of an image to `size`. The image's `mode` chooses the filter."""
+    """The operation that resizes a random box of an image to `size`."""
 
     size: tuple[int, int]
     scale: tuple[float, float]
     ratio: tuple[float, float]
-    mode: str | None
+    filter: Filter
 
 
 @portable
@@ -76,7 +78,7 @@ class CenterCrop:
 
     size: tuple[int, int]
     resize: int | None
-    mode: str | None
+    filter: Filter
 
 
 @portable

@@ -61,6 +61,10 @@ def portable(cls: _Class) -> _Class:
     return cls
 
 
+def is_portable(name: str) -> bool:
+    return name in _portable
+
+
 @dataclasses.dataclass(frozen=True)
 class Placed:
     """An array whose bytes are already in the parcel being written."""

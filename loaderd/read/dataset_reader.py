@@ -268,7 +268,7 @@ class DatasetReader:
         if isinstance(reader := part.fields[name], Column):
             out[part.rows] = reader.take(part.groups)
             return True
-        if reader.is_resized:
+        if reader.has_fixed_size:
             places, refs = located.sample_refs(part, reader)
             return reader.one_by_one.read_into(refs, part.snapshots.pop(name, {}), out, places, limit)
         wanted, rows, started = reader.wanted(part.groups, part.within), part.rows, part.started.pop(name, [])

@@ -25,10 +25,13 @@ from loaderd.storage.ranges.read_threads import Snapshot
 class Decoder:
     """Decodes one field's values, through the decoded cache where they have a place in it.
 
-    `places` gives the offset of each group's value in that cache.
+    `places` gives the offset of each group's value in that cache, and `data_bytes` what all fields would fill of it.
     """
 
-    def __init__(self, table: FileTable, resources: Resources, files: FileList, places: np.ndarray | None) -> None:
+    def __init__(
+        self, table: FileTable, resources: Resources, files: FileList, places: np.ndarray | None, data_bytes: int
+    ) -> None:
+        self._data_bytes = data_bytes
         self._table, self._files, self._sources = table, files, resources.sources
         self._cache, self._places = resources.cache if places is not None else None, places
         self._uncacheable: set[int] = set()  # files whose values must stay out of the cache
@@ -53,11 +56,11 @@ class Decoder:
 
     def uncached_share(self) -> float:
         """Return the share of the data that the cache will never hold. It is 0 while the cache still grows."""
-        return 1.0 if self._cache is None or self._uncacheable else self._cache.missing_share
+        return 1.0 if self._cache is None or self._uncacheable else self._cache.missing_share(self._data_bytes)
 
     def cacheable_share(self) -> float:
         """Return the share of the data that the cache has room for."""
-        return 0.0 if self._cache is None else min(1.0, self._cache.limit / len(self._cache.memory))
+        return 0.0 if self._cache is None else min(1.0, self._cache.limit / self._data_bytes)
 
     def read(self, group: int, snapshot: Snapshot | None, region: Region) -> Any:
         """Return a region of the value, caching it if there is room. An array from the cache is a read-only view."""

@@ -1,6 +1,7 @@
 """The readers of one field of one part."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,17 +20,18 @@ from loaderd.storage.ranges.file_list import FileList
 from loaderd.storage.registry import store_for
 
 
+class CachePlan(NamedTuple):
+    """One field's share of the index's `Decoding`."""
+
+    places: np.ndarray | None
+    pictures: PictureSpace | None
+    data_bytes: int
+
+
 class FieldReader:
     """Holds both routes to one field's samples: `in_place` for a whole batch, and `one_by_one` for when that fails."""
 
-    def __init__(
-        self,
-        table: FileTable,
-        resources: Resources,
-        residency: Residency | None,
-        places: np.ndarray | None,
-        space: PictureSpace | None,
-    ) -> None:
+    def __init__(self, table: FileTable, resources: Resources, residency: Residency | None, plan: CachePlan) -> None:
         store = store_for(table.files.prefix)
         files = FileList(store, table.files, table.stamps, resources.files)
         resident_share = partial(residency.share, table) if residency else lambda: 1.0
@@ -37,20 +39,20 @@ class FieldReader:
         self._is_one_to_one = not table.first.any() and bool((table.repeat == 1).all())
         holds_many = bool(table.step.any() or 0 < len(table.stamps) < np.count_nonzero(table.file != NONE))
         self.storage = store.range_reader(files, resources.prefetcher, resident_share, holds_many=holds_many)
-        self.decoder = Decoder(table, resources, files, places)
-        self.one_by_one = ValueReader(table, resources, self.storage, self.decoder, space)
-        self.is_resized = _is_resized(table)
+        self.decoder = Decoder(table, resources, files, plan.places, plan.data_bytes)
+        self.one_by_one = ValueReader(table, resources, self.storage, self.decoder, plan.pictures)
+        self.has_fixed_size = _has_fixed_size(table)
         self.in_place: InPlaceReader
         if not (table.spec.operations or len(table.stamps)):
             self.in_place = WholeFileReader(table, self.storage)
-        elif places is not None and table.step.any() and (table.form == NONE).all():
+        elif plan.places is not None and table.step.any() and (table.form == NONE).all():
             self.in_place = DecodedRowReader(table, self.decoder)
         else:
             self.in_place = ByteRangeReader(table, self.storage)
 
     def form(self, groups: np.ndarray) -> Layout | None:
         """Return the layout that these samples are expected to have before any cast, or None if there is none."""
-        if self.is_resized:
+        if self.has_fixed_size:
             return None if NONE in self.table.file[groups] else layout_from_text(self.table.example)
         return self.in_place.form(groups)
 
@@ -64,9 +66,10 @@ class FieldReader:
 def open_fields(index: Index, resources: Resources, names: list[str]) -> list[dict[str, FieldReader | Column]]:
     """Return each part's fields by name: a reader for those in files, and the Column itself for the others."""
     residency = Residency(index, names) if resources.prefetcher else None
+    data_bytes = index.decoding.data_bytes
     return [
         {
-            name: FieldReader(table, resources, residency, places.get(name), pictures.get(name))
+            name: FieldReader(table, resources, residency, CachePlan(places.get(name), pictures.get(name), data_bytes))
             if isinstance(table, FileTable)
             else table
             for name, table in part.fields.items()
@@ -75,7 +78,7 @@ def open_fields(index: Index, resources: Resources, names: list[str]) -> list[di
     ]
 
 
-def _is_resized(table: FileTable) -> bool:
+def _has_fixed_size(table: FileTable) -> bool:
     """Whether the field brings unscanned images to one size. `one_by_one` then writes each straight into the batch."""
     has_size = table.spec.options.get("size") or any(isinstance(step, Crop) for step in table.spec.operations)
     return bool(has_size) and not len(table.stamps)

@@ -18,6 +18,9 @@ class ReadLimit:
 
     def add_bytes(self, size: int) -> None:
         self._left_bytes -= size
+        self.check()
+
+    def check(self) -> None:
         if self._left_bytes < 0 or perf_counter() > self._deadline:
             raise OverLimit
 

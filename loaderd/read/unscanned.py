@@ -51,11 +51,13 @@ class UnscannedFiles:
                 self._note(warnings)
                 return use(LazyImage(partial(_kept, cached), layout, max_reduction))
         with closing(open_source(self._spec.format, path, self._spec.options, snapshot and snapshot.file)) as source:
+            # A file that was written a moment ago could be written again without a change in its times.
+            may_keep = self._pictures and source.file.stat.is_settled and (not snapshot or snapshot.is_settled)
             if (stored := source.locate(key)) is None:
                 raise source.error("there is no array at this key", "Check the key", key)
             if len(self._table.stamps) and self._needed_checking(stored.layout):
                 raise source.error("it could not be read when the dataset was indexed", "Make a new Loader", key)
-            result = use(self._value(file, source, key, stored))
+            result = use(self._value(file if may_keep else None, source, key, stored))
             self._storage.after_reading(source.file, file, 0, source.file.stat.size)
             self._note(source.warnings)
             return result
@@ -67,25 +69,23 @@ class UnscannedFiles:
                 return stat and self._pictures.get(file, mark_of(stat))
         return None
 
-    def _value(self, file: int, source: Source, key: Key, stored: Stored) -> Any:
+    def _value(self, entry: int | None, source: Source, key: Key, stored: Stored) -> Any:
+        """Return an open file's value. A picture is cached as this `entry` once it is decoded, if there is one."""
         layout, offset = stored.layout, stored.offset
         if stored.inlined is not None:
             return stored.inlined
         if offset is not None:
             return lazily(lambda region: Extent.of(layout, offset, region).read(source.file), layout)
         self._decoder.was_used = True
-        if not source.max_reduction:
+        if source.max_reduction is None:
             return lazily(partial(source.read, key), layout)
-        return LazyImage(partial(self._decode, file, source, key, layout), layout, source.max_reduction)
+        header = Header(layout, source.max_reduction, source.warnings)  # to which decoding may add
+        return LazyImage(partial(self._decode, entry, source, key, header), layout, source.max_reduction)
 
-    def _decode(self, file: int, source: Source, key: Key, layout: Layout, reduction: int) -> np.ndarray:
-        stat = source.file.stat
-        # A file that was written a moment ago could be written again without a change in its times.
-        may_keep = self._pictures is not None and stat.is_settled
-        pixels = source.read_picture(key, reduction)
-        if self._pictures and may_keep and source.file.current_stat() == stat:
-            header = Header(layout, source.max_reduction, source.warnings)
-            self._pictures.put(file, mark_of(stat), header, reduction, pixels)
+    def _decode(self, entry: int | None, source: Source, key: Key, header: Header, reduction: int) -> np.ndarray:
+        stat, pixels = source.file.stat, source.read_picture(key, reduction)
+        if self._pictures and entry is not None and source.file.current_stat() == stat:
+            self._pictures.put(entry, mark_of(stat), header, reduction, pixels)
         return pixels
 
     def _needed_checking(self, layout: Layout) -> bool:

@@ -73,28 +73,24 @@ class ValueReader:
     ) -> list[Value]:
         """Return each sample's value and mask. With `may_lend`, arrays may be read-only views of the decoded cache."""
         values: list[Value] = [(None, None)] * len(refs)
-
-        def keep(at: int, snapshot: Snapshot | None) -> None:
-            values[at] = self._read(refs[at], snapshot, partial(self._finish, may_lend=may_lend)) or self._missing()
+        finish = partial(self._finish, may_lend=may_lend)
+        for at, snapshot in self._in_turn(refs, snapshots):
+            is_absent = self._table.file[refs[at][0]] == NONE
+            values[at] = self._missing() if is_absent else self._read(refs[at], snapshot, finish)
             limit.add_value(values[at][0])
-
-        self._each(refs, snapshots, keep)
         return values
 
     def read_into(
         self, refs: list[SampleRef], snapshots: Snapshots, out: np.ndarray, rows: list[int], limit: ReadLimit
     ) -> bool:
-        """Write the samples into their rows of `out`, without a cast. Returns False unless all are there and fit."""
-        unwritten = set(range(len(refs)))
-
-        def write(at: int, cut: Cut) -> None:
-            if ((value := loaded(cut.value)).dtype, value.shape) == (out.dtype, out.shape[1:]):
-                out[rows[at]] = value
-                unwritten.remove(at)
-            limit.add_bytes(0)  # for its deadline: the bytes have been counted
-
-        self._each(refs, snapshots, lambda at, snapshot: self._read(refs[at], snapshot, partial(write, at)))
-        return not unwritten
+        """Write samples that are not absent into their rows of `out`, uncast. Returns False if one does not fit."""
+        for at, snapshot in self._in_turn(refs, snapshots):
+            value = self._read(refs[at], snapshot, lambda cut: loaded(cut.value))
+            if (value.dtype, value.shape) != (out.dtype, out.shape[1:]):
+                return False
+            out[rows[at]] = value
+            limit.check()
+        return True
 
     def describe(self, group: int, sample: int) -> str:
         """Name a sample's file, key and number, for a message."""
@@ -152,26 +148,21 @@ class ValueReader:
     def _seems_cached(self, group: int) -> bool:
         return self._decoder.seems_cached(group) or self._unscanned.seems_cached(self._table.file.item(group))
 
-    def _each(
-        self, refs: list[SampleRef], snapshots: Snapshots, read: Callable[[int, Snapshot | None], object]
-    ) -> None:
-        """Call `read` with each sample's number and snapshot, beginning with those that have none to wait for."""
+    def _in_turn(self, refs: list[SampleRef], snapshots: Snapshots) -> Iterator[tuple[int, Snapshot | None]]:
+        """Yield each sample's number and snapshot. Those without one come first, and their reads are timed."""
         files = [self._table.file.item(ref[0]) for ref in refs]
-        from_files = [at for at, file in enumerate(files) if file not in snapshots]
+        from_files = [(at, None) for at, file in enumerate(files) if file not in snapshots]
         with self._storage.latency.watching(len(from_files), self._sample_bytes, is_reading=True):
-            for at in from_files:
-                read(at, None)
+            yield from from_files
         for at, file in enumerate(files) if snapshots else ():
             if file in snapshots:  # if it failed, reading here gives the reason
-                read(at, None if snapshots[file].exception() else snapshots[file].result())
+                yield at, None if snapshots[file].exception() else snapshots[file].result()
 
-    def _read(self, ref: SampleRef, snapshot: Snapshot | None, finish: Callable[[Cut], _Result]) -> _Result | None:
-        """Cut out one sample, and return what `finish` makes of it, or None if it is absent.
+    def _read(self, ref: SampleRef, snapshot: Snapshot | None, finish: Callable[[Cut], _Result]) -> _Result:
+        """Cut out one sample, and return what `finish` makes of it while its file is open.
 
         Any shortage is waited out here, because every other route falls back on this one.
         """
-        if self._table.file[ref[0]] == NONE:
-            return None
         return wait_out(partial(self._read_once, ref, snapshot, finish), make_room=self._close_files)
 
     def _read_once(self, ref: SampleRef, snapshot: Snapshot | None, finish: Callable[[Cut], _Result]) -> _Result:

@@ -27,6 +27,11 @@ def contribute(fd: int, pid: int, size: float) -> None:
         unlock(fd, place)
 
 
+def set_total(fd: int, size: float) -> None:
+    """Set the limit of a cache that no ranks pool."""
+    os.pwrite(fd, _TOTAL.pack(size), os.fstat(fd).st_size - TRAILER_BYTES)
+
+
 def pooled_bytes(trailer: memoryview) -> float:
     """Return the sum of the contributions."""
     return float(_TOTAL.unpack_from(trailer)[0])

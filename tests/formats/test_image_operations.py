@@ -20,7 +20,7 @@ from loaderd.protocol.declaration import CenterCrop, RandomResizedCrop
 pytestmark = pytest.mark.filterwarnings("error")
 
 BILINEAR, NEAREST = Image.Resampling.BILINEAR, Image.Resampling.NEAREST
-USUAL = RandomResizedCrop((8, 8), (0.08, 1.0), (3 / 4, 4 / 3), "RGB")
+USUAL = RandomResizedCrop((8, 8), (0.08, 1.0), (3 / 4, 4 / 3), "bilinear")
 
 
 @pytest.fixture(params=["this machine's", "Pillow's"])
@@ -93,7 +93,7 @@ def test_crops_are_within_a_grey_level_of_pillows(tmp_path, any_filter, kind):
     assert distance(epoch["unscaled"][0], centre(whole, (64, 81))) == 0
 
 
-@pytest.mark.parametrize("mode", ["L", "LA", "RGBA", "CMYK", "YCbCr"])
+@pytest.mark.parametrize("mode", ["L", "LA", "RGBA", "CMYK", "YCbCr", "HSV"])
 @pytest.mark.parametrize("name", ["a.jpg", "a.png"])
 def test_each_mode_is_resized_as_by_pillow(tmp_path, any_filter, mode, name):
     picture = photo(300, 400)
@@ -102,8 +102,8 @@ def test_each_mode_is_resized_as_by_pillow(tmp_path, any_filter, mode, name):
     picture.save(tmp_path / name)
     with Image.open(tmp_path / name) as stored:
         converted = stored.convert(mode)
-    sample = ld.dataset(x=ld.image(name, mode).center_crop(50, resize=60), root=tmp_path)[0]
-    assert distance(sample["x"], centre(converted, (50, 50), 60)) < 1
+    sample = ld.dataset(x=ld.image(name, mode).center_crop(30, resize=36), root=tmp_path)[0]
+    assert distance(sample["x"], centre(converted, (30, 30), 36)) < 1
 
 
 def test_some_channels_of_a_mode_with_alpha_are_not_weighted(tmp_path, any_filter):
@@ -112,14 +112,20 @@ def test_some_channels_of_a_mode_with_alpha_are_not_weighted(tmp_path, any_filte
     assert distance(sample["x"], np.asarray(photo(40, 40).resize((9, 9), BILINEAR))[..., :2]) < 1
 
 
+def test_reordered_channels_are_not_taken_for_alpha(tmp_path):
+    Image.new("RGBA", (20, 20), (0, 200, 100, 255)).save(tmp_path / "a.png")
+    sample = ld.dataset(x=ld.image("a.png", "RGBA")[..., ::-1].center_crop(8, resize=8), root=tmp_path)[0]
+    assert (sample["x"] == (255, 100, 200, 0)).all()
+
+
 @seeded(150)
-@given(*[st.integers(1, 70)] * 4, st.none() | st.integers(1, 70), st.sampled_from(["RGB", "P"]))
-def test_any_centre_crop(height, width, rows, columns, resize, mode):
+@given(*[st.integers(1, 70)] * 4, st.none() | st.integers(1, 70), st.sampled_from(["bilinear", "nearest"]))
+def test_any_centre_crop(height, width, rows, columns, resize, filter):
     pixels = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
-    spans = Draws(0).spans(CenterCrop((rows, columns), resize, mode), height, width)
-    expected = centre(Image.fromarray(pixels), (rows, columns), resize, NEAREST if mode == "P" else BILINEAR)
-    errors = resampling.resample(pixels, *spans, mode).astype(int) - np.asarray(expected)
-    assert np.abs(errors).max() <= (0 if mode == "P" else 1)
+    spans = Draws(0).spans(CenterCrop((rows, columns), resize, filter), height, width)
+    expected = centre(Image.fromarray(pixels), (rows, columns), resize, NEAREST if filter == "nearest" else BILINEAR)
+    errors = resampling.resample(pixels, *spans, filter).astype(int) - np.asarray(expected)
+    assert np.abs(errors).max() <= (0 if filter == "nearest" else 1)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

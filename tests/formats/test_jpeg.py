@@ -55,6 +55,8 @@ DAMAGE = {
     "with a part lost": lambda content: content[:1500] + content[2200:],
     "with a part twice": lambda content: content[:2200] + content[1500:],
     "filled up with zeros": lambda content: content[:1500] + bytes(20_000) + END,
+    "never filled": lambda content: content[:1500] + bytes(200_000),
+    "followed by text": lambda content: content[:1500] + b"<p>Not found</p>" * 10_000,
     "with a hole of zeros": lambda content: content[:1500] + bytes(512) + content[2012:],
 }
 

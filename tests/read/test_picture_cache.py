@@ -106,6 +106,26 @@ def test_pictures_that_outgrow_the_estimate_are_still_read(tmp_path, address):
     np.testing.assert_array_equal(epochs(ld.Loader(data, 8, framework="numpy", address=address), 2), uncached(data, 2))
 
 
+def test_a_few_pictures_leave_a_shared_daemons_cache_to_others(tmp_path):
+    few = ld.dataset(x=photos(tmp_path, 200, 300).center_crop(8), root=tmp_path).subset([0, 1])
+    with (
+        Served(tmp_path / "daemon", tmp_path, "--cache", "8MiB") as served,
+        ld.Loader(few, 2, framework="numpy", address=served.address) as loader,
+    ):
+        list(loader)
+        assert served.status()["memory"]["cache_reserved_bytes"] < 2**20
+
+
+def test_a_file_that_crashes_its_decoder_is_named_and_skipped(tmp_path, forked, monkeypatch):
+    data, real = ld.dataset(x=photos(tmp_path).center_crop(8), root=tmp_path), ImageSource.open
+    monkeypatch.setattr(
+        ImageSource, "open", lambda own: os.kill(os.getpid(), 9) if "05" in own.path[-6:] else real(own)
+    )
+    with pytest.raises(ld.LoaderError, match="05.jpg"):
+        epochs(forked(data, 4, False), 1)
+    assert len(epochs(forked(data, 4, False, on_error="skip"), 1)[0]) == COUNT - 1
+
+
 def test_a_worker_that_dies_while_it_writes_leaves_no_half_picture(tmp_path, forked, monkeypatch):
     data = ld.dataset(x=photos(tmp_path).random_resized_crop(40), root=tmp_path)
     die_once(monkeypatch, tmp_path, pictures, "allocate_pages", after=2)

@@ -19,7 +19,7 @@ from loaderd.errors import DaemonError, DataError, ShortageError, error_from_wir
 from loaderd.protocol import messages
 from loaderd.protocol.declaration import Declaration, FileField, parts_of
 from loaderd.protocol.messages import SHORTAGE, Failed, Filled
-from loaderd.protocol.parcel import from_parcel_bytes, parcel_bytes, parcel_memfd
+from loaderd.protocol.parcel import from_parcel_bytes, is_portable, parcel_bytes, parcel_memfd
 from loaderd.protocol.requests import Identity, Report, Request, Settings, Summary
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.shortage import shortage_behind, wait_out
@@ -318,7 +318,7 @@ def _explaining_an_older_daemon() -> Iterator[None]:
     try:
         yield
     except DaemonError as error:
-        if not (unknown := re.search(r"KeyError: '([A-Z]\w+)'$", str(error))):
+        if not (unknown := re.search(r"KeyError: '(\w+)'$", str(error))) or not is_portable(unknown[1]):
             raise
         raise DaemonError(
             f"the daemon is older than this client, and does not know the dataset's {unknown[1]}. "

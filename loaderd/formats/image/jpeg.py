@@ -7,13 +7,12 @@ import numpy as np
 
 from loaderd.system.extras import require
 
-MAX_REDUCTION = 8
 SHORTEST_REDUCED_SIDE = 64  # the scale is chosen by a size, to which other scales round below this
 _COLOURSPACES = {"L": "GRAY", "RGB": "RGB", "CMYK": "CMYK"}
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # its marker and its length
 _SEQUENTIAL_FRAMES, _SCAN = (b"\xc0", b"\xc1"), b"\xda"
-# libjpeg's complaints of the pixels' own data. Its others, as of a cut file or a rare layout, are Pillow's to judge.
+# libjpeg's complaints of the pixels' own data. Its others, as of a rare layout, are Pillow's to judge.
 _DAMAGE = re.compile(r"premature end of data segment|bad \w+ code|instead of RST|progression sequence|extraneous bytes")
 
 
@@ -33,16 +32,18 @@ def decode(content: bytearray, mode: str, height: int, width: int, reduction: in
 
     with suppress(ValueError):
         return attempt(content)
-    try:  # it stops at its first complaint, so a harmless one would hide the others
-        return attempt(_without_quirks(content))
+    mended, has_end = _without_quirks(content)  # it stops at its first complaint, so a harmless one hides the others
+    try:
+        pixels = attempt(mended)
     except ValueError as error:
         if _DAMAGE.search(str(error)):
             raise Damaged(error) from None
         return None
+    return pixels if has_end else None  # it may have lost whole scans
 
 
-def _without_quirks(content: bytearray) -> bytearray:
-    """Mend what cameras and editors get wrong without harming the pixels.
+def _without_quirks(content: bytearray) -> tuple[bytearray, bool]:
+    """Mend what cameras and editors get wrong without harming the pixels, and say whether there was an end marker.
 
     That is stray bytes between headers, an unknown JFIF version, a blank spectral range, and zeros before the end.
     """
@@ -58,5 +59,7 @@ def _without_quirks(content: bytearray) -> bytearray:
         headers += segment
         if found[1] == _SCAN:
             scans, end, _ = content[at:].partition(_END)
-            return headers + scans[: len(scans.rstrip(b"\0")) + 1] + end  # one zero stays, as it may be data
-    return content
+            return headers + scans[: len(scans.rstrip(b"\0")) + 1] + _END, bool(
+                end
+            )  # one zero stays, as it may be data
+    return content, False

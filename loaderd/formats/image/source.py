@@ -16,7 +16,7 @@ from loaderd.formats.image import jpeg, tiff
 from loaderd.formats.image.orientation import INVERSES, SIDEWAYS, TURNS, orientation_of
 from loaderd.formats.image.samples import samples_of, stored_values
 from loaderd.formats.image.settings import applied
-from loaderd.formats.source import Source, Stored
+from loaderd.formats.source import REDUCTIONS, Source, Stored
 from loaderd.formats.watched_reads import WatchedReads
 from loaderd.protocol.declaration import IMAGE_CHANNELS, TURBO_OPTION, Key
 from loaderd.protocol.pillow_settings import PLUGINS_OPTION, SETTINGS_OPTION
@@ -90,10 +90,11 @@ class ImageSource(Source):
 
     def _max_reduction(self) -> int:
         height, width = self._stored_size
-        if not self._is_turbo or self.options.get("size") or max(height, width) < jpeg.SHORTEST_REDUCED_SIDE:
+        needs_all = self.options.get("size") or self._mode == "HSV"  # the hue of a mean is not the mean of the hues
+        if not self._is_turbo or needs_all or max(height, width) < jpeg.SHORTEST_REDUCED_SIDE:
             return 1
         # A reduced picture ends in partial pixels, which a turn would bring to its start.
-        return jpeg.MAX_REDUCTION if self._turn is None else math.gcd(jpeg.MAX_REDUCTION, height, width)
+        return max(REDUCTIONS) if self._turn is None else math.gcd(max(REDUCTIONS), height, width)
 
     def _decode_jpeg(self, reduction: int) -> np.ndarray | None:
         """Decode with libjpeg-turbo. Returns None where that is left to Pillow."""
@@ -101,7 +102,7 @@ class ImageSource(Source):
         mode = "RGB" if (self._stored_mode, self._mode) == ("L", "RGB") else self._stored_mode
         try:
             # Pillow knows the kinds of CMYK, so this only looks for damage.
-            pixels = jpeg.decode(content, mode, *self._stored_size, jpeg.MAX_REDUCTION if mode == "CMYK" else reduction)
+            pixels = jpeg.decode(content, mode, *self._stored_size, max(REDUCTIONS) if mode == "CMYK" else reduction)
         except jpeg.Damaged as damage:
             if ImageFile.LOAD_TRUNCATED_IMAGES:
                 return None

@@ -62,10 +62,9 @@ class DecodedCache:
         """Whether room has been refused. Only a rank that joins later can change that."""
         return self.lacks_memory or (self._full_at >= 0 and self._full_at >= self._present_limit)
 
-    @property
-    def missing_share(self) -> float:
-        """The share of the data that will never be cached. It is 0 until the cache is full."""
-        return 1 - self._used_bytes / len(self.memory) if self.is_full else 0.0
+    def missing_share(self, data_bytes: int) -> float:
+        """Return the share of so much data that will never be cached. It is 0 until the cache is full."""
+        return max(0.0, 1 - self._used_bytes / data_bytes) if self.is_full else 0.0
 
     @property
     def _present_limit(self) -> float:

@@ -1,6 +1,6 @@
 """Keep decoded pictures in the decoded cache, although the index has not opened their files and knows no sizes.
 
-    │ directory: a record's offset for each file and reduction │ ... │ heap: bytes used │ record │ record │ ... │
+    │ directory: a record's offset for each file and reduction, or 0 │ ... │ heap: bytes used │ record │ record │ ... │
     record: │ mark, size of the header │ header │ pixels │
 
 A record is appended to the heap, and its offset is published last. It is never changed, so readers need no lock.
@@ -16,10 +16,11 @@ import msgpack
 import numpy as np
 
 from loaderd.arrays.layout import Layout
-from loaderd.index.decoded_cache_layout import DIRECTORY_ENTRY, REDUCTIONS
+from loaderd.formats.source import REDUCTIONS
+from loaderd.index.decoded_cache_layout import DIRECTORY_ENTRY
 from loaderd.index.model import PictureSpace
 from loaderd.protocol.parcel import ALIGNMENT, aligned
-from loaderd.read.cache.decoded import EMPTY, DecodedCache
+from loaderd.read.cache.decoded import DecodedCache
 from loaderd.system.locks import try_lock, unlock
 from loaderd.system.mapping import allocate_pages
 
@@ -90,29 +91,29 @@ class PictureCache:
 
     def _header_size(self, offset: int, mark: int) -> int:
         """Return the size of a record's header, or 0 if there is no record or it came from another file."""
-        found, size = (EMPTY, 0) if offset == EMPTY else _RECORD.unpack_from(self._cache.memory.data, offset)
+        found, size = _RECORD.unpack_from(self._cache.memory.data, offset) if offset else (0, 0)
         return size if found == mark else 0
 
-    def _append(self, mark: int, header: Header, pixels: np.ndarray) -> int:
-        """Write a record, and return its offset, or EMPTY if there is no room."""
+    def _append(self, mark: int, header: Header, pixels: np.ndarray) -> int | None:
+        """Write a record, and return its offset, or None if there is no room."""
         content = pixels.dtype.str, pixels.shape, header.layout.shape, header.max_reduction, header.warnings
         packed = msgpack.packb(content, unicode_errors="surrogatepass")
         head = _RECORD.pack(mark, len(packed)) + packed
         size = aligned(len(head)) + aligned(pixels.nbytes)
-        if offset := self._cache.make_room(size) and self._allocate(size):
+        if offset := self._allocate(size):
             allocate_pages(record := self._cache.memory[offset : offset + size])
             record.data[: len(head)] = head
             np.ndarray(pixels.shape, pixels.dtype, record, aligned(len(head)))[...] = pixels
         return offset
 
-    def _allocate(self, size: int) -> int:
+    def _allocate(self, size: int) -> int | None:
         fd, heap = self._cache.fd, self._space.heap
-        if not self._cache.locks.acquire(heap):
-            return EMPTY
+        if not (self._cache.make_room(size) and self._cache.locks.acquire(heap)):
+            return None
         try:
             used: int = _OFFSET.unpack(os.pread(fd, _OFFSET.size, heap))[0] or ALIGNMENT
             if used + size > self._space.heap_bytes:
-                return EMPTY
+                return None
             os.pwrite(fd, _OFFSET.pack(used + size), heap)
             return heap + used
         finally:

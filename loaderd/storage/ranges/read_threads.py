@@ -23,6 +23,7 @@ class Snapshot(NamedTuple):
 
     stat: Stat
     file: MemoryFile | None  # None if it is large, or its content was not wanted
+    is_settled: bool = True  # False if the file could have been written again without a change in `stat`
 
 
 class ReadThreads:
@@ -84,11 +85,12 @@ def _snapshot(files: FileList, path: str) -> Snapshot:
     with files.store.open(path) as file:
         if file.stat.size > SMALL_FILE_BYTES:
             return Snapshot(file.stat, None)
+        is_settled = file.stat.is_settled
         file.read_into(0, memoryview(content := bytearray(file.stat.size)))
         whole = MemoryFile(path, file.stat, content)
         if file.current_stat() != file.stat:  # only then is a checksum worth its cost
             file.check_unchanged(whole.stamp())
-        return Snapshot(file.stat, whole)
+        return Snapshot(file.stat, whole, is_settled)
 
 
 def _stat_only(files: FileList, path: str) -> Snapshot:
