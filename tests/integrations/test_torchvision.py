@@ -90,7 +90,7 @@ def test_the_usual_pipelines(root, before, pipeline, is_by_field, first):
 @pytest.mark.parametrize("library", [v1, v2])
 @pytest.mark.parametrize(
     ("name", "keywords"),
-    [("x", {}), ("x", {"dtype": "float32"}), *(("x", {"mode": m}) for m in ("L", "CMYK")), ("depth", {"mode": None})],
+    [("x", {}), ("x", {"dtype": "uint8"}), *(("x", {"mode": m}) for m in ("L", "CMYK")), ("depth", {"mode": None})],
 )
 def test_a_field_keeps_its_axes_and_type_unless_the_pipeline_makes_tensors(root, library, name, keywords, first):
     fields, crop = {"x": image(name, first, **keywords)}, library.CenterCrop((4, 6))
@@ -164,9 +164,37 @@ def test_an_ignored_or_misread_array_is_an_error_that_is_not_skipped(root, trans
     [
         ("P", v1.Resize(4), r"Resize takes one image, but a sample has \['x', 'mask'\]"),
         ("P", {"mask": v2.Compose([v2.Resize(4), TO_FLOAT])}, "'mask' holds a palette's indices"),
+        ("P", {"mask": v2.Compose([v2.ToImage(), v2.Resize(4)])}, "indices, which torchvision would blend"),
+        ("P", {"mask": v1.Compose([v1.Resize(4), v1.ToTensor()])}, "ToTensor would scale.*Use PILToTensor"),
+        ("P", {"mask": v2.Compose([v2.ToImage(), TO_FLOAT])}, "ToDtype would scale"),
         (None, FLIP, "'mask' has mode=None"),
     ],
 )
 def test_what_would_need_a_guess_is_refused_at_once(root, mode, transform, message):
     with pytest.raises(TypeError, match=message):
         ld.Loader(ld.dataset(x=image(), mask=image("mask", mode=mode), root=root), transform=transform)
+
+
+@pytest.mark.parametrize("transform", [v2.ColorJitter(0.5), v1.ToTensor(), {"x": v2.Compose([v2.ToImage(), TO_FLOAT])}])
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_bytes_in_a_wider_type_are_refused(root, transform, dtype):
+    with pytest.raises(TypeError, match=r"'x' has a dtype= .* Leave out dtype="):
+        ld.Loader(ld.dataset(x=image(dtype=dtype), root=root), transform=transform)
+
+
+@pytest.mark.parametrize("flattened", [lambda f: f[..., 0], lambda f: f[:, :, 0], lambda f: f.channels_first()[0]])
+def test_a_mask_may_have_no_axis_for_channels(root, flattened):
+    fields = {"x": image(), "mask": flattened(image("mask", mode="P", dtype="int64"))}
+    moves = [v2.RandomCrop(5), v2.RandomHorizontalFlip()]
+    batch = batch_of(root, v2.Compose(moves), fields)
+    assert_same(batch["mask"], 9 * (batch["x"][..., 0] > 127))
+    batch = batch_of(root, v2.Compose([v2.ToImage(), *moves]), fields)
+    assert_same(batch["mask"], 9 * (batch["x"][:, 0] > 127))
+    with pytest.raises(TypeError, match=r"would blend.*Leave out the field's dtype="):
+        batch_of(root, {"mask": v2.Resize(7)}, fields)
+    fields = {"mask": flattened(image("mask", mode="P"))}
+    nearest = v1.Resize(7, v1.InterpolationMode.NEAREST)
+    expected = direct(root, nearest, v1.PILToTensor(), name="mask")
+    assert_same(batch_of(root, {"mask": v2.Resize(7)}, fields)["mask"], expected[:, 0])
+    assert_same(batch_of(root, {"mask": v1.Compose([nearest, v1.PILToTensor()])}, fields)["mask"], expected)
+    assert batch_of(root, {"mask": v2.Compose([v2.ToImage(), nearest])}, fields)["mask"].unique().tolist() == [0, 9]

@@ -48,7 +48,8 @@ def _check_without_tensors(step: Any, values: list[Any], arrays: list[np.ndarray
         raise UnfitTransformError(
             f"torchvision's {type(step).__name__} does not work on a NumPy array, and got one of shape "
             f"{arrays[0].shape}. Put v2.ToImage() before it if that is (height, width, channels), or torch.from_numpy "
-            'if it is (channels, height, width). transform={"name": pipeline} converts an ld.image field for you.'
+            'if it is (channels, height, width). transform={"name": pipeline} converts an ld.image field for you, '
+            "unless its axes are changed by more than slices and a channel's number."
         )
 
 

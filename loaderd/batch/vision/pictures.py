@@ -15,18 +15,33 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # for values whose field names 
 
 @dataclass(frozen=True)
 class Picture:
-    """What a declaration says of an image field's arrays: Pillow's mode or None, and where the channels are."""
+    """What a declaration says of an image field's arrays.
+
+    Attributes:
+        mode: Pillow's mode, or None.
+        channel_axis: 0 or -1, or None if an index has picked one channel and left `(height, width)`.
+        is_cast: The field's `dtype` makes other numbers of a mode's bytes.
+    """
 
     mode: str | None
-    channels_first: bool
+    channel_axis: int | None
+    is_cast: bool
+
+    @property
+    def channels_first(self) -> bool:
+        return self.channel_axis == 0
+
+    def is_present(self, value: Any) -> bool:
+        """Say whether a value is a picture, and not what stands for a missing one."""
+        return isinstance(value, np.ndarray) and value.ndim == (2 if self.channel_axis is None else 3)
 
     def array(self, value: np.ndarray) -> np.ndarray:
         """Return the value as `(height, width, channels)`."""
-        return np.ascontiguousarray(value.transpose(1, 2, 0) if self.channels_first else value)
+        return np.ascontiguousarray(value.transpose(1, 2, 0) if self.channels_first else np.atleast_3d(value))
 
     def tensor(self, value: np.ndarray) -> Any:
         """Return the value as a tensor of `(channels, height, width)`."""
-        planes = value if self.channels_first else value.transpose(2, 0, 1)
+        planes = value if self.channels_first else np.atleast_3d(value).transpose(2, 0, 1)
         return sys.modules["torch"].from_numpy(np.ascontiguousarray(planes))
 
     def pillow(self, value: np.ndarray) -> Any:
@@ -46,17 +61,18 @@ class Picture:
         if type(result) is tuple:  # of crops
             return tuple(self.restored(each, keeps_tensors=keeps_tensors) for each in result)
         if isinstance(result, Image.Image):
-            array = np.atleast_3d(np.array(result))
-            return array.transpose(2, 0, 1) if self.channels_first else array
+            return self._with_own_axes(np.atleast_3d(np.array(result)))
         if not is_tensor(result):
             return result
         tensor = result.as_subclass(sys.modules["torch"].Tensor)
-        return tensor if keeps_tensors else (tensor if self.channels_first else tensor.movedim(-3, -1)).numpy()
+        if keeps_tensors:
+            return tensor
+        return tensor.numpy() if tensor.ndim == 2 else self._with_own_axes(tensor.movedim(-3, -1).numpy())
 
-
-def is_picture(value: Any) -> bool:
-    """Say whether an image field's value is a picture, and not what stands for a missing one."""
-    return isinstance(value, np.ndarray) and value.ndim == 3
+    def _with_own_axes(self, array: np.ndarray) -> np.ndarray:
+        if self.channel_axis is None and array.shape[-1] == 1:
+            return array[..., 0]
+        return array.transpose(2, 0, 1) if self.channels_first else array
 
 
 def pictures_of(declaration: Declaration) -> Mapping[str, Picture]:
@@ -67,13 +83,30 @@ def pictures_of(declaration: Declaration) -> Mapping[str, Picture]:
 
 
 def _picture(spec: Any) -> Picture | None:
-    if not isinstance(spec, FileField) or spec.format != "image" or not all(map(_keeps_axes, spec.operations)):
+    if not isinstance(spec, FileField) or spec.format != "image":
         return None
-    return Picture(spec.options["mode"], any(isinstance(step, ChannelsFirst) for step in spec.operations))
+    axis: int | None = -1
+    for operation in spec.operations:
+        if isinstance(operation, ChannelsFirst):
+            axis = 0
+        elif isinstance(operation, Pick) and _picks_a_channel(operation, axis):
+            axis = None
+        elif isinstance(operation, Rows) or (isinstance(operation, Pick) and not _keeps_axes(_items(operation))):
+            return None
+    mode = spec.options["mode"]
+    return Picture(mode, axis, mode is not None and spec.dtype not in (None, np.dtype(np.uint8).str))
 
 
-def _keeps_axes(operation: Any) -> bool:
-    if isinstance(operation, Pick):
-        index = operation.index if isinstance(operation.index, tuple | list) else (operation.index,)
-        return all(isinstance(each, slice) or each is Ellipsis for each in index)
-    return not isinstance(operation, Rows)
+def _picks_a_channel(pick: Pick, axis: int | None) -> bool:
+    if axis is None or not (items := _items(pick)):
+        return False
+    is_on_channels = axis == 0 or len(items) == 3 or any(item is Ellipsis for item in items)
+    return is_on_channels and isinstance(items.pop(axis), int) and _keeps_axes(items)
+
+
+def _keeps_axes(items: list[Any]) -> bool:
+    return all(isinstance(item, slice) or item is Ellipsis for item in items)
+
+
+def _items(pick: Pick) -> list[Any]:
+    return list(pick.index) if isinstance(pick.index, tuple | list) else [pick.index]

@@ -8,7 +8,7 @@ import numpy as np
 from loaderd.batch.field_transforms import FieldTransforms, UnfitTransformError
 from loaderd.batch.stacking import is_tensor
 from loaderd.batch.vision import steps
-from loaderd.batch.vision.pictures import Picture, is_picture
+from loaderd.batch.vision.pictures import Picture
 
 Transform = Callable[[Any], Any]
 
@@ -18,11 +18,9 @@ def for_field(function: Transform, name: str, picture: Picture | None) -> Transf
     if picture is None or not steps.is_pipeline(function):
         return function
     needs = _Needs(function)
-    if picture.mode == "P" and needs.tensors and not needs.takes_arrays:
-        raise UnfitTransformError(
-            f"the field {name!r} holds a palette's indices, which torchvision would blend as a tensor. "
-            "Put PILToTensor() after the steps that move pixels, and before those that need a tensor."
-        )
+    if picture.mode == "P":
+        _refuse_changed_indices(function, name, picture, needs)
+    _refuse_cast(name, picture)
     return _OnField(function, needs, picture)
 
 
@@ -38,6 +36,9 @@ def for_sample(function: Transform, pictures: Mapping[str, Picture]) -> Transfor
             f"torchvision's {type(first).__name__} takes one image, but a sample has {list(pictures)}. Name the field, "
             f"as in transform={{{next(iter(pictures))!r}: ...}}, or use version 2's, which moves them together."
         )
+    for name, picture in pictures.items():
+        if picture.mode != "P":  # a mask may have any type
+            _refuse_cast(name, picture)
     needs = _Needs(function)
     for name, picture in pictures.items() if len(pictures) > 1 and not needs.takes_arrays else ():
         if picture.mode is None:
@@ -46,6 +47,38 @@ def for_sample(function: Transform, pictures: Mapping[str, Picture]) -> Transfor
                 'a mask mode="P", begin with v2.ToImage() for an image, or make tv_tensors in a function of your own.'
             )
     return _OnSample(function, needs, pictures)
+
+
+def _refuse_cast(name: str, picture: Picture) -> None:
+    if picture.is_cast:
+        raise UnfitTransformError(
+            f"the field {name!r} has a dtype= and values from 0 to 255, but torchvision takes only uint8 for that "
+            "range, and floats for 0 to 1. Leave out dtype=, and convert in the pipeline, as with v2.ToImage() and "
+            "v2.ToDtype(torch.float32, scale=True)."
+        )
+
+
+def _refuse_changed_indices(pipeline: Transform, name: str, picture: Picture, needs: "_Needs") -> None:
+    """Raise if a pipeline would blend or scale a mask's class numbers. Only a Pillow image says that they are such."""
+    start = f"the field {name!r} holds a palette's indices, which torchvision"
+    blended = (
+        f"{start} would blend as a tensor. "
+        "Put PILToTensor() after the steps that move pixels, and before those that need a tensor."
+    )
+    if picture.is_cast:
+        raise UnfitTransformError(f"{blended} Leave out the field's dtype=, and convert after that.")
+    if needs.tensors and not needs.takes_arrays:
+        raise UnfitTransformError(blended)
+    is_converted = False
+    for step in steps.steps_of(pipeline):
+        if steps.scales(step):
+            raise UnfitTransformError(
+                f"{start}'s {type(step).__name__} would scale as if they were colours. Use PILToTensor(), and for "
+                "another type v2.ToDtype without scale=True."
+            )
+        if is_converted and steps.blends(step):
+            raise UnfitTransformError(blended)
+        is_converted |= steps.name_of(step) in steps.TAKE_ARRAYS | steps.MAKE_TENSORS
 
 
 class _Needs:
@@ -80,7 +113,7 @@ class _OnField:
         self._pipeline, self._needs, self._picture = pipeline, needs, picture
 
     def __call__(self, value: Any) -> Any:
-        if not is_picture(value):
+        if not self._picture.is_present(value):
             return value
         result = self._pipeline(self._needs.input(self._picture, value))
         return self._picture.restored(result, keeps_tensors=self._needs.gives_tensors)
@@ -93,7 +126,7 @@ class _OnSample:
         self._pipeline, self._needs, self._pictures = pipeline, needs, pictures
 
     def __call__(self, sample: dict[str, Any]) -> Any:
-        present = {name: picture for name, picture in self._pictures.items() if is_picture(sample[name])}
+        present = {name: picture for name, picture in self._pictures.items() if picture.is_present(sample[name])}
         if not present and not (self._needs.takes_arrays or self._needs.has_own_steps):
             return sample
         if not self._needs.takes_arrays:
@@ -114,7 +147,7 @@ class _OnSample:
         from torchvision import tv_tensors
 
         if picture.mode == "P":
-            return tv_tensors.Mask(picture.tensor(value))
+            return tv_tensors.Mask(np.ascontiguousarray(value) if value.ndim == 2 else picture.tensor(value))
         converted = self._needs.input(picture, value)
         return (
             tv_tensors.Image(converted) if is_tensor(converted) else converted
@@ -126,7 +159,7 @@ class _OnSample:
         for name, value in sample.items():
             if name not in present and isinstance(value, np.ndarray) and sizes & {value.shape[:2], value.shape[-2:]}:
                 raise UnfitTransformError(
-                    f"the field {name!r} is as large as the image, but is no ld.image, so torchvision would not move "
-                    "it along. Make it a tv_tensors.Mask in a function of your own, or pass "
+                    f"the field {name!r} is as large as the image, but is no ld.image with known axes, so torchvision "
+                    "would not move it along. Make it a tv_tensors.Mask in a function of your own, or pass "
                     f"transform={{{next(iter(present))!r}: ...}} if it is to stay as it is."
                 )

@@ -46,6 +46,17 @@ def keeps_type(step: Any) -> bool:
     return is_operation(step) and not is_preset and name_of(step) not in MAKE_TENSORS | NEED_TENSORS
 
 
+def scales(step: Any) -> bool:
+    """Say whether a step stretches values to the range of another type."""
+    name = name_of(step)
+    return name in {"ToTensor", "ConvertImageDtype"} or (name == "ToDtype" and step.scale)
+
+
+def blends(step: Any) -> bool:
+    """Say whether a step interpolates between pixels."""
+    return is_operation(step) and "nearest" not in str(getattr(step, "interpolation", "nearest")).lower()
+
+
 def is_version_2(step: Any) -> bool:
     return (v2 := sys.modules.get(f"{PACKAGE}.v2")) is not None and isinstance(step, v2.Transform)
 
