@@ -15,6 +15,10 @@ from loaderd.read.sinks import Sink, Stacked
 
 _NUMPY = np.ndarray | np.generic
 _USUAL_TYPES = {dict, int, float, str, np.ndarray}
+_FOR_PICTURES = (
+    "To give pictures one size, add .random_resized_crop(224) or .center_crop(224, resize=256) to the field, "
+    "or give ld.image a size="
+)
 
 
 class Collator:
@@ -26,6 +30,7 @@ class Collator:
         describe: `describe(row, field)` names a sample's field for an error message.
         masks: The mask fields that go with windows. Padding adds no length for them, unless `pad` names them.
         optional: The fields that may be None. They are lists, unless a transform has replaced every None.
+        images: The fields that hold pictures, whose unequal sizes have further remedies.
         keeps_text_lists: Leave each sample's list of strings whole, where `default_collate` would transpose it.
     """
 
@@ -36,10 +41,11 @@ class Collator:
         describe: Callable[[int, str], str],
         masks: Collection[str],
         optional: Collection[str],
+        images: Collection[str],
         *,
         keeps_text_lists: bool,
     ) -> None:
-        self._sink, self._pad, self._describe = sink, pad, describe
+        self._sink, self._pad, self._describe, self._images = sink, pad, describe, images
         self._masks, self._optional, self._keeps_text_lists = masks, optional, keeps_text_lists
 
     def fields(self, columns: Mapping[str, Stacked | Sequence[Any]], transformed: Collection[str] = ()) -> Any:
@@ -87,7 +93,12 @@ class Collator:
             if name in self._optional and not field and (collate == self._collate_stored or _has_none(column)):
                 batch[name] = self.single(list(column))
             elif fill is None or (padded := self._padded(column, False if is_mask else fill, own)) is None:
-                batch[name] = column.handle if isinstance(column, Stacked) else collate(column, fill, own)
+                try:
+                    batch[name] = column.handle if isinstance(column, Stacked) else collate(column, fill, own)
+                except DataError as error:
+                    if own in self._images and error.remedy == stacking.SHAPE_REMEDY:
+                        raise DataError(error.path, error.cause, f"{error.remedy}. {_FOR_PICTURES}") from None
+                    raise
             elif is_mask:
                 batch[name] = padded[0].handle
             elif f"{name}_length" in columns:

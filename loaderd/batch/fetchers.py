@@ -57,6 +57,7 @@ class Fetcher(ABC):
     has_getitems = False  # if so, `fetch_batch` runs other code than `sample_getter`, and may give other samples
     masks: frozenset[str] = frozenset()  # the fields that say which part of a window is real
     optional: frozenset[str] = frozenset()  # those that may be None
+    images: frozenset[str] = frozenset()  # those of `ld.image`
 
     @abstractmethod
     def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
@@ -88,6 +89,7 @@ class DeclaredFetcher(Fetcher):
         self._count, self._resolver = index.summary.count, IndexResolver(may_unpickle=False)
         self.masks = frozenset(f"{name}_mask" for name, table in index.parts[0].tables.items() if table.spec.masked)
         self.optional = frozenset(index.optional)
+        self.images = frozenset(name for name, table in index.parts[0].tables.items() if table.spec.format == "image")
 
     def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
         if request.order.size != self._count:

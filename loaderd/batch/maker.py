@@ -166,5 +166,6 @@ class BatchMaker:
             describe,
             self.fetcher.masks,
             self.fetcher.optional,
+            self.fetcher.images,
             keeps_text_lists=self._is_declared,
         )

@@ -13,6 +13,7 @@ from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, native
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
 
 HUGE_PAGES_BYTES = 4 * 2**20  # from this size on, NumPy asks the kernel for them
+SHAPE_REMEDY = "Correct the sample, or pass pad= to pad each batch to its longest"
 Describe = Callable[[int], str]  # names the sample in a row of the batch
 
 
@@ -100,7 +101,7 @@ def check_shapes(shapes: Sequence[tuple[int, ...]], describe: Describe) -> None:
     if shapes.count(shapes[0]) != len(shapes):
         odd, usual = odd_one_out(shapes)
         cause = f"its shape is {shapes[odd]}, but that of {describe(usual)} is {shapes[usual]}"
-        raise DataError(describe(odd), cause, "Correct the sample, or pass pad= to pad each batch to its longest")
+        raise DataError(describe(odd), cause, SHAPE_REMEDY)
 
 
 def check_alike(alike: list[bool], what: str, describe: Describe) -> None:

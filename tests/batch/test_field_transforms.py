@@ -1,10 +1,12 @@
 """`transform={"x": function}` changes the fields that it names, and leaves the others as they are without it."""
 
 import pickle
+import re
 from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import loaderd as ld
 from differential import Made, assert_same
@@ -144,3 +146,15 @@ def test_keras_takes_it(tmp_path):
     x, y = data[0]
     data.close()
     assert (x[:, 0].tolist(), y.tolist()) == ([0, 1, 2], [0, -1, -2])
+
+
+@pytest.mark.parametrize("transform", [None, dict, {"x": np.negative}])
+def test_pictures_of_unequal_sizes_are_told_of_crops(tmp_path, transform):
+    for n in (1, 2):
+        Image.new("RGB", (n, n)).save(tmp_path / f"{n}.png")
+        np.save(tmp_path / f"{n}.npy", np.zeros(n))
+    for field, end in [(ld.image("{n}.png"), r" To give pictures .*center_crop.* size=\."), (ld.npy("{n}.npy"), "")]:
+        loader = ld.Loader(ld.dataset(x=field, root=tmp_path), 2, transform=transform, num_workers=0)
+        with loader, pytest.raises(ld.DataError) as raised:
+            list(loader)
+        assert re.search(rf"pass pad= to pad each batch to its longest\.{end}$", str(raised.value))
