@@ -16,13 +16,13 @@ args = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
 train = ld.dataset(
-    x=ld.image("train/{label}/{name}.jpg").random_resized_crop(SIDE, scale=(0.3, 1.0)).random_flip().channels_first(),
+    x=ld.image("train/{label}/{name}.*").random_resized_crop(SIDE, scale=(0.3, 1.0)).random_flip().channels_first(),
     y=ld.column("label", encode=True),
     root=args.folder,
 )
 classes = sorted(set(train.column("label")))
 validation = ld.dataset(
-    x=ld.image("val/{label}/{name}.jpg").center_crop(SIDE, resize=SIDE * 8 // 7).channels_first(),
+    x=ld.image("val/{label}/{name}.*").center_crop(SIDE, resize=SIDE * 8 // 7).channels_first(),
     y=ld.column("label", classes=classes),  # the same numbers, even if a class has no pictures here
     root=args.folder,
 )

@@ -47,6 +47,8 @@ def test_pytorch_examples_learn(run, tmp_path, script, layout, samples):
 
 def test_the_image_example_learns_what_holds_for_other_pictures(run, tmp_path):
     run("make_data.py", "images", tmp_path)
+    for path in list(tmp_path.glob("*/*/1*.jpg")):
+        path.rename(path.with_suffix(".JPEG"))
     torch.manual_seed(0)
     output = run("image_folders.py", tmp_path, "--epochs", EPOCHS)
     losses = [float(loss) for loss in re.findall(r"loss (\S+) over 300 samples", output)]
