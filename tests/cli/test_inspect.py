@@ -338,9 +338,7 @@ def test_masks_get_a_note_that_gives_their_classes(tmp_path):
     (tmp_path / "masks").mkdir()
     for n in NUMBERS:
         save(tmp_path / f"images/{n}.png", filled(n, 2, 2, 3))
-        mask = Image.new("P", (2, 2), n)
-        mask.putpalette(bytes(range(255, 63, -1)))
-        mask.save(tmp_path / f"masks/{n}.png")
+        Image.new("L", (2, 2), n).save(tmp_path / f"masks/{n}.png")
     output = inspect(tmp_path)
     assert 'give its field mode="P"' in output
     edited = output.replace('("masks/{id}.png")', '("masks/{id}.png", mode="P")')
@@ -429,10 +427,11 @@ def test_masks_are_cropped_with_their_images_and_not_blended(tmp_path, name, sto
             (tmp_path / folder).mkdir(exist_ok=True)
             picture.save(tmp_path / f"{folder}/{n}.png")
     output = inspect(tmp_path)
-    assert f'ld.image("{name}/{{id}}.png", mode={mode}){AUGMENTED}' in output
+    assert f'ld.image("{name}/{{id}}.png", mode={mode}).random_resized_crop(224).random_flip()' in output
     batch = only_batch(output)
+    assert batch[name].shape == ((12, 3, 224, 224) if stored == "RGB" else (12, 224, 224))
     assert np.unique(batch[name]).tolist() == [0, value]
-    assert ((batch["images"] > 127) == (batch[name] > 0)).mean() > 0.99
+    assert ((batch["images"] > 127) == (batch[name].reshape(12, -1, 224, 224) > 0)).mean() > 0.99
 
 
 @pytest.mark.parametrize("partner", ["label", "point", "boxes", "smaller picture"])
@@ -448,3 +447,66 @@ def test_pictures_are_not_cropped_away_from_coordinates(tmp_path, partner):
         (tmp_path / "list.csv").write_text("\n".join(map(",".join, lines)))
     shapes = {value.shape for value in only_batch(inspect(tmp_path)).values()}
     assert ((12, 3, 224, 224) if partner == "label" else (12, 90, 70, 3)) in shapes
+
+
+@pytest.mark.parametrize(("side", "cropped"), [(8, 8), (70, 224)])
+@pytest.mark.parametrize(("folders", "names"), [(("img", "gt"), ("img", "gt")), (("", ""), ("image", "mask"))])
+def test_a_palette_beside_a_photo_is_a_mask(tmp_path, folders, names, side, cropped):
+    for n in NUMBERS:
+        paint(tmp_path / folders[0] / f"{n}.jpg", 20 * n, (side, side))
+        (tmp_path / folders[1]).mkdir(exist_ok=True)
+        (mask := Image.new("P", (side, side), n)).putpalette(bytes(range(255, 63, -1)))
+        mask.save(tmp_path / folders[1] / f"{n}.png")
+    output = inspect(tmp_path)
+    assert f"uint8 ({side}, {side}, 1), 12 with a palette" in output
+    photos, masks = map(only_batch(output).get, names)
+    assert masks.shape == (12, cropped, cropped)
+    assert masks[:, 0, 0].tolist() == (photos.mean(axis=(1, 2, 3)) / 20).round().tolist() == NUMBERS
+
+
+@pytest.mark.parametrize("has_masks", [False, True])
+def test_a_photo_is_turned_unless_its_mask_may_not_be(tmp_path, has_masks, recwarn):
+    (exif := Image.Exif())[0x0112] = 3
+    for n in NUMBERS:
+        paint(path := tmp_path / f"photos/{n}.jpg", n)
+        if n == 5:
+            Image.new("RGB", (70, 90)).save(path, exif=exif)
+        if has_masks:
+            paint(tmp_path / f"masks/{n}.png", n, mode="L")
+    output = inspect(tmp_path)
+    assert "1 with an EXIF orientation" in output
+    assert (", exif=True)" in output, "# Some pictures ask to be turned" in output) == (not has_masks, has_masks)
+    assert not recwarn
+
+
+def test_warnings_are_part_of_the_report(tmp_path, recwarn):
+    for n in NUMBERS:
+        paint(tmp_path / f"{n}.png", 1000 * n, mode="I;16")
+    assert re.search(r"12 of over 8 bits\n\nWarning: .*16-bit values.*mode=None", inspect(tmp_path))
+    assert not recwarn
+
+
+def test_held_out_labels_can_keep_the_numbers_of_training(tmp_path):
+    for n in NUMBERS:
+        paint(tmp_path / f"train/{CLASSES[n % 3]}/{n}.png", n)
+        paint(tmp_path / f"val/{CLASSES[1 + n % 2]}/{n}.png", n)
+    training, output = inspect(tmp_path), inspect(tmp_path / "val")
+    assert "classes=" not in training
+    scope = {"train": pasted(training)}
+    exec(output[output.index("import ") :].replace("encode=True", re.search(r"(classes=.*)\.\n", output)[1]), scope)
+    assert {int(sample["label"]) for sample in scope["ds"]} == {1, 2}
+
+
+@pytest.mark.parametrize("pattern", ["labels/{}.txt", "images/{}.xml", "annotations/instances.json", "README.txt"])
+def test_pictures_are_not_cropped_away_from_boxes_that_are_not_read(tmp_path, pattern):
+    for n in NUMBERS:
+        paint(tmp_path / f"images/{n}.jpg", n)
+        save(tmp_path / pattern.format(n), "boxes")
+    shape = only_batch(inspect(tmp_path))["image"].shape
+    assert shape == ((12, 3, 224, 224) if pattern == "README.txt" else (12, 90, 70, 3))
+
+
+def test_every_spelling_of_jpeg_is_read(tmp_path):
+    for n, extension in enumerate([".jpg", ".JPEG", ".jpe", ".jfif"]):
+        paint(tmp_path / f"{n}{extension}", n)
+    assert len(pasted(inspect(tmp_path))) == 4

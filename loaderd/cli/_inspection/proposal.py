@@ -1,6 +1,7 @@
 """Choose the series that make a sample, and write them as fields."""
 
 import keyword
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, overlap
+from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, overlap, words
 from loaderd.cli._inspection.pictures import Pictures
 from loaderd.cli._inspection.series import CLASS, MEDIA, Series
 from loaderd.cli._inspection.snippet import FieldCall, MethodCall, Snippet
@@ -24,10 +25,12 @@ _RESERVED = ("table", "root", "pair", "fields", *keyword.kwlist)
 _NAME_PART = re.compile(r"[A-Za-z0-9]+")
 
 
-def propose(root: str, found: Sequence[Series], table: FoundTable | None = None) -> Iterator[Snippet]:
+def propose(
+    root: str, found: Sequence[Series], table: FoundTable | None = None, annotations: Sequence[str] = ()
+) -> Iterator[Snippet]:
     """Yield declarations to try, the best first."""
     if found:
-        yield from Proposal(root, found, table).snippets()
+        yield from Proposal(root, found, table, annotations).snippets()
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Proposal:
     root: str
     found: Sequence[Series]
     table: FoundTable | None
+    annotations: Sequence[str]  # the files that are not read, and may hold some
 
     def snippets(self) -> Iterator[Snippet]:
         count = sum(self._lead.lengths.values()) if self._cuts_rows else len(self._lead.values)
@@ -109,11 +113,20 @@ class Proposal:
         return folders if len(folders) < len(self._lead.values) else []
 
     @cached_property
+    def _is_held_out(self) -> bool:
+        said = self._lead.words | {re.sub(r"[\d_-]+$", "", os.path.basename(self.root).lower())}
+        said |= words(self.table.path) if self.table else set()
+        return bool(said & HELD_OUT) and not said & TRAINING
+
+    @cached_property
     def _pictures(self) -> Pictures:
         images = [series for series in self._chosen if series.files.format == "image"]
         # One whole number is a class or a count. Other numbers may be boxes, points or angles.
         numbers = [call.keywords["dtype"] for _, call in self._columns if "dtype" in call.keywords]
-        return Pictures(self.root, images, len(images) < len(self._chosen) or numbers not in ([], ["int64"]))
+        have_coordinates = len(images) < len(self._chosen) or numbers not in ([], ["int64"])
+        return Pictures(
+            self.root, images, self._is_held_out, have_coordinates, () if self._columns else self.annotations
+        )
 
     @cached_property
     def _columns(self) -> list[tuple[str, FieldCall]]:
@@ -129,7 +142,8 @@ class Proposal:
             rows = (MethodCall("rows"),) if self._cuts_rows and series.lengths else ()
             call = FieldCall(files.format, (_unexpanded(path), *_key_of(series)), _keywords(series), rows)
             calls.append(self._pictures.prepared(series, call))
-        named = [*zip(_names_of(self._chosen), calls, strict=True), *self._columns]
+        defaults = ["mask" if self._pictures.has_mode(s) else MEDIA.get(s.files.format, "x") for s in self._chosen]
+        named = [*zip(_names_of(self._chosen, defaults), calls, strict=True), *self._columns]
         return dict(zip(_identifiers(name for name, _ in named), (call for _, call in named), strict=True))
 
     def _notes(self) -> Iterator[str]:
@@ -143,6 +157,10 @@ class Proposal:
             yield "The table has no header, so its columns are numbered. Rename them at will."
         if self._classes:
             yield f"The label numbers the folders: {examples(self._classes, len(self._classes))}."
+        for _, call in self._columns if self._is_held_out else ():
+            if call.keywords.get("encode"):
+                classes = f"classes=sorted(set(train{MethodCall('column', call.arguments)}))"
+                yield f"A class that is missing here shifts the numbers. To keep those of training, pass {classes}."
         yield from self._pictures.notes()
         for series in () if self._pictures.are_cropped else self._chosen:
             if len({layout.shape[self._cuts_rows :] for layout in series.layouts}) > 1:
@@ -186,12 +204,12 @@ def _keywords(series: Series) -> dict[str, object]:
     return {"dtype": np.result_type(*numbers).name} if len(numbers) == len(dtypes) > 1 else {}
 
 
-def _names_of(chosen: Sequence[Series]) -> Iterator[str]:
+def _names_of(chosen: Sequence[Series], defaults: Sequence[str]) -> Iterator[str]:
     """Name each series by the words that set it apart from the others."""
     spelled = [dict.fromkeys(_NAME_PART.findall(series.literal_text)) for series in chosen]
-    for series, its_words in zip(chosen, spelled, strict=True):
+    for default, its_words in zip(defaults, spelled, strict=True):
         distinct = [word for word in its_words if not all(word in other for other in spelled)]
-        yield "_".join(distinct) or MEDIA.get(series.files.format, "x")
+        yield "_".join(distinct) or default
 
 
 def _identifiers(names: Iterable[str]) -> Iterator[str]:

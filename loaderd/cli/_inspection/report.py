@@ -1,6 +1,7 @@
 """The lines that `loaderd inspect` prints."""
 
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -8,7 +9,7 @@ from itertools import chain, islice
 from loaderd.arrays.layout import Layout, all_of
 from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, words
 from loaderd.cli._inspection.proposal import propose
-from loaderd.cli._inspection.series import MEDIA, FileSet, Series, file_sets, series_in
+from loaderd.cli._inspection.series import FileSet, Series, file_sets, series_in
 from loaderd.cli._inspection.snippet import Snippet
 from loaderd.cli._inspection.survey import FoundFile, FoundValue, Survey
 from loaderd.cli._inspection.tables import FoundTable
@@ -18,6 +19,7 @@ from loaderd.system.sizes import format_bytes
 LISTED = 20  # of any one kind of line
 # Chunks get a warning if a row costs both this many times its size and this many bytes.
 AMPLIFICATION_FACTOR, AMPLIFICATION_BYTES = 4, 64 * 2**10
+_TRAITS = {"palette": "with a palette", "exif": "with an EXIF orientation", "depth": "of over 8 bits"}
 
 
 def report(found: Survey) -> Iterator[str]:
@@ -42,7 +44,7 @@ def report(found: Survey) -> Iterator[str]:
     with_tables = (
         propose(found.root, [series for files in table.files for series in series_in(files)], table) for table in tables
     )
-    by_names = propose(found.root, [series for _, inside in sets for series in inside])
+    by_names = propose(found.root, [series for _, inside in sets for series in inside], None, found.annotations)
     yield from ("", *_declaration(chain(*with_tables, by_names), found))
 
 
@@ -64,12 +66,15 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
     """Yield the lines of the first snippet that works, or else say why the best one fails."""
     failures: list[tuple[Snippet, str]] = []
     for snippet in snippets:
-        if fault := _fault_of(snippet, found):
+        with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as warned:
+            fault = _fault_of(snippet, found)
+        if fault:
             failures.append((snippet, fault))
             continue
         yield from (f"{failed.table} is not used: {why}" for failed, why in failures if failed.table)
         if any(_is_broken(file) for file in found.files):
             yield 'A broken value fails when it is read; the Loader\'s on_error="skip" passes over it.'
+        yield from dict.fromkeys(f"Warning: {warning.message}" for warning in warned or ())
         yield from (f"This declaration was indexed, and has {_counted(snippet.samples, 'sample')}:", "")
         yield from snippet.lines()
         return
@@ -115,13 +120,16 @@ def _describe_values(series: Series) -> str:
     dtypes = _either("objects" if layout.dtype is None else str(layout.dtype) for layout in layouts)
     shapes: dict[int, list[tuple[int, ...]]] = defaultdict(list)
     for layout in layouts:
-        shapes[len(layout.shape)].append(layout.shape)
+        shapes[len(layout.shape)].append((*layout.shape[:2], 1) if series.has_palette else layout.shape)
     spans = _either(
         f"({', '.join(map(_span, zip(*alike, strict=True)))}{',' * (axes == 1)})" for axes, alike in shapes.items()
     )
     if series.files.format == "audio":
         return f"{dtypes} {spans} at {_either(f'{layout.rate:,}' for layout in layouts)} Hz"
-    return f"{dtypes} {spans}" + f", {_either(map(_storage, series.kinds))}" * (series.files.format not in MEDIA)
+    if series.files.format == "image":
+        traits = (f", {series.traits[trait]:,} {text}" for trait, text in _TRAITS.items() if series.traits[trait])
+        return f"{dtypes} {spans}{''.join(traits)}"
+    return f"{dtypes} {spans}, {_either(map(_storage, series.kinds))}"
 
 
 def _storage(value: FoundValue) -> str:

@@ -72,6 +72,16 @@ class Series:
         return Counter(filter(None, self.values.values()))
 
     @cached_property
+    def traits(self) -> Counter[str]:
+        """How many of the values have each trait."""
+        return Counter(trait for value in self.kinds.elements() for trait in value.traits)
+
+    @property
+    def has_palette(self) -> bool:
+        """Whether most of the values are a palette's indices."""
+        return 2 * self.traits["palette"] > self.kinds.total()
+
+    @cached_property
     def layouts(self) -> list[Layout]:
         """The values' layouts, the commonest first."""
         return [value.layout for value, _ in self.kinds.most_common()]

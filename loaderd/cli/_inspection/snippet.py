@@ -26,6 +26,17 @@ class MethodCall:
 
 
 @dataclass(frozen=True)
+class FirstChannel(MethodCall):
+    """The index that leaves `(height, width)` of a picture."""
+
+    name: str = "__getitem__"
+    arguments: tuple[object, ...] = ((..., 0),)
+
+    def __str__(self) -> str:
+        return "[..., 0]"
+
+
+@dataclass(frozen=True)
 class FieldCall:
     """The call that declares a field or a table, such as `ld.npy(path).rows()`. It can be printed or made."""
 

@@ -24,6 +24,8 @@ KEY_LIMIT = 2_000_000  # in one file
 
 _TABLES = (".csv", ".tsv")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".z")  # only pickles are read through these
+_USUAL_SPELLINGS = {".jfif": ".jpg", ".jpe": ".jpg", ".nc4": ".nc", ".wave": ".wav"}
+_ANNOTATIONS = (".txt", ".xml", ".json")  # as YOLO, Pascal VOC and COCO keep their boxes
 
 
 class FoundValue(NamedTuple):
@@ -31,6 +33,7 @@ class FoundValue(NamedTuple):
 
     layout: Layout
     is_plain: bool  # whether part of it can be read without decoding
+    traits: frozenset[str]  # the topics of its file's warnings, such as "exif", and "palette" if it has one
 
 
 Contents = tuple[tuple[Key, FoundValue | None], ...]  # None for a value that is broken
@@ -52,6 +55,7 @@ class Survey:
     files: list[FoundFile] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
     ignored: Counter[str] = field(default_factory=Counter)  # by extension
+    annotations: list[str] = field(default_factory=list)  # the ignored files that may be such
     problems: list[LoaderError] = field(default_factory=list)
     size: int = 0
 
@@ -77,6 +81,7 @@ def survey(path: str) -> Survey:
             format = _format_of(found.root, relative)
             if format is None:
                 found.ignored[os.path.splitext(relative)[1]] += 1
+                found.annotations += [relative] * relative.lower().endswith(_ANNOTATIONS)
             elif format == "table":
                 found.tables.append(relative)
             else:
@@ -110,7 +115,7 @@ def _format_of(root: str, path: str) -> str | None:
     stem, extension = os.path.splitext(path.lower())
     if extension in _COMPRESSED:
         return "pickle" if format_with_extension(os.path.splitext(stem)[1]) == "pickle" else None
-    if extension:
+    if extension := _USUAL_SPELLINGS.get(extension, extension):
         return "table" if extension in _TABLES else format_with_extension(extension)
     with suppress(DataError, OSError), open_file(os.path.join(root, path)) as file:
         return format_beginning_with(file.read(0, MAGIC_BYTES))
@@ -130,6 +135,7 @@ def _contents(found: Survey, path: str, format: str) -> Contents | None:
 
 def _values(found: Survey, source: Source, format: str) -> Iterator[tuple[Key, FoundValue | None]]:
     pending: deque[Key] = deque([()])
+    traits = _traits_of_picture(source) if format == "image" else frozenset()
     for _ in range(KEY_LIMIT):
         key = pending.popleft()
         try:
@@ -144,7 +150,16 @@ def _values(found: Survey, source: Source, format: str) -> Iterator[tuple[Key, F
         else:
             pending += children
             if stored is not None and not children:
-                yield key, FoundValue(stored.layout, stored.offset is not None or stored.inlined is not None)
+                yield key, FoundValue(stored.layout, stored.offset is not None or stored.inlined is not None, traits)
         if not pending:
             return
     raise source.error(f"it has over {KEY_LIMIT:,} keys, too many to inspect", "Declare its fields yourself")
+
+
+def _traits_of_picture(source: Source) -> frozenset[str]:
+    from PIL import Image
+
+    if source.path.lower().endswith((".jpg", ".jpeg")):  # most pictures are, and need no second look
+        return frozenset(source.warnings)
+    with Image.open(source.path) as image:
+        return frozenset([*source.warnings, *["palette"] * (image.mode == "P")])
