@@ -182,6 +182,12 @@ def test_bytes_in_a_wider_type_are_refused(root, transform, dtype):
         ld.Loader(ld.dataset(x=image(dtype=dtype), root=root), transform=transform)
 
 
+def test_a_sample_pipeline_that_converts_floats_itself_keeps_working(root):
+    pipeline = v2.Compose([v2.ToImage(), v2.Normalize([0] * 3, [255] * 3)])
+    batch = batch_of(root, pipeline, {"x": image(dtype="float32")})
+    assert_same(batch["x"], batch_of(root, None, {"x": image(dtype="float32").channels_first()})["x"] / 255)
+
+
 @pytest.mark.parametrize("flattened", [lambda f: f[..., 0], lambda f: f[:, :, 0], lambda f: f.channels_first()[0]])
 def test_a_mask_may_have_no_axis_for_channels(root, flattened):
     fields = {"x": image(), "mask": flattened(image("mask", mode="P", dtype="int64"))}

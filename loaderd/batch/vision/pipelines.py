@@ -36,12 +36,11 @@ def for_sample(function: Transform, pictures: Mapping[str, Picture]) -> Transfor
             f"torchvision's {type(first).__name__} takes one image, but a sample has {list(pictures)}. Name the field, "
             f"as in transform={{{next(iter(pictures))!r}: ...}}, or use version 2's, which moves them together."
         )
-    for name, picture in pictures.items():
+    needs = _Needs(function)
+    for name, picture in () if needs.takes_arrays else pictures.items():  # one that converts arrays itself always ran
         if picture.mode != "P":  # a mask may have any type
             _refuse_cast(name, picture)
-    needs = _Needs(function)
-    for name, picture in pictures.items() if len(pictures) > 1 and not needs.takes_arrays else ():
-        if picture.mode is None:
+        if picture.mode is None and len(pictures) > 1:
             raise UnfitTransformError(
                 f"the field {name!r} has mode=None, so torchvision cannot tell whether it is an image or a mask. Give "
                 'a mask mode="P", begin with v2.ToImage() for an image, or make tv_tensors in a function of your own.'
