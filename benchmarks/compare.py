@@ -8,7 +8,8 @@ fresh process and from the same page cache: all of the data, or beyond memory as
 A peer's turn is a span of time. loaderd has caches, so its first epoch, start included, is reported apart from its
 later ones. CPU time and disk bytes are the whole machine's, for each sample.
 
-With the defaults it writes 27 GiB. Beyond memory it needs fio, and a machine without swap.
+With the defaults it writes 28 GiB. Beyond memory it needs fio, and a machine without swap. SPDL's own decoder of
+pictures needs FFmpeg.
 """
 
 import argparse
@@ -134,14 +135,14 @@ def make_data(options):
 
 def load_contestants(hosts, peers):
     """Returns those whose libraries load, and why the others' do not."""
-    loaded, missing = [], {}
+    loaded, missing = [], []
     for contestant in CONTESTANTS:
         if contestant.peer in peers:
             try:
                 hosts.load(contestant.library)
                 loaded.append(contestant)
             except ImportError as error:
-                missing[contestant.name] = f"is not installed ({error})"
+                missing.append((contestant, f"is not installed ({error})"))
     return loaded, missing
 
 
@@ -164,7 +165,7 @@ def compare(workloads, options):
                 for workload in workloads[mode]:
                     log(f"{workload.name}, {mode} ({(time.perf_counter() - began) / 60:.1f} minutes in)")
                     race = Race(workload, mode, hosts, options).run(contestants)
-                    race["absent"] |= missing
+                    race["absent"] |= {each.name: why for each, why in missing if workload.name in each.workloads}
                     results["races"].append(race)
                     options.results.write_text(json.dumps(results, indent=1) + "\n")
     return results

@@ -1,7 +1,8 @@
 """The loaders. Each gives endless shuffled batches `(x, y)`, and imports its library only when it runs.
 
 The tuned DataLoader, Grain and SPDL have no readers of their own, so all three get the workload's expert route.
-tf.data and DALI run where they have native readers, which spare them Python for each sample.
+tf.data and DALI run where they have native readers, which spare them Python for each sample. On pictures SPDL also
+runs with its own decoder, which needs FFmpeg's libraries.
 All of these also get a tuned allocator. The stock DataLoader and loaderd run as they come.
 """
 
@@ -16,11 +17,13 @@ import numpy as np
 
 import loaderd as ld
 
+from . import augmentation
 from .machine import CPUS, keep_freed_memory
 from .workloads import NPY_HEADER_BYTES, WORKLOADS
 
 BLOCK_BYTES = 256 * 2**10
 SHUFFLE_BUFFER_BYTES = 128 * 2**20
+PICTURES = ("jpegs", "photos")
 
 
 def stock(workload, workers):
@@ -66,8 +69,9 @@ def _data_loader(dataset, batch_size, workers, **keywords):
 class ShuffledBatches:
     """Batch after batch of endless epochs, by number. One NumPy permutation costs less than Grain's own shuffle."""
 
-    def __init__(self, workload):
+    def __init__(self, workload, read_batch=None):
         self._workload, self._seed, self._orders = workload, secrets.randbits(64), {}
+        self._read_batch = read_batch or workload.read_batch
 
     def __len__(self):
         return 2**40
@@ -78,7 +82,7 @@ class ShuffledBatches:
         if (order := self._orders.get(epoch)) is None:
             order = np.random.default_rng([self._seed, epoch]).permutation(count)
             self._orders = {epoch - 1: self._orders.get(epoch - 1), epoch: order}
-        return self._workload.read_batch(order[step * size : (step + 1) * size])
+        return self._read_batch(order[step * size : (step + 1) * size])
 
 
 def grain(workload, workers, processes=False):
@@ -94,15 +98,24 @@ def grain(workload, workers, processes=False):
         yield from batches.to_iter_dataset(grain.ReadOptions(num_threads=workers, prefetch_buffer_size=workers))
 
 
-def spdl(workload, workers):
+def spdl(workload, workers, read_batch=None):
     from spdl.pipeline import PipelineBuilder
 
     keep_freed_memory()
     workload.preload()
-    read = ShuffledBatches(workload).__getitem__
+    read = ShuffledBatches(workload, read_batch).__getitem__
     stages = PipelineBuilder().add_source(itertools.count()).pipe(read, concurrency=workers).add_sink(2)
-    with (pipeline := stages.build(num_threads=workers)).auto_stop():
+    with (pipeline := stages.build(num_threads=workers, max_failures=0)).auto_stop():
         yield from pipeline
+
+
+def spdl_pictures(workload, workers, demuxer):
+    from . import ffmpeg
+
+    def read_batch(numbers):
+        return ffmpeg.augmented(map(workload.path, numbers.tolist()), demuxer), workload.targets(numbers)
+
+    yield from spdl(workload, workers, read_batch)
 
 
 def tf_files(workload, threads):
@@ -145,6 +158,26 @@ def tf_records(workload, threads):
     yield from samples.batch(workload.batch_size).map(decode).prefetch(2).as_numpy_iterator()
 
 
+def tf_pictures(workload, threads):
+    """The boxes are drawn beforehand, since TensorFlow's own have another distribution."""
+    import tensorflow as tf
+
+    keep_freed_memory()
+
+    def read(sample, box):
+        path, y = sample
+        left, top, width, height = tf.unstack(box)
+        crop = tf.io.decode_and_crop_jpeg(tf.io.read_file(path), [top, left, height, width], channels=3)
+        pixels = tf.cast(tf.image.resize(crop, workload.x.shape[1:], antialias=True) + 0.5, tf.uint8)
+        return tf.transpose(tf.image.random_flip_left_right(pixels), (2, 0, 1)), y
+
+    numbers = range(len(workload))
+    samples = tf.data.Dataset.from_tensor_slices(([*map(workload.path, numbers)], workload.targets(numbers)))
+    boxes = tf.data.Dataset.from_tensor_slices([augmentation.random_box(*workload.size) for _ in numbers])
+    samples = tf.data.Dataset.zip(samples.shuffle(len(workload)), boxes).repeat().map(read, threads)
+    yield from samples.batch(workload.batch_size).prefetch(2).as_numpy_iterator()
+
+
 def dali_files(workload, threads, mmap=False, direct=False):
     from nvidia.dali import Pipeline, fn
 
@@ -172,11 +205,28 @@ def dali_audio(workload, threads):
         yield [output.as_tensor() for output in pipeline.run()]
 
 
-def loaderd(workload, shuffle=True):
-    with ld.Loader(workload.declare(), workload.batch_size, shuffle, pad=workload.pad) as loader:
+def dali_pictures(workload, threads):
+    """Decodes only the box."""
+    from nvidia.dali import Pipeline, fn, types
+
+    keep_freed_memory()
+    numbers = list(range(len(workload)))
+    boxes = {"random_area": augmentation.SCALE, "random_aspect_ratio": augmentation.RATIO}
+    bilinear = {"size": workload.x.shape[1:], "interp_type": types.INTERP_LINEAR, "antialias": True}
+    with Pipeline(workload.batch_size, threads, device_id=None) as pipeline:
+        stored, number = fn.readers.file(files=[*map(workload.path, numbers)], labels=numbers, shuffle_after_epoch=True)
+        pixels = fn.resize(fn.decoders.image_random_crop(stored, **boxes), **bilinear)
+        x = fn.crop_mirror_normalize(pixels, mirror=fn.random.coin_flip(), dtype=types.UINT8, output_layout="CHW")
+        pipeline.set_outputs(x, number)
+    while True:
+        x, number = (output.as_tensor() for output in pipeline.run())
+        yield x, workload.targets(np.asarray(number)[:, 0])
+
+
+def loaderd(workload, shuffle=True, cache=True):
+    with ld.Loader(workload.declare(), workload.batch_size, shuffle, pad=workload.pad, cache=cache) as loader:
         while True:
-            for batch in loader:
-                yield batch["x"], batch["y"]
+            yield from map(workload.pair, loader)
 
 
 class Contestant(NamedTuple):
@@ -205,6 +255,7 @@ TUNED = Contestant(
     "DataLoader, tuned", "tuned", "torch", tuned, _each("workers", 0, CPUS), _each("workers", 0, CPUS, 2 * CPUS)
 )
 LOADERD = Contestant("loaderd", "loaderd", "torch", loaderd, [{}], [{}])
+LOADERD_UNCACHED = Contestant("loaderd, no cache", "loaderd", "torch", loaderd, [{"cache": False}], [], PICTURES)
 LOADERD_BLOCKS = Contestant(
     "loaderd, block order", "loaderd", "torch", loaderd, *[[{"shuffle": "blocks"}]] * 2, ("npy-tiny-rows", "h5-gzip")
 )
@@ -228,6 +279,7 @@ CONTESTANTS = [
         *[_each("threads", 0, CPUS)] * 2,
         ("npy-shards", "npy-tiny-rows"),
     ),
+    Contestant("tf.data", "tf.data", "tensorflow", tf_pictures, _each("threads", CPUS, 2 * CPUS), [], PICTURES),
     Contestant(
         "DALI",
         "dali",
@@ -247,6 +299,7 @@ CONTESTANTS = [
         ("npy-files",),
     ),
     Contestant("DALI", "dali", "nvidia.dali", dali_audio, [{"threads": CPUS}], [], ("audio",)),
+    Contestant("DALI", "dali", "nvidia.dali", dali_pictures, _each("threads", CPUS, 2 * CPUS), [], PICTURES),
     Contestant(
         "Grain",
         "grain",
@@ -256,6 +309,16 @@ CONTESTANTS = [
         [*_each("workers", CPUS, 2 * CPUS), {"workers": CPUS, "processes": True}],
     ),
     Contestant("SPDL", "spdl", "spdl.pipeline", spdl, _each("workers", 1, CPUS), _each("workers", 1, CPUS, 2 * CPUS)),
+    Contestant(
+        "SPDL, FFmpeg",
+        "spdl",
+        "comparison.ffmpeg",
+        spdl_pictures,
+        _each("demuxer", None, "image2", workers=CPUS),
+        [],
+        PICTURES,
+    ),
+    LOADERD_UNCACHED,
     LOADERD,
     LOADERD_BLOCKS,
 ]

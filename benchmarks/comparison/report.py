@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from .contestants import LOADERD, LOADERD_BLOCKS, STOCK
+from .contestants import LOADERD, LOADERD_BLOCKS, LOADERD_UNCACHED, STOCK
 from .turns import FIRST_EPOCH
 
 GB, KIB = 1e9, 1024
@@ -13,9 +13,10 @@ MARKS = {  # of each peer, the chart shows the best row that has an exact shuffl
     "tf.data": (["tf.data"], "^", "#b5179e"),
     "DALI": (["DALI", "DALI, O_DIRECT"], "v", "#4c9a2a"),
     "Grain": (["Grain"], "P", "#8d6e63"),
-    "SPDL": (["SPDL"], "X", "#6b7280"),
+    "SPDL": (["SPDL", "SPDL, FFmpeg"], "X", "#6b7280"),
     "loaderd": ([LOADERD.name], "o", "#1559c7"),
     "loaderd, first epoch": ([LOADERD.name + FIRST_EPOCH], "o", "#1559c7"),
+    "loaderd, no cache": ([LOADERD_UNCACHED.name], "*", "#0b2f6b"),
     "loaderd, block order": ([LOADERD_BLOCKS.name], "D", "#6fb1ff"),
 }
 

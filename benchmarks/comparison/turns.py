@@ -65,15 +65,14 @@ def epochs_turn(contestant, setting, workload, seconds):
     """For a loader with caches: the first epoch with the loader's start, then as `timed_turn` but in whole epochs."""
     signal.alarm(int(2 * seconds) + PATIENCE_S)
     with closing(contestant.batches(workload, **setting)) as batches:
-        first = take(batches, workload, 0, len(workload))
-        take(batches, workload, seconds * WARM_UP_SHARE, len(workload))
-        return {
-            contestant.name + FIRST_EPOCH: first,
-            contestant.name: take(batches, workload, seconds, len(workload)),
-        }
+        taken = []
+        for span_s in 0, seconds * WARM_UP_SHARE, seconds:
+            starts_an_epoch = sum(figures["samples"] for figures in taken) % len(workload) == 0
+            taken.append(take(batches, workload, span_s, len(workload), starts_an_epoch))
+        return {contestant.name + FIRST_EPOCH: taken[0], contestant.name: taken[-1]}
 
 
-def take(batches, workload, seconds, unit):
+def take(batches, workload, seconds, unit, starts_an_epoch=False):
     """Takes whole units of samples until the time is up, and returns what that cost."""
     samples, due, available, numbers = 0, unit, [], []
     began = Meters.now()
@@ -91,7 +90,10 @@ def take(batches, workload, seconds, unit):
         if late_s + seconds > len(available):  # once a second
             available.append(available_bytes())
     spent = began.since()
-    _check_order(np.concatenate(numbers)[: len(workload)])
+    numbers = np.concatenate(numbers)
+    _check_order(numbers[: len(workload)])
+    if starts_an_epoch:
+        _check_epochs(numbers, len(workload))
     return {
         "samples": samples,
         "samples_per_s": samples / spent.wall_s,
@@ -99,6 +101,13 @@ def take(batches, workload, seconds, unit):
         "disk_bytes": spent.disk_bytes / samples,
         "available_bytes": np.mean([*available, available_bytes()]),
     }
+
+
+def _check_epochs(numbers, count):
+    """For a span that begins with an epoch."""
+    for first in range(0, len(numbers), count):
+        if np.bincount(numbers[first : first + count]).max() > 1:
+            raise ValueError("an epoch holds a sample twice")
 
 
 def _check_order(numbers):

@@ -1,6 +1,7 @@
 """Each layout of data: how it is written, declared to loaderd, read plainly, read expertly, and checked.
 
 A sample's number stands in the first and the last four bytes of its `x`, and in the first four of its `y`.
+Sounds and pictures, which are resampled, tell it in ways of their own.
 """
 
 import math
@@ -18,6 +19,8 @@ import soundfile
 import soxr
 
 import loaderd as ld
+
+from . import augmentation, pictures
 
 DATA = Path("build/benchmark-data")
 GIB = 2**30
@@ -83,6 +86,10 @@ class Workload:
 
     def declare(self):
         raise NotImplementedError
+
+    def pair(self, batch):
+        """`x` and `y`, from a batch of the declared dataset."""
+        return batch["x"], batch["y"]
 
     def preload(self):
         """Work that is done once, before any workers start."""
@@ -381,4 +388,67 @@ class Audio(Workload):
         return (np.rint(levels * self.levels) == y % self.levels).all()
 
 
-WORKLOADS = {kind.name: kind for kind in (NpyFiles, H5Keys, NpyShards, NpyTinyRows, H5Gzip, Pickles, Audio)}
+class Jpegs(Workload):
+    """Pictures like ImageNet's in class folders, wanted as random crops. `y` is a picture's number and its label."""
+
+    name, batch_size = "jpegs", 64
+    size, quality = (500, 375), 95
+    x, y = Field((3, augmentation.SIDE, augmentation.SIDE), "uint8"), Field((2,), "int64")
+    group, classes = 256, 8
+
+    @classmethod
+    def of_size(cls, folder, gib):
+        """The size is that of the decoded pictures."""
+        return super().of_size(folder, gib * cls.x.nbytes / (3 * math.prod(cls.size)))
+
+    def label(self, number):
+        return number * self.classes // self.count
+
+    def file_name(self, number):
+        return f"class{self.label(number)}/{number}.jpg"
+
+    def path(self, number):
+        return f"{self.root}/{self.file_name(number)}"
+
+    def targets(self, numbers):
+        return np.stack([numbers, self.label(np.asarray(numbers))], axis=-1)
+
+    def write(self, root, random):
+        scene = pictures.Scene(random)
+        for number in range(self.count):
+            path = root / self.file_name(number)
+            path.parent.mkdir(exist_ok=True)
+            scene.photograph(path, self.size, self.quality, number)
+
+    def declare(self):
+        x = ld.image("{label}/{name}.jpg").random_resized_crop(augmentation.SIDE).random_flip().channels_first()
+        number, label = ld.column("name", dtype="int64"), ld.column("label", encode=True)
+        return ld.dataset(x=x, number=number, label=label, root=self.root)
+
+    def pair(self, batch):
+        return batch["x"], np.stack([batch["number"], batch["label"]], axis=-1)
+
+    def __getitem__(self, number):
+        return augmentation.plainly(self.path(number)), np.array([number, self.label(number)])
+
+    def fill(self, numbers, x, y):
+        for number, row in zip(numbers.tolist(), x, strict=True):
+            augmentation.expertly(self.path(number), row)
+        y[:] = self.targets(numbers)
+
+    def is_right(self, x, y):
+        numbers, labels = y.T
+        is_alike = (x.shape[1:], x.dtype) == self.x
+        return is_alike and (labels == self.label(numbers)).all() and pictures.have_tints_of(numbers, x)
+
+
+class Photos(Jpegs):
+    """The same from a camera: so large that a decoder can work at a smaller scale."""
+
+    name, batch_size = "photos", 16
+    size, quality = (2000, 1500), 90
+
+
+WORKLOADS = {
+    kind.name: kind for kind in (NpyFiles, H5Keys, NpyShards, NpyTinyRows, H5Gzip, Pickles, Audio, Jpegs, Photos)
+}
