@@ -3,11 +3,11 @@
 Resumed runs repeat these choices, so their recipe must not change.
 """
 
-import hashlib
 import math
-import struct
+from collections.abc import Iterator
 
 from loaderd.arrays.resampling import Span
+from loaderd.order.permutation import uniforms
 from loaderd.protocol.declaration import CenterCrop, Crop, RandomFlip, RandomResizedCrop
 
 ATTEMPTS = 10  # at a box that fits into the image
@@ -20,32 +20,32 @@ class Draws:
     """Decides one field's crops and flips of a sample. Every field's n-th of a kind gets the same numbers."""
 
     def __init__(self, draw: int) -> None:
-        self._draw, self._counts = draw, {"crop": 0, "flip": 0}
+        self._draw = draw
+        self._streams: dict[type, int] = {RandomResizedCrop: 0, RandomFlip: 1}  # the last that each kind has used
 
     def flips(self, flip: RandomFlip) -> bool:
-        return self._uniforms("flip", 1)[0] < flip.p
+        return next(self._uniforms(RandomFlip)) < flip.p
 
     def spans(self, crop: Crop, height: int, width: int) -> tuple[Span, Span]:
         """Return the rows and the columns that a crop takes of an image."""
         if isinstance(crop, CenterCrop):
             return _center_spans(crop, height, width)
-        return _random_spans(crop, height, width, self._uniforms("crop", 2 + 2 * ATTEMPTS))
+        return _random_spans(crop, height, width, self._uniforms(RandomResizedCrop))
 
-    def _uniforms(self, kind: str, count: int) -> list[float]:
-        """Return numbers in [0, 1) for the next operation of this kind."""
-        words = hashlib.shake_128(f"{kind} {self._counts[kind]} {self._draw}".encode()).digest(4 * count)
-        self._counts[kind] += 1
-        return [word / 2**32 for word in struct.unpack(f"<{count}I", words)]
+    def _uniforms(self, kind: type) -> Iterator[float]:
+        """Return the numbers of the next operation of this kind."""
+        self._streams[kind] += len(self._streams)
+        return uniforms(self._draw, self._streams[kind])
 
 
-def _random_spans(crop: RandomResizedCrop, height: int, width: int, uniforms: list[float]) -> tuple[Span, Span]:
-    down, across, *attempts = uniforms
-    box_height, box_width = _box_size(crop, height, width, attempts)
-    if not box_height:
+def _random_spans(crop: RandomResizedCrop, height: int, width: int, draws: Iterator[float]) -> tuple[Span, Span]:
+    down, across = next(draws), next(draws)
+    if size := _box_size(crop, height, width, draws):
+        box_height, box_width = size
+        top, left = int(down * (height - box_height + 1)), int(across * (width - box_width + 1))
+    else:
         box_height, box_width = _largest_box(crop, height, width)
         top, left = (height - box_height) // 2, (width - box_width) // 2
-    else:
-        top, left = int(down * (height - box_height + 1)), int(across * (width - box_width + 1))
     rows, columns = crop.size
     return Span(top, top + box_height, rows, 0, rows), Span(left, left + box_width, columns, 0, columns)
 
@@ -59,17 +59,17 @@ def _center_spans(crop: CenterCrop, height: int, width: int) -> tuple[Span, Span
     return span(height, crop.size[0]), span(width, crop.size[1])
 
 
-def _box_size(crop: RandomResizedCrop, height: int, width: int, attempts: list[float]) -> tuple[int, int]:
-    """Return the height and the width of the first drawn box that fits, or zeros."""
+def _box_size(crop: RandomResizedCrop, height: int, width: int, draws: Iterator[float]) -> tuple[int, int] | None:
+    """Return the height and the width of the first drawn box that fits, if any does."""
     (least, most), (narrowest, widest) = crop.scale, crop.ratio
-    for for_area, for_ratio in zip(attempts[::2], attempts[1::2], strict=True):
-        area = height * width * (least + for_area * (most - least))
-        ratio = narrowest * (widest / narrowest) ** for_ratio
+    for _ in range(ATTEMPTS):
+        area = height * width * (least + next(draws) * (most - least))
+        ratio = narrowest * (widest / narrowest) ** next(draws)
         box_height, box_width = math.sqrt(area / ratio), math.sqrt(area * ratio)
         # Compared before rounding, so that a mask of a lower resolution accepts the same attempt as its image.
         if box_height <= height and box_width <= width:
             return max(1, round(box_height)), max(1, round(box_width))
-    return 0, 0
+    return None
 
 
 def _largest_box(crop: RandomResizedCrop, height: int, width: int) -> tuple[int, int]:

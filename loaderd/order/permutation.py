@@ -5,7 +5,7 @@ It uses only integer arithmetic, so it does not change with NumPy's generators.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +25,14 @@ def derive(*parts: int | np.ndarray) -> np.ndarray:
         word = part.astype(np.uint64) if isinstance(part, np.ndarray) else _wrapped(int(part))
         key = _mix(_wrapped(_wrapped(key + _GOLDEN) + word))
     return np.array(key, np.uint64, ndmin=1)
+
+
+def uniforms(key: int, stream: int) -> Iterator[float]:
+    """Yield numbers in [0, 1) without end, by SplitMix64. A key has as many unrelated streams as are wanted."""
+    state = _mix(_wrapped(key + stream * _GOLDEN))
+    while True:
+        state = _wrapped(state + _GOLDEN)
+        yield (_mix(state) >> 11) / 2**53
 
 
 def permute(positions: np.ndarray, count: int | np.ndarray, key: np.ndarray) -> np.ndarray:

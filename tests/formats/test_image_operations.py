@@ -166,15 +166,15 @@ def test_boxes_are_distributed_as_torchvisions(height, width):
 
 
 def test_the_draws_never_change(tmp_path):
-    assert list(boxes(tmp_path, 375, 500, 3)) == [(4, 12, 481, 375), (59, 16, 452, 364), (136, 203, 344, 364)]
+    assert list(boxes(tmp_path, 375, 500, 3)) == [(30, 28, 447, 369), (4, 59, 327, 358), (57, 0, 470, 335)]
     for number in range(16):
         save_places(tmp_path / f"sample_{number:02}.tif", 30, 40)
     places = ld.image("sample_{n}.tif", None)
     data = ld.dataset(crop=places.random_resized_crop(1), flip=places.random_flip()[0, 0], root=tmp_path)
     second = epochs(data, 2)[1]
-    centres = [620, 667, 544, 583, 549, 669, 453, 580, 660, 618, 617, 580, 618, 614, 510, 206]
+    centres = [693, 545, 621, 567, 743, 791, 581, 339, 455, 810, 574, 502, 615, 390, 749, 651]
     assert second["crop"].ravel().tolist() == centres
-    assert second["flip"].ravel().nonzero()[0].tolist() == [3, 5, 6, 8, 9, 10, 11, 12]
+    assert second["flip"].ravel().nonzero()[0].tolist() == [0, 1, 2, 5, 8, 9]
 
 
 @pytest.mark.parametrize(("p", "least", "most"), [(0, 0, 0), (0.2, 55, 105), (1, 400, 400)])

@@ -88,6 +88,12 @@ def test_pillows_setting_lets_damage_through(tmp_path, address, monkeypatch, dam
     check(dataset(tmp_path, content := DAMAGE[damage](jpeg())), address, x=[pillows(content)])
 
 
+def test_pillows_limit_on_pixels_holds(tmp_path, address, monkeypatch):
+    data = dataset(tmp_path, jpeg())
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    refused(data, address, "0.jpg", "MAX_IMAGE_PIXELS")
+
+
 def test_any_changed_byte_gives_pixels_or_an_error(tmp_path):
     clean, rng, outcomes = jpeg(), random.Random(0), set()
     (path := tmp_path / "a.jpg").write_bytes(clean)

@@ -1,6 +1,8 @@
 """Decode JPEG with libjpeg-turbo, which can leave out detail to save time, and reports damage that Pillow hides."""
 
 import re
+import struct
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -10,14 +12,30 @@ from loaderd.system.extras import require
 SHORTEST_REDUCED_SIDE = 64  # the scale is chosen by a size, to which other scales round below this
 _COLOURSPACES = {"L": "GRAY", "RGB": "RGB", "CMYK": "CMYK"}
 _START, _END = b"\xff\xd8", b"\xff\xd9"
+HEAD_BYTES = 4096  # hold the headers of a file without metadata
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # its marker and its length
-_SEQUENTIAL_FRAMES, _SCAN = (b"\xc0", b"\xc1"), b"\xda"
+_FRAME = struct.Struct(">4xBHHB")  # bits, height, width, channels
+_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME, _SCAN, _EXIF_OR_XMP = (0xC0, 0xC1), 0xC2, 0xDA, 0xE1
 # libjpeg's complaints of the pixels' own data. Its others, as of a rare layout, are Pillow's to judge.
 _DAMAGE = re.compile(r"premature end of data segment|bad \w+ code|instead of RST|progression sequence|extraneous bytes")
 
 
 class Damaged(ValueError):
     """The compressed pixels do not add up to the picture. Pillow would fill in grey, or shift the rest."""
+
+
+def plain_header(head: bytes) -> tuple[str, int, int] | None:
+    """Return the mode, height and width of a grey or colour JPEG that states no orientation, and otherwise None.
+
+    That is all there is to know of most files, and Pillow takes a sixth of their decoding time to open them.
+    """
+    segments = dict(_headers(head)) if head.startswith(_START) else {}
+    frames = [place for marker, place in segments.items() if marker in (*_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME)]
+    if _SCAN not in segments or _EXIF_OR_XMP in segments or len(frames) != 1 or len(head[frames[0]]) < _FRAME.size:
+        return None
+    bits, height, width, channels = _FRAME.unpack_from(head[frames[0]])
+    is_usual = bits == 8 and height and width and channels in (1, 3)
+    return ("L" if channels == 1 else "RGB", height, width) if is_usual else None
 
 
 def decode(content: bytearray, mode: str, height: int, width: int, reduction: int) -> np.ndarray | None:
@@ -47,19 +65,24 @@ def _without_quirks(content: bytearray) -> tuple[bytearray, bool]:
 
     That is stray bytes between headers, an unknown JFIF version, a blank spectral range, and zeros before the end.
     """
-    headers, at, is_sequential = bytearray(_START), len(_START), False
-    while found := _SEGMENT.search(content, at):
-        at = found.end(1) + int.from_bytes(found[2])
-        segment = content[found.start() : at]
-        is_sequential |= found[1] in _SEQUENTIAL_FRAMES
+    headers, is_sequential = bytearray(_START), False
+    for marker, place in _headers(content):
+        segment = content[place]
+        is_sequential |= marker in _SEQUENTIAL_FRAMES
         if segment.startswith(b"JFIF\0", 4):
             segment[9:10] = b"\1"
-        if found[1] == _SCAN and is_sequential:
+        if marker == _SCAN and is_sequential:
             segment[-3:] = b"\0\x3f\0"
         headers += segment
-        if found[1] == _SCAN:
-            scans, end, _ = content[at:].partition(_END)
-            return headers + scans[: len(scans.rstrip(b"\0")) + 1] + _END, bool(
-                end
-            )  # one zero stays, as it may be data
+        if marker == _SCAN:
+            scans, end, _ = content[place.stop :].partition(_END)
+            return headers + scans[: len(scans.rstrip(b"\0")) + 1] + _END, bool(end)  # one zero stays: it may be data
     return content, False
+
+
+def _headers(content: bytes | bytearray) -> Iterator[tuple[int, slice]]:
+    """Yield the marker and the place of each segment, up to the header of the first scan."""
+    at, marker = len(_START), 0
+    while marker != _SCAN and (found := _SEGMENT.search(content, at)):
+        at, marker = found.end(1) + int.from_bytes(found[2]), found[1][0]
+        yield marker, slice(found.start(), at)

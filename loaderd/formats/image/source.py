@@ -14,7 +14,7 @@ from loaderd.formats.diagnosis import UnknownFormat
 from loaderd.formats.file_kinds import WITH_PLUGIN
 from loaderd.formats.image import jpeg, tiff
 from loaderd.formats.image.orientation import INVERSES, SIDEWAYS, TURNS, orientation_of
-from loaderd.formats.image.samples import samples_of, stored_values
+from loaderd.formats.image.samples import as_decoded, samples_of, stored_values
 from loaderd.formats.image.settings import applied
 from loaderd.formats.source import REDUCTIONS, Source, Stored
 from loaderd.formats.watched_reads import WatchedReads
@@ -48,21 +48,15 @@ class ImageSource(Source):
         if self._mode is not None and self._mode not in IMAGE_CHANNELS:
             raise self.error(f"it cannot be read in mode {self._mode!r}", f"Pass one of {', '.join(IMAGE_CHANNELS)}")
         self._reads, self._settings = WatchedReads(self.file), self.options.get(SETTINGS_OPTION, {})
+        self._is_turbo, size = bool(self.options.get(TURBO_OPTION)), self.options.get("size")
+        self._turn: Image.Transpose | None = None
+        self._retained: np.ndarray | None = None
+        self._unread, self._is_tiff = None, False
         with self._reads, applied(self._settings):
-            image = self._open_image()
-            self._is_tiff = image.format == "TIFF"
-            self._samples = tiff.tiff_samples(image) if self._is_tiff else samples_of(image, self.file)
-            self._check_supported(image)
-            self._warn_of_changes(image)
-            size = self.options.get("size")
-            self.check_decoded_size(max(math.prod(image.size), math.prod(size or ())) * _PILLOW_PIXEL_BYTES)
-            height, width = self._orient(image)
+            height, width = self._open_plain_jpeg() or self._open_with_pillow()
         channels = IMAGE_CHANNELS[self._mode] if self._mode else self._samples.channels
         self._layout = Layout(_UINT8 if self._mode else self._samples.dtype, (*(size or (height, width)), channels))
-        self._unread, self._stored_size, self._stored_mode = image, (image.height, image.width), image.mode
-        self._is_turbo = image.format in _JPEG_FORMATS and self.options.get(TURBO_OPTION, False)
         self.max_reduction = self._max_reduction()
-        self._retained: np.ndarray | None = None
 
     def locate(self, key: Key) -> Stored:
         return Stored(self._layout)
@@ -87,6 +81,34 @@ class ImageSource(Source):
                 pixels = stored_values(self._samples, self._decode)
         pixels.flags.writeable = False
         return pixels
+
+    def _open_plain_jpeg(self) -> tuple[int, int] | None:
+        """Describe a JPEG that needs no checks or warnings. Returns its size, or None for any other file."""
+        may_be_plain = self._is_turbo and self._mode != "P"
+        if not (header := may_be_plain and jpeg.plain_header(self.file.read(0, jpeg.HEAD_BYTES))):
+            return None
+        mode, height, width = header
+        if height * width > (Image.MAX_IMAGE_PIXELS or math.inf):
+            return None
+        self._stored_mode, self._stored_size, self._samples = mode, (height, width), as_decoded(mode)
+        self._check_size()
+        return height, width
+
+    def _open_with_pillow(self) -> tuple[int, int]:
+        """Describe and check any image. Returns its height and width, after any turn."""
+        self._unread = image = self._open_image()
+        self._stored_mode, self._stored_size = image.mode, (image.height, image.width)
+        self._is_tiff = image.format == "TIFF"
+        self._is_turbo &= image.format in _JPEG_FORMATS
+        self._samples = tiff.tiff_samples(image) if self._is_tiff else samples_of(image, self.file)
+        self._check_supported(image)
+        self._warn_of_changes(image)
+        self._check_size()
+        return self._orient(image)
+
+    def _check_size(self) -> None:
+        pixels = max(math.prod(self._stored_size), math.prod(self.options.get("size") or ()))
+        self.check_decoded_size(pixels * _PILLOW_PIXEL_BYTES)
 
     def _max_reduction(self) -> int:
         height, width = self._stored_size
