@@ -27,7 +27,7 @@ class Damaged(ValueError):
 def plain_header(head: bytes) -> tuple[str, int, int] | None:
     """Return the mode, height and width of a grey or colour JPEG that states no orientation, and otherwise None.
 
-    That is all there is to know of most files, and Pillow takes a sixth of their decoding time to open them.
+    That is all there is to know of most files, and Pillow would take a sixth of a small one's decoding time.
     """
     segments = dict(_headers(head)) if head.startswith(_START) else {}
     frames = [place for marker, place in segments.items() if marker in (*_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME)]
