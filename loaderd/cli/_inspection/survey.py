@@ -157,9 +157,7 @@ def _values(found: Survey, source: Source, format: str) -> Iterator[tuple[Key, F
 
 
 def _traits_of_picture(source: Source) -> frozenset[str]:
-    from PIL import Image
+    from loaderd.formats.image.source import ImageSource
 
-    if source.path.lower().endswith((".jpg", ".jpeg")):  # most pictures are, and need no second look
-        return frozenset(source.warnings)
-    with Image.open(source.path) as image:
-        return frozenset([*source.warnings, *["palette"] * (image.mode == "P")])
+    has_palette = isinstance(source, ImageSource) and source.stored_mode == "P"
+    return frozenset([*source.warnings, *["palette"] * has_palette])

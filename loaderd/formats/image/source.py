@@ -38,7 +38,7 @@ _STORED_VALUES = "Pass mode=None for the stored values"
 class ImageSource(Source):
     """One image, converted to the field's `mode`, turned as its `exif` says, and resized to its `size`.
 
-    Its content decides the format, not its name.
+    Its content decides the format, not its name. `stored_mode` is Pillow's mode of the file itself.
     """
 
     scanned = False
@@ -90,14 +90,14 @@ class ImageSource(Source):
         mode, height, width = header
         if height * width > (Image.MAX_IMAGE_PIXELS or math.inf):
             return None
-        self._stored_mode, self._stored_size, self._samples = mode, (height, width), as_decoded(mode)
+        self.stored_mode, self._stored_size, self._samples = mode, (height, width), as_decoded(mode)
         self._check_size()
         return height, width
 
     def _open_with_pillow(self) -> tuple[int, int]:
         """Describe and check any image. Returns its height and width, after any turn."""
         self._unread = image = self._open_image()
-        self._stored_mode, self._stored_size = image.mode, (image.height, image.width)
+        self.stored_mode, self._stored_size = image.mode, (image.height, image.width)
         self._is_tiff = image.format == "TIFF"
         self._is_turbo &= image.format in _JPEG_FORMATS
         self._samples = tiff.tiff_samples(image) if self._is_tiff else samples_of(image, self.file)
@@ -121,7 +121,7 @@ class ImageSource(Source):
     def _decode_jpeg(self, reduction: int) -> np.ndarray | None:
         """Decode with libjpeg-turbo. Returns None where that is left to Pillow."""
         self._reads.read_into(0, memoryview(content := bytearray(self.file.stat.size)))
-        mode = "RGB" if (self._stored_mode, self._mode) == ("L", "RGB") else self._stored_mode
+        mode = "RGB" if (self.stored_mode, self._mode) == ("L", "RGB") else self.stored_mode
         try:
             # Pillow knows the kinds of CMYK, so this only looks for damage.
             pixels = jpeg.decode(content, mode, *self._stored_size, max(REDUCTIONS) if mode == "CMYK" else reduction)
