@@ -3,7 +3,9 @@ PYTHON ?= python3
 CONSTRAINTS = constraints.txt
 PIP = -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 PYTEST = pytest --numprocesses auto --maxprocesses 8
-FAILING_CALLS = tests/storage/test_failing_calls.py
+# Failing calls, dying processes, scarce memory, slow disks and many ranks. These would take `make test` over ten minutes.
+STRESS = tests/storage/test_failing_calls.py tests/storage/test_beyond_memory.py tests/storage/test_slow_storage.py \
+    tests/daemon/test_recovery.py tests/system/test_budgets.py tests/e2e/test_ranks.py tests/e2e/test_nodes.py
 TORCHVISION = tests/integrations/test_torchvision.py
 # h5py has no wheel for 3.15 yet.
 NEWEST_PYTHON = 3.14.8
@@ -11,16 +13,16 @@ OLDEST_PYTHON = 3.11.0
 # Many containers set this. Each of the many processes that the tests start would then compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-failing-calls test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
+.PHONY: demo test test-stress test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
 
 demo: .venv-demo/ready
 	.venv-demo/bin/loaderd demo
 
 test: .venv/ready
-	.venv/bin/$(PYTEST) --ignore $(FAILING_CALLS)
+	.venv/bin/$(PYTEST) $(addprefix --ignore=,$(STRESS))
 
-test-failing-calls: .venv/ready
-	.venv/bin/$(PYTEST) $(FAILING_CALLS)
+test-stress: .venv/ready
+	.venv/bin/$(PYTEST) $(STRESS)
 
 # The tests that need no framework, on conda-forge's Pythons, which are built without some of Linux's calls.
 test-versions: test-newest test-oldest
