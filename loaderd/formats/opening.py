@@ -50,6 +50,4 @@ def opened(format: str, path: str, options: Mapping[str, Any]) -> Iterator[Sourc
 def stored_layout(format: str, path: str, options: Mapping[str, Any], key: Key = ()) -> Layout:
     """Open a file to find the layout of one value."""
     with opened(format, path, options) as source:
-        if (stored := source.locate(key)) is None:
-            raise source.error("there is no array at this key", "Check the key", key)
-        return stored.layout
+        return source.locate_existing(key).layout

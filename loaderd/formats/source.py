@@ -66,6 +66,12 @@ class Source(ABC):
     def locate(self, key: Key) -> Stored | None:
         """Find where the value at `key` lies. Returns None if there is none."""
 
+    def locate_existing(self, key: Key) -> Stored:
+        """Find where the value at `key` lies, or raise if there is none."""
+        if (stored := self.locate(key)) is None:
+            raise self.error("there is no array at this key", "Check the key", key)
+        return stored
+
     def read(self, key: Key, region: Region) -> Any:
         """Decode a located value through the format's library: that region of an array, or all of anything else."""
         raise NotImplementedError

@@ -53,8 +53,7 @@ class UnscannedFiles:
         with closing(open_source(self._spec.format, path, self._spec.options, snapshot and snapshot.file)) as source:
             # A file that was written a moment ago could be written again without a change in its times.
             may_keep = self._pictures and source.file.stat.is_settled and (not snapshot or snapshot.is_settled)
-            if (stored := source.locate(key)) is None:
-                raise source.error("there is no array at this key", "Check the key", key)
+            stored = source.locate_existing(key)
             if len(self._table.stamps) and self._needed_checking(stored.layout):
                 raise source.error("it could not be read when the dataset was indexed", "Make a new Loader", key)
             result = use(self._value(file if may_keep else None, source, key, stored))
