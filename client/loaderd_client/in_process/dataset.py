@@ -43,14 +43,18 @@ class IndexedDataset:
         self._follows_pass = any(isinstance(step, RandomResizedCrop | RandomFlip) for step in steps)
 
     def sample(self, number: int) -> dict[str, Any]:
+        known_pass = current_pass.get() if self._follows_pass else (0, 0)
+        seed, epoch = known_pass or (0, 0)
         # Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it.
-        resources, known_pass = Resources(), current_pass.get() if self._follows_pass else (0, 0)
+        resources = Resources()
         try:
-            sample = (reader := DatasetReader(self.index, resources)).sample(number, *known_pass or (0, 0))
+            sample = (reader := DatasetReader(self.index, resources)).sample(number, seed, epoch)
         finally:
             resources.close_files()
-        is_frozen = known_pass is None and (data := sys.modules.get("torch.utils.data")) and data.get_worker_info()
-        for topic, text in reader.take_warnings() + [("frozen", _FROZEN_DRAWS)] * bool(is_frozen):
+        found = reader.take_warnings()
+        if known_pass is None and (data := sys.modules.get("torch.utils.data")) and data.get_worker_info():
+            found.append(("frozen", _FROZEN_DRAWS))
+        for topic, text in found:
             if topic not in self._warned:
                 self._warned.add(topic)
                 warnings.warn(text, RuntimeWarning, stacklevel=3)

@@ -148,9 +148,8 @@ class _OnSample:
         if picture.mode == "P":
             return tv_tensors.Mask(np.ascontiguousarray(value) if value.ndim == 2 else picture.tensor(value))
         converted = self._needs.input(picture, value)
-        return (
-            tv_tensors.Image(converted) if is_tensor(converted) else converted
-        )  # of plain ones, only the first counts
+        # Of several plain tensors, torchvision would take only the first for an image.
+        return tv_tensors.Image(converted) if is_tensor(converted) else converted
 
     def _refuse_unknown_masks(self, sample: dict[str, Any], present: Mapping[str, Picture]) -> None:
         """Raise if another field has an image's height and width. The image would move, and leave it behind."""

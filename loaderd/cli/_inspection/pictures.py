@@ -42,8 +42,7 @@ class Pictures:
 
     @cached_property
     def are_cropped(self) -> bool:
-        is_fixed = self.have_coordinates or self._annotation
-        return bool(self.series) and not (self._are_tiny or is_fixed) and self._are_aligned
+        return self._may_move and not self._are_tiny and self._are_aligned
 
     def has_mode(self, series: Series) -> bool:
         """Whether a series is declared with its stored numbers. Without a crop, only a palette is cause enough."""
@@ -91,6 +90,11 @@ class Pictures:
         elif len(self.series) > 1:
             yield 'Images arrive as RGB colours. For the class numbers in a mask, give its field mode="P".'
 
+    @property
+    def _may_move(self) -> bool:
+        """Whether there are pictures, and nothing seems to refer to places in them."""
+        return bool(self.series) and not (self.have_coordinates or self._annotation)
+
     @cached_property
     def _are_tiny(self) -> bool:
         return all(len(_sizes(series)) == 1 and max(*_sizes(series).pop()) <= TINY_SIDE for series in self.series)
@@ -109,8 +113,7 @@ class Pictures:
     @cached_property
     def _are_turned(self) -> bool:
         """Whether some ask to be turned, and nothing else may have been made for them as they are stored."""
-        is_fixed = self.have_coordinates or self._annotation
-        return bool(self.series) and not is_fixed and all(series.traits["exif"] for series in self.series)
+        return self._may_move and all(series.traits["exif"] for series in self.series)
 
     @cached_property
     def _annotation(self) -> str | None:
