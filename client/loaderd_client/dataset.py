@@ -31,7 +31,8 @@ from loaderd.protocol.declaration import (
 from loaderd.protocol.requests import Summary
 from loaderd.system.paths import absolute
 from loaderd_client.argument_checks import integer, one_of
-from loaderd_client.fields import Field, PathLike
+from loaderd_client.field_operations import Field
+from loaderd_client.fields import PathLike
 from loaderd_client.table_input import plain_table
 
 if TYPE_CHECKING:

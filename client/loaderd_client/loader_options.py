@@ -25,7 +25,7 @@ from loaderd_client.argument_checks import integer, one_of, size
 from loaderd_client.bytecode import assigned_attributes
 from loaderd_client.dataset import Dataset
 from loaderd_client.devices.host import Delivery, NumpyDelivery, TorchDelivery
-from loaderd_client.fields import Field
+from loaderd_client.field_operations import Field
 
 Kind = Literal["declared", "map", "iterable", "generator"]
 LEAST_GROWTH_BYTES = 256 * 2**20

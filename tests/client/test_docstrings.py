@@ -9,7 +9,7 @@ import pytest
 
 import loaderd as ld
 from loaderd_client import keras
-from loaderd_client.fields import Field
+from loaderd_client.field_operations import Field
 
 
 def methods(*classes):

@@ -27,7 +27,7 @@ from loaderd.formats.opening import open_source
 from loaderd.formats.registry import FORMATS, MAGIC_BYTES, format_beginning_with, format_with_extension
 from loaderd.protocol.declaration import FileField
 from loaderd.storage.registry import open_file
-from loaderd_client.fields import Field
+from loaderd_client.field_operations import Field
 from storage.memory_store import ROOT, upload
 from support import REPOSITORY, Served
 

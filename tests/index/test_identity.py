@@ -11,7 +11,7 @@ import pytest
 import loaderd as ld
 from client.exporting.export_tools import interrupted, unchanged
 from every_route import save
-from loaderd_client.fields import Field
+from loaderd_client.field_operations import Field
 
 HERE = {"framework": "numpy", "num_workers": 0}
 

@@ -22,7 +22,8 @@ from loaderd_client.exporting.columns import ColumnSplitter
 from loaderd_client.exporting.folder import ExportFolder, claimed
 from loaderd_client.exporting.manifest import Manifest, shard_label, shard_name
 from loaderd_client.exporting.resumable_epoch import ResumableEpoch
-from loaderd_client.fields import Field, PathLike
+from loaderd_client.field_operations import Field
+from loaderd_client.fields import PathLike
 from loaderd_client.loader import Loader
 
 logger = logging.getLogger("loaderd")
