@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parent.parent
-OWN_EXTRAS = {"test", "dev", "integrations", "benchmark", "benchmark-latency"}  # these promise users nothing
+OWN_EXTRAS = {"all", "test", "dev", "integrations", "benchmark", "benchmark-latency"}  # these promise users nothing
 
 
 def name_in(requirement: str) -> str:

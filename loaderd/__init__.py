@@ -15,7 +15,26 @@ if TYPE_CHECKING:
     from loaderd.errors import DaemonError, DataError, LoaderError
     from loaderd_client.dataset import Dataset, dataset
     from loaderd_client.exporting import export, exported
-    from loaderd_client.fields import audio, column, h5, image, npy, npz, path, pickle, pt, raw, safetensors
+    from loaderd_client.fields import (
+        arrow,
+        audio,
+        binary,
+        column,
+        h5,
+        image,
+        json,
+        jsonl,
+        npy,
+        npz,
+        parquet,
+        path,
+        pickle,
+        pt,
+        raw,
+        safetensors,
+        text,
+        zarr,
+    )
     from loaderd_client.keras.factory import keras
     from loaderd_client.loader import Loader
     from loaderd_client.stats import Stats
@@ -28,7 +47,9 @@ __all__ = [
     "Loader",
     "LoaderError",
     "Stats",
+    "arrow",
     "audio",
+    "binary",
     "column",
     "csv",
     "dataset",
@@ -36,14 +57,19 @@ __all__ = [
     "exported",
     "h5",
     "image",
+    "json",
+    "jsonl",
     "keras",
     "npy",
     "npz",
+    "parquet",
     "path",
     "pickle",
     "pt",
     "raw",
     "safetensors",
+    "text",
+    "zarr",
 ]
 
 _HOMES = {

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from loaderd.protocol.declaration import (
     IMAGE_CHANNELS,
+    WITHIN_OPTION,
     ColumnField,
     FileField,
     Key,
@@ -171,6 +172,108 @@ def raw(
 
 
 @_none_is_a_value
+def zarr(
+    path: PathLike, key: str = "", *, unpack: bool | None = None, dtype: DTypeLike | None = None, missing: Any = None
+) -> Field:
+    """Declare a field that is an array in a Zarr store of version 2 or 3, as zarr-python returns it.
+
+    Args:
+        path: A path or a pattern such as `"{year}.zarr"`, relative to the dataset's root.
+        key: The array's path in the store, or a pattern. Left out, the store itself is the array.
+        unpack: True applies `scale_factor`, `add_offset` and `_FillValue` (as NaN), as xarray does. False gives the
+            stored numbers. Left out, a packed array gives them with a warning.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
+    """
+    names = tuple(name for name in _text("key", key).split("/") if name not in ("", "."))
+    options = {} if one_of("unpack", unpack, (None, False, True)) is None else {"unpack": bool(unpack)}
+    return _file_field("zarr", path, names, dtype, missing, **options)
+
+
+@_none_is_a_value
+def parquet(
+    path: PathLike, column: str | tuple[str, ...], *, dtype: DTypeLike | None = None, missing: Any = None
+) -> Field:
+    """Declare a field that is a column of a Parquet file. Its `.rows()` are the table's.
+
+    Lists of numbers arrive as arrays, strings as `str`, binary values as `bytes`, and structs as dicts.
+
+    Args:
+        path: A path or a pattern such as `"train-{n}.parquet"`, relative to the dataset's root.
+        column: The column's name, or a tuple of names that reaches into a struct.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for a null, or for an absent file or column, which may be None. Left out, they are errors.
+    """
+    return _file_field("parquet", path, (), dtype, missing, **{WITHIN_OPTION: _column_path(column)})
+
+
+@_none_is_a_value
+def arrow(
+    path: PathLike, column: str | tuple[str, ...], *, dtype: DTypeLike | None = None, missing: Any = None
+) -> Field:
+    """Declare a field that is a column of an Arrow IPC file or stream, with the same values as `parquet` gives.
+
+    Args:
+        path: A path or a pattern such as `"data-{n}.arrow"`, relative to the dataset's root.
+        column: The column's name, or a tuple of names that reaches into a struct.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for a null, or for an absent file or column, which may be None. Left out, they are errors.
+    """
+    return _file_field("arrow", path, (), dtype, missing, **{WITHIN_OPTION: _column_path(column)})
+
+
+@_none_is_a_value
+def jsonl(path: PathLike, key: NestedKey = None, *, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
+    """Declare a field that is the list of the values on a JSON Lines file's lines. Blank lines do not count.
+
+    Lists of numbers arrive as arrays.
+
+    Args:
+        path: A path or a pattern such as `"part-{n}.jsonl"`, relative to the dataset's root.
+        key: What to take from each line: a key, an index, or a tuple of them for a nested value. None is all of it.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for a null, or for an absent file or key, which may be None. Left out, absence is an error.
+    """
+    return _file_field("jsonl", path, (), dtype, missing, **{WITHIN_OPTION: _nested(key)})
+
+
+@_none_is_a_value
+def json(path: PathLike, key: NestedKey = None, *, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
+    """Declare a field that is a value in a JSON document. Lists of numbers arrive as arrays.
+
+    Args:
+        path: A path or a pattern such as `"{id}.json"`, relative to the dataset's root.
+        key: A key, an index, or a tuple of them for a nested value. None is the whole document.
+        dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
+        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
+    """
+    return _file_field("json", path, _nested(key), dtype, missing)
+
+
+@_none_is_a_value
+def text(path: PathLike, *, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
+    """Declare a field that is a UTF-8 file's text, less one final line end. Its `.rows()` are its lines.
+
+    Args:
+        path: A path or a pattern such as `"{id}.txt"`, relative to the dataset's root.
+        dtype: The type to parse the text as, like a cell of a table.
+        missing: The value for an absent file, which may be None. Left out, absence is an error.
+    """
+    return _file_field("text", path, (), dtype, missing)
+
+
+@_none_is_a_value
+def binary(path: PathLike, *, missing: Any = None) -> Field:
+    """Declare a field that is a file's content, as `bytes`.
+
+    Args:
+        path: A path or a pattern such as `"{id}.jpg"`, relative to the dataset's root.
+        missing: The value for an absent file, which may be None. Left out, absence is an error.
+    """
+    return _file_field("binary", path, (), None, missing)
+
+
+@_none_is_a_value
 def audio(
     path: PathLike, rate: int | None = None, mono: bool = False, *, dtype: DTypeLike | None = None, missing: Any = None
 ) -> Field:
@@ -281,6 +384,10 @@ def _tensor_only(dtype: DTypeLike) -> str:
 def _nested(key: NestedKey) -> Key:
     levels = () if key is None else key if isinstance(key, tuple) else (key,)
     return tuple(os.fsdecode(k) if isinstance(k, str | bytes) else str(integer("key", k)) for k in levels)
+
+
+def _column_path(column: str | tuple[str, ...]) -> Key:
+    return tuple(_text("column", name) for name in (column if isinstance(column, tuple) and column else (column,)))
 
 
 def _text(name: str, value: Any) -> str:

@@ -56,6 +56,15 @@ FORMATS = {
         medium="image",
         version=2,
     ),
+    "parquet": Format("columnar.parquet:ParquetSource", "a Parquet file", ".parquet .pq", (b"PAR1",)),
+    "arrow": Format(
+        "columnar.arrow:ArrowSource", "an Arrow IPC file or stream", ".arrow .arrows .feather .ipc", (b"ARROW1",)
+    ),
+    "zarr": Format("zarr.source:ZarrSource", "a Zarr store", ".zarr"),
+    "jsonl": Format("text.jsonl:JsonLinesSource", "JSON Lines", ".jsonl .ndjson"),
+    "json": Format("text.json_document:JsonSource", "a JSON document", ".json"),
+    "text": Format("text.plain:TextSource", "UTF-8 text", ".txt .cls"),
+    "binary": Format("binary:BinarySource", "bytes"),
     "shard": Format("export_shard:ShardSource", "a shard of an export"),
 }
 MAGIC_BYTES = max(len(magic) for format in FORMATS.values() for magic in format.magic)

@@ -1,7 +1,7 @@
 """The interface of a format: where a file's arrays lie, and how to decode those that are not plain bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout, Region, span
 from loaderd.errors import DataError
+from loaderd.formats.records import Records
 from loaderd.protocol.declaration import Key
 from loaderd.storage.file import File, Stamp
 from loaderd.system.sizes import format_bytes
@@ -26,6 +27,7 @@ class Stored:
     layout: Layout
     offset: int | None = None  # the file holds the array as plain bytes from here on
     inlined: np.ndarray | None = None  # the array itself, where finding it meant decoding it; it goes into the index
+    records: Records | None = None  # where its items lie, if it is a list that is read by range
 
 
 class Source(ABC):
@@ -80,6 +82,15 @@ class Source(ABC):
         """Decode a whole picture, with its height and width divided by `reduction`, a power of two, and rounded up."""
         raise NotImplementedError
 
+    @classmethod
+    def record_parser(cls, options: Mapping[str, Any]) -> Callable[[bytes], Any]:
+        """Return the function that makes a value of a "parsed" record's bytes. It raises ValueError for bad ones."""
+        raise NotImplementedError
+
+    def name_record(self, number: int, start: int) -> str:
+        """Name the record with this number and offset, for a message."""
+        return f"row {number:,}"
+
     def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
         """List the offset and size of each range that `read` would need, as far as they are known, for prefetching."""
         return ()
@@ -105,6 +116,10 @@ class Source(ABC):
         if end > self.file.stat.size:
             raise truncated(self.path, self.file.stat.size, end, key)
         return Stored(layout, offset)
+
+    def listed(self, records: Records) -> Stored:
+        """Describe a list whose items are these records."""
+        return Stored(Layout(None, (len(records.starts),)), records=records)
 
     def check_decoded_size(self, size: int, key: Key = ()) -> None:
         """Raise if `size` is over DECODED_LIMIT. Call it before allocating what a header asks for."""

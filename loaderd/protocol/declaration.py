@@ -22,6 +22,10 @@ NEAREST_MODES = ("P", None)  # whose values are never blended
 Filter = Literal["nearest", "bilinear", "premultiplied"]
 # The option of an image field that has libjpeg-turbo decode its JPEG files. Any of the image operations sets it.
 TURBO_OPTION = "turbo"
+# The option of a table's field that says what to take from each row: a column and the members below it, or a key.
+WITHIN_OPTION = "within"
+# Set if the rows are to be decoded as files. Of Hugging Face's {"bytes", "path"} structs, only the bytes are then read.
+ENCODED_OPTION = "encoded"
 
 
 @portable

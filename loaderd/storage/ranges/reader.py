@@ -38,6 +38,14 @@ class ByteRanges(NamedTuple):
         return ByteRanges(self.files[chosen], self.offsets[chosen], self.size, self.header)
 
 
+class Pieces(NamedTuple):
+    """One range for each sample, each of its own size."""
+
+    files: np.ndarray  # their numbers
+    offsets: np.ndarray
+    sizes: np.ndarray
+
+
 class RangeReader:
     """Reads one field's byte ranges. It is given a whole batch at a time, so that it can merge and overlap the reads.
 
@@ -103,6 +111,17 @@ class RangeReader:
             leftovers = self._leftovers(len(places), started, accept)
             return all(self._read_now(ranges.select(some), out, places[some]) for some in leftovers)
         return False
+
+    def read_pieces(self, pieces: Pieces, out: np.ndarray, places: np.ndarray) -> bool:
+        """Like `read`, for ranges of scanned files that `hint` has announced."""
+        with suppress(*FAILURES), self._cache_hits.watching(len(places)):
+            self._read_pieces(pieces, out, places)
+            return True
+        return False
+
+    def file_sizes(self, files: np.ndarray) -> np.ndarray | None:
+        """Return the sizes of these unscanned files if they are known, and `read_pieces` can then read them whole."""
+        return None
 
     def read_bypassing(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:
         """Like `read`, for ranges that were not prefetched and are to stay out of the store's cache."""
@@ -204,12 +223,16 @@ class RangeReader:
         return True
 
     def _read_ranges(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> None:
+        self._read_pieces(Pieces(ranges.files, ranges.offsets, np.full(len(places), ranges.size)), out, places)
+
+    def _read_pieces(self, pieces: Pieces, out: np.ndarray, places: np.ndarray) -> None:
         """Read file by file. Neighbours in a file that are neighbours in the batch share a call."""
-        order, size, into = ranges.files.argsort(kind="stable"), ranges.size, out.data
-        files, offsets, places = ranges.files[order], ranges.offsets[order], places[order]
-        adjacent = (offsets[1:] == offsets[:-1] + size) & (places[1:] == places[:-1] + size)
+        order, into = pieces.files.argsort(kind="stable"), out.data
+        files, offsets, sizes, places = (each[order] for each in (*pieces, places))
+        ends = places + sizes
+        adjacent = (offsets[1:] == (offsets + sizes)[:-1]) & (places[1:] == ends[:-1])
         begins = run_begins(adjacent & (files[1:] == files[:-1]))
-        ends = np.append(places[begins[1:] - 1], places[-1]) + size
+        ends = np.append(ends[begins[1:] - 1], ends[-1])
         reads = list(zip(offsets[begins].tolist(), places[begins].tolist(), ends.tolist(), strict=True))
         evicts = self.bypass_share() and not self._is_in_blocks
         for number, own in by_value(files[begins]):
