@@ -3,12 +3,14 @@
     python benchmarks/compare.py [--workloads npy-files audio] [--modes in-memory] [--peers stock loaderd]
     python benchmarks/compare.py --report results.json [more.json] [--chart chart.svg]
 
+On tar shards, Parquet and Zarr the peers are those formats' own libraries: webdataset, datasets, zarr and tensorstore.
+
 Each peer first tries a few settings and keeps its fastest. Then all take turns, for several rounds, each turn in a
 fresh process and from the same page cache: all of the data, or beyond memory as much as leaves the loader some room.
 A peer's turn is a span of time. loaderd has caches, so its first epoch, start included, is reported apart from its
 later ones. CPU time and disk bytes are the whole machine's, for each sample.
 
-With the defaults it writes 28 GiB. Beyond memory it needs fio, and a machine without swap. SPDL's own decoder of
+With the defaults it writes 46 GiB. Beyond memory it needs fio, and a machine without swap. SPDL's own decoder of
 pictures needs FFmpeg.
 """
 
@@ -25,14 +27,19 @@ from pathlib import Path
 
 import psutil
 from comparison import machine, report
-from comparison.contestants import BLOCK_BYTES, CONTESTANTS, LOADERD_BLOCKS, PEERS
+from comparison.contestants import BLOCK_BYTES, CONTESTANTS, LOADERD_BLOCKS
+from comparison.library_peers import LIBRARY_PEERS
+from comparison.library_workloads import LIBRARY_WORKLOADS
 from comparison.turns import Hosts, epochs_turn, timed_turn
 from comparison.workloads import DATA, GIB, WORKLOADS
 
 IN_MEMORY, BEYOND_MEMORY = MODES = ("in-memory", "beyond-memory")
 CACHED_SHARE = 0.75  # of the memory that is left, at the start of a turn
 TRIAL_SHARE = 1 / 3  # of a turn's time, for trying a setting
-VERSIONED = ("torch", "tensorflow", "nvidia-dali", "grain", "spdl", "numpy", "h5py")
+VERSIONED = ("torch", "tensorflow", "nvidia-dali", "grain", "spdl", "numpy", "h5py", "pyarrow")
+VERSIONED += tuple(contestant.peer for contestant in LIBRARY_PEERS)
+ALL_WORKLOADS, ALL_CONTESTANTS = WORKLOADS | LIBRARY_WORKLOADS, LIBRARY_PEERS + CONTESTANTS
+PEERS = list(dict.fromkeys(contestant.peer for contestant in ALL_CONTESTANTS))
 
 
 class Race:
@@ -47,11 +54,10 @@ class Race:
         self.workload.asks_ahead = self.mode == BEYOND_MEMORY
         assert len(self.workload.declare()) == len(self.workload)  # and loaderd's index is now saved, like the expert's
         able = [each for each in contestants if self.workload.name in each.workloads and self._settings_to_try(each)]
-        for contestant in contestants:
-            if all(other.peer != contestant.peer for other in able):
+        for contestant in contestants if self.workload.name in WORKLOADS else ():
+            if contestant not in LIBRARY_PEERS and all(other.peer != contestant.peer for other in able):
                 self.absent[contestant.name.partition(",")[0]] = "has no native reader for this format"
         machine.evict(self.files)
-        self._reset_cache()
         for contestant in able:
             self._choose_setting(contestant)
         for _ in range(self.options.rounds):
@@ -68,12 +74,13 @@ class Race:
             **{part: getattr(self, part) for part in ("settings", "trials", "turns", "fio", "absent", "failed")},
         }
 
-    def _reset_cache(self):
+    def _reset_cache(self, contestant):
+        its_files = self.workload.files_of(contestant.peer)
         if self.mode == IN_MEMORY:
-            machine.cache(self.files)
+            machine.cache(its_files)
         else:
             machine.evict(self.files)
-            machine.cache(self.files, int(CACHED_SHARE * self.options.left_gib * GIB))
+            machine.cache(its_files, int(CACHED_SHARE * self.options.left_gib * GIB))
 
     def _settings_to_try(self, contestant):
         return contestant.in_memory if self.mode == IN_MEMORY else contestant.beyond_memory
@@ -83,6 +90,7 @@ class Race:
         if len(settings) == 1:
             [self.settings[contestant.name]] = settings
             return
+        self._reset_cache(contestant)
         trials = self.trials[contestant.name] = []
         for setting in settings:
             for figures in self._attempt(timed_turn, contestant, setting, TRIAL_SHARE * self.options.seconds).values():
@@ -92,7 +100,7 @@ class Race:
 
     def _take_turn(self, contestant):
         is_ours = contestant.peer == "loaderd"
-        self._reset_cache()
+        self._reset_cache(contestant)
         turn = epochs_turn if is_ours else timed_turn
         for row, figures in self._attempt(
             turn, contestant, self.settings[contestant.name], self.options.seconds
@@ -121,7 +129,7 @@ def log(text):
 
 def make_data(options):
     """Returns each mode's workloads."""
-    kinds, workloads = [WORKLOADS[name] for name in options.workloads], {}
+    kinds, workloads = [ALL_WORKLOADS[name] for name in options.workloads], {}
     if IN_MEMORY in options.modes:
         workloads[IN_MEMORY] = [kind.of_size(options.data, options.gib) for kind in kinds]
     if BEYOND_MEMORY in options.modes and (large := [kind for kind in kinds if kind.request_bytes]):
@@ -136,7 +144,7 @@ def make_data(options):
 def load_contestants(hosts, peers):
     """Returns those whose libraries load, and why the others' do not."""
     loaded, missing = [], []
-    for contestant in CONTESTANTS:
+    for contestant in ALL_CONTESTANTS:
         if contestant.peer in peers:
             try:
                 hosts.load(contestant.library)
@@ -181,7 +189,7 @@ def merged(paths):
 def parse_options():
     formatter = type("Formatter", (argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter), {})
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS, default=list(ALL_WORKLOADS))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3, help="turns for each loader")
@@ -215,7 +223,9 @@ def main():
         options.data = options.data.resolve()
         for folder in options.data, options.results.parent:
             folder.mkdir(parents=True, exist_ok=True)
-        os.environ["XDG_CACHE_HOME"] = str(options.data / "cache")
+        cache = options.data / "cache"
+        os.environ.update(XDG_CACHE_HOME=str(cache), HF_HOME=str(cache / "huggingface"))
+        os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
         workloads = make_data(options)
         if options.data_only:
             return 0

@@ -18,6 +18,7 @@ import numpy as np
 import loaderd as ld
 
 from . import augmentation
+from .library_workloads import LIBRARY_WORKLOADS
 from .machine import CPUS, keep_freed_memory
 from .workloads import NPY_HEADER_BYTES, WORKLOADS
 
@@ -28,7 +29,7 @@ PICTURES = ("jpegs", "photos")
 
 def stock(workload, workers):
     workload.preload()
-    yield from _data_loader(workload, workload.batch_size, workers)
+    yield from data_loader(workload, workload.batch_size, workers)
 
 
 def tuned(workload, workers):
@@ -52,16 +53,16 @@ def tuned(workload, workers):
 
     keep_freed_memory()
     workload.preload()
-    yield from _data_loader(Batches(), workload.batch_size, workers, collate_fn=tuple)
+    yield from data_loader(Batches(), workload.batch_size, workers, collate_fn=tuple)
 
 
-def _data_loader(dataset, batch_size, workers, **keywords):
+def data_loader(dataset, batch_size, workers, shuffle=True, **keywords):
     from torch.utils.data import DataLoader
 
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than CPUs, on purpose
     if workers:
         keywords |= {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "fork"}
-    loader = DataLoader(dataset, batch_size, shuffle=True, **keywords)
+    loader = DataLoader(dataset, batch_size, shuffle, **keywords)
     while True:
         yield from loader
 
@@ -232,14 +233,14 @@ def loaderd(workload, shuffle=True, cache=True):
 class Contestant(NamedTuple):
     name: str
     peer: str  # the name by which it is chosen
-    library: str
+    library: str  # the modules that it needs, separated by spaces
     batches: Callable
     in_memory: list[dict]  # the settings that it may try
     beyond_memory: list[dict]
     workloads: tuple[str, ...] = tuple(WORKLOADS)
 
 
-def _each(keyword, *values, **others):
+def each(keyword, *values, **others):
     return [{keyword: value, **others} for value in values]
 
 
@@ -248,14 +249,16 @@ STOCK = Contestant(
     "stock",
     "torch",
     stock,
-    _each("workers", 0, CPUS, 2 * CPUS),
-    _each("workers", CPUS, 2 * CPUS, 4 * CPUS),
+    each("workers", 0, CPUS, 2 * CPUS),
+    each("workers", CPUS, 2 * CPUS, 4 * CPUS),
 )
 TUNED = Contestant(
-    "DataLoader, tuned", "tuned", "torch", tuned, _each("workers", 0, CPUS), _each("workers", 0, CPUS, 2 * CPUS)
+    "DataLoader, tuned", "tuned", "torch", tuned, each("workers", 0, CPUS), each("workers", 0, CPUS, 2 * CPUS)
 )
-LOADERD = Contestant("loaderd", "loaderd", "torch", loaderd, [{}], [{}])
-LOADERD_UNCACHED = Contestant("loaderd, no cache", "loaderd", "torch", loaderd, [{"cache": False}], [], PICTURES)
+LOADERD = Contestant("loaderd", "loaderd", "torch", loaderd, [{}], [{}], (*WORKLOADS, *LIBRARY_WORKLOADS))
+LOADERD_UNCACHED = Contestant(
+    "loaderd, no cache", "loaderd", "torch", loaderd, [{"cache": False}], [], (*PICTURES, "zarr-rows")
+)
 LOADERD_BLOCKS = Contestant(
     "loaderd, block order", "loaderd", "torch", loaderd, *[[{"shuffle": "blocks"}]] * 2, ("npy-tiny-rows", "h5-gzip")
 )
@@ -267,8 +270,8 @@ CONTESTANTS = [
         "tf.data",
         "tensorflow",
         tf_files,
-        _each("threads", CPUS, 4 * CPUS),
-        _each("threads", 4 * CPUS, 16 * CPUS),
+        each("threads", CPUS, 4 * CPUS),
+        each("threads", 4 * CPUS, 16 * CPUS),
         ("npy-files",),
     ),
     Contestant(
@@ -276,17 +279,17 @@ CONTESTANTS = [
         "tf.data",
         "tensorflow",
         tf_records,
-        *[_each("threads", 0, CPUS)] * 2,
+        *[each("threads", 0, CPUS)] * 2,
         ("npy-shards", "npy-tiny-rows"),
     ),
-    Contestant("tf.data", "tf.data", "tensorflow", tf_pictures, _each("threads", CPUS, 2 * CPUS), [], PICTURES),
+    Contestant("tf.data", "tf.data", "tensorflow", tf_pictures, each("threads", CPUS, 2 * CPUS), [], PICTURES),
     Contestant(
         "DALI",
         "dali",
         "nvidia.dali",
         dali_files,
-        _each("mmap", False, True, threads=CPUS),
-        _each("threads", 2 * CPUS, 8 * CPUS),
+        each("mmap", False, True, threads=CPUS),
+        each("threads", 2 * CPUS, 8 * CPUS),
         ("npy-files",),
     ),
     Contestant(
@@ -295,26 +298,26 @@ CONTESTANTS = [
         "nvidia.dali",
         dali_files,
         [],
-        _each("threads", 2 * CPUS, 8 * CPUS, direct=True),
+        each("threads", 2 * CPUS, 8 * CPUS, direct=True),
         ("npy-files",),
     ),
     Contestant("DALI", "dali", "nvidia.dali", dali_audio, [{"threads": CPUS}], [], ("audio",)),
-    Contestant("DALI", "dali", "nvidia.dali", dali_pictures, _each("threads", CPUS, 2 * CPUS), [], PICTURES),
+    Contestant("DALI", "dali", "nvidia.dali", dali_pictures, each("threads", CPUS, 2 * CPUS), [], PICTURES),
     Contestant(
         "Grain",
         "grain",
         "grain",
         grain,
-        [*_each("workers", 1, CPUS), {"workers": CPUS, "processes": True}],
-        [*_each("workers", CPUS, 2 * CPUS), {"workers": CPUS, "processes": True}],
+        [*each("workers", 1, CPUS), {"workers": CPUS, "processes": True}],
+        [*each("workers", CPUS, 2 * CPUS), {"workers": CPUS, "processes": True}],
     ),
-    Contestant("SPDL", "spdl", "spdl.pipeline", spdl, _each("workers", 1, CPUS), _each("workers", 1, CPUS, 2 * CPUS)),
+    Contestant("SPDL", "spdl", "spdl.pipeline", spdl, each("workers", 1, CPUS), each("workers", 1, CPUS, 2 * CPUS)),
     Contestant(
         "SPDL, FFmpeg",
         "spdl",
         "comparison.ffmpeg",
         spdl_pictures,
-        _each("demuxer", None, "image2", workers=CPUS),
+        each("demuxer", None, "image2", workers=CPUS),
         [],
         PICTURES,
     ),
@@ -322,4 +325,3 @@ CONTESTANTS = [
     LOADERD,
     LOADERD_BLOCKS,
 ]
-PEERS = list(dict.fromkeys(contestant.peer for contestant in CONTESTANTS))

@@ -33,7 +33,8 @@ class Scene:
         box = left, top, left + size[0], top + size[1]
         tint, warmth = int(tint_of(number)), self._warmth.crop(box)
         blue, red = warmth.point(lambda level: 256 - level + tint), warmth.point(lambda level: level + tint)
-        Image.merge("YCbCr", (self._luma.crop(box), blue, red)).save(path, quality=quality, subsampling="4:2:0")
+        picture = Image.merge("YCbCr", (self._luma.crop(box), blue, red))
+        picture.save(path, "JPEG", quality=quality, subsampling="4:2:0")
 
 
 def tint_of(numbers):

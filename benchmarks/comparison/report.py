@@ -3,6 +3,7 @@
 from statistics import median
 
 from .contestants import LOADERD, LOADERD_BLOCKS, LOADERD_UNCACHED, STOCK
+from .library_peers import BASELINES
 from .turns import FIRST_EPOCH
 
 GB, KIB = 1e9, 1024
@@ -14,6 +15,8 @@ MARKS = {  # of each peer, the chart shows the best row that has an exact shuffl
     "DALI": (["DALI", "DALI, O_DIRECT"], "v", "#4c9a2a"),
     "Grain": (["Grain"], "P", "#8d6e63"),
     "SPDL": (["SPDL", "SPDL, FFmpeg"], "X", "#6b7280"),
+    "datasets, tuned": (["datasets, tuned"], ">", "#ca8a04"),
+    "tensorstore": (["tensorstore"], "<", "#c2410c"),
     "loaderd": ([LOADERD.name], "o", "#1559c7"),
     "loaderd, first epoch": ([LOADERD.name + FIRST_EPOCH], "o", "#1559c7"),
     "loaderd, no cache": ([LOADERD_UNCACHED.name], "*", "#0b2f6b"),
@@ -34,8 +37,13 @@ def spread(values):
     return (max(values) - min(values)) / median(values)
 
 
+def baseline(race):
+    """The row that the others are held against: the stock DataLoader, or the format's own library."""
+    return next((each.name for each in (STOCK, *BASELINES) if each.name in race["turns"]), None)
+
+
 def race_table(race):
-    rows = []
+    rows, base = [], baseline(race)
     for name, turns in race["turns"].items():
         rate = middle(race, name)
         rows.append(
@@ -44,12 +52,13 @@ def race_table(race):
                 ", ".join(f"{keyword}={value}" for keyword, value in race["settings"].get(name, {}).items()),
                 f"{rate:,.0f}",
                 f"{spread([turn['samples_per_s'] for turn in turns]):.0%}",
-                f"{rate / middle(race, STOCK.name):.1f}x" if STOCK.name in race["turns"] else "",
+                f"{rate / middle(race, base):.1f}x" if base else "",
                 f"{middle(race, name, 'cpu_us'):,.1f}",
                 f"{middle(race, name, 'disk_bytes') / KIB:,.1f}",
             ]
         )
-    heads = ["Loader", "Best setting", "Samples/s", "Spread", "Against DataLoader", "CPU µs", "Disk KiB"]
+    against = f"Against {_short(base)}" if base else ""
+    heads = ["Loader", "Best setting", "Samples/s", "Spread", against, "CPU µs", "Disk KiB"]
     cut_short = {
         name: "was cut short, so the next row includes some of it"
         for name, turns in race["turns"].items()
@@ -87,8 +96,16 @@ def limit_tables(results):
         text += table(["In memory", "Delivered GB/s", "Of memcpy"], in_memory) + "\n"
     if beyond:
         rates = ["fio GB/s", "Its spread", "Delivered GB/s (of fio)", "Disk GB/s (of fio)"]
-        text += table(["Beyond memory", *rates, "Share read an epoch", "1 - f"], beyond)
+        text += table(["Beyond memory", *rates, "Disk bytes over bytes used", "1 - f"], beyond)
     return text
+
+
+def _short(name):
+    return name.partition(",")[0]
+
+
+def _row_label(race):
+    return race["workload"] + ("" if baseline(race) == STOCK.name else f" ({_short(baseline(race))})")
 
 
 def draw(results, path):
@@ -96,7 +113,7 @@ def draw(results, path):
 
     panels = {}
     for race in results["races"]:
-        if STOCK.name in race["turns"]:
+        if baseline(race):
             panels.setdefault(race["mode"], []).append(race)
     if not panels:
         return
@@ -109,7 +126,7 @@ def draw(results, path):
         for row, race in enumerate(races):
             for label, (names, marker, colour) in MARKS.items():
                 if rates := [middle(race, name) for name in names if name in race["turns"]]:
-                    speed = max(rates) / middle(race, STOCK.name)
+                    speed = max(rates) / middle(race, baseline(race))
                     style = {"color": colour, "fillstyle": "none" if label.endswith(FIRST_EPOCH) else "full"}
                     lane = row + LANE * (-1 if label.startswith(LOADERD.name) else 1)
                     [legend[label]] = panel.plot(speed, lane, marker, ms=6.5, alpha=0.9, **style)
@@ -117,7 +134,7 @@ def draw(results, path):
                 panel.axhspan(row - 0.5, row + 0.5, color="#f3f4f6", zorder=0)
         panel.axvline(1, color="black", linewidth=0.8, zorder=1)
         panel.set_title(mode.replace("-", " ").capitalize(), loc="left", fontweight="bold", fontsize=9)
-        panel.set_yticks(range(len(races)), [race["workload"] for race in races])
+        panel.set_yticks(range(len(races)), [*map(_row_label, races)])
         panel.set(xscale="log", ylim=(len(races) - 0.5, -0.5))
         panel.xaxis.set_major_locator(plt.LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set_major_formatter("{x:g}x")
@@ -125,7 +142,7 @@ def draw(results, path):
         panel.grid(axis="x", color="#d9dce1")
         panel.tick_params(length=0)
         panel.spines[:].set_visible(False)
-    panel.set_xlabel("Samples a second, against the best stock DataLoader")
+    panel.set_xlabel("Samples a second, against the best stock DataLoader, or the library in brackets")
     labels = [label for label in MARKS if label in legend]
     keys = {"loc": "outside upper center", "ncols": 4, "frameon": False, "handletextpad": 0}
     figure.legend([legend[label] for label in labels], labels, **keys)

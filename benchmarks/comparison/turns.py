@@ -41,7 +41,8 @@ class Hosts:
 
 
 def _import(library):
-    importlib.import_module(library)
+    for module in library.split():
+        importlib.import_module(module)
     gc.freeze()  # or each turn's first collection would copy the library's pages
 
 
@@ -77,7 +78,7 @@ def take(batches, workload, seconds, unit, starts_an_epoch=False):
     samples, due, available, numbers = 0, unit, [], []
     began = Meters.now()
     for x, y in batches:
-        x, y = np.asarray(x), np.asarray(y)
+        x, y = workload.received(x, y)
         if not workload.is_right(x, y):
             raise ValueError("a batch holds wrong values")
         samples += len(y)

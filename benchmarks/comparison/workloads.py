@@ -55,7 +55,6 @@ class Workload:
 
     def __init__(self, folder, count):
         self.root, self.count = folder / f"{self.name}-{count}", count
-        self.sample_bytes = self.x.nbytes + self.y.nbytes
         self.asks_ahead = False  # whether `fill` announces a batch's reads to the kernel before it makes them
 
     @classmethod
@@ -66,6 +65,10 @@ class Workload:
 
     def __len__(self):
         return self.count
+
+    @property
+    def sample_bytes(self):
+        return self.x.nbytes + self.y.nbytes
 
     def make(self):
         """Writes the data, unless an earlier run has."""
@@ -80,6 +83,10 @@ class Workload:
 
     def files(self):
         return sorted(os.path.join(folder, name) for folder, _, names in os.walk(self.root) for name in names)
+
+    def files_of(self, peer):
+        """Those that this peer reads."""
+        return self.files()
 
     def write(self, root, random):
         raise NotImplementedError
@@ -102,6 +109,10 @@ class Workload:
         batch = self.x.empty(len(numbers)), self.y.empty(len(numbers))
         self.fill(np.asarray(numbers), *batch)
         return batch
+
+    def received(self, x, y):
+        """A loader's batch, as `numbers` and `is_right` take it."""
+        return np.asarray(x), np.asarray(y)
 
     def numbers(self, y):
         return _words(y)[:, 0].copy()
@@ -129,7 +140,7 @@ def _stamped(rows, first):
     return rows
 
 
-def _noise(field, random, first, count=1):
+def noise(field, random, first, count=1):
     values = random.random((count, field.nbytes // 4), np.float32)
     return _stamped(values.view(field.dtype).reshape(count, *field.shape), first)
 
@@ -155,7 +166,7 @@ class NpyFiles(Workload):
         for name, field in ("x", self.x), ("y", self.y):
             (root / name).mkdir()
             for number in range(self.count):
-                np.save(root / name / f"{number}.npy", _noise(field, random, number)[0])
+                np.save(root / name / f"{number}.npy", noise(field, random, number)[0])
 
     def declare(self):
         return ld.dataset(x=ld.npy("x/{id}.npy"), y=ld.npy("y/{id}.npy"), root=self.root)
@@ -185,7 +196,7 @@ class H5Keys(Workload):
             for part in range(self.parts):
                 with h5py.File(root / f"{name}_{part}.h5", "w") as file:
                     for number in range(part, self.count, self.parts):
-                        dataset = file.create_dataset(str(number), data=_noise(field, random, number)[0])
+                        dataset = file.create_dataset(str(number), data=noise(field, random, number)[0])
                         offsets[number] = dataset.id.get_offset()
             np.save(root / f"{name}_offsets.npy", offsets)
 
@@ -224,7 +235,7 @@ class NpyShards(Workload):
 
     def write(self, root, random):
         for part, numbers in enumerate(np.split(np.arange(self.count), self.parts)):
-            np.save(root / f"x_{part}.npy", _noise(self.x, random, numbers[0], len(numbers)))
+            np.save(root / f"x_{part}.npy", noise(self.x, random, numbers[0], len(numbers)))
             np.save(root / f"y_{part}.npy", numbers)
 
     def declare(self):
@@ -313,7 +324,7 @@ class Pickles(Workload):
 
     def write(self, root, random):
         for first in range(0, self.count, self.file_rows):
-            batch = {"x": _noise(self.x, random, first, self.file_rows), "y": [*range(first, first + self.file_rows)]}
+            batch = {"x": noise(self.x, random, first, self.file_rows), "y": [*range(first, first + self.file_rows)]}
             (root / f"from_{first}.pkl").write_bytes(pickle.dumps(batch))
 
     def declare(self):
