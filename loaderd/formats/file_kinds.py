@@ -74,8 +74,8 @@ _KINDS = (
     Kind(rb".{128}DICM", "a DICOM file", _TO_NPY.format("pydicom")),
     Kind(rb".{344}n[+i]1\0|.{4}n[+i]2\0\r\n", "a NIfTI file", _TO_NPY.format("nibabel")),
     Kind(rb"NRRD000", "an NRRD file", _TO_NPY.format("pynrrd")),
-    Kind(rb"PAR1", "a Parquet file", _AS_TABLE),
-    Kind(rb"ARROW1|FEA1|\xff{4}..\0\0\x10\0\0\0", "an Arrow or Feather file", _AS_TABLE),
+    _read_with("parquet", rb"PAR[1E]", "a Parquet file"),
+    _read_with("arrow", rb"FEA1|\xff{4}...\0[\x04-\x14]\0\0\0", "an Arrow stream or a Feather file"),
     Kind(rb"SQLite format 3\0", "an SQLite database", _AS_TABLE),
     Kind(rb"\xd0\xcf\x11\xe0", "an old Excel or other Office file", _AS_TABLE),
     # Pictures

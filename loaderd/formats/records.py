@@ -1,7 +1,7 @@
 """Describe a list whose items each are one run of bytes: the lines of a text, or the rows of a ragged column."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -36,3 +36,4 @@ class Records:
     sizes: np.ndarray  # in bytes, or NULL
     form: RecordForm
     stream: Layout | None = None
+    plan: Any = None  # plain data that `Source.read` needs and only `locate` finds out; it comes back as `Source.plan`

@@ -50,6 +50,7 @@ class Source(ABC):
         self.retained_bytes = 0  # decoded data kept for later reads; a worker closes sources to bound the total
         self.warnings: dict[str, str] = {}  # by topic
         self.max_reduction: int | None = None  # the largest that `read_picture` takes; None if it is no picture
+        self.plan: Any = None  # the `Records.plan` that the scan has kept
         try:
             self.open()
         except BaseException:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pytest
 import safetensors.numpy
 import soundfile
@@ -19,6 +20,7 @@ from PIL import Image
 
 import loaderd as ld
 from every_route import assert_same, check, refused
+from formats.columns import write_arrow, write_parquet
 from formats.located import read_located
 from loaderd.cli import main
 from loaderd.cli._inspection.report import report
@@ -60,6 +62,11 @@ def write_sound(subtype):
     return lambda path, values: soundfile.write(path, values.T, 8000, subtype)
 
 
+def write_column(write, **options):
+    type = pa.list_(pa.list_(pa.uint8(), 3))
+    return lambda path, values: write(path, pa.table({"x": pa.array(values.tolist(), type)}), **options)
+
+
 def pickled(values):
     return pickle.dumps({"x": values})
 
@@ -87,6 +94,9 @@ CASES = {
     "safetensors": Case(
         ".safetensors", lambda path, values: safetensors.numpy.save_file({"x": values}, path), keyed(ld.safetensors)
     ),
+    "parquet": Case(".parquet", write_column(write_parquet, groups=[2, 3]), keyed(ld.parquet)),
+    "arrow": Case(".arrow", write_column(write_arrow), keyed(ld.arrow)),
+    "arrow stream": Case(".arrow", write_column(write_arrow, groups=[2, 3], stream=True), keyed(ld.arrow)),
     "raw": Case(".bin", lambda path, values: values.tofile(path), lambda path: ld.raw(path, "u1", PIXELS.shape[2:])),
     "audio": Case(".wav", write_sound("FLOAT"), ld.audio, SOUNDS),
     "audio flac": Case(".flac", write_sound("PCM_16"), ld.audio, SOUNDS),

@@ -1,0 +1,313 @@
+"""Serve a column in the cheapest of three ways, which is chosen for each file.
+
+1. Numbers of one shape and without nulls are an array, whose chunks are the row groups.
+2. Other values that lie plainly in the file are records with offsets in the file.
+3. The rest are records in a stream, whose chunks each hold some decoded row groups and then zeros.
+"""
+
+import math
+from abc import abstractmethod
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from loaderd.arrays.extents import Extent
+from loaderd.arrays.layout import Layout, Region
+from loaderd.errors import DataError
+from loaderd.formats.columnar.buffers import NullItem, byte_strings, flattened, numbers, running_total
+from loaderd.formats.columnar.column import Column, Spans
+from loaderd.formats.columnar.objects import parse, serialized
+from loaderd.formats.columnar.shapes import ShapeSurvey
+from loaderd.formats.columnar.types import (
+    Numbers,
+    is_binary,
+    is_text,
+    member_names,
+    member_type,
+    numbers_of,
+    value_type,
+)
+from loaderd.formats.records import ANY_LENGTH, NULL, RecordForm, Records
+from loaderd.formats.source import RECENT_BYTES, Source, Stored
+from loaderd.protocol.declaration import ENCODED_OPTION, WITHIN_OPTION, Key
+from loaderd.protocol.dtypes import dtype_to_text
+from loaderd.protocol.parcel import aligned
+
+INDEX_BYTES = 16  # for each record's start and size
+
+
+class StreamPlan(NamedTuple):
+    """Where each row group lies in the stream. The scan keeps this, so that `read` need not decode them all."""
+
+    kind: str  # of the records' form
+    starts: list[int]
+    sizes: list[int]
+
+
+class ColumnSource(Source):
+    """A file of columns. Its one value, at the key (), is the column that the field's options name."""
+
+    has_records = True
+    schema: pa.StructType  # set by `open`
+
+    def __init__(self, *arguments: Any) -> None:
+        self._recent: OrderedDict[int, np.ndarray] = OrderedDict()  # decoded row groups
+        self._runs: dict[int, tuple[Layout, int] | None] = {}  # row groups that are plain arrays, with their offsets
+        super().__init__(*arguments)
+
+    @abstractmethod
+    def column_at(self, path: Sequence[int]) -> Column:
+        """Open the column that these numbers lead to: that of a column, and then those of members."""
+
+    def column(self, names: Key) -> Column | None:
+        """Open a column, or a member of one. Returns None if there is none of this name."""
+        path = self._path_to(names)
+        return self.column_at(path) if names and len(path) == len(names) else None
+
+    def children(self, group: Key) -> Iterable[str]:
+        """List the columns, or the members of the struct in which the field's name is missing."""
+        return () if group else member_names(member_type(self.schema, self._path_to(self._names[:-1]))) or self._columns
+
+    def locate(self, key: Key) -> Stored | None:
+        if key or self.column(self._names) is None:
+            return None
+        if form := numbers_of(self._column.type):
+            return self._locate_numbers(form)
+        type = value_type(self._column.type)
+        if not (is_text(type) or is_binary(type) or pa.types.is_decimal(type)):
+            return self.listed(self._records(RecordForm("parsed")))
+        records = self._records(RecordForm("bytes" if is_binary(type) else "text"))
+        if self._names != tuple(self.options[WITHIN_OPTION]):
+            self._check_embedded(records.sizes == NULL)
+        return self.listed(records)
+
+    def read(self, key: Key, region: Region) -> np.ndarray:
+        part, *rest = region
+        shape = [len(range(axis.start, axis.stop, axis.step)) for axis in region]
+        parts = list(self._parts(part))
+        if len(parts) == 1 and parts[0][2] == slice(0, shape[0]):
+            return self._read_group(parts[0][0], (parts[0][1], *rest))
+        self.check_decoded_size(math.prod(shape) * self._dtype.itemsize)
+        out = np.zeros(shape, self._dtype)
+        for group, inside, place in parts:
+            out[place] = self._read_group(group, (inside, *rest))
+        return out
+
+    @classmethod
+    def record_parser(cls, options: Mapping[str, Any]) -> Callable[[bytes], Any]:
+        return parse
+
+    def stored_ranges(self, key: Key, region: Region) -> Iterator[tuple[int, int]]:
+        for group, inside, _ in self._parts(region[0]):
+            if run := self._run(group):
+                extent = Extent.of(*run, (inside, *region[1:]))
+                yield extent.offset, extent.span
+            elif group not in self._recent:
+                yield from self._column.ranges(group)
+
+    def is_packed(self, key: Key) -> bool:
+        return not all(map(self._run, self._groups[:1]))
+
+    def error(self, cause: str, remedy: str, key: Key = ()) -> DataError:
+        return super().error(cause, remedy, key or tuple(self.options.get(WITHIN_OPTION, ())))
+
+    # Finding the column
+
+    @property
+    def _columns(self) -> list[str]:
+        return member_names(self.schema)
+
+    @cached_property
+    def _names(self) -> Key:
+        names = tuple(self.options.get(WITHIN_OPTION, ()))
+        is_file = self.options.get(ENCODED_OPTION) and len(self._path_to((*names, "bytes"))) > len(names)
+        return (*names, "bytes") if is_file else names
+
+    @cached_property
+    def _column(self) -> Column:
+        if (column := self.column(self._names)) is None:
+            raise self.error("there is no such column", "Check its name")
+        return column
+
+    @cached_property
+    def _groups(self) -> list[int]:
+        return [group for group, rows in enumerate(self._column.rows) if rows]
+
+    @cached_property
+    def _first_rows(self) -> list[int]:
+        return list(running_total(self._column.rows).tolist())
+
+    def _path_to(self, names: Key) -> list[int]:
+        """Turn names into the numbers of members, as far as they exist."""
+        path: list[int] = []
+        for name in names:
+            if name not in (members := member_names(member_type(self.schema, path))):
+                break
+            if (count := members.count(name)) > 1:
+                raise self.error(f"it has {count} columns named {name!r}", "Write it again with distinct names")
+            path.append(members.index(name))
+        return path
+
+    # Locating
+
+    def _locate_numbers(self, form: Numbers) -> Stored:
+        column, size = self._column, math.prod(form.shape)
+        is_fixed = ANY_LENGTH not in form.shape
+        if is_fixed and all(column.is_complete(group, column.rows[group] * size) for group in self._groups):
+            return self._array(form.dtype, form.shape)
+        survey = ShapeSurvey(form.shape)
+        self.check_decoded_size(sum(column.rows) * INDEX_BYTES)
+        try:
+            for values in (values for group in self._groups for values in column.outline(group)):
+                survey.add(values)
+        except NullItem as null:
+            raise self.error(
+                f"its list in {self.name_record(survey.rows + null.row, 0)} holds a null, which {form.dtype} cannot",
+                "Fill in or drop such items, or store floats, whose nulls arrive as NaN",
+            ) from None
+        if not survey.is_regular:
+            return self.listed(self._records(RecordForm("parsed")))
+        counts, shape = survey.counts, survey.shape
+        if ANY_LENGTH not in shape and NULL not in counts:
+            return self._array(form.dtype, shape)
+        sizes = np.where(counts == NULL, NULL, counts * form.dtype.itemsize)
+        return self.listed(self._records(RecordForm("array", dtype_to_text(form.dtype), shape), sizes))
+
+    def _array(self, dtype: np.dtype, shape: tuple[int, ...]) -> Stored:
+        rows = self._column.rows
+        layout = Layout(dtype, (sum(rows), *shape))
+        if not layout.nbytes:
+            return self.plain(layout, 0)
+        starts = [self._column.run_start(group) for group in self._groups]
+        if len(starts) == 1 and starts[0] is not None:
+            return self.plain(layout, starts[0])
+        self.check_decoded_size(Layout(dtype, chunks := (max(rows), *shape)).nbytes)
+        return Stored(Layout(dtype, layout.shape, chunks=chunks))
+
+    def _records(self, form: RecordForm, sizes: np.ndarray | None = None) -> Records:
+        """Locate each row in the file, or else in a stream. `sizes` spares decoding the rows to measure them."""
+        self.check_decoded_size(sum(self._column.rows) * INDEX_BYTES)
+        if form.kind != "parsed" and (spans := self._spans()):
+            return Records(*spans, form)
+        if sizes is None:
+            sizes = _joined(sizes for group in self._groups for sizes, _ in self._serialize(group, form.kind))
+        ends = running_total(np.maximum(sizes, 0))
+        group_starts = ends[self._first_rows]
+        if not ends[-1]:
+            return Records(ends[:-1], sizes, form)
+        group_sizes = np.diff(group_starts).tolist()
+        self.check_decoded_size(chunk := aligned(max(group_sizes)))
+        self.plan = plan = StreamPlan(form.kind, _fit_into_chunks(group_sizes, chunk), group_sizes)
+        starts = ends[:-1] + np.repeat(plan.starts - group_starts[:-1], self._column.rows)
+        length = plan.starts[-1] + plan.sizes[-1]
+        return Records(starts, sizes, form, Layout(np.dtype("u1"), (length,), chunks=(min(chunk, length),)), list(plan))
+
+    def _spans(self) -> Spans | None:
+        found = []
+        for group in self._groups:
+            if (spans := self._column.spans(group)) is None:
+                return None
+            found.append(spans)
+        return Spans(_joined(spans.starts for spans in found), _joined(spans.sizes for spans in found))
+
+    def _check_embedded(self, lacks_bytes: np.ndarray) -> None:
+        """Raise if one of Hugging Face's structs names a file instead of holding it."""
+        if not lacks_bytes.any() or (paths := self.column((*self._names[:-1], "path"))) is None:
+            return
+        if is_text(value_type(paths.type)):
+            sizes = _joined(byte_strings(values)[0] for group in self._groups for values in paths.decode(group))
+            for row in np.flatnonzero(lacks_bytes & (sizes > 0))[:1].tolist():
+                raise self.error(
+                    f"its media are not embedded: {self.name_record(row, 0)} has a path, but no bytes",
+                    "Write it again with datasets' save_to_disk or push_to_hub, which embed them, "
+                    "or name the files themselves with a pattern",
+                )
+
+    # Reading
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return np.dtype("u1") if self.plan else self._numbers.dtype
+
+    @cached_property
+    def _numbers(self) -> Numbers:
+        if (form := numbers_of(self._column.type)) is None:
+            raise ValueError("the column is no array of numbers")
+        return form
+
+    def _parts(self, part: slice) -> Iterator[tuple[int, slice, slice]]:
+        """Yield each row group that holds some of this part of the first axis, which of it, and its place in that."""
+        starts, sizes = StreamPlan(*self.plan)[1:] if self.plan else (self._first_rows, self._column.rows)
+        wanted = range(part.start, part.stop, part.step)
+        for group in range(max(0, bisect_right(starts, part.start) - 1), len(sizes)):
+            if (start := starts[group]) >= part.stop:
+                return
+            place = slice(bisect_right(wanted, start - 1), bisect_right(wanted, start + sizes[group] - 1))
+            if own := wanted[place]:
+                yield group, slice(own[0] - start, own[-1] - start + 1, part.step), place
+
+    def _read_group(self, group: int, region: Region) -> np.ndarray:
+        if run := self._run(group):
+            return Extent.of(*run, region).read(self.file)
+        if group not in self._recent:
+            while self.retained_bytes > RECENT_BYTES:
+                self.retained_bytes -= self._recent.popitem(last=False)[1].nbytes
+            self._recent[group] = self._decode_records(group) if self.plan else self._decode_array(group)
+            self._recent[group].flags.writeable = False
+            self.retained_bytes += self._recent[group].nbytes
+        self._recent.move_to_end(group)
+        return self._recent[group][region]
+
+    def _run(self, group: int) -> tuple[Layout, int] | None:
+        """Return the layout and offset of a row group that is a plain array, whose rows can be read singly."""
+        if group not in self._runs:
+            if self.plan or (start := self._column.run_start(group)) is None:
+                return None
+            survey = ShapeSurvey(self._numbers.shape)
+            survey.add(next(self._column.outline(group))[:1])
+            self._runs[group] = Layout(self._dtype, (self._column.rows[group], *survey.shape)), start
+        return self._runs[group]
+
+    def _decode_array(self, group: int) -> np.ndarray:
+        survey = ShapeSurvey(self._numbers.shape)
+        items = [numbers(survey.add(values)) for values in self._column.decode(group)]
+        if not survey.is_regular or ANY_LENGTH in survey.shape or NULL in survey.counts:
+            raise ValueError(f"its row group {group} has nulls or lengths that its metadata denies")
+        return np.concatenate(items).reshape(self._column.rows[group], *survey.shape)
+
+    def _decode_records(self, group: int) -> np.ndarray:
+        plan = StreamPlan(*self.plan)
+        data = np.concatenate([data for _, data in self._serialize(group, plan.kind)])
+        if len(data) != plan.sizes[group]:
+            raise ValueError(f"its row group {group} no longer has the size that it had when it was indexed")
+        return data
+
+    def _serialize(self, group: int, kind: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the sizes and the bytes of a row group's records, a slice at a time."""
+        total = 0
+        for values in self._column.decode(group):
+            if kind == "array":
+                counts, _, items, _ = flattened(values)
+                sizes, data = np.where(counts == NULL, NULL, counts * self._numbers.dtype.itemsize), numbers(items)
+            else:
+                sizes, data = serialized(values) if kind == "parsed" else byte_strings(values)
+            self.check_decoded_size(total := total + data.nbytes)
+            yield sizes, data.view(np.uint8)
+
+
+def _fit_into_chunks(sizes: Iterable[int], chunk: int) -> list[int]:
+    """Lay row groups end to end, but move one that would span two chunks to the second. Returns their starts."""
+    starts, end = [], 0
+    for size in sizes:
+        starts.append(end if end % chunk + size <= chunk else end + -end % chunk)
+        end = starts[-1] + size
+    return starts
+
+
+def _joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *arrays])
