@@ -10,7 +10,7 @@ from loaderd.formats.diagnosis import diagnose
 from loaderd.formats.registry import source_type
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
-from loaderd.storage.file import MemoryFile
+from loaderd.storage.file import File, MemoryFile
 from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.registry import open_file
 from loaderd.system.shortage import ExcessiveRequest, can_allocate, shortage_behind
@@ -31,13 +31,15 @@ def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
         raise diagnose(path, "/".join(key), format, error) from error
 
 
-def open_source(format: str, path: str, options: Mapping[str, Any], snapshot: MemoryFile | None = None) -> Source:
-    """Open a file, or a `snapshot` of it. The caller closes the source, and uses it inside `reading`."""
+def open_source(format: str, path: str, options: Mapping[str, Any], file: File | None = None) -> Source:
+    """Open a path, or take over `file`. The caller closes the source, and uses it inside `reading`."""
     if options.get("trust") and is_confined():
         raise DaemonError("a shared daemon runs no code from files, so it refuses trust=True. Use a private daemon.")
     with reading(format, path):
         kind = source_type(format)
-        return kind(open_file(path) if snapshot is None or kind.opens_path else snapshot, options)
+        if file is None or (kind.opens_path and isinstance(file, MemoryFile)):
+            file = open_file(path)
+        return kind(file, options)
 
 
 @contextmanager

@@ -12,10 +12,8 @@ from loaderd.errors import DataError
 from loaderd.formats.records import Records
 from loaderd.protocol.declaration import Key
 from loaderd.storage.file import File, Stamp
-from loaderd.system.sizes import format_bytes
+from loaderd.system.sizes import DECODED_LIMIT, format_bytes
 
-# No single value is decoded, inflated or unpickled beyond this size: a few bytes of header can claim terabytes.
-DECODED_LIMIT = 8 * 2**30
 REDUCTIONS = (1, 2, 4)  # at which a picture may be decoded; at 8, JPEG's colours are off by over a grey level
 RECENT_BYTES = 8 * 2**20  # of a file's decoded chunks that are kept for their other rows
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from loaderd.index.archives import with_members
 from loaderd.index.build_part import index_part, table_of
 from loaderd.index.decoded_cache_layout import plan_decoding
 from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
@@ -15,13 +16,15 @@ from loaderd.index.selection import Selector
 from loaderd.order.epoch import choose_blocks
 from loaderd.protocol.declaration import ColumnField, Declaration, Null, Part, Rows, parts_of
 from loaderd.protocol.requests import Summary
+from loaderd.storage.archives.listing import DIRECTORIES
 
 
 def build_index(declaration: Declaration, executor: Executor) -> Index:
     """Index each part, select the dataset's samples and summarise them. `executor` runs the scans of files."""
     declared = parts_of(declaration)
     warnings: list[str] = []
-    parts = list(_index_parts(declared, executor, warnings))
+    with DIRECTORIES.keeping():
+        parts, archives = with_members(list(_index_parts(declared, executor, warnings)), warnings)
     selector = Selector(parts)
     selection = selector.select(declaration).merged()
     fingerprints = [part_fingerprint(part) for part in parts]
@@ -39,7 +42,7 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
     )
     pairs = zip(declared, parts, strict=True)
     optional = sorted({name for part, indexed in pairs for name in _giving_none(part, indexed)})
-    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts), optional)
+    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts), optional, archives)
 
 
 def _index_parts(declared: Sequence[Part], executor: Executor, warnings: list[str]) -> Iterator[PartIndex]:

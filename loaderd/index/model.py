@@ -23,6 +23,8 @@ from loaderd.protocol.declaration import FileField, Key
 from loaderd.protocol.dtypes import dtype_from_text, dtype_to_text
 from loaderd.protocol.parcel import portable
 from loaderd.protocol.requests import Summary
+from loaderd.storage.archives.directory import Directory
+from loaderd.storage.archives.members import Members
 
 NONE = -1  # in any array of numbers below: there is no such thing
 
@@ -119,11 +121,18 @@ class FileTable:
     start: np.ndarray
     step: np.ndarray
 
+    members: Members | None = None  # where the files lie in archives, if any does
+
     @property
     def delivered(self) -> Layout:
         """The layout of the first sample, after any cast."""
         example = layout_from_text(self.example)
         return Layout(dtype_from_text(self.spec.dtype) if self.spec.dtype else example.dtype, example.shape)
+
+    @property
+    def holds_many(self) -> bool:
+        """Whether a file holds many samples."""
+        return bool(self.step.any() or 0 < len(self.stamps) < np.count_nonzero(self.file != NONE))
 
     def layout_of(self, group: int) -> Layout:
         """Return the layout of a group's whole value, which must have been located."""
@@ -188,6 +197,7 @@ class Index:
     summary: Summary
     decoding: Decoding
     optional: list[str]  # the fields in which `missing=None` stands in for some value
+    archives: list[Directory]  # of every archive that holds a field's file
 
     def runs_by_part(self, samples: Runs) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """Cut runs of the dataset's samples where groups end.

@@ -1,5 +1,6 @@
 """The readers of one field of one part."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,11 @@ from loaderd.read.in_place.whole_files import WholeFileReader
 from loaderd.read.residency import Residency
 from loaderd.read.resources import Resources
 from loaderd.read.value_reader import ValueReader
+from loaderd.storage.archives.listing import DIRECTORIES
+from loaderd.storage.archives.members import MemberList
+from loaderd.storage.archives.range_reader import MemberRangeReader
 from loaderd.storage.ranges.file_list import FileList
+from loaderd.storage.ranges.reader import RangeReader
 from loaderd.storage.registry import store_for
 
 
@@ -32,14 +37,11 @@ class FieldReader:
     """Holds both routes to one field's samples: `in_place` for a whole batch, and `one_by_one` for when that fails."""
 
     def __init__(self, table: FileTable, resources: Resources, residency: Residency | None, plan: CachePlan) -> None:
-        store = store_for(table.files.prefix)
-        files = FileList(store, table.files, table.stamps, resources.files)
         resident_share = partial(residency.share, table) if residency else lambda: 1.0
         self.table = table
         self._is_one_to_one = not table.first.any() and bool((table.repeat == 1).all())
-        holds_many = bool(table.step.any() or 0 < len(table.stamps) < np.count_nonzero(table.file != NONE))
-        self.storage = store.range_reader(files, resources.prefetcher, resident_share, holds_many=holds_many)
-        self.decoder = Decoder(table, resources, files, plan.places, plan.data_bytes)
+        self.storage = _range_reader(table, resources, resident_share)
+        self.decoder = Decoder(table, resources, self.storage.files, plan.places, plan.data_bytes)
         self.one_by_one = ValueReader(table, resources, self.storage, self.decoder, plan.pictures)
         self.has_fixed_size = _has_fixed_size(table)
         self.in_place: InPlaceReader
@@ -65,6 +67,7 @@ class FieldReader:
 
 def open_fields(index: Index, resources: Resources, names: list[str]) -> list[dict[str, FieldReader | Column]]:
     """Return each part's fields by name: a reader for those in files, and the Column itself for the others."""
+    DIRECTORIES.adopt(index.archives)
     residency = Residency(index, names) if resources.prefetcher else None
     data_bytes = index.decoding.data_bytes
     return [
@@ -76,6 +79,15 @@ def open_fields(index: Index, resources: Resources, names: list[str]) -> list[di
         }
         for part, places, pictures in zip(index.parts, index.decoding.places, index.decoding.pictures, strict=True)
     ]
+
+
+def _range_reader(table: FileTable, resources: Resources, resident_share: Callable[[], float]) -> RangeReader:
+    store = store_for(table.files.prefix)
+    if table.members:
+        members = MemberList(store, table.files, table.stamps, resources.files, table.members)
+        return MemberRangeReader(members, resources.prefetcher, resident_share)
+    files = FileList(store.base, table.files, table.stamps, resources.files)
+    return store.base.range_reader(files, resources.prefetcher, resident_share, holds_many=table.holds_many)
 
 
 def _has_fixed_size(table: FileTable) -> bool:

@@ -64,6 +64,8 @@ def _files_of(table: FileTable) -> _Files:
 
 def _stored_bytes(table: FileTable) -> int:
     """Estimate the page cache that the field's files fill. Unscanned files are judged by a few of them."""
+    if table.members:
+        return table.members.cached_bytes
     if len(table.stamps):
         return int(table.stamps[:, 0].sum()) + len(table.files) * mmap.PAGESIZE // 2
     sizes = []

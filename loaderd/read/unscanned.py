@@ -50,7 +50,8 @@ class UnscannedFiles:
                 layout, max_reduction, warnings = cached.header
                 self._note(warnings)
                 return use(LazyImage(partial(_kept, cached), layout, max_reduction))
-        with closing(open_source(self._spec.format, path, self._spec.options, snapshot and snapshot.file)) as source:
+        opened = (snapshot and snapshot.file) or self._storage.files.open(file)
+        with closing(open_source(self._spec.format, path, self._spec.options, opened)) as source:
             # A file that was written a moment ago could be written again without a change in its times.
             may_keep = self._pictures and source.file.stat.is_settled and (not snapshot or snapshot.is_settled)
             stored = source.locate_existing(key)

@@ -46,6 +46,11 @@ class File(ABC):
     fd: int | None = None  # only a local file has one, for the C libraries that want it
     _vouched: tuple[Stat, Stamp] | None = None  # a Stat that has proved to mean the same content as this stamp
 
+    @property
+    def held_fd(self) -> int | None:
+        """The descriptor that it takes to keep the file open, which for a member is its archive's."""
+        return self.fd
+
     @abstractmethod
     def readv(self, offset: int, buffers: Sequence[memoryview | bytearray]) -> int:
         """Fill the buffers in turn from `offset` on, and return the count. It may be short, and is 0 at the end."""

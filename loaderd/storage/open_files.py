@@ -107,7 +107,7 @@ class OpenFiles:
 
 def is_crowded(new_file: File, load: float) -> bool:
     """Whether at least this share of the process's descriptors is in use, to judge by a file that was just opened."""
-    return new_file.fd is not None and descriptor_load(new_file.fd) >= load
+    return (fd := new_file.held_fd) is not None and descriptor_load(fd) >= load
 
 
 def concurrency() -> int:

@@ -3,6 +3,8 @@
 import re
 
 SMALLEST_SIZE, LARGEST_SIZE = 1000, 2**62  # a smaller one, except 0, has lost its unit
+# No single value is decoded, inflated or unpickled beyond this size: a few bytes of header can claim terabytes.
+DECODED_LIMIT = 8 * 2**30
 
 
 def parse_bytes(text: str) -> int:

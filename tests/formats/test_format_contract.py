@@ -31,6 +31,7 @@ from loaderd.protocol.declaration import FileField
 from loaderd.storage.registry import open_file
 from loaderd_client.field_operations import Field
 from storage.memory_store import ROOT, upload
+from storage.packing import KINDS, pack_folder
 from support import REPOSITORY, Served
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 5, 40, 3), dtype=np.uint8)  # for each file
@@ -123,9 +124,11 @@ def folder(tmp_path):
     return tmp_path / "data"
 
 
-@pytest.fixture(params=["local", "memory"])
+@pytest.fixture(params=["local", "memory", *KINDS])
 def publish(request, folder, monkeypatch):
     """Returns a function that puts the folder's files into a store, and returns their root there."""
+    if request.param in KINDS:
+        return lambda: str(pack_folder(folder, request.param))
     return {"local": lambda: str(folder), "memory": lambda: upload(folder, monkeypatch)}[request.param]
 
 
@@ -137,17 +140,18 @@ def test_every_format_is_tested_here():
     assert {field_of(case).spec.format for case in CASES.values()} == FORMATS.keys()
 
 
-def test_every_route_gives_the_stored_values(case, folder, publish):
+def test_every_route_gives_the_stored_values(case, folder, publish, address):
     (folder / "labels.csv").write_text("n,label\n" + "".join(f"{n},{10 + n}\n" for n in range(4)))
     root, field = publish(), field_of(case)
     whole = ld.dataset("labels.csv", x=field, y=ld.column("label", dtype="int64"), root=root)
     rows = ld.dataset(x=field.rows(), root=root)
     check(whole, None, x=list(case.values), y=list(np.arange(10, 14)))
     check(rows, None, x=list(np.concatenate(case.values)))
+    workers = {"address": address} if root.endswith(tuple(KINDS)) else {"num_workers": 1}  # which is slower to start
     for data, shuffle in ((whole, True), (rows, "blocks")):
         options = {"shuffle": shuffle, "seed": 1, "framework": "numpy"}
         expected = list(ld.Loader(data, 3, num_workers=0, **options))
-        with ld.Loader(data, 3, num_workers=1, **options) as loader:
+        with ld.Loader(data, 3, **workers, **options) as loader:
             assert_same(list(loader), expected)
 
 

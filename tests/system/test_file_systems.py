@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import loaderd as ld
-from loaderd.index.scan import cache
+from loaderd.system import cache_files
 from support import LOADERD, numbered, numbers_in
 from system import without_flock
 from system.machines import run
@@ -130,7 +130,7 @@ def test_without_a_home_the_index_is_not_cached(tmp_path, monkeypatch, caplog, h
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
     (workplace := tmp_path / "workplace").mkdir()
     monkeypatch.chdir(workplace)
-    cache._warn_uncached.cache_clear()
+    cache_files._warn_uncached.cache_clear()
     with caplog.at_level(logging.WARNING), ld.Loader(numbered(tmp_path, 8), 4, num_workers=0, **NUMPY) as loader:
         assert numbers_in(loader) == list(range(8))
     assert caplog.text.count("XDG_CACHE_HOME") == 1 and not list(workplace.iterdir())

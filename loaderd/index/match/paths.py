@@ -17,8 +17,9 @@ from loaderd.index.match.query import FieldQuery, MatchContext
 from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts
 from loaderd.index.patterns.namespaces import Folders
-from loaderd.index.patterns.syntax import ANY_DEPTH, Pattern
+from loaderd.index.patterns.syntax import ANY_DEPTH, Pattern, names_archive
 from loaderd.index.patterns.walker import PatternWalker
+from loaderd.storage.archives.names import is_archive_name
 from loaderd.storage.file import STAMP_LENGTH
 from loaderd.storage.registry import store_for
 
@@ -73,6 +74,8 @@ def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[
     if lacking and query.cells and query.spec.missing is None:
         raise _not_found(query, context, lacking)
     if passed_over := folders.passed_over:
+        if any(map(names_archive, query.path.segments[:-1])) and (lost := [*filter(is_archive_name, passed_over)]):
+            raise passed_over[min(lost)]
         first = passed_over[min(passed_over)]
         context.warnings.append(f"{len(passed_over):,} broken link(s) are taken for files, not folders; first: {first}")
     context.aliases[query.name] = find_aliases(folders, rows, paths)
@@ -122,7 +125,7 @@ def _not_found(query: FieldQuery, context: MatchContext, rows: list[int]) -> Dat
 
 def _no_match(pattern: str) -> DataError:
     store, folder = store_for(pattern), os.path.dirname(pattern)
-    while not store.is_reachable_folder(folder) and folder != (above := os.path.dirname(folder)):
+    while not store.is_reachable_folder(folder + "/") and folder != (above := os.path.dirname(folder)):
         folder = above
     names = sorted(islice(chain(*store.list(folder) or ()), NAMES_SORTED), key=natural_key)
     return DataError(

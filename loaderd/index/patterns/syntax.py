@@ -6,9 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 from loaderd.protocol.declaration import Key
+from loaderd.storage.archives.names import is_archive_name
 
 _TOKEN = re.compile(r"\{\{|\}\}|\{[^{}]*\}|\*+|[^{}*]+|.", re.DOTALL)
 
@@ -82,6 +84,12 @@ class Pattern:
     @property
     def _wildcards(self) -> list[Wildcard]:
         return [token for segment in self.segments for token in segment if isinstance(token, Wildcard)]
+
+
+def names_archive(segment: Segment) -> bool:
+    """Whether a segment ends in literal text such as ".tar". No other leads into an archive."""
+    ending = takewhile(lambda token: isinstance(token, str), reversed(segment))
+    return is_archive_name("".join(map(str, reversed(list(ending)))))
 
 
 def _parse_segment(segment: str, whole: str) -> Segment:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from loaderd.errors import DataError
 from loaderd.index.patterns.name_search import Listing
-from loaderd.index.patterns.syntax import ANY_DEPTH, Pattern, Segment, Wildcard
+from loaderd.index.patterns.syntax import ANY_DEPTH, Pattern, Segment, Wildcard, names_archive
 from loaderd.protocol.declaration import Key
 from loaderd.storage.concurrent_calls import batches
 
@@ -59,6 +59,12 @@ class _Scope(NamedTuple):
     parent: Key
     deep: bool  # those at any depth below it
     leaves: bool
+    archives: bool  # leaves too, where branches are looked for
+
+    def names(self, children: Children) -> list[str]:
+        if self.archives:
+            return list({*children.branches, *children.leaves})
+        return children.leaves if self.leaves else children.branches
 
 
 class _Trail(NamedTuple):
@@ -77,7 +83,8 @@ class _Trail(NamedTuple):
         deep = segments[:1] == (ANY_DEPTH,)
         while segments[:1] == (ANY_DEPTH,):
             segments = segments[1:]
-        return _Scope(parent, deep, leaves and len(segments) == 1), segments
+        archives = len(segments) > 1 and names_archive(segments[0])
+        return _Scope(parent, deep, leaves and len(segments) == 1, archives), segments
 
 
 class PatternWalker:
@@ -116,7 +123,7 @@ class PatternWalker:
 
     def _is_listed(self, segment: Segment) -> bool:
         name = Pattern((segment,), False).literal
-        return name is None or self._tree.lists(name[0])
+        return not names_archive(segment) and (name is None or self._tree.lists(name[0]))
 
     def _list_junctions(self, heads: list[Pattern], leaves: bool) -> None:
         heads = [head for head in heads if (head, leaves) not in self._junctions]
@@ -194,7 +201,7 @@ class PatternWalker:
                 )
             below = []
             for (scope, key), children in zip(batch, self._tree.children([key for _, key in batch]), strict=True):
-                yield scope, key, children.leaves if scope.leaves else children.branches
+                yield scope, key, scope.names(children)
                 if scope.deep:
                     below += [(scope, (*key, name)) for name in children.branches]
             yield from self._visit(below, depth + 1)

@@ -35,6 +35,10 @@ class FileList:
         self.key = lru_cache(OPEN_FILES_LIMIT)(key) if len(stamps) else key  # an unscanned file comes once an epoch
         self.opened_ahead: set[int] = set()
 
+    def open(self, number: int) -> File:
+        """Open a file anew, in any thread. The caller closes it."""
+        return self.store.open(self.paths[number])
+
     def get(self, number: int) -> File:
         """Return the open file, which stays open until the next call."""
         return self._open_files.get(self.key(number))
@@ -52,7 +56,7 @@ class FileList:
     def take(self, number: int) -> File:
         """Open an unscanned file, or take over the one that was opened ahead. The caller closes it."""
         self.opened_ahead.discard(number)
-        return self._open_files.take(self.key(number)) if self._open_files else self.store.open(self.paths[number])
+        return self._open_files.take(self.key(number)) if self._open_files else self.open(number)
 
     def discard(self, numbers: Iterable[int]) -> None:
         """Close what was opened ahead for an earlier batch: such a file may have been replaced since."""
@@ -69,7 +73,7 @@ class FileList:
             raise DataError(file.path, f"it has {file.stat.size:,} bytes, not {size:,}", "Read it on its own")
 
     def prefetch_if_small(self, number: int) -> None:
-        with self.store.open(self.paths[number]) as file:
+        with self.open(number) as file:
             if file.stat.size <= SMALL_FILE_BYTES:
                 file.prefetch(0, file.stat.size)
 

@@ -64,7 +64,7 @@ class LatencyProbe:
 def _is_slow(files: FileList, number: int) -> bool:
     began, sleeps = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
     try:
-        with files.store.open(files.paths[number]) as file:
+        with files.open(number) as file:
             file.read(0, 1)
     except (DataError, OSError, EOFError):
         return False

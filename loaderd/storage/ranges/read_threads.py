@@ -62,7 +62,7 @@ class ReadThreads:
 
     def start_snapshot(self, files: FileList, number: int, *, with_content: bool) -> Future[Snapshot]:
         """Start fetching a whole small file, for a reader that would make several calls on it, one after another."""
-        return self._submit(_snapshot if with_content else _stat_only, files, files.paths[number])
+        return self._submit(_snapshot if with_content else _stat_only, files, number)
 
     def drain(self) -> None:
         """Wait for the reads that are under way, and end the threads."""
@@ -81,19 +81,19 @@ class ReadThreads:
             raise
 
 
-def _snapshot(files: FileList, path: str) -> Snapshot:
-    with files.store.open(path) as file:
+def _snapshot(files: FileList, number: int) -> Snapshot:
+    with files.open(number) as file:
         if file.stat.size > SMALL_FILE_BYTES:
             return Snapshot(file.stat, None)
         is_settled = file.stat.is_settled
         file.read_into(0, memoryview(content := bytearray(file.stat.size)))
-        whole = MemoryFile(path, file.stat, content)
+        whole = MemoryFile(file.path, file.stat, content)
         if file.current_stat() != file.stat:  # only then is a checksum worth its cost
             file.check_unchanged(whole.stamp())
         return Snapshot(file.stat, whole, is_settled)
 
 
-def _stat_only(files: FileList, path: str) -> Snapshot:
-    if (stat := files.store.stat(path)) is None:
+def _stat_only(files: FileList, number: int) -> Snapshot:
+    if (stat := files.store.stat(path := files.paths[number])) is None:
         raise FileNotFoundError(path)
     return Snapshot(stat, None)

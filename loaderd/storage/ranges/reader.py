@@ -28,7 +28,7 @@ class ByteRanges(NamedTuple):
     files: np.ndarray  # their numbers
     offsets: np.ndarray
     size: int
-    header: bytes = b""  # for whole unscanned files: what each must begin with. Just `size` bytes follow it
+    header: bytes = b""  # for files that are read whole: what each must begin with. Just `size` bytes follow it
 
     @property
     def stored_size(self) -> int:
@@ -200,8 +200,10 @@ class RangeReader:
     def _read_now(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:
         rows = len(places)
         with self._cache_hits.watching(rows), self.latency.watching(rows, ranges.size, is_reading=True):
-            if ranges.header:
+            if ranges.header and not len(self.files.stamps):
                 return self._read_whole_files(ranges, out.data, places)
+            if ranges.header:
+                return self._read_whole_members(ranges, out, places)
             self._read_ranges(ranges, out, places)
             return True
 
@@ -221,6 +223,14 @@ class RangeReader:
             if count != whole_size or header != ranges.header:
                 return False
         return True
+
+    def _read_whole_members(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:
+        """Read files that lie inside scanned ones, as in an archive: first all of their headers, then their data."""
+        files, offsets, size, header = ranges
+        found = np.empty(len(files) * len(header), np.uint8)
+        self._read_ranges(ByteRanges(files, offsets, len(header)), found, np.arange(len(files)) * len(header))
+        self._read_ranges(ByteRanges(files, offsets + len(header), size), out, places)
+        return found.tobytes() == header * len(files)
 
     def _read_ranges(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> None:
         self._read_pieces(Pieces(ranges.files, ranges.offsets, np.full(len(places), ranges.size)), out, places)
