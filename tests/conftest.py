@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import re
+import sys
 import time
 from contextlib import suppress
 from functools import partial
@@ -83,6 +84,8 @@ def no_leaks(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     before = _children(), _descriptors()
     yield
+    if zarr_threads := sys.modules.get("zarr.core.sync"):  # a test that writes a store starts zarr-python's event loop
+        zarr_threads.cleanup_resources()
     deadline = time.monotonic() + LEAK_GRACE_S
     while any(leaks := _leaks(*before)) and time.monotonic() < deadline:
         gc.collect()

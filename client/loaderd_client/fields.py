@@ -187,6 +187,8 @@ def zarr(
     """
     names = tuple(name for name in _text("key", key).split("/") if name not in ("", "."))
     options = {} if one_of("unpack", unpack, (None, False, True)) is None else {"unpack": bool(unpack)}
+    if isinstance(path, str):
+        path = path.rstrip("/") or path  # as a shell completes a folder's name
     return _file_field("zarr", path, names, dtype, missing, **options)
 
 

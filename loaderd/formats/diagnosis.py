@@ -2,15 +2,17 @@
 
 import errno
 import os
+from typing import NamedTuple
 
 from loaderd.errors import DataError, ShortageError, printable
 from loaderd.formats.file_kinds import NEEDS_PLUGIN, TEXT, Kind, kind_of
-from loaderd.formats.registry import FORMATS
+from loaderd.formats.registry import FORMATS, is_folder_format
 from loaderd.storage.registry import open_file
 from loaderd.system.causes import causes
 from loaderd.system.shortage import can_allocate
 
 DECODER_BYTES = 2**30  # enough to decode any usual sample
+HEAD_BYTES = 64  # enough to recognise an impostor
 _FETCH_AGAIN = "Copy, download or write it again"
 POINTERS = _LFS, _ANNEX = b"version https://git-lfs", b"/annex/objects/"  # how files that stand in for data begin
 _IMPOSTORS = (
@@ -26,6 +28,11 @@ _CONVERT = "If it is of another format, which the command 'file' tells, convert 
 _BARE_ARRAY = "If np.memmap or tofile wrote it, it has no header: read it with ld.raw, giving its dtype and shape"
 
 
+class Impostor(NamedTuple):
+    cause: str
+    remedy: str
+
+
 class UnknownFormat(ValueError):
     """A library that reads many formats has found none of them in a file. `remedy` is for a file of no known kind."""
 
@@ -39,8 +46,12 @@ def diagnose(path: str, key: str, format: str, error: Exception) -> DataError | 
     try:
         if failure := _read_error_behind(error):
             raise OSError(failure, os.strerror(failure))
+        if is_folder_format(format):
+            return DataError(
+                path, _cannot_be_read(format, error), f"It is damaged, or not supported. {_FETCH_AGAIN}", key
+            )
         with open_file(path) as file:
-            head, kind = file.read(0, 64), kind_of(file)
+            head, kind = file.read(0, HEAD_BYTES), kind_of(file)
     except DataError as unreadable:
         return unreadable
     except OSError as failure_now:
@@ -48,16 +59,13 @@ def diagnose(path: str, key: str, format: str, error: Exception) -> DataError | 
 
     if not head:
         return DataError(path, "the file is empty", _FETCH_AGAIN, key)
-    for start, cause, remedy in _IMPOSTORS:
-        if head.lstrip().lower().startswith(start):
-            return DataError(path, cause, remedy, key)
-    description = FORMATS[format].description if format in FORMATS else "a CSV table"
-    detail = str(error).rstrip(".") or type(error).__name__
-    cause = f"it cannot be read as {description} ({detail})"
+    if found := impostor(head):
+        return DataError(path, found.cause, found.remedy, key)
+    cause = _cannot_be_read(format, error)
     if kind and not _is_read_by(kind, format, error):
         # Text may be of the declared format after all, as an old pickle is. For any other kind, the detail misleads.
-        if kind is not TEXT or "truncated" in detail:
-            cause = f"it cannot be read as {description}"
+        if kind is not TEXT or "truncated" in str(error):
+            cause = _cannot_be_read(format)
         may_be_numbers = format == "npy" and path.endswith(".npy") and kind is not TEXT  # that look like it by chance
         return DataError(path, f"it is {kind.name}, so {cause}", kind.remedy + f". {_BARE_ARRAY}" * may_be_numbers, key)
     # HDF5's filters and Pillow's decoders fail in the same words for lack of memory as for damage.
@@ -68,6 +76,17 @@ def diagnose(path: str, key: str, format: str, error: Exception) -> DataError | 
         return DataError(path, cause, f"It is damaged or truncated. {_FETCH_AGAIN}", key)
     remedy = (isinstance(error, UnknownFormat) and error.remedy) or (_BARE_ARRAY if format == "npy" else _CONVERT)
     return DataError(path, cause, f"{remedy}. Otherwise {_FETCH_AGAIN.lower()}", key)
+
+
+def impostor(content: bytes) -> Impostor | None:
+    """Recognise what stands in for data, by how it begins."""
+    head = content[:HEAD_BYTES].lstrip().lower()
+    return next((Impostor(cause, remedy) for start, cause, remedy in _IMPOSTORS if head.startswith(start)), None)
+
+
+def _cannot_be_read(format: str, error: Exception | None = None) -> str:
+    cause = f"it cannot be read as {FORMATS[format].description if format in FORMATS else 'a CSV table'}"
+    return f"{cause} ({str(error).rstrip('.') or type(error).__name__})" if error else cause
 
 
 def _is_read_by(kind: Kind, format: str, error: Exception) -> bool:

@@ -1,18 +1,20 @@
 """Open a file as a Source, and turn whatever goes wrong while it is read into an error that names it."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
 from loaderd.arrays.layout import Layout
-from loaderd.errors import DaemonError, LoaderError, ShortageError
+from loaderd.errors import DaemonError, DataError, LoaderError, ShortageError
 from loaderd.formats.diagnosis import diagnose
-from loaderd.formats.registry import source_type
+from loaderd.formats.registry import FORMATS, is_folder_format, source_type
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
 from loaderd.storage.file import File, MemoryFile
 from loaderd.storage.local.confinement import is_confined
-from loaderd.storage.registry import open_file
+from loaderd.storage.registry import open_file, store_for
+from loaderd.storage.store import no_such_file
 from loaderd.system.shortage import ExcessiveRequest, can_allocate, shortage_behind
 
 
@@ -37,7 +39,9 @@ def open_source(format: str, path: str, options: Mapping[str, Any], file: File |
         raise DaemonError("a shared daemon runs no code from files, so it refuses trust=True. Use a private daemon.")
     with reading(format, path):
         kind = source_type(format)
-        if file is None or (kind.opens_path and isinstance(file, MemoryFile)):
+        if is_folder_format(format):
+            file = _open_metadata(format, path)
+        elif file is None or (kind.opens_path and isinstance(file, MemoryFile)):
             file = open_file(path)
         return kind(file, options)
 
@@ -53,3 +57,16 @@ def stored_layout(format: str, path: str, options: Mapping[str, Any], key: Key =
     """Open a file to find the layout of one value."""
     with opened(format, path, options) as source:
         return source.locate_existing(key).layout
+
+
+def _open_metadata(format: str, folder: str) -> File:
+    """Open the file that stands for a folder of this format."""
+    names, store = FORMATS[format].metadata_files, store_for(folder)
+    store.check_allowed(folder)
+    for path in (os.path.join(folder, name) for name in names):
+        if store_for(path).stat(path):
+            return open_file(path)
+    if not store.exists(folder):
+        raise no_such_file(folder)
+    cause = f"it is not {FORMATS[format].description}, which is a folder with one of {', '.join(names)}"
+    raise DataError(folder, cause, "Name the folder that has it. A copy must include the hidden files")

@@ -21,6 +21,8 @@ class Format(NamedTuple):
     magic: tuple[bytes, ...] = ()  # how its files may begin, and those of no other format do
     medium: str = ""  # for sounds and pictures, whose whole file is a sample: what to call its field
     version: int = 1  # raise it when `Source.locate` changes its answers, so that cached scans are made again
+    # If its paths name folders: the files of which such a folder has one. That is its Source's `file`.
+    metadata_files: tuple[str, ...] = ()
 
 
 _PICKLE_PROTOCOLS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
@@ -60,7 +62,9 @@ FORMATS = {
     "arrow": Format(
         "columnar.arrow:ArrowSource", "an Arrow IPC file or stream", ".arrow .arrows .feather .ipc", (b"ARROW1",)
     ),
-    "zarr": Format("zarr.source:ZarrSource", "a Zarr store", ".zarr"),
+    "zarr": Format(
+        "zarr.source:ZarrSource", "a Zarr store", ".zarr", metadata_files=("zarr.json", ".zarray", ".zgroup")
+    ),
     "jsonl": Format("text.jsonl:JsonLinesSource", "JSON Lines", ".jsonl .ndjson"),
     "json": Format("text.json_document:JsonSource", "a JSON document", ".json"),
     "text": Format("text.plain:TextSource", "UTF-8 text", ".txt .cls"),
@@ -78,6 +82,10 @@ def source_type(format: str) -> type[Source]:
         raise DaemonError(f"this daemon does not know the format {format!r}. Upgrade it.")
     found: type[Source] = resolve_name(f"loaderd.formats.{FORMATS[format].source}")
     return found
+
+
+def is_folder_format(format: str) -> bool:
+    return format in FORMATS and bool(FORMATS[format].metadata_files)
 
 
 @cache

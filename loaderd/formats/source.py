@@ -1,7 +1,7 @@
 """The interface of a format: where a file's arrays lie, and how to decode those that are not plain bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -45,6 +45,7 @@ class Source(ABC):
         self.file, self.path, self.options = file, file.path, options
         self.self_contained = True  # False once a value proves to depend on another file: it is then not cached
         self.dependencies: dict[str, Stamp] = {}  # those other files, as they were first seen; the index keeps this
+        self.indexed: Mapping[str, Sequence[int]] = {}  # that, as the present reader's index has it
         self.retained_bytes = 0  # decoded data kept for later reads; a worker closes sources to bound the total
         self.warnings: dict[str, str] = {}  # by topic
         self.max_reduction: int | None = None  # the largest that `read_picture` takes; None if it is no picture
@@ -77,6 +78,14 @@ class Source(ABC):
         """Decode a located value through the format's library: that region of an array, or all of anything else."""
         raise NotImplementedError
 
+    def read_joined(self, key: Key, regions: Sequence[Region]) -> np.ndarray:
+        """Decode regions of an array that differ only along its first axis, and join them along it.
+
+        A format whose calls cost as much as a small row does better than this loop.
+        """
+        arrays = [self.read(key, region) for region in regions]
+        return np.concatenate(arrays) if len(arrays) > 1 else np.asarray(arrays[0])
+
     def read_picture(self, key: Key, reduction: int) -> np.ndarray:
         """Decode a whole picture, with its height and width divided by `reduction`, a power of two, and rounded up."""
         raise NotImplementedError
@@ -93,6 +102,12 @@ class Source(ABC):
     def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
         """List the offset and size of each range that `read` would need, as far as they are known, for prefetching."""
         return ()
+
+    def prefetch(self, key: Key, regions: Iterable[Region]) -> None:
+        """Start reading what these regions need. A format whose values lie in `file` writes `stored_ranges` instead."""
+        for region in regions:
+            for offset, size in self.stored_ranges(key, region):
+                self.file.prefetch(offset, size)
 
     def is_packed(self, key: Key) -> bool:
         """Whether `read` must decode a whole chunk, or else the whole value, to get any of it."""

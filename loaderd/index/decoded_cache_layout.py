@@ -156,5 +156,5 @@ def _identity(table: FileTable) -> bytes:
     spec, used = table.spec, [table.layouts[number] for number in np.unique(table.layout[table.layout != NONE])]
     found = table.files, table.stamps, table.keys, table.file, table.key, table.layout, table.is_inlined, used
     return hashlib.sha256(
-        parcel_bytes([spec.format, FORMATS[spec.format].version, repr(spec.options), *found])
+        parcel_bytes([spec.format, FORMATS[spec.format].version, repr(spec.options), table.dependencies, *found])
     ).digest()

@@ -1,20 +1,20 @@
 """Get a field's located values through their format's library, or from the decoded cache."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 
 from loaderd.arrays.layout import Region
 from loaderd.errors import DataError, LoaderError
 from loaderd.formats.opening import reading
+from loaderd.formats.registry import is_folder_format
 from loaderd.formats.source import Source
 from loaderd.index.model import NONE, FileTable, key_from_text
 from loaderd.protocol.declaration import Key
-from loaderd.read.cache.decoded import CachedValue, mark_of
+from loaderd.read.cache.decoded import FOLDER_MARK, CachedValue, mark_of
 from loaderd.read.resources import Resources
 from loaderd.storage.file import SMALL_FILE_BYTES, MemoryFile
 from loaderd.storage.open_files import FileKey
@@ -35,7 +35,7 @@ class Decoder:
         self._table, self._files, self._sources = table, files, resources.sources
         self._cache, self._places = resources.cache if places is not None else None, places
         self._uncacheable: set[int] = set()  # files whose values must stay out of the cache
-        self._informed: WeakSet[Source] = WeakSet()  # those that have been given their dependencies' stamps
+        self._is_folder = is_folder_format(table.spec.format)
         self.was_used = False  # for the statistics, which reset it
 
     def cached(self, group: int, snapshot: Snapshot | None = None) -> CachedValue | None:
@@ -44,6 +44,8 @@ class Decoder:
         if not self._has_place(group) or file in self._uncacheable:
             return None
         path, stamp, _ = self._files.key(file)
+        if self._is_folder:  # the cache is named after its dependencies' stamps, and its source reads nothing else
+            return self._value(group, FOLDER_MARK)
         try:
             stat = snapshot.stat if snapshot else self._files.store.stat(path)
         except LoaderError:  # decoding will report it
@@ -74,7 +76,13 @@ class Decoder:
 
     def decode(self, group: int, region: Region, snapshot: Snapshot | None = None) -> Any:
         """Decode a region of the value, without the cache."""
-        return self._decode(group, region, snapshot)[0]
+        with self._reading(group, snapshot) as (source, key):
+            return source.read(key, region)
+
+    def decode_joined(self, group: int, regions: list[Region]) -> np.ndarray:
+        """Decode regions that differ only along the first axis, and join them along it, without the cache."""
+        with self._reading(group, None) as (source, key):
+            return source.read_joined(key, regions)
 
     def decode_for_cache(
         self, group: int, mark: int, region: Region, snapshot: Snapshot | None = None
@@ -83,25 +91,25 @@ class Decoder:
 
         All of it must come from the very file that has this mark, which says nothing of a file that is linked to.
         """
-        array, source = self._decode(group, region, snapshot)
-        if source.self_contained and mark_of(source.file.stat) == mark:
+        with self._reading(group, snapshot) as (source, key):
+            array = source.read(key, region)
+        if self._is_folder or (source.self_contained and mark_of(source.file.stat) == mark):
             return np.asarray(array)
         self._uncacheable.add(self._table.file.item(group))
         return None
 
     def prefetch(self, group: int, regions: Iterable[Region]) -> None:
         """Start reading the stored chunks that these regions touch, or the whole file if it is small."""
-        file = self._files.key(number := self._table.file.item(group))
-        has_chunks = self._table.layout_of(group).chunks
+        file, regions = self._files.key(number := self._table.file.item(group)), list(regions)
         with suppress(DataError), reading(self._table.spec.format, file.path):  # reading will report it
-            for region in regions:
-                if is_small := file.stamp[0] <= SMALL_FILE_BYTES:
-                    self._files.prefetch_if_small(number)
-                if is_small or not has_chunks:
-                    return
-                source = self._source(file)
-                for offset, size in source.stored_ranges(self.key(group), region):
-                    source.file.prefetch(offset, size)
+            if regions and self.is_small(number):
+                self._files.prefetch_if_small(number)
+            elif regions and self._table.layout_of(group).chunks:
+                self._source(file).prefetch(self.key(group), regions)
+
+    def is_small(self, file: int) -> bool:
+        """Whether a scanned file is small enough to be fetched whole."""
+        return not self._is_folder and self._table.stamps.item(file, 0) <= SMALL_FILE_BYTES
 
     def is_packed(self, group: int) -> bool:
         """Return whether the value is stored compressed or otherwise filtered."""
@@ -116,9 +124,7 @@ class Decoder:
     def _source(self, file: FileKey, snapshot: MemoryFile | None = None) -> Source:
         """Return a file's source, which expects the files that it depends on to be as they were indexed."""
         source = self._sources.get(self._table.spec, file, snapshot)
-        if (stamps := self._table.dependencies.get(file.path)) and source not in self._informed:
-            source.dependencies.update((name, tuple(stamp)) for name, stamp in stamps.items())
-            self._informed.add(source)
+        source.indexed = self._table.dependencies.get(file.path, {})
         return source
 
     def _has_place(self, group: int) -> bool:
@@ -128,11 +134,12 @@ class Decoder:
         assert self._cache is not None and self._places is not None
         return CachedValue(self._cache, self._places.item(group), self._table.layout_of(group), mark)
 
-    def _decode(self, group: int, region: Region, snapshot: Snapshot | None) -> tuple[Any, Source]:
+    @contextmanager
+    def _reading(self, group: int, snapshot: Snapshot | None) -> Iterator[tuple[Source, Key]]:
         file, key, self.was_used = self._files.key(self._table.file.item(group)), self.key(group), True
         with reading(self._table.spec.format, file.path, key):
             source = self._source(file, snapshot.file if snapshot else None)
             try:
-                return source.read(key, region), source
+                yield source, key
             finally:
                 source.file.check_unchanged(file.stamp)

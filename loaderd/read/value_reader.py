@@ -27,7 +27,7 @@ from loaderd.read.decoder import Decoder
 from loaderd.read.limit import UNLIMITED, ReadLimit
 from loaderd.read.resources import Resources
 from loaderd.read.unscanned import UnscannedFiles
-from loaderd.storage.file import SMALL_FILE_BYTES, File
+from loaderd.storage.file import File
 from loaderd.storage.ranges.read_threads import Snapshot
 from loaderd.storage.ranges.reader import RangeReader
 from loaderd.system.shortage import wait_out
@@ -126,7 +126,7 @@ class ValueReader:
         table, number = self._table, self._table.layout.item(group)
         if number == NONE:
             return True
-        is_small = table.stamps.item(table.file.item(group), 0) <= SMALL_FILE_BYTES
+        is_small = self._decoder.is_small(table.file.item(group))
         return is_small and 2 * len(table.files) >= len(table.file) and not self._counts(number)
 
     def _prefetch(self, ref: SampleRef, prefetched_files: set[int]) -> None:
@@ -139,7 +139,7 @@ class ValueReader:
                     opened.prefetch(piece.offset, piece.span)
         elif file in prefetched_files or self._seems_cached(group):
             return
-        elif number == NONE or table.stamps.item(file, 0) <= SMALL_FILE_BYTES:
+        elif number == NONE or self._decoder.is_small(file):
             prefetched_files.add(file)
             self._files.prefetch_if_small(file)
         elif self._layout(number).chunks:

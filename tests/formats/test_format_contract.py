@@ -15,6 +15,7 @@ import pyarrow as pa
 import pytest
 import safetensors.numpy
 import soundfile
+import zarr
 from click.testing import CliRunner
 from PIL import Image
 
@@ -57,6 +58,12 @@ def write_pt(path, values):
     import torch
 
     torch.save({"x": torch.from_numpy(values)}, path)
+
+
+def write_zarr(**options):
+    return lambda path, values: zarr.create_group(path, zarr_format=3 if "shards" in options else 2).create_array(
+        "group/x", data=values, chunks=(2, 40, 3), **options
+    )
 
 
 def write_sound(subtype):
@@ -105,6 +112,8 @@ CASES = {
     "image tiff": Case(
         ".tif", lambda path, values: Image.fromarray(values).save(path, compression="tiff_lzw"), ld.image
     ),
+    "zarr 2": Case(".zarr", write_zarr(), keyed(ld.zarr, "group/x")),
+    "zarr 3": Case(".zarr", write_zarr(shards=(4, 40, 3)), keyed(ld.zarr, "group/x")),
     "shard": Case(".npy", np.save, shard),
 }
 
@@ -134,6 +143,13 @@ def publish(request, folder, monkeypatch):
 
 def field_of(case):
     return case.field("{n}" + case.extension)
+
+
+def file_of(path):
+    """The file itself or, where a format's paths are folders, the largest file of data in it."""
+    if path.is_file():
+        return path
+    return max((each for each in path.rglob("[0-9]*") if each.is_file()), key=os.path.getsize)
 
 
 def test_every_format_is_tested_here():
@@ -176,7 +192,7 @@ def test_a_source_keeps_what_locate_promises(case, publish):
     ids=["empty", "truncated", "pointer"],
 )
 def test_a_damaged_file_is_named(case, folder, publish, damage, cause):
-    (path := folder / f"2{case.extension}").write_bytes(damage(path.read_bytes()))
+    (file := file_of(path := folder / f"2{case.extension}")).write_bytes(damage(file.read_bytes()))
     root = publish()
     assert refused(ld.dataset(x=field_of(case), root=root), None, cause).path == f"{root}/{path.name}"
 
@@ -184,7 +200,7 @@ def test_a_damaged_file_is_named(case, folder, publish, damage, cause):
 def test_the_registry_recognises_the_files(case, folder):
     name = field_of(case).spec.format
     stored_as = "npy" if name == "shard" else name
-    with open_file(f"{folder}/0{case.extension}") as file:
+    with open_file(str(file_of(folder / f"0{case.extension}"))) as file:
         assert format_beginning_with(file.read(0, MAGIC_BYTES)) in (stored_as, None)
     if FORMATS[name].extensions:
         assert format_with_extension(case.extension) == name

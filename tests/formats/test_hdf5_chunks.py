@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as npst
 
 from formats.located import load, mutations, read_located, regions, seeded
 from loaderd import DataError
+from loaderd.formats import chunks as common_chunks
 from loaderd.formats.hdf5 import chunk_ranges
 from loaderd.formats.hdf5 import chunks as hdf5_chunks
 from loaderd.formats.opening import opened
@@ -147,7 +148,7 @@ def test_changed_bytes_in_a_chunk_never_change_values(tmp_path, storage, data):
 
 @pytest.mark.parametrize(("chunks", "count"), [((16, 3, 8), 4), ((64, 1, 2), 12)])
 def test_rows_in_order_inflate_each_chunk_once(tmp_path, monkeypatch, inflations, chunks, count):
-    monkeypatch.setattr(hdf5_chunks, "RECENT_BYTES", 100)
+    monkeypatch.setattr(common_chunks, "RECENT_BYTES", 100)
     array = noise((64, 3, 8), "<i4")
     with opened("h5", str(write(tmp_path / "a.h5", array, chunks, **SHUFFLED)), {}) as source:
         found = [source.read(KEY, rows(row, 1, array.shape)) for row in range(64)]
@@ -162,7 +163,7 @@ def test_kept_chunks_are_bounded(tmp_path):
     with opened("h5", str(write(tmp_path / "a.h5", array, (2, 2**20), **GZIP)), {}) as source:
         source.read(KEY, rows(0, 40, array.shape))
         retained = source.retained_bytes
-    assert 0 < retained <= hdf5_chunks.RECENT_BYTES
+    assert 0 < retained <= common_chunks.RECENT_BYTES
 
 
 def test_a_row_of_an_unfiltered_chunk_is_read_alone(tmp_path):

@@ -15,7 +15,7 @@ import h5py
 import numpy as np
 
 from loaderd.arrays.layout import Region, c_strides
-from loaderd.formats.hdf5.chunks import ENTRY_BYTES, cut_into_pieces
+from loaderd.formats.chunks import ENTRY_BYTES, cut_into_pieces
 from loaderd.protocol.declaration import Key
 from loaderd.storage.file import File
 

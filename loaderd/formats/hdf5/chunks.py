@@ -5,9 +5,6 @@ time, and makes up those that were never written.
 """
 
 import math
-from collections import OrderedDict
-from collections.abc import Iterator
-from itertools import product
 from typing import NamedTuple
 
 import deflate
@@ -18,22 +15,9 @@ from h5py import h5z
 from loaderd.arrays.extents import GAP_BYTES
 from loaderd.arrays.layout import Region
 from loaderd.errors import DataError
-from loaderd.formats.source import RECENT_BYTES, Source
+from loaderd.formats.chunks import RECENT_LIMIT, Corner, RecentChunks, cut_into_pieces, shape_of
 
-RECENT_LIMIT = 128 * 2**20  # where one row lies in many chunks, as h5py cuts them by default, up to this much
-ENTRY_BYTES = 512  # what keeping a chunk takes besides its data
-
-Corner = tuple[int, ...]  # a chunk's first element in its dataset
-Origin = tuple[str, str]  # a file's path, and a dataset's name in it
 Filters = list[tuple[int, tuple[int, ...]]]  # the code and the parameters of each, in the order of writing
-
-
-class Piece(NamedTuple):
-    """What a region wants of one chunk."""
-
-    corner: Corner
-    inside: Region  # in the chunk
-    place: Region  # in the result
 
 
 class Chunk(NamedTuple):
@@ -42,39 +26,17 @@ class Chunk(NamedTuple):
     values: np.ndarray  # if shuffled, bytes with a further first axis: each number's first byte, then its second...
     is_shuffled: bool
 
-
-class RecentChunks:
-    """The latest decoded chunks of one source, and of the files that it depends on."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self._limit = source, RECENT_BYTES
-        self._chunks: OrderedDict[tuple[Origin, Corner], Chunk] = OrderedDict()
-
-    def make_room(self, count: int, chunk_bytes: int) -> None:
-        """Raise the limit so that the `count` chunks of one read all stay, unless that takes over RECENT_LIMIT."""
-        if self._limit < (needed := count * (chunk_bytes + ENTRY_BYTES)) <= RECENT_LIMIT:
-            self._limit = needed
-
-    def get(self, origin: Origin, corner: Corner) -> Chunk | None:
-        if (chunk := self._chunks.get((origin, corner))) is not None:
-            self._chunks.move_to_end((origin, corner))
-        return chunk
-
-    def add(self, origin: Origin, corner: Corner, chunk: Chunk) -> None:
-        self._chunks[origin, corner] = chunk
-        self._source.retained_bytes += chunk.values.nbytes + ENTRY_BYTES
-        while self._source.retained_bytes > self._limit and len(self._chunks) > 1:
-            self._source.retained_bytes -= self._chunks.popitem(last=False)[1].values.nbytes + ENTRY_BYTES
-
-    def clear(self) -> None:
-        self._chunks.clear()
-        self._source.retained_bytes = 0
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
 
 
 class ChunkReader:
     """Reads regions of one dataset, whose filters must pass `is_decodable` and whose numbers need no conversion."""
 
-    def __init__(self, path: str, name: str, dataset: h5py.Dataset, filters: Filters, recent: RecentChunks) -> None:
+    def __init__(
+        self, path: str, name: str, dataset: h5py.Dataset, filters: Filters, recent: RecentChunks[Chunk]
+    ) -> None:
         self._origin, self._dataset, self._recent = (path, name), dataset, recent
         self._filters = [code for code, _ in filters]
         self._dtype, self._shape, self._chunk_shape = dataset.dtype, dataset.shape, dataset.chunks
@@ -147,26 +109,6 @@ def is_decodable(filters: Filters, itemsize: int) -> bool:
     if codes == [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE]:
         return filters[0][1] == (itemsize,)
     return codes in ([], [h5z.FILTER_DEFLATE])
-
-
-def cut_into_pieces(region: Region, chunk_shape: tuple[int, ...]) -> tuple[int, Iterator[Piece]]:
-    """How many chunks hold some of `region`, and what each holds."""
-    axes = [list(_cut_axis(part, length)) for part, length in zip(region, chunk_shape, strict=True)]
-    return math.prod(map(len, axes)), (Piece(*zip(*cuts, strict=True)) for cuts in product(*axes))
-
-
-def _cut_axis(part: slice, chunk_length: int) -> Iterator[tuple[int, slice, slice]]:
-    position, done = part.start, 0
-    while position < part.stop:
-        corner = position - position % chunk_length
-        count = len(range(position, min(part.stop, corner + chunk_length), part.step))
-        first = position - corner
-        yield corner, slice(first, first + (count - 1) * part.step + 1, part.step), slice(done, done + count)
-        position, done = position + count * part.step, done + count
-
-
-def shape_of(region: Region) -> tuple[int, ...]:
-    return tuple(len(range(part.start, part.stop, part.step)) for part in region)
 
 
 def _moved(region: Region, corner: Corner) -> Region:

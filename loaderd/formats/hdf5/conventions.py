@@ -1,6 +1,5 @@
 """What netCDF, MATLAB, pandas and AnnData mean by what they store in HDF5. Attributes say so."""
 
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import h5py
@@ -10,15 +9,13 @@ from h5py import h5a, h5d
 from loaderd.arrays.layout import Layout
 from loaderd.arrays.packing import ATTRIBUTES, Packing
 from loaderd.formats.source import Source
+from loaderd.formats.unpacking import AS_STORED, packing_to_apply, with_parsed_fills
 from loaderd.protocol.declaration import Key
 
-AS_STORED = "unpack=False for the stored numbers without this warning"
-_UNPACK = f"Pass unpack=True to apply scale_factor, add_offset and _FillValue (as NaN), or {AS_STORED}"
 _DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _KNOWN = {name.encode() for name in ATTRIBUTES} | {b"NAME", b"encoding-type", b"categories", b"PSEUDOATOM"}
 _KNOWN |= {b"MATLAB_class", b"MATLAB_empty", b"MATLAB_sparse", b"MATLAB_object_decode", b"value_type", b"shape"}
 _KNOWN |= {b"DIMENSION_LIST", b"REFERENCE_LIST"}
-_FILLS = "_FillValue", "missing_value"
 _MATLAB_TYPES = {"double": "f8", "single": "f4", "logical": "u1", "char": "u2", "cell": "O", "struct": "O"}
 _MATLAB_TYPES |= {f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _ANNDATA_PARTS = {
@@ -74,8 +71,7 @@ class Attributes:
         return "DIMENSION_LIST" in self or "REFERENCE_LIST" in self
 
     def packing(self) -> dict[str, Any]:
-        stated = {name: self.get(name) for name in ATTRIBUTES if name in self}
-        return stated | {name: _parsed(stated[name]) for name in _FILLS if name in stated}
+        return with_parsed_fills({name: self.get(name) for name in ATTRIBUTES if name in self})
 
 
 def why_no_array(attributes: Attributes) -> NoArray | None:
@@ -103,10 +99,9 @@ def meaning_of(source: Source, dataset: Any, attributes: Attributes, key: Key) -
     """Find what a dataset's attributes make of it under the field's `unpack`. Warns of those that are not applied."""
     if not attributes:
         return Meaning()
-    unpack = source.options.get("unpack")
     if "MATLAB_empty" in attributes and np.any(attributes.get("MATLAB_empty")):
         return Meaning(empty=True)
-    if unpack is False:
+    if source.options.get("unpack") is False:
         return Meaning()
     if "MATLAB_object_decode" in attributes:
         cause = f"it is a MATLAB object of class {attributes.text('MATLAB_class')}, and stores only a handle"
@@ -116,16 +111,7 @@ def meaning_of(source: Source, dataset: Any, attributes: Attributes, key: Key) -
         raise source.error(cause, "Leave this table out, or write it with format='table'", key)
     if surprise := _surprise(attributes):
         source.warn("encoded", surprise, f"Decode it in a transform, and pass {AS_STORED}", key)
-    try:
-        packing = _packing_of(dataset.dtype, stated) if (stated := attributes.packing()) else None
-    except ValueError as error:
-        if unpack:
-            raise source.error(f"it cannot be unpacked: {error}", "Pass unpack=False", key) from None
-        source.warn("packed", f"it arrives as stored, and {error}", f"Pass {AS_STORED}", key)
-        return Meaning()
-    if packing and not unpack and packing.changes:
-        source.warn("packed", f"it arrives as stored, without regard to its {packing.changes}", _UNPACK, key)
-    return Meaning(packing=packing if unpack else None)
+    return Meaning(packing=packing_to_apply(source, dataset.dtype, attributes.packing(), key))
 
 
 def check_source_packing(source: Source, own: dict[str, Any], origin: Any, path: str, key: Key) -> None:
@@ -149,28 +135,6 @@ def empty_layout(dimensions: np.ndarray, attributes: Attributes) -> Layout:
     shape = tuple(int(length) for length in dimensions.ravel()[::-1])
     dtype = np.dtype(_MATLAB_TYPES.get(attributes.text("MATLAB_class"), "f8"))
     return Layout(dtype, shape if 0 in shape else (0, 0))  # a struct without fields has a size
-
-
-def _packing_of(dtype: np.dtype, stated: dict[str, Any]) -> Packing | None:
-    """Like `Packing.of`, which ignores a fill value that is text. That is right only for one such as "none"."""
-    for name in _FILLS if dtype.kind in "iuf" else ():
-        if any(map(str.isdigit, text := _text_of(stated.get(name)))):
-            raise ValueError(f"its {name} {text!r} is not a number")
-    return Packing.of(dtype, stated)
-
-
-def _parsed(fill: Any) -> Any:
-    """Convert a fill value that is given as text, such as "-9999", to its numbers. Anything else stays as it is."""
-    if words := _text_of(fill).split():
-        for number in int, float:
-            with suppress(ValueError, OverflowError):
-                return np.array([number(word) for word in words], number)
-    return fill
-
-
-def _text_of(value: Any) -> str:
-    items = (item.decode(errors="replace") if isinstance(item, bytes) else item for item in np.ravel(value))
-    return " ".join(item for item in items if isinstance(item, str))
 
 
 def _surprise(attributes: Attributes) -> str:

@@ -13,7 +13,8 @@ from h5py import h5d, h5i, h5p, h5t, h5z
 
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
-from loaderd.formats.hdf5.chunks import ChunkReader, Filters, RecentChunks, is_decodable, shape_of
+from loaderd.formats.chunks import RecentChunks, shape_of
+from loaderd.formats.hdf5.chunks import Chunk, ChunkReader, Filters, is_decodable
 from loaderd.formats.hdf5.dependencies import Dependencies
 from loaderd.formats.hdf5.external import ExternalStorage
 from loaderd.formats.hdf5.links import LINK_DEPTH, Node
@@ -27,7 +28,7 @@ class Dataset:
     """An open dataset that is read for `key`. Without `recent`, its chunks are left to h5py."""
 
     def __init__(
-        self, dependencies: Dependencies, recent: RecentChunks | None, key: Key, node: Node, depth: int = 0
+        self, dependencies: Dependencies, recent: RecentChunks[Chunk] | None, key: Key, node: Node, depth: int = 0
     ) -> None:
         self._dependencies, self._source, self._recent, self._key = dependencies, dependencies.source, recent, key
         if depth > LINK_DEPTH:

@@ -16,7 +16,7 @@ from loaderd.formats.hdf5.files import Hdf5File
 from loaderd.formats.opening import reading
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
-from loaderd.storage.file import File
+from loaderd.storage.file import File, Stamp
 from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.open_files import KEPT_LOAD, is_crowded
 from loaderd.storage.registry import LOCAL
@@ -47,7 +47,7 @@ class Dependencies:
     """
 
     def __init__(self, source: Source) -> None:
-        self.source, self._stamps = source, source.dependencies
+        self.source = source
         self._kept: OrderedDict[Hashable, Any] = OrderedDict()
         self._closers: weakref.WeakKeyDictionary[Hdf5File, Callable[[], object]] = weakref.WeakKeyDictionary()
 
@@ -80,7 +80,7 @@ class Dependencies:
                 raise self.source.error(f"{EXTERNAL_STORAGE.description} {path} is missing", remedy, key)
             with self._open(path, name, referrer) as file:
                 yield file
-                file.check_unchanged(self._stamps[_reference(referrer, name)])
+                file.check_unchanged(self._stamp(file, _reference(referrer, name)))
 
     @contextmanager
     def using(self, other: Hdf5File, key: Key) -> Iterator[None]:
@@ -125,11 +125,17 @@ class Dependencies:
     def _open(self, path: str, name: str, referrer: Hdf5File) -> File:
         with ExitStack() as on_error:
             file = on_error.enter_context(LOCAL.open(path))
-            if (reference := _reference(referrer, name)) not in self._stamps:
-                self._stamps[reference] = file.stamp()
-            file.check_unchanged(self._stamps[reference])
+            file.check_unchanged(self._stamp(file, _reference(referrer, name)))
             on_error.pop_all()
         return file
+
+    def _stamp(self, file: File, reference: str) -> Stamp:
+        """Return the stamp that a file had when it was indexed, or else when it was first seen."""
+        if indexed := self.source.indexed.get(reference):
+            return tuple(indexed)
+        if reference not in self.source.dependencies:
+            self.source.dependencies[reference] = file.stamp()
+        return self.source.dependencies[reference]
 
     def _search(self, role: Role, name: str, referrer: str, key: Key) -> str:
         """Find the file that `name` means, by HDF5's order of search. One that cannot be read is not passed over."""

@@ -13,9 +13,10 @@ from h5py import h5d
 from loaderd.arrays.layout import Layout, Region, all_of, last_axes
 from loaderd.arrays.packing import Packing
 from loaderd.errors import examples
+from loaderd.formats.chunks import RecentChunks, shape_of
 from loaderd.formats.hdf5 import conventions
 from loaderd.formats.hdf5.chunk_ranges import chunk_ranges
-from loaderd.formats.hdf5.chunks import RecentChunks, shape_of
+from loaderd.formats.hdf5.chunks import Chunk
 from loaderd.formats.hdf5.conventions import Attributes
 from loaderd.formats.hdf5.datasets import NUMBERS, Dataset, as_array, contiguous_bytes
 from loaderd.formats.hdf5.dependencies import Dependencies
@@ -24,6 +25,7 @@ from loaderd.formats.hdf5.files import Hdf5File
 from loaderd.formats.hdf5.links import Node, follow_link
 from loaderd.formats.hdf5.superblock import appended_bytes
 from loaderd.formats.source import Source, Stored
+from loaderd.formats.unpacking import AS_STORED
 from loaderd.protocol.declaration import Key
 
 OPEN_DATASETS = 4  # each has a chunk cache of its own, of up to 8 MiB
@@ -51,7 +53,7 @@ class Hdf5Source(Source):
         self._others = Dependencies(self)
         self._attribute: str | None = self.options.get("attribute")
         self._values: OrderedDict[Key, _Value] = OrderedDict()
-        self._recent = RecentChunks(self)
+        self._recent = RecentChunks[Chunk](self)
         self._groups: dict[Key, Node | None] = {}
         self._listed: set[Key] = set()  # the groups in which a wildcard has looked
         self._names: dict[Key, set[bytes]] = {}  # of the groups in which a name was not found
@@ -177,7 +179,7 @@ class Hdf5Source(Source):
         may_be_short = dataset.chunks and attributes.has_dimensions and self.options.get("unpack") is not False
         if may_be_short and (cause := self._dimensions.shortfall(dataset.h5, found.file.path)):
             surprise = f"{cause}, and it ends there, where netCDF would go on with its fill value"
-            self.warn("short", surprise, f"Write the rest, or pass {conventions.AS_STORED}", key)
+            self.warn("short", surprise, f"Write the rest, or pass {AS_STORED}", key)
         if empty or (shape := dataset.shape) is None:
             return Stored(empty or Layout(None))
         if packing:
@@ -190,7 +192,9 @@ class Hdf5Source(Source):
         for origin in dataset.checked_sources():
             conventions.check_source_packing(self, own, origin.node.id, origin.node.file.path, key)
 
-    def _value(self, found: Node, attributes: Attributes, key: Key, recent: RecentChunks | None = None) -> _Value:
+    def _value(
+        self, found: Node, attributes: Attributes, key: Key, recent: RecentChunks[Chunk] | None = None
+    ) -> _Value:
         meaning = conventions.meaning_of(self, found.id, attributes, key)
         dataset = Dataset(self._others, recent, key, found)
         if not meaning.empty:

@@ -10,6 +10,7 @@ from operator import itemgetter
 import numpy as np
 
 from loaderd.errors import DataError, examples
+from loaderd.formats.registry import is_folder_format
 from loaderd.index.match.aliases import find_aliases
 from loaderd.index.match.entries import TABLE_ROW, Entries, natural_key
 from loaderd.index.match.near_misses import respellings
@@ -90,10 +91,12 @@ def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[
     return rows + absent, [*paths, *[None] * len(absent)], values
 
 
-def _file_suffix(query: FieldQuery) -> str:
-    """The ending by which a folder is taken for a broken file, since `missing=` would take that file for absent."""
+def _file_suffix(query: FieldQuery) -> str | None:
+    """The ending by which a folder is taken for a file: a broken one, which `missing=` would take for absent."""
+    if is_folder_format(query.spec.format):
+        return ""
     is_filled = query.spec.missing is not None and ANY_DEPTH not in query.path.segments  # `**` looks inside it
-    return f".{query.path.extension}" if is_filled and query.path.extension else ""
+    return f".{query.path.extension}" if is_filled and query.path.extension else None
 
 
 def _candidates(

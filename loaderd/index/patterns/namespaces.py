@@ -26,7 +26,7 @@ class Folders:
     folder whose name ends in `file_suffix`.
     """
 
-    def __init__(self, root: str, file_suffix: str = "") -> None:
+    def __init__(self, root: str, file_suffix: str | None = None) -> None:
         self._root, self._store, self._file_suffix = root, store_for(root), file_suffix
         self._listings, self._stats = ConcurrentCalls(), ConcurrentCalls()
         self._allowed: set[str] = set()
@@ -50,8 +50,8 @@ class Folders:
                 self.file_links.add(path)
             if is_folder is None and _FILE_NAME.fullmatch(name):
                 self._file_like.add(path)
-        for children, _, _ in listed if self._file_suffix else ():
-            if named_like_files := {name for name in children.branches if name.endswith(self._file_suffix)}:
+        for children, _, _ in listed if self._file_suffix is not None else ():
+            if named_like_files := {name for name in children.branches if name.endswith(self._file_suffix or "")}:
                 children.leaves.extend(named_like_files.difference(children.leaves))
         self.extensions |= {name.rpartition(".")[2] for children, _, _ in listed for name in children.leaves}
         return [children for children, _, _ in listed]

@@ -31,6 +31,7 @@ from loaderd.system.shortage import naming_shortages
 SPARE_BYTES = 512 * 2**20  # the cache stops growing when no more than this is available
 REVIEW_BYTES = 16 * 2**20  # are written between two looks at the available memory
 EMPTY = 0
+FOLDER_MARK = 1  # for a value that lies in many files, which has a cache of its own once any of them changes
 
 Unit = tuple[int, ...]
 Decode = Callable[[Region], np.ndarray | None]  # None if the result must not be kept

@@ -14,10 +14,11 @@ from loaderd.protocol.dtypes import is_number
 from loaderd.read.cache.decoded import CachedValue
 from loaderd.read.decoder import Decoder
 from loaderd.read.in_place.base import FieldSamples, InPlaceReader, Prefetched, bytes_and_places
-from loaderd.storage.byte_runs import by_value, copy_runs, run_slices
+from loaderd.storage.byte_runs import by_value, copy_runs, run_begins
 from loaderd.storage.ranges.prefetch import FAILURES, Prefetch
 
 DECODED_AT_ONCE_BYTES = 16 * 2**20
+JOINED_BYTES = 2**19  # of small runs are decoded in one call, which still fit the processor's cache
 
 
 class _Rows(NamedTuple):
@@ -95,14 +96,20 @@ class DecodedRowReader(InPlaceReader):
         return value.holds_rows(firsts, cut.length)
 
     def _decode(self, group: int, cut: _Rows, firsts: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
-        """Decode samples into `out`, with one call for each run of neighbours. `firsts` must be sorted."""
+        """Decode samples into `out`, as runs of neighbours, with one call for many small runs. `firsts` is sorted."""
         row_bytes = cut.sample.nbytes // cut.length
         stretches = firsts * row_bytes // DECODED_AT_ONCE_BYTES
-        for run in run_slices((firsts[1:] <= firsts[:-1] + cut.length) & (stretches[1:] == stretches[:-1])):
-            first = firsts.item(run.start)
-            decoded = self._decoder.decode(group, cut.region(first, firsts.item(run.stop - 1) + cut.length))
-            source = np.asarray(bytes_of(np.ascontiguousarray(decoded, cut.sample.dtype)))
-            copy_runs(source, (firsts[run] - first) * row_bytes, out, places[run], cut.sample.nbytes)
+        begins = run_begins((firsts[1:] <= firsts[:-1] + cut.length) & (stretches[1:] == stretches[:-1]))
+        ends = np.append(begins[1:], len(firsts))
+        starts, stops = firsts[begins], firsts[ends - 1] + cut.length
+        joined_stops = np.cumsum(stops - starts)  # of the runs, if all were joined
+        joined_firsts = firsts + np.repeat(joined_stops - stops, ends - begins)
+        for _, runs in by_value(joined_stops * row_bytes // JOINED_BYTES):
+            regions = list(map(cut.region, starts[runs].tolist(), stops[runs].tolist()))
+            decoded = np.ascontiguousarray(self._decoder.decode_joined(group, regions), cut.sample.dtype)
+            samples = slice(begins[runs.start], ends[runs.stop - 1])
+            offsets = (joined_firsts[samples] - joined_firsts[samples.start]) * row_bytes
+            copy_runs(np.asarray(bytes_of(decoded)), offsets, out, places[samples], cut.sample.nbytes)
 
     def _by_group(self, wanted: FieldSamples) -> Iterator[tuple[int, np.ndarray, _Rows, np.ndarray]]:
         """Yield each group, its samples' positions in `wanted`, how it is cut, and their first rows in rising order."""

@@ -1,0 +1,163 @@
+"""Know which files an array had when it was indexed, and notice when they are no longer those.
+
+A chunk can be rewritten or lost while the metadata stays as it is, and a lost one looks like an unwritten one.
+So indexing takes an inventory. It goes into the index as the array's stamp, and thereby names its decoded cache.
+"""
+
+from __future__ import annotations
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+
+from loaderd.arrays.layout import c_strides
+from loaderd.errors import DataError
+from loaderd.formats.zarr.metadata import Metadata, Node
+from loaderd.storage.concurrent_calls import ConcurrentCalls, batches
+from loaderd.storage.file import File, Stamp, Stat
+from loaderd.storage.registry import store_for
+
+FILES_AT_ONCE = 2**14  # bounds the memory that an inventory of millions takes
+_UNREADABLE = Stat(0, 0, 0, 0)
+
+Cell = tuple[int, ...]  # a file's place on the array's grid of files
+
+# By an array's folder and stamp, a later ctime up to which its files have proved unchanged.
+_vouched: dict[tuple[str, int, int], int] = {}
+
+
+class Changed(Exception):
+    """A file is not the one that was indexed."""
+
+
+class Inventory(NamedTuple):
+    """A summary of an array's files, whose size does not grow with their number unless they have gaps."""
+
+    size: int  # of all together
+    mtime_ns: int  # the latest
+    ctime_ns: int  # likewise
+    metadata: int  # `Node.checksum`
+    serials: int  # a checksum of those
+    bounds: Sequence[int]  # in turn, where a run of written files begins and where it ends, counted in C order
+    checksum: int  # of their places, sizes and mtimes
+
+    @staticmethod
+    def of(stamp: Sequence[int]) -> Inventory:
+        size, mtime_ns, ctime_ns, metadata, serials, *bounds, checksum = stamp
+        return Inventory(size, mtime_ns, ctime_ns, metadata, serials, bounds, checksum)
+
+    @property
+    def stamp(self) -> Stamp:
+        """Like a file's, it begins with a size and an mtime and ends with a checksum."""
+        return self.size, self.mtime_ns, self.ctime_ns, self.metadata, self.serials, *self.bounds, self.checksum
+
+
+class ChunkFiles:
+    """The files of the array in `folder`. Without a `stamp` from the index, it takes them as they are now."""
+
+    def __init__(self, folder: str, node: Node, metadata: Metadata, stamp: Sequence[int] | None) -> None:
+        self._folder, self._node, self._store = folder, node, store_for(f"{folder}/zarr.json")
+        self._prefix, self._separator = metadata.key_prefix, metadata.separator
+        self._grid = [-(-n // max(1, each)) for n, each in zip(metadata.shape, metadata.file_shape, strict=True)]
+        self._strides = c_strides(tuple(self._grid), 1)
+        self.inventory = self._take_inventory() if stamp is None else Inventory.of(stamp)
+        if self.inventory.metadata != node.checksum:
+            raise Changed
+
+    def name(self, cell: Cell) -> str:
+        """Return a file's path below the array's folder."""
+        return self._separator.join((*self._prefix, *map(str, cell))) or "0"
+
+    def open(self, cell: Cell) -> File | None:
+        """Open a file, or return None if it has never been written. The caller closes it."""
+        path = f"{self._folder}/{self.name(cell)}"
+        if bisect_right(self.inventory.bounds, sum(map(mul, cell, self._strides))) % 2:
+            return self._store.open(path)
+        if self._store.stat(path):
+            raise Changed
+        return None
+
+    def check_unchanged(self, file: File) -> None:
+        """Raise Changed if the file is newer than all that were indexed. Call it after reading.
+
+        That goes by the file system's own clock. A chmod changes the ctime alone, so a new inventory then decides.
+        """
+        stat, then = file.current_stat(), self.inventory
+        if stat.mtime_ns > then.mtime_ns:
+            raise Changed
+        name = self._folder, then.ctime_ns, then.checksum
+        if stat.ctime_ns > then.ctime_ns and stat.ctime_ns > _vouched.get(name, 0):
+            now = self._take_inventory()
+            if (now.checksum, now.serials) != (then.checksum, then.serials):
+                raise Changed
+            _vouched[name] = now.ctime_ns
+
+    def _take_inventory(self) -> Inventory:
+        size = mtime_ns = ctime_ns = serials = 0
+        checksum, bounds, calls = self._node.checksum, list[int](), ConcurrentCalls()
+        for batch in batches(self._written(), FILES_AT_ONCE):
+            numbers, paths = zip(*batch, strict=True)
+            stats = np.array(calls.map(self._stat, paths), np.int64)
+            size += int(stats[:, 0].sum())
+            mtime_ns, ctime_ns = max(mtime_ns, int(stats[:, 1].max())), max(ctime_ns, int(stats[:, 2].max()))
+            checksum = zlib.crc32(np.column_stack([numbers, stats[:, :2]]).tobytes(), checksum)
+            serials = zlib.crc32(stats[:, 3].tobytes(), serials)
+            for number in numbers:
+                if bounds and bounds[-1] == number:
+                    bounds[-1] += 1
+                else:
+                    bounds += number, number + 1
+        return Inventory(size, mtime_ns, ctime_ns, self._node.checksum, serials, bounds, checksum)
+
+    def _stat(self, path: str) -> Stat:
+        with suppress(DataError):  # reading will report it, for that chunk alone
+            return self._store.stat(path) or _UNREADABLE
+        return _UNREADABLE
+
+    def _written(self) -> Iterator[tuple[int, str]]:
+        """Yield the number and the path of each file that lies within the array, in rising order."""
+        if not self._grid:
+            return iter([(0, path)] if self._store.exists(path := f"{self._folder}/{self.name(())}") else [])
+        return self._written_in_folders() if self._separator == "/" else self._written_side_by_side()
+
+    def _written_side_by_side(self) -> Iterator[tuple[int, str]]:
+        found, depth = [], len(self._prefix)
+        for name in self._names_in(self._folder):
+            parts = name.split(".")
+            if len(parts) == depth + len(self._grid) and tuple(parts[:depth]) == self._prefix:
+                if all(map(_is_below, parts[depth:], self._grid)):
+                    found.append((sum(map(mul, map(int, parts[depth:]), self._strides)), name))
+            elif name.isdecimal() and self._store.is_folder(f"{self._folder}/{name}"):  # all would read as unwritten
+                raise ValueError('its chunks lie in folders, but its metadata lacks "dimension_separator": "/"')
+        return ((number, f"{self._folder}/{name}") for number, name in sorted(found))
+
+    def _written_in_folders(self) -> Iterator[tuple[int, str]]:
+        top = "/".join((self._folder, *self._prefix))
+        level: Iterator[tuple[int, str]] = iter([(0, top)] if self._store.exists(top) or not self._prefix else [])
+        for length in self._grid:
+            level = self._one_level_down(level, length)
+        return level
+
+    def _one_level_down(self, folders: Iterator[tuple[int, str]], length: int) -> Iterator[tuple[int, str]]:
+        calls = ConcurrentCalls()
+        for batch in batches(folders, FILES_AT_ONCE // 16):
+            listings = calls.map(self._names_in, [folder for _, folder in batch])
+            for (number, folder), names in zip(batch, listings, strict=True):
+                for at in sorted(int(name) for name in names if _is_below(name, length)):
+                    yield number * length + at, f"{folder}/{at}"
+
+    def _names_in(self, folder: str) -> list[str]:
+        if (entries := self._store.list(folder)) is None:
+            raise ValueError(f"{folder} should be a folder of chunks")
+        return list(chain(*entries))
+
+
+def _is_below(name: str, length: int) -> bool:
+    """Whether a name is a number below `length`, spelled as Zarr spells it."""
+    return name.isdecimal() and str(number := int(name)) == name and number < length
