@@ -153,10 +153,10 @@ class Field:
 
     @property
     def _filter(self) -> Filter:
-        mode = self.spec.options.get("mode") if isinstance(self.spec, FileField) else None
+        mode = self.spec.decoding.options.get("mode") if isinstance(self.spec, FileField) else None
         if mode in NEAREST_MODES:
             return "nearest"
-        may_be_reordered = any(isinstance(step, Pick) for step in self._file.operations)
+        may_be_reordered = any(isinstance(step, Pick) for step in self._file.decoded_operations)
         return "premultiplied" if mode in ("LA", "RGBA") and not may_be_reordered else "bilinear"
 
     def _on_image(self, name: str, operation: ImageOperation) -> Field:
@@ -164,19 +164,20 @@ class Field:
 
         A random box is as likely as its mirror image, so it goes before flips. Both orders then agree on it.
         """
-        if not isinstance(spec := self.spec, FileField) or spec.format != "image":
+        if not isinstance(spec := self.spec, FileField) or spec.decoding.format != "image":
             raise TypeError(f"{name} is for fields of ld.image. For others, give the Loader a transform=.")
         passed = (ChannelsFirst, RandomFlip) if isinstance(operation, RandomResizedCrop) else ChannelsFirst
         at = len(spec.operations)
         while at and isinstance(spec.operations[at - 1], passed):
             at -= 1
         steps, last = spec.operations[:at], spec.operations[at:]
-        if any(isinstance(step, ChannelsFirst | Rows) for step in steps) or (operation,) == last:
+        earlier = dataclasses.replace(spec, operations=steps).decoded_operations
+        if any(isinstance(step, ChannelsFirst | Rows) for step in earlier) or (operation,) == last:
             raise ValueError(f"{name} needs (height, width, channels), which an earlier operation has changed")
         if spec.masked and isinstance(operation, Crop):
             raise ValueError(f"put {name} before a padded window, or give that window edge='drop'")
-        options = {**spec.options, TURBO_OPTION: True}
-        return Field(dataclasses.replace(spec, options=options, operations=(*steps, operation, *last)))
+        spec = dataclasses.replace(spec, operations=(*steps, operation, *last))
+        return Field(spec.with_decoding_options({TURBO_OPTION: True}))
 
     def _windows(self, length: int, stride: int | None, shift: int, axis: int, edge: Edge) -> Field:
         one_of("edge", edge, ("drop", "zero", "repeat"))

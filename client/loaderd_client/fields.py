@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any, ParamSpec
 
@@ -11,13 +12,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from loaderd.protocol.declaration import (
+    ENCODED_OPTION,
     IMAGE_CHANNELS,
     WITHIN_OPTION,
     ColumnField,
+    DecodeAs,
     FileField,
     Key,
     Null,
     PathField,
+    Rows,
 )
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_to_text, is_number, native
 from loaderd_client.argument_checks import integer, one_of
@@ -41,16 +45,17 @@ def _none_is_a_value(declare: Callable[_Arguments, Field]) -> Callable[_Argument
 
 
 @_none_is_a_value
-def npy(path: PathLike, *, trust: bool = False, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
+def npy(path: PathLike | Field, *, trust: bool = False, dtype: DTypeLike | None = None, missing: Any = None) -> Field:
     """Declare a field that is the array in a .npy file, as `np.load` returns it.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root. Or a field of `bytes`, or
+            of Hugging Face's `{"bytes", "path"}` structs, whose values are such files.
         trust: Load any object in an array of objects, which runs code that the file names. A shared daemon refuses it.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
         missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
-    return _file_field("npy", path, (), dtype, missing, trust=bool(trust))
+    return _file_or_value("npy", path, dtype, missing, trust=bool(trust))
 
 
 @_none_is_a_value
@@ -277,24 +282,30 @@ def binary(path: PathLike, *, missing: Any = None) -> Field:
 
 @_none_is_a_value
 def audio(
-    path: PathLike, rate: int | None = None, mono: bool = False, *, dtype: DTypeLike | None = None, missing: Any = None
+    path: PathLike | Field,
+    rate: int | None = None,
+    mono: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    missing: Any = None,
 ) -> Field:
     """Declare a field that is an audio file, decoded to float32 `(channels, frames)`.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root. Or a field of `bytes`, or
+            of Hugging Face's `{"bytes", "path"}` structs, whose values are such files.
         rate: The sample rate to resample to. Without it, files of mixed rates are an error.
         mono: Take the mean of the channels, which gives `(frames,)`.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
         missing: The value for an absent file or key, which may be None. Left out, absence is an error.
     """
     rate = None if rate is None else integer("rate", rate, least=1)
-    return _file_field("audio", path, (), dtype, missing, rate=rate, mono=bool(mono))
+    return _file_or_value("audio", path, dtype, missing, rate=rate, mono=bool(mono))
 
 
 @_none_is_a_value
 def image(
-    path: PathLike,
+    path: PathLike | Field,
     mode: str | None = "RGB",
     size: tuple[int, int] | None = None,
     *,
@@ -305,7 +316,8 @@ def image(
     """Declare a field that is an image file, decoded to `(height, width, channels)`.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root. Or a field of `bytes`, or
+            of Hugging Face's `{"bytes", "path"}` structs, whose values are such files.
         mode: Pillow's mode: "L", "LA", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", or "P" for a palette's indices. All give
             uint8. None gives the stored values in their own type, as 16-bit masks and depth maps need.
         size: The `(height, width)` to stretch each image to.
@@ -320,7 +332,7 @@ def image(
     options: dict[str, Any] = {"mode": one_of("mode", mode, (*IMAGE_CHANNELS, None)), "size": lengths}
     if one_of("exif", exif, (None, False, True)) is not None:
         options["exif"] = bool(exif)
-    return _file_field("image", path, (), dtype, missing, **options)
+    return _file_or_value("image", path, dtype, missing, **options)
 
 
 @_none_is_a_value
@@ -356,6 +368,27 @@ def path(field_name: str) -> Field:
         field_name: The name of a field of the same dataset that is read from files.
     """
     return Field(PathField(_text("field_name", field_name)))
+
+
+def _file_or_value(format: str, path: PathLike | Field, dtype: DTypeLike | None, missing: Any, **options: Any) -> Field:
+    """Declare a field of whole files, or of the files that another field's values hold."""
+    if not isinstance(path, Field):
+        return _file_field(format, path, (), dtype, missing, **options)
+    if not isinstance(spec := path.spec, FileField):
+        raise TypeError(
+            f"ld.{format} decodes fields that are read from files. For a column of paths, pass '{{column}}'"
+        )
+    if spec.dtype or spec.masked:
+        raise ValueError(f"ld.{format} needs the stored bytes, so the field cannot have a dtype= or a padded window")
+    is_whole_rows = WITHIN_OPTION in spec.options and [type(step) for step in spec.operations] == [Rows]
+    decoded = replace(
+        spec,
+        options=spec.options | {ENCODED_OPTION: True} if is_whole_rows else spec.options,
+        dtype=_cast_to(dtype),
+        missing=spec.missing if missing is None else missing,
+        operations=(*spec.operations, DecodeAs(format, options)),
+    )
+    return Field(decoded)
 
 
 def _file_field(format: str, path: PathLike, key: Key, dtype: DTypeLike | None, missing: Any, **options: Any) -> Field:

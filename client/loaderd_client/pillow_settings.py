@@ -33,8 +33,8 @@ def _plugins() -> list[str]:
 
 def _with_options(options: dict[str, Any], part: Part) -> Part:
     images = {
-        name: replace(spec, options=spec.options | options)
+        name: spec.with_decoding_options(options)
         for name, spec in part.fields.items()
-        if isinstance(spec, FileField) and spec.format == "image"
+        if isinstance(spec, FileField) and spec.decoding.format == "image"
     }
     return replace(part, fields=part.fields | images)

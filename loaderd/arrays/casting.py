@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.protocol.dtypes import exact_array, is_array_type, native
+from loaderd.protocol.dtypes import EXACT_INTEGERS, exact_array, is_array_type, native
 
 # NumPy reads a spreadsheet's day number, or 20240102, as a year, and two words as the clock's time.
 _NO_DATE = re.compile(r"\s*([-+]?\d{5,}|\d{1,3}|now|today)\s*", re.IGNORECASE)
@@ -65,6 +65,23 @@ def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if wrong.any():
         raise CastError(f"the value {array[wrong].flat[0]} does not fit {dtype}")
     return result
+
+
+def array_of_numbers(items: list[Any]) -> np.ndarray | None:
+    """Convert a list of numbers, or of such lists of one length. Returns None for others, and rather than round."""
+    first: Any = items
+    while isinstance(first, list) and first:
+        first = first[0]
+    if not isinstance(first, int | float | np.ndarray | np.generic):
+        return None
+    try:
+        array = np.array(items)
+    except ValueError:  # they differ in length
+        return None
+    if array.dtype == np.float64 and (np.abs(array) >= EXACT_INTEGERS).any():
+        exact = exact_array(np.array(items, object).ravel().tolist())
+        return None if exact is None else exact.reshape(array.shape)
+    return array if is_array_type(array.dtype) else None
 
 
 def _misfits(array: np.ndarray, result: np.ndarray) -> np.ndarray:

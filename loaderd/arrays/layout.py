@@ -25,6 +25,10 @@ class Layout:
         return 0 if self.dtype is None else math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def chunk_bytes(self) -> int:
+        return Layout(self.dtype, self.chunks or self.shape).nbytes
+
+    @property
     def byte_strides(self) -> tuple[int, ...]:
         assert self.dtype is not None
         return self.strides or c_strides(self.shape, self.dtype.itemsize)
@@ -39,6 +43,12 @@ class Layout:
 def all_of(shape: tuple[int, ...]) -> Region:
     """Return the region that is a whole array of this shape."""
     return tuple(slice(0, length, 1) for length in shape)
+
+
+def rows_holding(layout: Layout, start: int, size: int) -> Region:
+    """Return the region of an array in C order that is these bytes, which must be whole rows."""
+    row_bytes = layout.nbytes // layout.shape[0]
+    return slice(start // row_bytes, (start + size) // row_bytes, 1), *all_of(layout.shape[1:])
 
 
 def last_axes(array: np.ndarray, region: Region) -> np.ndarray:

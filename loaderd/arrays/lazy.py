@@ -143,13 +143,28 @@ class LazyImage(LazyArray):
         return self._decode(reduction), reduction
 
 
+class LazyList:
+    """A view of a stored list. An integer index reads that item, with `fetch`, and `load` all, with `fetch_all`."""
+
+    def __init__(self, fetch: Callable[[int], Any], fetch_all: Callable[[range], Any], numbers: range) -> None:
+        self._fetch, self._fetch_all, self._numbers, self.shape = fetch, fetch_all, numbers, (len(numbers),)
+
+    def load(self) -> Any:
+        return self._fetch_all(self._numbers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return LazyList(self._fetch, self._fetch_all, self._numbers[index])
+        return self._fetch(self._numbers[index])
+
+
 def lazily(read: Callable[[Region], Any], layout: Layout) -> Any:
     """Return a stored value: as a LazyArray if it is an array, and otherwise read at once."""
     return read(()) if layout.dtype is None else LazyArray.whole(read, layout.dtype, layout.shape)
 
 
 def loaded(value: Any) -> Any:
-    return value.load() if isinstance(value, LazyArray) else value
+    return value.load() if isinstance(value, LazyArray | LazyList) else value
 
 
 def _is_plain(item: Any) -> bool:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from loaderd.arrays.ragged import Ragged
 from loaderd.batch import stacking
 from loaderd.errors import DataError
 from loaderd.protocol.dtypes import is_array_type
+from loaderd.protocol.parcel import ByteStrings
 from loaderd.read.sinks import Sink, Stacked
 
 _NUMPY = np.ndarray | np.generic
@@ -90,7 +92,9 @@ class Collator:
             collate = self._collate_default if name in transformed else usual
             fill, own = pad.get(name) if isinstance(pad, dict) else pad, field or str(name)
             is_mask = name in self._masks and not field and not isinstance(pad, dict)
-            if name in self._optional and not field and (collate == self._collate_stored or _has_none(column)):
+            if isinstance(column, ByteStrings):
+                batch[name] = column
+            elif name in self._optional and not field and (collate == self._collate_stored or _has_none(column)):
                 batch[name] = self.single(list(column))
             elif fill is None or (padded := self._padded(column, False if is_mask else fill, own)) is None:
                 try:
@@ -112,6 +116,8 @@ class Collator:
         if isinstance(column, Stacked):
             shapes = np.tile(column.shape[1:], (column.shape[0], 1))
             return (column, stacking.place_lengths(shapes, self._sink)) if column.shape[1:] else None
+        if isinstance(column, Ragged):
+            return stacking.pad_ragged(column, fill, self._sink)
         arrays = [_as_numbers(value) for value in column]
         if any(array is None for array in arrays) or not any(np.ndim(array) for array in arrays):
             return None

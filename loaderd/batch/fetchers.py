@@ -21,6 +21,7 @@ from loaderd.batch.seeding import Seeder, Stage, sample_seeds, seed_at
 from loaderd.batch.user_code import note_origin
 from loaderd.errors import ShortageError, examples
 from loaderd.index.model import Index
+from loaderd.protocol.parcel import ByteStrings
 from loaderd.protocol.requests import Request
 from loaderd.read.dataset_reader import DatasetReader, Located
 from loaderd.read.limit import UNLIMITED, ReadLimit
@@ -29,7 +30,7 @@ from loaderd.read.sinks import PrivateSink, Sink, Stacked
 from loaderd.system.shortage import naming_shortages
 
 NAMED_SAMPLES = 128  # of a batch that failed as a whole, so that the user can make it again
-Columns = dict[str, Stacked | list[Any]]
+Columns = dict[str, Stacked | Sequence[Any]]
 
 
 @dataclass
@@ -89,7 +90,9 @@ class DeclaredFetcher(Fetcher):
         self._count, self._resolver = index.summary.count, IndexResolver(may_unpickle=False)
         self.masks = frozenset(f"{name}_mask" for name, table in index.parts[0].tables.items() if table.spec.masked)
         self.optional = frozenset(index.optional)
-        self.images = frozenset(name for name, table in index.parts[0].tables.items() if table.spec.format == "image")
+        self.images = frozenset(
+            name for name, table in index.parts[0].tables.items() if table.spec.decoding.format == "image"
+        )
 
     def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
         if request.order.size != self._count:
@@ -112,6 +115,7 @@ class DeclaredFetcher(Fetcher):
         columns, plan.columns = plan.columns, None
         if columns is not None:
             sink.nbytes += sum(column.handle.nbytes for column in columns.values() if isinstance(column, Stacked))
+            sink.nbytes += sum(column.content.nbytes for column in columns.values() if isinstance(column, ByteStrings))
             return columns
         request = plan.request
         located = plan.located or self._reader.locate(np.array(plan.indices), request.order.seed, request.epoch)

@@ -1,5 +1,6 @@
 """Stack the arrays of a batch's samples into a sink, padded if the user asked for that."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -8,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from loaderd.arrays.casting import CastError, cast
+from loaderd.arrays.extents import bytes_of
+from loaderd.arrays.ragged import Ragged
 from loaderd.errors import DataError
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, native
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
+from loaderd.storage.byte_runs import copy_pieces
 
 HUGE_PAGES_BYTES = 4 * 2**20  # from this size on, NumPy asks the kernel for them
 SHAPE_REMEDY = "Correct the sample, or pass pad= to pad each batch to its longest"
@@ -74,6 +78,19 @@ def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: 
             row[(*inside, slice(length, None))] = filler
             inside += (slice(length),)
         row[inside] = array
+    return stacked, place_lengths(shapes, sink)
+
+
+def pad_ragged(arrays: Ragged, fill: Any, sink: Sink) -> tuple[Stacked, Stacked]:
+    """Like `stack_padded`, for arrays that lie end to end and differ only along their first axis."""
+    steps, lengths = arrays.steps, np.diff(arrays.bounds)
+    stacked, out = sink.allocate(steps.dtype, (len(arrays), int(lengths.max()), *steps.shape[1:]))
+    if np.ptp(lengths):
+        out[...] = fill_value(fill, steps.dtype)
+    memory, source = (np.asarray(bytes_of(array)) for array in (out, steps))
+    size = math.prod(steps.shape[1:]) * steps.itemsize
+    copy_pieces(source, arrays.bounds[:-1] * size, memory, np.arange(len(out)) * out[0].nbytes, lengths * size)
+    shapes = np.column_stack([lengths, *(np.full(len(lengths), length) for length in steps.shape[1:])])
     return stacked, place_lengths(shapes, sink)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from loaderd.errors import DataError, ShortageError, printable
 from loaderd.formats.file_kinds import NEEDS_PLUGIN, TEXT, Kind, kind_of
 from loaderd.formats.registry import FORMATS, is_folder_format
+from loaderd.storage.file import File
 from loaderd.storage.registry import open_file
 from loaderd.system.causes import causes
 from loaderd.system.shortage import can_allocate
@@ -41,7 +42,9 @@ class UnknownFormat(ValueError):
         self.remedy = remedy
 
 
-def diagnose(path: str, key: str, format: str, error: Exception) -> DataError | ShortageError:
+def diagnose(
+    path: str, key: str, format: str, error: Exception, content: File | None = None
+) -> DataError | ShortageError:
     """Explain an `error` that was raised while `path` was read as `format`, a name in FORMATS or "csv"."""
     try:
         if failure := _read_error_behind(error):
@@ -50,7 +53,7 @@ def diagnose(path: str, key: str, format: str, error: Exception) -> DataError | 
             return DataError(
                 path, _cannot_be_read(format, error), f"It is damaged, or not supported. {_FETCH_AGAIN}", key
             )
-        with open_file(path) as file:
+        with content or open_file(path) as file:
             head, kind = file.read(0, HEAD_BYTES), kind_of(file)
     except DataError as unreadable:
         return unreadable

@@ -29,12 +29,13 @@ NEEDS_PLUGIN = (
 _TO_NPY = "Read it with {}, and save its arrays as .npy"
 _TO_NETCDF4 = "Convert it to netCDF-4 with {}, and read that with ld.h5"
 _AS_TABLE = "Read it with pandas, and give the DataFrame to ld.dataset as its table, or save its arrays as .npy"
+_AS_JSON = "Read it with ld.json, or with ld.jsonl if each line holds a value"
 _DECOMPRESS = "Decompress it first"
 _UNPACK = "Unpack it first"
 TEXT = Kind(
     rb"[^\0-\x08\x0e-\x1f\x7f\xff]+\Z",
     "a text file",
-    "Give a CSV file to ld.dataset as its table, and read bare bytes with ld.raw. Convert anything else",
+    "Give a CSV file to ld.dataset as its table, and read text with ld.text and bare numbers with ld.raw",
 )
 
 
@@ -132,7 +133,9 @@ _KINDS = (
     _read_with("audio", rb"OggS", "an Ogg file"),
     _read_with("audio", rb"FORM....AIF|\.snd|caff\0|NIST_1A", "AIFF, AU, CAF or NIST audio"),
     # Text
-    Kind(rb'(?:\xef\xbb\xbf)?\s*(?:\{\s*"|\[\s*[-\d"\[{])[^\0-\x08]*\Z', "JSON text", _AS_TABLE),
+    Kind(
+        rb'(?:\xef\xbb\xbf)?\s*(?:\{\s*"|\[\s*[-\d"\[{])[^\0-\x08]*\Z', "JSON text", _AS_JSON, ("json", "jsonl", "text")
+    ),
     TEXT,
 )
 

@@ -8,6 +8,7 @@ from typing import Any
 from loaderd.arrays.layout import Layout
 from loaderd.errors import DaemonError, DataError, LoaderError, ShortageError
 from loaderd.formats.diagnosis import diagnose
+from loaderd.formats.records import BadValue
 from loaderd.formats.registry import FORMATS, is_folder_format, source_type
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
@@ -19,8 +20,11 @@ from loaderd.system.shortage import ExcessiveRequest, can_allocate, shortage_beh
 
 
 @contextmanager
-def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
-    """Turn whatever a parser or a library raises inside into a DataError that names the file, or a ShortageError."""
+def reading(format: str, path: str, key: Key = (), content: MemoryFile | None = None) -> Iterator[None]:
+    """Turn whatever a parser or a library raises inside into a DataError that names the file, or a ShortageError.
+
+    `content` is the file, if it has been read already.
+    """
     try:
         yield
     except Exception as error:
@@ -30,14 +34,16 @@ def reading(format: str, path: str, key: Key = ()) -> Iterator[None]:
             raise ShortageError(*shortage.args) from error
         if isinstance(error, LoaderError):
             raise
-        raise diagnose(path, "/".join(key), format, error) from error
+        if isinstance(error, BadValue):
+            raise DataError(path, str(error), error.remedy, "/".join(key)) from error
+        raise diagnose(path, "/".join(key), format, error, content) from error
 
 
 def open_source(format: str, path: str, options: Mapping[str, Any], file: File | None = None) -> Source:
     """Open a path, or take over `file`. The caller closes the source, and uses it inside `reading`."""
     if options.get("trust") and is_confined():
         raise DaemonError("a shared daemon runs no code from files, so it refuses trust=True. Use a private daemon.")
-    with reading(format, path):
+    with reading(format, path, content=file if isinstance(file, MemoryFile) else None):
         kind = source_type(format)
         if is_folder_format(format):
             file = _open_metadata(format, path)

@@ -9,8 +9,9 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout, Region, span
 from loaderd.errors import DataError
-from loaderd.formats.records import Records
+from loaderd.formats.records import RecordForm, Records, decoded_text
 from loaderd.protocol.declaration import Key
+from loaderd.protocol.dtypes import dtype_from_text
 from loaderd.storage.file import File, Stamp
 from loaderd.system.sizes import DECODED_LIMIT, format_bytes
 
@@ -39,6 +40,10 @@ class Source(ABC):
     opens_path: ClassVar[bool] = False
     # How many levels of keys its fields can name, if there is a limit.
     key_depth: ClassVar[int | None] = None
+    # Whether its value is a list of rows, which `locate` describes as records or, if they are alike, as an array.
+    has_records: ClassVar[bool] = False
+    # The form of a whole file as one record, if it can be read that way.
+    whole_form: ClassVar[RecordForm | None] = None
 
     def __init__(self, file: File, options: Mapping[str, Any]) -> None:
         """Take over `file`, and open it with the field's `options`. Those that have a default may be left out."""
@@ -68,6 +73,10 @@ class Source(ABC):
     def locate(self, key: Key) -> Stored | None:
         """Find where the value at `key` lies. Returns None if there is none."""
 
+    def locate_rows(self, key: Key) -> Stored | None:
+        """Like `locate`, for a field that takes the value's rows."""
+        return self.locate(key)
+
     def locate_existing(self, key: Key) -> Stored:
         """Find where the value at `key` lies, or raise if there is none."""
         if (stored := self.locate(key)) is None:
@@ -92,8 +101,16 @@ class Source(ABC):
 
     @classmethod
     def record_parser(cls, options: Mapping[str, Any]) -> Callable[[bytes], Any]:
-        """Return the function that makes a value of a "parsed" record's bytes. It raises ValueError for bad ones."""
+        """Return the function that makes a value of a "parsed" record's bytes. It raises BadValue for bad ones."""
         raise NotImplementedError
+
+    @classmethod
+    def parser_of(cls, form: RecordForm, options: Mapping[str, Any]) -> Callable[[bytes], Any]:
+        """Return the function that makes a value of a record of this form."""
+        if form.kind == "array":
+            dtype = dtype_from_text(form.dtype)
+            return lambda content: np.frombuffer(content, dtype).reshape(form.shape)
+        return cls.record_parser(options) if form.kind == "parsed" else decoded_text if form.kind == "text" else bytes
 
     def name_record(self, number: int, start: int) -> str:
         """Name the record with this number and offset, for a message."""
@@ -130,6 +147,13 @@ class Source(ABC):
         if end > self.file.stat.size:
             raise truncated(self.path, self.file.stat.size, end, key)
         return Stored(layout, offset)
+
+    def content(self) -> bytes:
+        """Read the whole file."""
+        self.check_decoded_size(size := self.file.stat.size)
+        if len(content := self.file.read(0, size)) < size:
+            raise EOFError("the file was truncated while it was being read")
+        return content
 
     def listed(self, records: Records) -> Stored:
         """Describe a list whose items are these records."""

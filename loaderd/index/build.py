@@ -3,6 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from loaderd.formats.records import NULL, RecordForm
 from loaderd.index.archives import with_members
 from loaderd.index.build_part import index_part, table_of
 from loaderd.index.decoded_cache_layout import plan_decoding
@@ -10,7 +13,7 @@ from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
 from loaderd.index.join.columns import class_numbers, column_field
 from loaderd.index.match.near_misses import near_miss_warnings
 from loaderd.index.match.query import MatchContext
-from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, layout_from_text
+from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, RecordTable, layout_from_text
 from loaderd.index.scan.scanner import Executor
 from loaderd.index.selection import Selector
 from loaderd.order.epoch import choose_blocks
@@ -34,7 +37,7 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
         selection.count,
         dataset_fingerprint(fingerprints, selection),
         fingerprints,
-        sum(table.delivered.nbytes for table in tables),
+        sum(table.delivered.nbytes or _record_bytes(table) for table in tables),
         *choose_blocks(
             selection.count, stored_bytes, _chunk_length(max(tables, key=_bytes_per_sample)) if tables else 1
         ),
@@ -73,19 +76,33 @@ def _giving_none(part: Part, indexed: PartIndex) -> Iterator[str]:
         if not isinstance(getattr(part.fields[name], "missing", None), Null):
             continue
         if isinstance(field, FileTable):
-            if NONE in field.file:
+            if NONE in field.file or (field.records and _may_be_absent(field.records)):
                 yield name
         elif isinstance(field.values, list) and any(value is None for value in field.values):
             yield name
 
 
+def _may_be_absent(records: RecordTable) -> bool:
+    """Whether some record is null, or may prove to be once it is parsed."""
+    return any(RecordForm(*form).kind == "parsed" for form in records.forms) or NULL in records.sizes
+
+
+def _record_bytes(table: FileTable) -> int:
+    return table.records.mean_bytes if table.records else 0
+
+
 def _bytes_per_sample(table: FileTable) -> int:
     """Return how far apart neighbouring samples lie, which for overlapping windows is less than their size."""
-    return int(table.step.max()) or layout_from_text(table.example).nbytes
+    return int(table.step.max()) or layout_from_text(table.example).nbytes or _record_bytes(table)
 
 
 def _chunk_length(table: FileTable) -> int:
     """How many neighbouring samples are decoded together."""
+    if records := table.records:
+        file = int(np.argmax(np.diff(records.bounds) > 0))
+        if not (stream := records.stream_of(file)):
+            return 1
+        return int(np.count_nonzero(records.starts[: records.bounds[file + 1]] < stream.chunk_bytes)) or 1
     first, located = next(iter(table.spec.operations), None), table.layout[table.layout != NONE]
     chunks = layout_from_text(table.layouts[located.item(0)]).chunks if located.size else None
     return chunks[first.axis] if chunks and isinstance(first, Rows) else 1

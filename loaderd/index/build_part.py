@@ -1,18 +1,22 @@
 """Index one call of `ld.dataset`: match its fields, pair them, and lay the result out for reading."""
 
+from contextlib import suppress
+
 import numpy as np
 
+from loaderd.arrays.layout import Layout
 from loaderd.errors import DataError
+from loaderd.formats.records import RecordForm
 from loaderd.index.join.columns import group_columns
 from loaderd.index.join.counting import Measured
 from loaderd.index.join.masks import mask_warnings
-from loaderd.index.join.missing_shape import check_missing_shape
+from loaderd.index.join.missing_shape import check_missing_shape, ragged_problem
 from loaderd.index.join.pairing import pair_by_name, pair_by_position
 from loaderd.index.match.fields import match_fields
 from loaderd.index.match.query import MatchContext, names_in
 from loaderd.index.match.table import Table
 from loaderd.index.model import NONE, Column, FileTable, PartIndex, Texts, layout_to_text, narrowed
-from loaderd.index.operations import shared_starts
+from loaderd.index.operations import CutError, measure, shared_starts
 from loaderd.index.runs import Runs
 from loaderd.protocol.declaration import ColumnField, FileField, Part, PathField
 
@@ -71,7 +75,7 @@ def _file_table(field: Measured, repeat: np.ndarray, missing_problem: str) -> Fi
         entries.spec,
         field.starts,
         _example(field),
-        missing_problem,
+        missing_problem or ragged_problem(entries),
         entries.files,
         entries.stamps,
         entries.dependencies,
@@ -88,12 +92,15 @@ def _file_table(field: Measured, repeat: np.ndarray, missing_problem: str) -> Fi
         form=narrowed(np.where(entries.offset == NONE, NONE, forms[entries.layout])),
         start=narrowed(entries.offset + start),
         step=narrowed(step),
+        records=entries.records,
     )
 
 
 def _example(field: Measured) -> str:
     """Return the layout of the field's first sample, as text. For an unscanned field, that opens a file."""
     entries = field.entries
+    if usual := _usual_array(field):
+        return layout_to_text(usual)
     if field.measures:
         return layout_to_text(field.measures[entries.layout[np.argmax(entries.layout != NONE)]].sample)
     problems: list[DataError] = []
@@ -103,3 +110,15 @@ def _example(field: Measured) -> str:
         except DataError as error:
             problems.append(error)
     raise problems[0]
+
+
+def _usual_array(field: Measured) -> Layout | None:
+    """If the field's lists hold arrays, return the layout of a sample as if each had the mean length."""
+    records = field.entries.records
+    if records is None or records.steps or (form := RecordForm(*records.forms[0])).kind != "array":
+        return None
+    item = form.layout(max(1, records.mean_bytes))
+    steps = list(zip(field.entries.spec.operations, field.starts, strict=True))
+    with suppress(CutError):
+        return measure(Layout(item.dtype, (int(np.diff(records.bounds).max()), *item.shape)), steps).sample
+    return None

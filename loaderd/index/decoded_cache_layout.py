@@ -109,10 +109,18 @@ def _sizes(table: FileTable) -> np.ndarray:
     is_decoded = (table.layout != NONE) & (table.offset == NONE) & ~table.is_inlined
     by_layout = np.zeros(len(table.layouts) + 1, np.int64)
     for number in np.unique(table.layout[is_decoded]).tolist():
-        layout = layout_from_text(table.layouts[number])
-        if layout.dtype is not None and is_number(layout.dtype) and layout.shape and layout.nbytes:
-            by_layout[number] = min(marks_bytes(layout) + aligned(layout.nbytes), SPACE_LIMIT + 1)
-    return np.where(is_decoded, by_layout[table.layout], 0)
+        by_layout[number] = _room_for(layout_from_text(table.layouts[number]))
+    sizes = np.where(is_decoded, by_layout[table.layout], 0)
+    if (records := table.records) is None:
+        return sizes
+    by_file = np.array([*(_room_for(records.stream_of(file)) for file in range(len(table.files))), 0])
+    return np.where(records.form[table.file] == NONE, sizes, by_file[table.file])
+
+
+def _room_for(layout: Layout | None) -> int:
+    if layout and layout.dtype is not None and is_number(layout.dtype) and layout.shape and layout.nbytes:
+        return min(marks_bytes(layout) + aligned(layout.nbytes), SPACE_LIMIT + 1)
+    return 0
 
 
 def _place(table: FileTable, sizes: np.ndarray, start: int) -> tuple[np.ndarray, int]:
@@ -154,7 +162,17 @@ def _usual_picture_bytes(table: FileTable) -> int:
 def _identity(table: FileTable) -> bytes:
     """Hash what decides a field's decoded values, so that fields with the same ones can be recognised."""
     spec, used = table.spec, [table.layouts[number] for number in np.unique(table.layout[table.layout != NONE])]
-    found = table.files, table.stamps, table.keys, table.file, table.key, table.layout, table.is_inlined, used
+    found: tuple[object, ...] = (
+        table.files,
+        table.stamps,
+        table.keys,
+        table.file,
+        table.key,
+        table.layout,
+        table.is_inlined,
+        used,
+    )
+    found += (table.records.streams,) if table.records else ()
     return hashlib.sha256(
         parcel_bytes([spec.format, FORMATS[spec.format].version, repr(spec.options), table.dependencies, *found])
     ).digest()

@@ -15,7 +15,7 @@ import numpy as np
 from loaderd.index.join.columns import distinct_values
 from loaderd.index.model import NONE, FileTable, PartIndex, Texts
 from loaderd.index.runs import Runs
-from loaderd.protocol.declaration import Operation, Pick, Rows, Windows
+from loaderd.protocol.declaration import WITHIN_OPTION, DecodeAs, Operation, Pick, Rows, Windows
 
 
 def part_fingerprint(part: PartIndex) -> str:
@@ -38,6 +38,10 @@ def _ingredients(part: PartIndex) -> Iterator[str | np.ndarray]:
             yield _sums(field.keys.encoded())[field.key]
             yield field.first
             yield from map(_operation, field.spec.operations)
+            yield from field.spec.options.get(WITHIN_OPTION, ())
+            if field.records and field.records.row is not None:
+                yield field.records.row
+                yield from map(_operation, field.records.steps)
         elif not has_files:
             yield _sums(Texts.of(map(str, distinct_values(field))).encoded())[field.codes]
 
@@ -49,6 +53,8 @@ def _operation(step: Operation) -> str:
         return json.dumps(["rows", step.axis])
     if isinstance(step, Windows):
         return json.dumps(["windows", step.length, step.stride, step.shift, step.axis, step.edge])
+    if isinstance(step, DecodeAs):
+        return json.dumps(["decode", step.format])
     return json.dumps([type(step).__name__, {name: value for name, value in vars(step).items() if name != "filter"}])
 
 

@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -19,7 +19,7 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout
 from loaderd.index.runs import Runs
-from loaderd.protocol.declaration import FileField, Key
+from loaderd.protocol.declaration import FileField, Key, Operation
 from loaderd.protocol.dtypes import dtype_from_text, dtype_to_text
 from loaderd.protocol.parcel import portable
 from loaderd.protocol.requests import Summary
@@ -92,6 +92,33 @@ class Starts:
 
 @portable
 @dataclass(frozen=True)
+class RecordTable:
+    """Where the records of a field's files lie, as `formats/records.py` describes them."""
+
+    bounds: np.ndarray  # file f has the records from bounds[f] up to bounds[f + 1]
+    starts: np.ndarray
+    sizes: np.ndarray
+    forms: list[tuple[Any, ...]]  # the distinct RecordForms
+    form: np.ndarray  # for each file; NONE: it holds an ordinary array
+    streams: Texts  # for each file, the layout of its decoded stream; "" if the records lie in the file
+    plans: dict[int, Any]  # by file
+    # Where later operations need each record's shape, a group is one record and no longer a whole list.
+    row: np.ndarray | None = None  # for each group, its number in its file
+    steps: tuple[Operation, ...] = ()  # what has been taken from the start of the field's operations for that
+
+    @property
+    def mean_bytes(self) -> int:
+        return max(0, int(self.sizes.sum(dtype=np.int64)) // max(1, len(self.sizes)))
+
+    def stream_of(self, file: int) -> Layout | None:
+        return layout_from_text(text) if (text := self.streams[file]) else None
+
+    def taken(self, groups: np.ndarray) -> RecordTable:
+        return self if self.row is None else replace(self, row=self.row[groups])
+
+
+@portable
+@dataclass(frozen=True)
 class FileTable:
     """Where one field's values lie."""
 
@@ -122,6 +149,7 @@ class FileTable:
     step: np.ndarray
 
     members: Members | None = None  # where the files lie in archives, if any does
+    records: RecordTable | None = None
 
     @property
     def delivered(self) -> Layout:
@@ -135,8 +163,9 @@ class FileTable:
         return bool(self.step.any() or 0 < len(self.stamps) < np.count_nonzero(self.file != NONE))
 
     def layout_of(self, group: int) -> Layout:
-        """Return the layout of a group's whole value, which must have been located."""
-        return layout_from_text(self.layouts[self.layout.item(group)])
+        """Return the layout of a group's whole value, or of its records' stream. It must have been located."""
+        stream = self.records and self.records.stream_of(self.file.item(group))
+        return stream or layout_from_text(self.layouts[self.layout.item(group)])
 
 
 @portable
@@ -214,7 +243,7 @@ class Index:
 
 def narrowed(numbers: np.ndarray) -> np.ndarray:
     """Return the same integers in the smallest signed type. Widen them before doing arithmetic."""
-    largest = int(np.abs(numbers).max(initial=0))
+    largest = max(int(numbers.max(initial=0)), -int(numbers.min(initial=0)))
     return numbers.astype(np.min_scalar_type(-largest - 1))
 
 

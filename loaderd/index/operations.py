@@ -12,12 +12,15 @@ from numpy.lib.stride_tricks import as_strided
 
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
-from loaderd.arrays.lazy import LazyArray, loaded
+from loaderd.arrays.lazy import LazyArray, LazyList, loaded
 from loaderd.arrays.resampling import resample
+from loaderd.formats.embedded import EmbeddedFile
+from loaderd.formats.records import BadValue
 from loaderd.index.crops import REDUCING_GAPS, Draws
 from loaderd.index.model import Starts
 from loaderd.protocol.declaration import (
     ChannelsFirst,
+    DecodeAs,
     FileField,
     ImageOperation,
     Operation,
@@ -31,8 +34,11 @@ Steps = Sequence[tuple[Operation, Starts | None]]
 MOST_CHANNELS = 4
 
 
-class CutError(ValueError):
-    """An operation does not apply to a value. The caller knows its path."""
+class CutError(BadValue):
+    """An operation does not apply to a value."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, "Check the field's operations")
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class Cut:
         self.counts: list[int] = []
         self.lengths: list[int] = []
         self.is_long_enough = True
+        self.embedded: EmbeddedFile | None = None
         self._masks: list[np.ndarray] = []  # each as large as the value, but stored along its window's axis only
         self._coordinates: Iterator[int] = iter(coordinates)
         self._draw, self._image_draws, self._is_blank = draw, Draws(draw), is_blank
@@ -72,7 +79,9 @@ class Cut:
             elif isinstance(operation, Windows):
                 assert starts is not None
                 self._window(operation, starts)
-            else:
+            elif isinstance(operation, DecodeAs):
+                self._decode(operation)
+            elif not isinstance(self.value, _Unknown):
                 self._on_image(operation)
 
     def mask(self) -> np.ndarray:
@@ -86,9 +95,18 @@ class Cut:
             if isinstance(self.value, dict) and isinstance(index, str) and index not in self.value:
                 index = index.encode()
             self.value = self.value[index]
+        except BadValue:
+            raise
         except (LookupError, TypeError, ValueError) as error:
             raise CutError(f"the index {index!r} does not apply ({error})") from None
         self._masks = [np.asarray(mask[index]) for mask in self._masks]
+
+    def _decode(self, how: DecodeAs) -> None:
+        if self._is_blank or isinstance(self.value, _Unknown):
+            self.value = _Unknown()
+        else:
+            self.embedded = EmbeddedFile(loaded(self.value), how)
+            self.value = self.embedded.value
 
     def _row(self, rows: Rows) -> None:
         axis, length = self._axis(rows.axis, "rows")
@@ -156,14 +174,16 @@ class Cut:
         """Replace the value by a dummy with `length` along `axis`, for where there is no data to cut."""
         shape = _shape(self.value)
         shape = (*shape[:axis], length, *shape[axis + 1 :])
-        if isinstance(self.value, list | tuple):
-            self.value = [_Unknown()] * length
+        if isinstance(self.value, LazyList | list | tuple):
+            self.value = _unknown_list(length)
         else:
             self.value = np.broadcast_to(np.zeros((), self.value.dtype), shape)
         self._masks = [np.broadcast_to(False, shape) for _ in self._masks]
 
     def _axis(self, axis: int, what: str) -> tuple[int, int]:
-        if not isinstance(self.value, LazyArray | np.ndarray | list | tuple):
+        if isinstance(self.value, _Unknown) and any(isinstance(step, DecodeAs) for step, _ in self._steps):
+            raise CutError(f"encoded values have {what} only if they are the .rows() of a Parquet or Arrow column")
+        if not isinstance(self.value, LazyArray | LazyList | np.ndarray | list | tuple):
             raise CutError(f"it is neither an array nor a list, so it has no {what}")
         shape = _shape(self.value)
         if not -len(shape) <= axis < len(shape):
@@ -181,7 +201,7 @@ def measure(layout: Layout, steps: Steps) -> Measure:
     Raises CutError if an operation does not apply.
     """
     if layout.dtype is None:
-        cut = Cut([_Unknown()] * layout.shape[0] if layout.shape else _Unknown(), steps, (), 0)
+        cut = Cut(_unknown_list(layout.shape[0]) if layout.shape else _Unknown(), steps, (), 0)
         return Measure(tuple(cut.counts), tuple(cut.lengths), cut.is_long_enough, Layout(None), None)
     dtype = layout.dtype
     if not steps and layout.strides is None:  # the usual case, which ragged data meets once a file
@@ -198,8 +218,16 @@ def measure(layout: Layout, steps: Steps) -> Measure:
         first = Extent.of(layout, 0, cut.value.region)
         second = Extent.of(layout, 0, Cut(whole, steps, [1], 0).value.region) if math.prod(cut.counts) > 1 else first
         run = (first.offset, second.offset - first.offset) if first.is_contiguous else None
-    sample = Layout(cut.value.dtype, cut.value.shape)
+    sample = Layout(None) if isinstance(cut.value, _Unknown) else Layout(cut.value.dtype, cut.value.shape)
     return Measure(tuple(cut.counts), tuple(cut.lengths), cut.is_long_enough, sample, run)
+
+
+def steps_before_shapes(field: FileField) -> tuple[Operation, ...] | None:
+    """For a field that cuts each of its rows into rows or windows again, return the operations between the two."""
+    first, *rest = field.operations or [None]
+    cuts = (at for at, step in enumerate(rest) if isinstance(step, Rows | Windows))
+    is_by_rows = isinstance(first, Rows) and first.axis == 0
+    return field.operations[1 : 1 + at] if is_by_rows and (at := next(cuts, None)) is not None else None
 
 
 def shared_starts(fields: Sequence[FileField]) -> list[tuple[Starts | None, ...]]:
@@ -249,6 +277,10 @@ def _resized(mask: np.ndarray, axis: int, places: np.ndarray) -> np.ndarray:
 
 def _shape(value: Any) -> tuple[int, ...]:
     return (len(value),) if isinstance(value, list | tuple) else tuple(value.shape)
+
+
+def _unknown_list(length: int) -> LazyList:
+    return LazyList(lambda _: _Unknown(), lambda _: _Unknown(), range(length))
 
 
 class _Unknown:

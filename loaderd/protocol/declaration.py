@@ -99,9 +99,18 @@ class ChannelsFirst:
     """The operation that turns `(height, width, channels)` into `(channels, height, width)`."""
 
 
+@portable
+@dataclass(frozen=True)
+class DecodeAs:
+    """The operation that reads a value's bytes as a file of this format, as in `ld.image(field)`."""
+
+    format: str
+    options: dict[str, Any]
+
+
 Crop = RandomResizedCrop | CenterCrop
 ImageOperation = Crop | RandomFlip | ChannelsFirst
-Operation = Pick | Rows | Windows | ImageOperation
+Operation = Pick | Rows | Windows | DecodeAs | ImageOperation
 
 
 @portable
@@ -130,6 +139,33 @@ class FileField:
     def masked(self) -> bool:
         """Whether samples come with a `<field>_mask`."""
         return any(isinstance(step, Windows) and step.edge != "drop" for step in self.operations)
+
+    @property
+    def counts_samples(self) -> bool:
+        """Whether a value's shape decides how many samples it holds. A random window takes one."""
+        return any(isinstance(step, Rows) or (isinstance(step, Windows) and step.stride) for step in self.operations)
+
+    @property
+    def decoding(self) -> DecodeAs:
+        """The format and options that give the field's values: its files', unless those hold encoded files."""
+        steps = (step for step in reversed(self.operations) if isinstance(step, DecodeAs))
+        return next(steps, DecodeAs(self.format, self.options))
+
+    @property
+    def decoded_operations(self) -> tuple[Operation, ...]:
+        """The operations that apply to what `decoding` gives."""
+        return self.operations[self._decoded_from :]
+
+    def with_decoding_options(self, options: dict[str, Any]) -> FileField:
+        """Return the field with these options added to those of `decoding`."""
+        merged, at = replace(self.decoding, options=self.decoding.options | options), self._decoded_from
+        if not at:
+            return replace(self, options=merged.options)
+        return replace(self, operations=(*self.operations[: at - 1], merged, *self.operations[at:]))
+
+    @property
+    def _decoded_from(self) -> int:
+        return max((at + 1 for at, step in enumerate(self.operations) if isinstance(step, DecodeAs)), default=0)
 
 
 @portable

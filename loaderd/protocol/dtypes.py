@@ -11,6 +11,7 @@ from loaderd.system.extras import require
 
 # The types that tensors may have and NumPy lacks, with the integers that hold their bits.
 TENSOR_ONLY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+EXACT_INTEGERS = 2**53  # up to here, a float holds every integer
 _INTEGERS = int | np.integer
 # What torch can cast on a GPU. Not bool, which files may store as bytes other than 0 and 1.
 _WIDE = {"int16", "int32", "int64", "bfloat16", "float16", "float32", "float64"}
@@ -63,7 +64,7 @@ def exact_array(numbers: Sequence[Any]) -> np.ndarray | None:
     if array.dtype.kind not in "fc":
         return None if array.dtype.hasobject else array
     integers = [int(number) for number in numbers if isinstance(number, _INTEGERS)]
-    if all(abs(integer) <= 2**53 for integer in integers):
+    if all(abs(integer) <= EXACT_INTEGERS for integer in integers):
         return array
     return np.array(integers, np.uint64) if len(integers) == len(numbers) and min(integers) >= 0 else None
 

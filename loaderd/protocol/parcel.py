@@ -18,9 +18,10 @@ from __future__ import annotations
 import dataclasses
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
@@ -50,6 +51,7 @@ class _Tag(IntEnum):
     SLICE = 5
     ELLIPSIS = 6
     COMPLEX = 7
+    BYTE_STRINGS = 8
 
 
 _ARRAY = int(_Tag.ARRAY)  # nearly every tag is this one, and an enum is slow to look up
@@ -85,6 +87,22 @@ class Placed:
         row = self.shape[1:]
         offset = self.offset + rows.start * math.prod(row) * self.dtype.itemsize
         return Placed(offset, self.dtype, (rows.stop - rows.start, *row), self.stays_numpy, self.bits_of, self.widen_to)
+
+
+@dataclasses.dataclass(frozen=True)
+class ByteStrings(Sequence[Any]):
+    """A list of `bytes` that lie end to end in a placed array. In the manifest, each would be copied several times."""
+
+    content: Placed
+    sizes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, rows: Any) -> ByteStrings:
+        """Return a run of them, given a slice with a start and a stop. A single one cannot be had."""
+        start, sizes = int(self.sizes[: rows.start].sum()), self.sizes[rows]
+        return ByteStrings(self.content[start : start + int(sizes.sum())], sizes)
 
 
 class Manifest(NamedTuple):
@@ -235,6 +253,8 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
         if isinstance(value, Placed):
             fields = value.offset, value.bits_of or dtype_to_text(value.dtype), value.shape, value.stays_numpy
             return msgpack.ExtType(_ARRAY, msgpack.packb((*fields, value.widen_to) if value.widen_to else fields))
+        if isinstance(value, ByteStrings):
+            return tagged(_Tag.BYTE_STRINGS, dataclasses.replace(value.content, stays_numpy=True), value.sizes.tolist())
         if type(value) in _portable.values():
             content = (getattr(value, field.name) for field in dataclasses.fields(value))
             return tagged(_Tag.DATACLASS, type(value).__name__, *content)
@@ -287,6 +307,9 @@ def read_manifest(manifest: Manifest, make_array: MakeArray) -> Any:
                 return complex(*content)
             case _Tag.ELLIPSIS:
                 return Ellipsis
+            case _Tag.BYTE_STRINGS:
+                bounds = pairwise(accumulate(content[1], initial=0))
+                return [content[0].data[start:stop].tobytes() for start, stop in bounds]
         raise ValueError(f"a parcel holds the unknown tag {tag}")
 
     return msgpack.unpackb(data, ext_hook=decode, strict_map_key=False, unicode_errors="surrogatepass")

@@ -1,5 +1,6 @@
 """Warn of read amplification: a layout that makes a shuffle read or decode many times the bytes that it uses."""
 
+import mmap
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -65,6 +66,8 @@ def _remedy(cost: _Cost, *, in_blocks: bool) -> str:
 def _cost(field: FieldReader, ref: SampleRef) -> _Cost | None:
     table, group = field.table, ref[0]
     used = layout_from_text(table.example).nbytes
+    if field.records and field.records.are_in(group):
+        return _record_cost(field, group)
     if table.layout[group] == NONE or table.is_inlined[group] or not used:
         return None
     layout, regions = table.layout_of(group), field.one_by_one.regions(ref)
@@ -76,6 +79,15 @@ def _cost(field: FieldReader, ref: SampleRef) -> _Cost | None:
     return _Cost(used, spent, 1 - field.decoder.cacheable_share(), True)
 
 
+def _record_cost(field: FieldReader, group: int) -> _Cost | None:
+    records = field.table.records
+    if not (records and (used := records.mean_bytes)):
+        return None
+    if stream := records.stream_of(field.table.file.item(group)):
+        return _Cost(used, stream.chunk_bytes, 1 - field.decoder.cacheable_share(), True)
+    return _Cost(used, used + mmap.PAGESIZE, field.storage.bypass_share(), False)
+
+
 def _is_decoded_once(field: FieldReader, group: int) -> bool:
     """Return whether the field escapes repeated decoding even without the cache.
 
@@ -83,7 +95,7 @@ def _is_decoded_once(field: FieldReader, group: int) -> bool:
     """
     table, layout = field.table, field.table.layout_of(group)
     kept = RECENT_BYTES if layout.chunks else RETAINED_BYTES
-    if len(table.files) <= SOURCE_LIMIT and len(table.file) * layout.nbytes <= kept:
+    if len(table.files) <= SOURCE_LIMIT and len(table.files if table.records else table.file) * layout.nbytes <= kept:
         return True
     has_whole_rows = layout.chunks is not None and layout.chunks[1:] == layout.shape[1:]
     return has_whole_rows and not field.decoder.is_packed(group)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,9 +20,11 @@ from loaderd.order.permutation import derive
 from loaderd.protocol.dtypes import is_widening, native
 from loaderd.protocol.requests import Request
 from loaderd.read.amplification import amplification_warning
+from loaderd.read.cache.block_cache import ReadBlocks
 from loaderd.read.cache.shuffle_buffer import open_shuffle_buffers
 from loaderd.read.field_reader import FieldReader, open_fields
 from loaderd.read.limit import UNLIMITED, ReadLimit
+from loaderd.read.records.batch import read_records
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import Sink, Stacked
 from loaderd.read.staleness import StalenessWatch, stale_labels, stale_table
@@ -34,6 +36,7 @@ from loaderd.storage.ranges.prefetch import FAILURES, Prefetch
 class _PartSamples:
     """The samples of a batch that lie in one part, and the reads that have been started for each field."""
 
+    number: int
     indexed: PartIndex
     fields: dict[str, FieldReader | Column]
     rows: np.ndarray  # in the batch
@@ -120,7 +123,7 @@ class DatasetReader:
         mixed.update(self._index.optional)
         for part in located.parts:
             for name, reader in self._file_fields(part.fields):
-                if name in mixed and not in_blocks:
+                if name in mixed and not (in_blocks or reader.has_records):
                     part.snapshots[name] = reader.one_by_one.prefetch(located.sample_refs(part, reader)[1])
                     continue
                 wanted = reader.wanted(part.groups, part.within)
@@ -154,13 +157,14 @@ class DatasetReader:
 
     def read(
         self, located: Located, sink: Sink, *, may_lend: bool, limit: ReadLimit = UNLIMITED
-    ) -> dict[str, Stacked | list[Any]]:
+    ) -> dict[str, Stacked | Sequence[Any]]:
         """Read every field: as one stacked array in `sink` where its samples allow that, otherwise as a list.
 
-        With `may_lend`, arrays in a list may be read-only views of the decoded cache.
+        With `may_lend`, the result is only for collating. Arrays in a list may be read-only views of the decoded cache,
+        and records may come as `Ragged` or `ByteStrings`.
         """
         self._watch_staleness(located)
-        columns: dict[str, Stacked | list[Any]] = {}
+        columns: dict[str, Stacked | Sequence[Any]] = {}
         forms = {name: form for name in self._stackable if (form := _common_form(name, located))}
         rows = len(located.indices)
         sizes = {name: rows * math.prod(form.shape) * form.dtype_in(sink).itemsize for name, form in forms.items()}
@@ -169,6 +173,10 @@ class DatasetReader:
         for name in self.names:
             if name in forms and (stacked := self._read_stacked(name, forms[name], located, sink, limit)):
                 columns[name] = stacked
+            elif name not in forms and (
+                records := self._read_records(name, located, sink if may_lend else None, limit)
+            ):
+                columns[name] = records
             else:
                 limit.add_bytes(-sizes.get(name, 0))  # its values are counted instead
                 columns |= self._read_values(name, located, may_lend, limit)
@@ -221,11 +229,10 @@ class DatasetReader:
 
     def _in_part(self, number: int, rows: np.ndarray, places: np.ndarray) -> _PartSamples:
         indexed = self._index.parts[number]
+        make = partial(_PartSamples, number, indexed, self._parts[number], rows)
         if length := self._group_lengths[number]:  # a tenth of the cost of a search
-            return _PartSamples(
-                indexed, self._parts[number], rows, groups := places // length, places - groups * length
-            )
-        return _PartSamples(indexed, self._parts[number], rows, *indexed.groups.locate(places))
+            return make(groups := places // length, places - groups * length)
+        return make(*indexed.groups.locate(places))
 
     def _file_fields(self, fields: dict[str, FieldReader | Column]) -> Iterator[tuple[str, FieldReader]]:
         return ((name, reader) for name in self.names if isinstance(reader := fields[name], FieldReader))
@@ -295,6 +302,23 @@ class DatasetReader:
             for part in self.locate(indices).parts
         )
 
+    def _chunk_buffer(self, name: str, located: Located, part: _PartSamples) -> ReadBlocks | None:
+        if (places := located.buffer_places.get(name)) and (buffer := self._buffers[name]).layout is None:
+            return partial(buffer.read_chunks, located.epoch, places, part.number)
+        return None
+
+    def _read_records(self, name: str, located: Located, sink: Sink | None, limit: ReadLimit) -> Sequence[Any] | None:
+        """Read a field's records all at once. Returns None if its samples are anything else, or if that fails."""
+        parts = []
+        for part in located.parts:
+            if not isinstance(reader := part.fields[name], FieldReader):
+                return None
+            wanted, buffer = reader.wanted(part.groups, part.within), self._chunk_buffer(name, located, part)
+            if (records := reader.batch_records(wanted, buffer)) is None:
+                return None
+            parts.append((part.rows, records))
+        return read_records(parts, sink, limit)
+
     def _read_values(
         self, name: str, located: Located, may_lend: bool, limit: ReadLimit = UNLIMITED
     ) -> dict[str, list[Any]]:
@@ -306,7 +330,8 @@ class DatasetReader:
                     values[row] = delivered(value)
             else:
                 rows, refs = located.sample_refs(part, reader)
-                read = reader.one_by_one.read(refs, part.snapshots.pop(name, {}), may_lend=may_lend, limit=limit)
+                with reader.holding(reader.wanted(part.groups, part.within), self._chunk_buffer(name, located, part)):
+                    read = reader.one_by_one.read(refs, part.snapshots.pop(name, {}), may_lend=may_lend, limit=limit)
                 for row, (value, mask) in zip(rows, read, strict=True):
                     values[row], masks[row] = value, mask
         return {name: values} if masks[0] is None else {name: values, f"{name}_mask": masks}

@@ -34,6 +34,7 @@ class Decoder:
         self._data_bytes = data_bytes
         self._table, self._files, self._sources = table, files, resources.sources
         self._cache, self._places = resources.cache if places is not None else None, places
+        self._plans = {table.files[file]: plan for file, plan in table.records.plans.items()} if table.records else {}
         self._uncacheable: set[int] = set()  # files whose values must stay out of the cache
         self._is_folder = is_folder_format(table.spec.format)
         self.was_used = False  # for the statistics, which reset it
@@ -118,6 +119,13 @@ class Decoder:
             return self._source(file).is_packed(self.key(group))
         return False
 
+    def name_record(self, group: int, number: int, start: int) -> str:
+        """Name one of the records in the group's file as its format does, for a message."""
+        file = self._files.key(self._table.file.item(group))
+        with suppress(LoaderError), reading(self._table.spec.format, file.path):
+            return self._source(file).name_record(number, start)
+        return f"row {number:,}"
+
     def key(self, group: int) -> Key:
         return key_from_text(self._table.keys[self._table.key.item(group)])
 
@@ -125,6 +133,7 @@ class Decoder:
         """Return a file's source, which expects the files that it depends on to be as they were indexed."""
         source = self._sources.get(self._table.spec, file, snapshot)
         source.indexed = self._table.dependencies.get(file.path, {})
+        source.plan = self._plans.get(file.path)
         return source
 
     def _has_place(self, group: int) -> bool:

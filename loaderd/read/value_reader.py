@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cache, cached_property, lru_cache, partial
+from itertools import product
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,19 +20,24 @@ from loaderd.arrays.layout import Layout, Region
 from loaderd.arrays.lazy import lazily, loaded
 from loaderd.errors import DataError
 from loaderd.formats.opening import reading
+from loaderd.formats.records import Absent, BadValue
 from loaderd.index.join.missing_shape import MISSING_REMEDY
 from loaderd.index.model import NONE, FileTable, PictureSpace, layout_from_text
-from loaderd.index.operations import Cut, CutError, measure
+from loaderd.index.operations import Cut, measure
 from loaderd.protocol.declaration import Null
 from loaderd.protocol.dtypes import dtype_from_text, is_array_type, is_number
 from loaderd.read.decoder import Decoder
+from loaderd.read.embedded_checks import EmbeddedChecks
 from loaderd.read.limit import UNLIMITED, ReadLimit
+from loaderd.read.records.values import RecordValues
 from loaderd.read.resources import Resources
 from loaderd.read.unscanned import UnscannedFiles
 from loaderd.storage.file import File
 from loaderd.storage.ranges.read_threads import Snapshot
 from loaderd.storage.ranges.reader import RangeReader
 from loaderd.system.shortage import wait_out
+
+RATES_TRIED = 8  # groups, and samples of each
 
 Value = tuple[Any, np.ndarray | None]  # with its mask, if it has one
 Snapshots = dict[int, Future[Snapshot]]  # by file
@@ -45,12 +52,21 @@ class ValueReader:
     """
 
     def __init__(
-        self, table: FileTable, resources: Resources, storage: RangeReader, decoder: Decoder, space: PictureSpace | None
+        self,
+        table: FileTable,
+        resources: Resources,
+        storage: RangeReader,
+        decoder: Decoder,
+        space: PictureSpace | None,
+        records: RecordValues | None,
     ) -> None:
         self._table, self._storage, self._decoder, self._spec = table, storage, decoder, table.spec
         self._files, self._close_files = storage.files, resources.close_files
         self._unscanned = UnscannedFiles(table, resources, storage, decoder, space)
+        self._records, self._embedded = records, EmbeddedChecks(table.spec.path, resources.warnings, self._first_rates)
         self._steps = list(zip(table.spec.operations, table.starts, strict=True))
+        # Where a group is one record, its layout is that after some further steps.
+        self._all_steps = [*((step, None) for step in (table.records.steps[1:] if table.records else ())), *self._steps]
         self.dtype = dtype_from_text(table.spec.dtype) if table.spec.dtype else None
         self._counts = lru_cache(1024)(lambda number: measure(self._layout(number), self._steps).counts)
 
@@ -76,7 +92,7 @@ class ValueReader:
         finish = partial(self._finish, may_lend=may_lend)
         for at, snapshot in self._in_turn(refs, snapshots):
             is_absent = self._table.file[refs[at][0]] == NONE
-            values[at] = self._missing() if is_absent else self._read(refs[at], snapshot, finish)
+            values[at] = (None if is_absent else self._read(refs[at], snapshot, finish)) or self._missing()
             limit.add_value(values[at][0])
         return values
 
@@ -86,7 +102,7 @@ class ValueReader:
         """Write samples that are not absent into their rows of `out`, uncast. Returns False if one does not fit."""
         for at, snapshot in self._in_turn(refs, snapshots):
             value = self._read(refs[at], snapshot, lambda cut: loaded(cut.value))
-            if (value.dtype, value.shape) != (out.dtype, out.shape[1:]):
+            if value is None or (value.dtype, value.shape) != (out.dtype, out.shape[1:]):
                 return False
             out[rows[at]] = value
             limit.check()
@@ -96,6 +112,8 @@ class ValueReader:
         """Name a sample's file, key and number, for a message."""
         if self._table.file[group] == NONE:
             return "the missing= value"
+        if record := self._records and self._records.name(group, sample):
+            return f"{self.path(group)}, {record}"
         key, number = "/".join(self._decoder.key(group)), self._table.layout.item(group)
         has_many = number != NONE and self._counts(number)
         return self.path(group) + f", key '{key}'" * bool(key) + f" [{sample}]" * bool(has_many)
@@ -113,8 +131,8 @@ class ValueReader:
             return np.broadcast_to(np.zeros((), layout.dtype), Extent.of(layout, 0, region).shape)
 
         if layout.dtype is not None:
-            with suppress(CutError):
-                loaded(self._cut(lazily(record, layout), number, sample, draw).value)
+            with suppress(BadValue):
+                loaded(Cut(lazily(record, layout), self._steps, self._coordinates(number, sample), draw).value)
         return regions
 
     @cached_property
@@ -158,27 +176,56 @@ class ValueReader:
             if file in snapshots:  # if it failed, reading here gives the reason
                 yield at, None if snapshots[file].exception() else snapshots[file].result()
 
-    def _read(self, ref: SampleRef, snapshot: Snapshot | None, finish: Callable[[Cut], _Result]) -> _Result:
-        """Cut out one sample, and return what `finish` makes of it while its file is open.
+    def _read(self, ref: SampleRef, snapshot: Snapshot | None, finish: Callable[[Cut], _Result]) -> _Result | None:
+        """Cut out one sample, and return what `finish` makes of it while its file is open; None for a missing record.
 
         Any shortage is waited out here, because every other route falls back on this one.
         """
         return wait_out(partial(self._read_once, ref, snapshot, finish), make_room=self._close_files)
 
-    def _read_once(self, ref: SampleRef, snapshot: Snapshot | None, finish: Callable[[Cut], _Result]) -> _Result:
+    def _read_once(
+        self, ref: SampleRef, snapshot: Snapshot | None, finish: Callable[[Cut], _Result], *, is_checked: bool = True
+    ) -> _Result | None:
         group, sample, draw = ref
         path, key, layout = self.path(group), self._decoder.key(group), self._table.layout.item(group)
+
+        def use(value: Any) -> _Result:
+            result = finish(cut := Cut(value, self._all_steps, self._coordinates(layout, sample), draw))
+            if cut.embedded and is_checked:
+                self._embedded.check(cut.embedded, partial(self.describe, group, sample))
+            return result
+
         with reading(self._spec.format, path, key):
             try:
+                if self._records and self._records.are_in(group):
+                    return use(self._records.value(group))
                 if layout == NONE:
-                    file = self._table.file.item(group)
-                    return self._unscanned.read(file, key, snapshot, lambda v: finish(Cut(v, self._steps, (), draw)))
+                    return self._unscanned.read(self._table.file.item(group), key, snapshot, use)
                 with self._located(group, snapshot) as value:
-                    return finish(self._cut(value, layout, sample, draw))
-            except CastError as error:
-                raise DataError(path, str(error), "Choose a dtype= that holds it", "/".join(key)) from None
-            except CutError as error:
-                raise DataError(path, str(error), "Check the field's operations", "/".join(key)) from None
+                    return use(value)
+            except (CastError, BadValue) as error:
+                if isinstance(error, Absent) and self._spec.missing is not None:
+                    return None
+                remedy = error.remedy if isinstance(error, BadValue) else "Choose a dtype= that holds it"
+                raise DataError(path, self._in_row(group, sample) + str(error), remedy, "/".join(key)) from None
+
+    def _in_row(self, group: int, sample: int) -> str:
+        """Begin an error's cause with the record or the encoded value at fault, if there is one."""
+        if record := self._records and self._records.name(group, sample):
+            return f"in {record}, "
+        return (
+            f"in row {sample:,}, "
+            if self._spec.decoding.format != self._spec.format and self._spec.counts_samples
+            else ""
+        )
+
+    def _first_rates(self) -> Iterator[int]:
+        """Yield the sample rates of the first few encoded sounds that can be read."""
+        groups = np.flatnonzero(self._table.file != NONE)[:RATES_TRIED].tolist()
+        for group, sample in product(groups, range(RATES_TRIED)):
+            with suppress(DataError):
+                if file := self._read_once((group, sample, 0), None, attrgetter("embedded"), is_checked=False):
+                    yield file.rate
 
     @contextmanager
     def _located(self, group: int, snapshot: Snapshot | None) -> Iterator[Any]:
@@ -204,10 +251,10 @@ class ValueReader:
             self._storage.after_reading(file, number, extent.offset, extent.span)
         return array
 
-    def _cut(self, value: Any, layout: int, sample: int, draw: int) -> Cut:
-        counts = self._counts(layout) if self._steps else ()
-        coordinates = [sample // math.prod(counts[level + 1 :]) % count for level, count in enumerate(counts)]
-        return Cut(value, self._steps, coordinates, draw)
+    def _coordinates(self, layout: int, sample: int) -> list[int]:
+        """Return a sample's row or window at each level."""
+        counts = self._counts(layout) if self._steps and layout != NONE else ()
+        return [sample // math.prod(counts[level + 1 :]) % max(1, count) for level, count in enumerate(counts)]
 
     def _finish(self, cut: Cut, may_lend: bool) -> Value:
         value = loaded(cut.value)
@@ -227,7 +274,7 @@ class ValueReader:
             number = self._table.layout.item(int(np.argmax(self._table.layout != NONE)))
             layout = self._layout(number)
             blank = np.broadcast_to(np.zeros((), layout.dtype), layout.shape)
-            mask = np.zeros_like(self._cut(blank, number, 0, 0).mask())
+            mask = np.zeros_like(Cut(blank, self._steps, (), 0).mask())
         if isinstance(value, Null):
             return None, mask
         if example.dtype is None or not is_array_type(example.dtype):

@@ -20,6 +20,11 @@ def by_value(numbers: np.ndarray) -> Iterator[tuple[int, slice]]:
     return ((numbers.item(run.start), run) for run in run_slices(numbers[1:] == numbers[:-1]))
 
 
+def end_to_end(sizes: np.ndarray) -> np.ndarray:
+    """Return where runs of these sizes begin if they follow one another, and then where the last one ends."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
 RUN_BYTES = 16 * 2**10  # from this size on, a copy of its own beats NumPy's gather
 _SLAB_BYTES = 256 * 2**10  # NumPy gathers through a buffer, which should stay in the processor's cache
 _PIECE_BYTES = 256  # copying in smaller pieces is slower than going through that buffer
@@ -44,6 +49,15 @@ def copy_runs(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: 
     source, out, step = _runs_of(source, size), _runs_of(out, size), max(1, _SLAB_BYTES // size)
     for first in range(0, len(offsets), step):
         out[places[first : first + step]] = source[offsets[first : first + step]]
+
+
+def copy_pieces(
+    source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, sizes: np.ndarray
+) -> None:
+    """Like `copy_runs`, for runs that each have their own size."""
+    into, given = out.data, source.data
+    for offset, place, size in zip(offsets.tolist(), places.tolist(), sizes.tolist(), strict=True):
+        into[place : place + size] = given[offset : offset + size]
 
 
 def _take(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> bool:

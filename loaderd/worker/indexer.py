@@ -65,7 +65,7 @@ def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> No
 def _needs_decoding(index: Index) -> bool:
     """Whether some value is a sound or a picture, or can be read only through its format's library."""
     return any(
-        FORMATS[table.spec.format].medium or ((table.layout != NONE) & (table.offset == NONE)).any()
+        FORMATS[table.spec.decoding.format].medium or ((table.layout != NONE) & (table.offset == NONE)).any()
         for part in index.parts
         for table in part.tables.values()
     )

@@ -17,7 +17,7 @@ import loaderd as ld
 from clocks import Clock
 from every_route import fresh
 from loaderd.read import residency
-from loaderd.read.cache import shuffle_buffer
+from loaderd.read.cache import block_cache, shuffle_buffer
 from loaderd.storage.local import aio
 from loaderd.storage.local.direct import DirectFile
 from loaderd.storage.ranges import cache_probe, latency_probe, prefetch
@@ -263,7 +263,7 @@ def test_odd_and_broken_files_among_direct_reads(tmp_path, tight_address):
 
 def test_workers_read_each_block_once_between_them(tmp_path, forked, monkeypatch, nothing_fits):
     loads = spy(
-        monkeypatch, tmp_path, shuffle_buffer.ShuffleBuffer, "_load", lambda _, blocks, *__: " ".join(map(str, blocks))
+        monkeypatch, tmp_path, block_cache.BlockCache, "_load", lambda _, blocks, *__: " ".join(map(str, blocks))
     )
     singly = spy(monkeypatch, tmp_path, RangeReader, "_read_now")
     with forked(numbered(tmp_path, 8192, 40), 64, "blocks", num_workers=3) as loader:

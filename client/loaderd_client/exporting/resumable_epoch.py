@@ -154,9 +154,9 @@ def _fields_digest(dataset: Any, version: int) -> str | None:
 def _as_set(spec: FieldSpec) -> dict[str, Any]:
     """Describe a field by what is switched on in it, so that an option of a later release changes nothing."""
     # The key and the operations are in the state's fingerprint, and `trust` changes no value.
-    settings = (
-        {"format": spec.format, "dtype": spec.dtype, **spec.options} if isinstance(spec, FileField) else vars(spec)
-    )
+    settings = vars(spec)
+    if isinstance(spec, FileField):
+        settings = {"format": spec.format, "dtype": spec.dtype, **spec.options, **spec.decoding.options}
     switched_on = {name: value for name, value in settings.items() if name not in ("missing", "trust") and value}
     if settings.get("exif") is False:  # unlike leaving it out, that stops TIFF files from being turned
         switched_on["exif"] = False

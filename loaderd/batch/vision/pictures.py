@@ -83,17 +83,17 @@ def pictures_of(declaration: Declaration) -> Mapping[str, Picture]:
 
 
 def _picture(spec: Any) -> Picture | None:
-    if not isinstance(spec, FileField) or spec.format != "image":
+    if not isinstance(spec, FileField) or spec.decoding.format != "image":
         return None
     axis: int | None = -1
-    for operation in spec.operations:
+    for operation in spec.decoded_operations:
         if isinstance(operation, ChannelsFirst):
             axis = 0
         elif isinstance(operation, Pick) and _picks_a_channel(operation, axis):
             axis = None
         elif isinstance(operation, Rows) or (isinstance(operation, Pick) and not _keeps_axes(_items(operation))):
             return None
-    mode = spec.options["mode"]
+    mode = spec.decoding.options["mode"]
     return Picture(mode, axis, mode is not None and spec.dtype not in (None, np.dtype(np.uint8).str))
 
 

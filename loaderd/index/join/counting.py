@@ -9,11 +9,11 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout
 from loaderd.formats.opening import stored_layout
-from loaderd.index.match.entries import TABLE_ROW, Entries
+from loaderd.index.match.entries import Entries
+from loaderd.index.match.named_rows import named_rows
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE, Starts, key_from_text
 from loaderd.index.operations import CutError, Measure, measure, window_roles
-from loaderd.index.runs import expand
 from loaderd.protocol.declaration import Rows, Windows
 
 
@@ -90,29 +90,10 @@ class Measured:
         """Make an entry of each row, or of each that the table lists, with its number as the placeholder `name`."""
         present = self.taken(np.flatnonzero(self.entries.file != NONE))
         counts = present.counts
-        if name in present.entries.codes:
-            raise ValueError(f"the field '{self.entries.name}' uses {name!r} both in a pattern and for its rows")
-        if name in context.table.columns:
-            owner, row = np.arange(len(counts)), _listed_rows(present.entries, counts[:, 0], name, context)
-        else:
-            owner, row = expand(counts[:, 0])
+        owner, row, codes = named_rows(present.entries, counts[:, 0], name, context)
         named = present.taken(owner, row * counts[owner, 1:].prod(axis=1))
-        if name not in context.table.columns:
-            numbers = context.vocabulary.encode(name, map(str, range(counts[:, 0].max(initial=0))))
-            named.entries.codes[name] = numbers[row]
+        named.entries.codes.update(codes)
         return dataclasses.replace(named, named_levels=self.named_levels + 1)
-
-
-def _listed_rows(entries: Entries, counts: np.ndarray, name: str, context: MatchContext) -> np.ndarray:
-    cells = context.table.texts(name)
-    numbers = np.array([int(cell) if cell.isdecimal() and len(cell) < 19 else NONE for cell in cells])
-    rows: np.ndarray = numbers[entries.codes[TABLE_ROW]]
-    for entry in np.flatnonzero((rows == NONE) | (rows >= counts))[:1]:
-        at = entries.codes[TABLE_ROW].item(entry)
-        context.table.check_filled(at, [name], f"'{entries.name}' has no row there", "Fill it in, or drop the row")
-        cause = f"table {context.table.place(at)} asks for its row {cells[at]!r}, but it has {counts[entry]:,} rows"
-        raise entries.error(entry, cause, f"Correct the column '{name}'")
-    return rows
 
 
 def _check_rates(entries: Entries) -> None:

@@ -17,8 +17,8 @@ PROPORTIONS_TOLERANCE = 0.02  # a mask of a lower resolution has rounded sides
 
 def mask_warnings(tables: Mapping[str, FileTable]) -> Iterator[str]:
     """Compare each field of stored values or palette indices with the part's pictures."""
-    images = {name: table for name, table in tables.items() if table.spec.format == "image"}
-    pictures = {name: table for name, table in images.items() if table.spec.options["mode"] not in NEAREST_MODES}
+    images = {name: table for name, table in tables.items() if table.spec.decoding.format == "image"}
+    pictures = {name: own for name, own in images.items() if own.spec.decoding.options["mode"] not in NEAREST_MODES}
     for name, mask in images.items() if pictures else ():
         if name not in pictures and all(problems := [_mismatch(mask, picture) for picture in pictures.values()]):
             yield printable(f"if '{name}' is a mask of '{next(iter(pictures))}', it will not stay on it: {problems[0]}")
@@ -30,7 +30,8 @@ def _mismatch(mask: FileTable, picture: FileTable) -> str:
         return "their random crops and flips differ. Give both the same ones, with the same scale, ratio and p."
     steps = mask.spec.operations + picture.spec.operations
     is_cut_first = any(isinstance(step, CenterCrop) for step in steps)  # the files' proportions then say nothing
-    if not is_cut_first and any(isinstance(step, RandomResizedCrop) for step in steps):
+    are_files = mask.spec.format == picture.spec.format == "image"
+    if are_files and not is_cut_first and any(isinstance(step, RandomResizedCrop) for step in steps):
         for group in np.flatnonzero((mask.file != NONE) & (picture.file != NONE))[:PAIRS_OPENED].tolist():
             with suppress(DataError):  # reading will report it
                 (own, path), (other, _) = _proportions(mask, group), _proportions(picture, group)

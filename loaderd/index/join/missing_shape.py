@@ -6,9 +6,12 @@ from contextlib import suppress
 import numpy as np
 
 from loaderd.errors import DataError
+from loaderd.formats.records import RecordForm
 from loaderd.index.join.counting import Measured
+from loaderd.index.match.entries import Entries
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE
+from loaderd.protocol.declaration import Pick
 from loaderd.storage.concurrent_calls import ConcurrentCalls
 
 FILES_OPENED = 256  # of an unscanned field, spread evenly over it
@@ -33,6 +36,16 @@ def check_missing_shape(field: Measured, fields: Sequence[Measured], context: Ma
     cause = f"its missing= {verb} for the {is_absent.sum():,} absent value(s), since {problem}"
     context.warnings.append(str(entries.error(int(is_absent.argmax()), cause, MISSING_REMEDY)))
     return cause if is_refused else ""
+
+
+def ragged_problem(entries: Entries) -> str:
+    """Return why a null among records that differ in length has no shape. Returns "" if it has one."""
+    records, spec = entries.records, entries.spec
+    if records is None or records.steps or not _is_scalar(spec.missing):
+        return ""
+    is_indexed = any(isinstance(step, Pick) and isinstance(step.index, int) for step in spec.operations)
+    is_ragged = not is_indexed and any(RecordForm(*form).is_ragged for form in records.forms)
+    return "its missing= has no shape to fill, since the rows differ in length" * is_ragged
 
 
 def _is_scalar(missing: object) -> bool:

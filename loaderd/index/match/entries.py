@@ -12,7 +12,7 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout
 from loaderd.errors import DataError
-from loaderd.index.model import NONE, Texts, key_from_text
+from loaderd.index.model import NONE, RecordTable, Texts, key_from_text
 from loaderd.protocol.declaration import FileField
 
 # Placeholders of our own, marked by a character that no user's name begins with.
@@ -79,6 +79,7 @@ class Entries:
     offset: np.ndarray
     is_inlined: np.ndarray
     first: np.ndarray
+    records: RecordTable | None = None
 
     def __len__(self) -> int:
         return len(self.file)
@@ -100,6 +101,7 @@ class Entries:
             offset=self.offset[entries],
             is_inlined=self.is_inlined[entries],
             first=self.first[entries],
+            records=self.records and self.records.taken(entries),
         )
 
     def place(self, entry: int) -> str:

@@ -39,7 +39,7 @@ def _match(name: str, spec: FileField, context: MatchContext) -> Entries:
     if source_type(spec.format).scanned or query.needs_shapes:
         entries = look_inside(entries, query, context, may_be_empty=False)
     entries = _with_stars_as_placeholders(entries, query, context)
-    while True:
+    while entries.records is None:
         containers = [layout for layout in entries.layouts.values() if layout.dtype is None]
         first = next(iter(entries.spec.operations), None)
         if containers and isinstance(first, Pick) and isinstance(first.index, str | int):
@@ -47,7 +47,8 @@ def _match(name: str, spec: FileField, context: MatchContext) -> Entries:
         elif any(any(layout.shape) for layout in containers) and isinstance(first, Rows) and first.axis == 0:
             entries = _list_items(entries, first.name, context)
         else:
-            return entries
+            break
+    return entries
 
 
 def _members(parents: Entries, name: str, context: MatchContext) -> Entries:

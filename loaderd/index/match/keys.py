@@ -10,8 +10,10 @@ from loaderd.errors import DataError, error_from_wire
 from loaderd.formats.registry import FORMATS
 from loaderd.index.match.entries import TABLE_ROW, Entries
 from loaderd.index.match.query import FieldQuery, MatchContext
+from loaderd.index.match.records import with_records
 from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts, layout_from_text
+from loaderd.index.operations import steps_before_shapes
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.cached_scans import ScannedFile, scan_files
 from loaderd.index.scan.scanner import INLINED_FIELD_BYTES, Inlined, Item, Scan, ScanRequest
@@ -52,7 +54,7 @@ def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may
 
     codes = {name: file_codes[values.entry] for name, file_codes in found.codes.items()}
     codes |= {name: context.vocabulary.encode(name, texts) for name, texts in values.placeholders.items()}
-    return dataclasses.replace(
+    entries = dataclasses.replace(
         found,
         stamps=np.array([scan.stamp for scan in scans], np.int64),
         dependencies={found.files[file]: scan.dependencies for file, scan in enumerate(scans) if scan.dependencies},
@@ -67,6 +69,7 @@ def look_inside(found: Entries, query: FieldQuery, context: MatchContext, *, may
         is_inlined=np.asarray(values.is_inlined, bool),
         first=np.broadcast_to(0, len(values.file)),
     )
+    return with_records(entries, values.records, context) if values.records else entries
 
 
 class _Values:
@@ -80,6 +83,7 @@ class _Values:
         self.layouts: dict[str, int] = {}
         self.inlined = bytearray()
         self.problems: list[list[str]] = []
+        self.records: dict[int, bytes] = {}  # by file
         self._inlined_at: dict[tuple[int, str], int] = {}  # many rows of a table may name one value
 
     def add(self, entry: int, file: int, item: Item) -> None:
@@ -94,6 +98,8 @@ class _Values:
         self.offset.append(self._inlined_at[file, item.key] if item.is_inlined else item.offset)
         for texts, value in zip(self.placeholders.values(), item.values, strict=True):
             texts.append(value)
+        if item.records:
+            self.records[file] = item.records
         if item.problem:
             self.problems.append(item.problem)
 
@@ -119,7 +125,8 @@ def _scan(
     # Tables that name different keys of one file, as for training and validation, must not evict each other.
     listed_keys = [cells for name, cells in query.cells.items() if name in query.key.names]
     format = spec.format, FORMATS[spec.format].version
-    identity = repr((context.root, format, spec.path, spec.key, spec.options, spec.operations[:1], listed_keys))
+    steps = spec.operations[:1], steps_before_shapes(spec)
+    identity = repr((context.root, format, spec.path, spec.key, spec.options, steps, listed_keys))
     return scan_files(requests, identity, context.executor, partial=bool(query.cells))
 
 
@@ -147,7 +154,7 @@ def _report_problems(values: _Values, found: Entries, query: FieldQuery, context
 
     Where they can, a broken value fails only when it is read, so that it can be skipped.
     """
-    if values.problems and (query.counts_samples or not values.layouts):
+    if values.problems and (query.spec.counts_samples or not values.layouts):
         raise error_from_wire(values.problems[0])
     if not values.layouts:
         raise DataError(found.files[0], "no file has an array at this key", "Check the key", query.key.text({}))

@@ -56,12 +56,6 @@ class FieldQuery:
         """Whether the index must know the values' shapes, to cut them into rows or windows."""
         return any(isinstance(step, Rows | Windows) for step in self.spec.operations)
 
-    @property
-    def counts_samples(self) -> bool:
-        """Whether a value's shape decides how many samples it holds. A random window takes one."""
-        steps = self.spec.operations
-        return any(isinstance(step, Rows) or (isinstance(step, Windows) and step.stride) for step in steps)
-
     def cells_of(self, row: int) -> dict[str, str]:
         return {name: cells[row] for name, cells in self.cells.items()}
 

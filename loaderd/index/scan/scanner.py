@@ -17,11 +17,14 @@ from loaderd.arrays.extents import Extent, bytes_of
 from loaderd.arrays.layout import all_of
 from loaderd.errors import DataError, error_to_wire
 from loaderd.formats.opening import opened, reading
+from loaderd.formats.records import Records
 from loaderd.formats.source import Source, Stored
 from loaderd.index.model import NONE, key_to_text, layout_from_text, layout_to_text
+from loaderd.index.operations import steps_before_shapes
 from loaderd.index.patterns.namespaces import Keys
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.patterns.walker import PatternWalker
+from loaderd.index.scan.records import pack_records
 from loaderd.protocol.declaration import FileField, Key, Rows
 from loaderd.protocol.dtypes import is_number
 from loaderd.storage.file import STAMP_LENGTH, File
@@ -54,6 +57,7 @@ class Item(NamedTuple):
     offset: int
     is_inlined: bool
     problem: list[str] | None
+    records: bytes | None = None  # packed ScannedRecords
 
     @staticmethod
     def broken(key: Key, problem: list[str], values: Sequence[str] = ()) -> Item:
@@ -167,14 +171,22 @@ class _Scanner:
             key = tuple(name for name in key if name not in ("", "."))
         try:
             with reading(self._request.field.format, self._source.path, key):
-                if (stored := self._source.locate(key)) is None:
+                if (stored := (self._source.locate_rows if self._by_rows else self._source.locate)(key)) is None:
                     return None
-                is_inlined = self._inline(key, stored)
+                records = self._records(stored)
+                is_inlined = not records and self._inline(key, stored)
         except DataError as error:
             return Item.broken(key, error_to_wire(error), values)
-        offset = NONE if stored.offset is None else stored.offset
+        offset = NONE if stored.offset is None or records else stored.offset
         layout = replace(stored.layout, strides=None) if is_inlined else stored.layout  # inlined in C order
-        return Item(key_to_text(key), values, layout_to_text(layout), offset, is_inlined, None)
+        return Item(key_to_text(key), values, layout_to_text(layout), offset, is_inlined, None, records)
+
+    def _records(self, stored: Stored) -> bytes | None:
+        """Pack a value's records. Where each becomes an entry, an array's rows do too: other shards may be ragged."""
+        field, records = self._request.field, stored.records
+        if records is None and self._source.has_records and steps_before_shapes(field) is not None:
+            records = Records.of_rows(stored.layout, stored.offset)
+        return pack_records(records, self._source, field) if records else None
 
     def _inline(self, key: Key, stored: Stored) -> bool:
         """Decide whether to inline a value. If so, note where it lies, or else decode it."""

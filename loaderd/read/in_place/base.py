@@ -35,13 +35,13 @@ class InPlaceReader(ABC):
     def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Prefetched:
         """Start bringing these samples in. With `in_blocks`, `prefetch_runs` has asked for their blocks."""
 
-    @abstractmethod
     def form(self, groups: np.ndarray) -> Layout | None:
         """Return the stored layout that all of these samples are expected to have, or None if there is none."""
+        return None
 
-    @abstractmethod
     def read(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray, started: list[Prefetch]) -> bool:
         """Fill `out[rows]`, which has the stored layout. Returns False on failure, leaving those rows undefined."""
+        return False
 
     def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, is_buffered: bool) -> None:  # noqa: B027
         """Start reading runs of samples, from each of `firsts` up to and including the matching one of `lasts`."""

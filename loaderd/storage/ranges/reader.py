@@ -45,6 +45,9 @@ class Pieces(NamedTuple):
     offsets: np.ndarray
     sizes: np.ndarray
 
+    def select(self, chosen: np.ndarray | slice) -> Pieces:
+        return Pieces(self.files[chosen], self.offsets[chosen], self.sizes[chosen])
+
 
 class RangeReader:
     """Reads one field's byte ranges. It is given a whole batch at a time, so that it can merge and overlap the reads.

@@ -1,0 +1,1 @@
+"""UTF-8 text: `plain` text, `jsonl` and a `json_document`. `lines` finds where lines lie, without decoding them."""

@@ -1,0 +1,59 @@
+"""JSON Lines: a value on each line, parsed only when it is read."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from json import JSONDecodeError
+from typing import Any
+
+from loaderd.formats.file_kinds import TEXT, kind_of
+from loaderd.formats.records import BadValue, RecordForm, Records
+from loaderd.formats.source import Stored
+from loaderd.formats.text.json_values import parse, value_at, with_arrays
+from loaderd.formats.text.lines import LinesSource
+from loaderd.protocol.declaration import WITHIN_OPTION, Key
+
+
+class JsonLinesSource(LinesSource):
+    """The list of what each line holds at the field's key. Blank lines do not count."""
+
+    key_depth, has_records = 0, True
+
+    def locate(self, key: Key) -> Stored:
+        return self.listed(self.checked_lines())
+
+    def checked_lines(self) -> Records:
+        """Find the lines. The first shows that this is JSON Lines, and the last that the file is whole."""
+        lines = self.lines(RecordForm("parsed"), with_blanks=False)
+        if not len(lines.starts):
+            return lines
+        if problem := self._problem(lines, 0):
+            if (kind := kind_of(self.file)) and kind is not TEXT and "jsonl" not in kind.readers:
+                raise ValueError(problem)  # the diagnosis says what it is
+            raise self.error(problem, "Correct the line. If the file is one JSON document, read it with ld.json")
+        if lines.starts[-1] + lines.sizes[-1] == self.file.stat.size and (problem := self._problem(lines, -1)):
+            raise self.error(f"the file is truncated: {problem}", "Copy, download or write it again")
+        return lines
+
+    @classmethod
+    def record_parser(cls, options: Mapping[str, Any]) -> Callable[[bytes], Any]:
+        return partial(_line_value, options.get(WITHIN_OPTION, ()))
+
+    def _problem(self, lines: Records, number: int) -> str:
+        start = lines.starts.item(number)
+        try:
+            parse_line(self.file.read(start, lines.sizes.item(number)))
+        except BadValue as error:
+            return f"in {self.name_record(number, start)}, {error}"
+        return ""
+
+
+def parse_line(line: bytes) -> Any:
+    try:
+        return parse(line)
+    except JSONDecodeError as error:
+        cause = f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno:,})"
+        raise BadValue(cause, "Correct or delete the line") from None
+
+
+def _line_value(key: Key, line: bytes) -> Any:
+    return with_arrays(value_at(parse_line(line), key))

@@ -1,0 +1,114 @@
+"""Read all of a batch's records at once, where each sample is just a record or a small file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loaderd.arrays.casting import cast, delivered
+from loaderd.arrays.ragged import Ragged
+from loaderd.formats.records import NULL, RecordForm
+from loaderd.formats.registry import source_type
+from loaderd.formats.source import DECODED_LIMIT
+from loaderd.index.model import NONE, FileTable
+from loaderd.protocol.declaration import Pick
+from loaderd.protocol.dtypes import dtype_from_text, native
+from loaderd.protocol.parcel import ByteStrings
+from loaderd.read.cache.block_cache import ReadBlocks
+from loaderd.read.in_place.base import FieldSamples
+from loaderd.read.limit import ReadLimit
+from loaderd.read.records.values import RecordValues
+from loaderd.read.sinks import Sink, SlotSink
+from loaderd.storage.byte_runs import end_to_end
+from loaderd.storage.ranges.reader import Pieces
+
+_BYTE = np.dtype(np.uint8)
+
+
+class BatchRecords(NamedTuple):
+    """One part's samples as pieces of bytes, with what is needed to copy them and to make their values."""
+
+    form: RecordForm
+    parse: Callable[[bytes], Any]
+    dtype: str | None  # to cast to
+    pieces: Pieces
+    gather: Callable[[Pieces, np.ndarray, np.ndarray], bool]
+
+
+def as_records(
+    table: FileTable, values: RecordValues, wanted: FieldSamples, buffer: ReadBlocks | None
+) -> BatchRecords | None:
+    """Describe samples that are records of one form, whole or cut by `[:n]`. Returns None for any others."""
+    records, spec, numbers = table.records, table.spec, values.gatherer.numbers(wanted)
+    if records is None or records.steps or NONE in numbers or NULL in records.sizes[numbers]:
+        return None
+    pieces = values.gatherer.pieces(numbers)
+    if np.ptp(forms := records.form[pieces.files]):
+        return None
+    form = values.forms[forms.item(0)]
+    match spec.operations[1:]:
+        case ():
+            pass
+        case (Pick(slice(start=None | 0, stop=int(most), step=None | 1)),) if most >= 0 and form.is_ragged:
+            pieces = pieces._replace(sizes=pieces.sizes.clip(0, min(most * form.step_bytes, DECODED_LIMIT)))
+        case _:
+            return None
+    parse = source_type(spec.format).parser_of(form, spec.options)
+    return BatchRecords(form, parse, spec.dtype, pieces, partial(values.gatherer.gather, buffer=buffer))
+
+
+def read_records(
+    parts: Sequence[tuple[np.ndarray, BatchRecords]], sink: Sink | None, limit: ReadLimit
+) -> Sequence[Any] | None:
+    """Return the values of each part's records, at its rows of the batch, or None if they must be read one by one.
+
+    With a `sink`, the result is only for collating: it may be Ragged, or ByteStrings that already lie in the slot.
+    """
+    form, dtype = parts[0][1].form, parts[0][1].dtype
+    if any((own.form, own.dtype) != (form, dtype) for _, own in parts):
+        return None
+    sizes = np.empty(sum(len(rows) for rows, _ in parts), np.int64)
+    for rows, own in parts:
+        sizes[rows] = own.pieces.sizes
+    bounds = end_to_end(sizes)
+    limit.add_bytes(total := bounds.item(-1))
+
+    def gather(memory: np.ndarray) -> bool:
+        return all(own.gather(own.pieces, memory, bounds[rows]) for rows, own in parts)
+
+    if form.kind == "bytes" and dtype is None and isinstance(sink, SlotSink):
+        stacked, memory = sink.allocate(_BYTE, (total,))
+        if gather(memory):
+            return ByteStrings(stacked.handle, sizes)
+        sink.take_back(stacked)
+    elif gather(memory := np.empty(total, _BYTE)):
+        with suppress(ValueError):  # reading one by one names the record
+            values = _values(parts, memory, bounds, dtype_from_text(dtype) if dtype else None)
+            return values if sink is not None or values is None else list(values)
+    limit.add_bytes(-total)
+    return None
+
+
+def _values(
+    parts: Sequence[tuple[np.ndarray, BatchRecords]], memory: np.ndarray, bounds: np.ndarray, dtype: np.dtype | None
+) -> Sequence[Any] | None:
+    form = parts[0][1].form
+    if form.is_ragged and (dtype is None or dtype.kind not in "SU"):
+        steps = memory.view(dtype_from_text(form.dtype)).reshape(form.shape)
+        return Ragged(cast(steps, native(steps.dtype) if dtype is None else dtype), bounds // form.step_bytes)
+    content, spans = memory.data, list(pairwise(bounds.tolist()))
+    values: list[Any] = [None] * len(spans)
+    for rows, own in parts:
+        for row in rows.tolist():
+            values[row] = own.parse(content[slice(*spans[row])].tobytes())
+    if all(type(value) is str for value in values):
+        if dtype is None:
+            return values
+        if dtype.kind in "biuf":
+            return list(cast(np.array(values), dtype))
+    return None if any(value is None for value in values) else [delivered(value, dtype) for value in values]
