@@ -52,6 +52,7 @@ class _Tag(IntEnum):
     ELLIPSIS = 6
     COMPLEX = 7
     BYTE_STRINGS = 8
+    LONG_INTEGER = 9
 
 
 _ARRAY = int(_Tag.ARRAY)  # nearly every tag is this one, and an enum is slow to look up
@@ -268,6 +269,8 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
             return tagged(_Tag.SLICE, value.start, value.stop, value.step)
         if isinstance(value, complex):
             return tagged(_Tag.COMPLEX, value.real, value.imag)
+        if type(value) is int:  # of over 64 bits
+            return tagged(_Tag.LONG_INTEGER, hex(value))
         if value is Ellipsis:
             return tagged(_Tag.ELLIPSIS)
         for plain in _PLAIN:
@@ -307,6 +310,8 @@ def read_manifest(manifest: Manifest, make_array: MakeArray) -> Any:
                 return complex(*content)
             case _Tag.ELLIPSIS:
                 return Ellipsis
+            case _Tag.LONG_INTEGER:
+                return int(content[0], 16)
             case _Tag.BYTE_STRINGS:
                 bounds = pairwise(accumulate(content[1], initial=0))
                 return [content[0].data[start:stop].tobytes() for start, stop in bounds]

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loaderd.formats.records import SAVE_AS_UTF8, RecordForm, Records
+from loaderd.formats.diagnosis import POINTERS
+from loaderd.formats.records import SAVE_AS_UTF8, BadValue, RecordForm, Records
 from loaderd.formats.source import Source
 
 BLOCK_BYTES = 2**20
@@ -18,11 +19,7 @@ class LinesSource(Source):
     """A file of lines. They end in LF or CRLF, or in CR if the file has no LF. A BOM belongs to none of them."""
 
     def open(self) -> None:
-        head = self.file.read(0, HEAD_BYTES)
-        if head.startswith(_WIDE_MARKS):
-            raise self.error("it is UTF-16 or UTF-32 text, not UTF-8", SAVE_AS_UTF8)
-        if b"\0" in head:
-            raise ValueError("it holds the byte 0x00")
+        check_is_text(head := self.file.read(0, HEAD_BYTES))
         self._start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
 
     def lines(self, form: RecordForm, *, with_blanks: bool) -> Records:
@@ -63,6 +60,14 @@ class LinesSource(Source):
             else:
                 size *= 2
                 self.check_decoded_size(min(size, end - offset))
+
+
+def check_is_text(head: bytes) -> None:
+    """Raise ValueError for what would pass as UTF-8, or fail obscurely, although it is something else."""
+    if head.startswith(_WIDE_MARKS):
+        raise BadValue("it is UTF-16 or UTF-32 text, not UTF-8", SAVE_AS_UTF8)
+    if b"\0" in head or head.startswith(POINTERS):
+        raise ValueError("it holds no text")  # the diagnosis says what it is
 
 
 def _are_filled(block: bytes, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.records import RecordForm, decoded_text
 from loaderd.formats.source import Stored
-from loaderd.formats.text.lines import LinesSource
+from loaderd.formats.text.lines import HEAD_BYTES, LinesSource, check_is_text
 from loaderd.protocol.declaration import Key
 
 
@@ -32,7 +32,6 @@ class TextSource(LinesSource):
 
 def _whole_text(content: bytes) -> str:
     """Decode a file, with LF for its line ends and without the last one."""
-    if b"\0" in content:
-        raise ValueError("it holds the byte 0x00")
+    check_is_text(content[:HEAD_BYTES])
     text = decoded_text(content.removeprefix(codecs.BOM_UTF8))
     return text.replace("\r\n" if "\n" in text else "\r", "\n").removesuffix("\n")
