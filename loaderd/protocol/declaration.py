@@ -146,6 +146,16 @@ class FileField:
         return any(isinstance(step, Rows) or (isinstance(step, Windows) and step.stride) for step in self.operations)
 
     @property
+    def is_encoded(self) -> bool:
+        """Whether its values are files within its files."""
+        return self._decoded_from > 0
+
+    @property
+    def has_picture_size(self) -> bool:
+        """Whether it brings images to one size."""
+        return bool(self.decoding.options.get("size")) or any(isinstance(step, Crop) for step in self.operations)
+
+    @property
     def decoding(self) -> DecodeAs:
         """The format and options that give the field's values: its files', unless those hold encoded files."""
         steps = (step for step in reversed(self.operations) if isinstance(step, DecodeAs))

@@ -10,7 +10,6 @@ import numpy as np
 from loaderd.arrays.layout import Layout
 from loaderd.formats.registry import source_type
 from loaderd.index.model import NONE, Column, FileTable, Index, PictureSpace, layout_from_text
-from loaderd.protocol.declaration import Crop
 from loaderd.read.cache.block_cache import ReadBlocks
 from loaderd.read.decoder import Decoder
 from loaderd.read.in_place.base import FieldSamples, InPlaceReader
@@ -121,5 +120,4 @@ def _range_reader(table: FileTable, resources: Resources, resident_share: Callab
 
 def _has_fixed_size(table: FileTable) -> bool:
     """Whether the field brings unscanned images to one size. `one_by_one` then writes each straight into the batch."""
-    has_size = table.spec.options.get("size") or any(isinstance(step, Crop) for step in table.spec.operations)
-    return bool(has_size) and table.spec.format == "image" and not len(table.stamps)
+    return table.spec.has_picture_size and not table.spec.is_encoded and not len(table.stamps)

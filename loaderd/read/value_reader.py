@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cache, cached_property, lru_cache, partial
 from itertools import product
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,7 +36,7 @@ from loaderd.storage.ranges.read_threads import Snapshot
 from loaderd.storage.ranges.reader import RangeReader
 from loaderd.system.shortage import wait_out
 
-RATES_TRIED = 8  # groups, and samples of each
+FIRSTS_TRIED = 32  # groups, and samples of each
 
 Value = tuple[Any, np.ndarray | None]  # with its mask, if it has one
 Snapshots = dict[int, Future[Snapshot]]  # by file
@@ -63,9 +62,12 @@ class ValueReader:
         self._table, self._storage, self._decoder, self._spec = table, storage, decoder, table.spec
         self._files, self._close_files = storage.files, resources.close_files
         self._unscanned = UnscannedFiles(table, resources, storage, decoder, space)
-        self._records, self._embedded = records, EmbeddedChecks(table.spec.path, resources.warnings, self._first_rates)
+        self._records, self._embedded = (
+            records,
+            EmbeddedChecks(table.spec.path, resources.warnings, self._first_decoded),
+        )
         self._steps = list(zip(table.spec.operations, table.starts, strict=True))
-        # Where a group is one record, its layout is that after some further steps.
+        # Where a group is one record, its layout is what is left after further steps.
         self._all_steps = [*((step, None) for step in (table.records.steps[1:] if table.records else ())), *self._steps]
         self.dtype = dtype_from_text(table.spec.dtype) if table.spec.dtype else None
         self._counts = lru_cache(1024)(lambda number: measure(self._layout(number), self._steps).counts)
@@ -213,19 +215,21 @@ class ValueReader:
         """Begin an error's cause with the record or the encoded value at fault, if there is one."""
         if record := self._records and self._records.name(group, sample):
             return f"in {record}, "
-        return (
-            f"in row {sample:,}, "
-            if self._spec.decoding.format != self._spec.format and self._spec.counts_samples
-            else ""
-        )
+        return f"in row {sample:,}, " if self._spec.is_encoded and self._spec.counts_samples else ""
 
-    def _first_rates(self) -> Iterator[int]:
-        """Yield the sample rates of the first few encoded sounds that can be read."""
-        groups = np.flatnonzero(self._table.file != NONE)[:RATES_TRIED].tolist()
-        for group, sample in product(groups, range(RATES_TRIED)):
+    def _first_decoded(self) -> Layout:
+        """Return the layout and the rate of the first encoded sample that can be read, which the index has not seen."""
+
+        def layout(cut: Cut) -> Layout:
+            value = np.asarray(loaded(cut.value))
+            return Layout(self.dtype or value.dtype, value.shape, rate=cut.embedded.rate if cut.embedded else 0)
+
+        groups = np.flatnonzero(self._table.file != NONE)[:FIRSTS_TRIED].tolist()
+        for group, sample in product(groups, range(FIRSTS_TRIED)):
             with suppress(DataError):
-                if file := self._read_once((group, sample, 0), None, attrgetter("embedded"), is_checked=False):
-                    yield file.rate
+                if found := self._read_once((group, sample, 0), None, layout, is_checked=False):
+                    return found
+        return Layout(None)
 
     @contextmanager
     def _located(self, group: int, snapshot: Snapshot | None) -> Iterator[Any]:
@@ -277,6 +281,8 @@ class ValueReader:
             mask = np.zeros_like(Cut(blank, self._steps, (), 0).mask())
         if isinstance(value, Null):
             return None, mask
+        if self._spec.is_encoded:
+            example = self._first_decoded()
         if example.dtype is None or not is_array_type(example.dtype):
             return value, mask
         path = self._table.files.prefix + self._spec.path

@@ -118,7 +118,8 @@ def test_a_null_is_missing(tmp_path, address):
     refused(ld.dataset(x=ld.image(field)), address, "row 1", "null", "missing=")
     pixels = np.asarray(Image.open(io.BytesIO(picture(0, "PNG"))))
     check(ld.dataset(x=ld.image(field, missing=None)), address, x=[pixels, None])
-    check(ld.dataset(x=ld.image(field, missing=0)), address, x=[pixels, np.zeros_like(pixels)])
+    check(ld.dataset(x=ld.image(field, size=(30, 40), missing=0)), address, x=[pixels, np.zeros_like(pixels)])
+    refused(ld.dataset(x=ld.image(field, missing=0)), address, "no shape to fill")
 
 
 def test_what_holds_no_file_is_refused(tmp_path):
@@ -132,6 +133,6 @@ def test_what_holds_no_file_is_refused(tmp_path):
 def test_a_surprise_is_reported_with_its_row(tmp_path, address):
     (exif := Image.Exif())[0x0112] = 3
     data = ld.dataset(x=ld.image(in_structs(tmp_path, [picture(0), picture(0, exif=exif)])))
-    with ld.Loader(data, 2, framework="numpy", address=address) as loader:
-        with pytest.warns(UserWarning, match="data.parquet, row 1: .*exif="):
-            list(loader)
+    warns = pytest.warns(RuntimeWarning, match="data.parquet, row 1: .*exif=")
+    with warns, ld.Loader(data, 2, framework="numpy", address=address) as loader:
+        list(loader)

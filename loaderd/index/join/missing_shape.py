@@ -39,13 +39,15 @@ def check_missing_shape(field: Measured, fields: Sequence[Measured], context: Ma
 
 
 def ragged_problem(entries: Entries) -> str:
-    """Return why a null among records that differ in length has no shape. Returns "" if it has one."""
+    """Return why a null has no shape, among values whose shapes the index has not seen. Returns "" if it has one."""
     records, spec = entries.records, entries.spec
-    if records is None or records.steps or not _is_scalar(spec.missing):
-        return ""
-    is_indexed = any(isinstance(step, Pick) and isinstance(step.index, int) for step in spec.operations)
-    is_ragged = not is_indexed and any(RecordForm(*form).is_ragged for form in records.forms)
-    return "its missing= has no shape to fill, since the rows differ in length" * is_ragged
+    if spec.is_encoded:
+        may_vary = not spec.has_picture_size
+    else:
+        is_indexed = any(isinstance(step, Pick) and isinstance(step.index, int) for step in spec.operations)
+        forms = records.forms if records and not (records.steps or is_indexed) else ()
+        may_vary = any(RecordForm(*form).is_ragged for form in forms)
+    return "its missing= has no shape to fill, since the rows may differ" * (may_vary and _is_scalar(spec.missing))
 
 
 def _is_scalar(missing: object) -> bool:
