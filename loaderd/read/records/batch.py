@@ -14,7 +14,6 @@ from loaderd.arrays.casting import cast, delivered
 from loaderd.arrays.ragged import Ragged
 from loaderd.formats.records import NULL, RecordForm
 from loaderd.formats.registry import source_type
-from loaderd.formats.source import DECODED_LIMIT
 from loaderd.index.model import NONE, FileTable
 from loaderd.protocol.declaration import Pick
 from loaderd.protocol.dtypes import dtype_from_text, native
@@ -26,6 +25,7 @@ from loaderd.read.records.values import RecordValues
 from loaderd.read.sinks import Sink, SlotSink
 from loaderd.storage.byte_runs import end_to_end
 from loaderd.storage.ranges.reader import Pieces
+from loaderd.system.sizes import DECODED_LIMIT
 
 _BYTE = np.dtype(np.uint8)
 

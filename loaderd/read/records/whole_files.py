@@ -3,11 +3,11 @@
 import numpy as np
 
 from loaderd.formats.registry import source_type
-from loaderd.formats.source import DECODED_LIMIT
 from loaderd.index.model import NONE, FileTable
 from loaderd.read.in_place.base import FieldSamples, InPlaceReader, Prefetched
 from loaderd.read.records.batch import BatchRecords
 from loaderd.storage.ranges.reader import Pieces, RangeReader
+from loaderd.system.sizes import DECODED_LIMIT
 
 
 class WholeRecords(InPlaceReader):
