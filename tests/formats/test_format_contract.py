@@ -2,6 +2,7 @@
 
 import builtins
 import gzip
+import json
 import os
 import pickle
 import shutil
@@ -105,6 +106,9 @@ CASES = {
     "parquet": Case(".parquet", write_column(write_parquet, groups=[2, 3]), keyed(ld.parquet)),
     "arrow": Case(".arrow", write_column(write_arrow), keyed(ld.arrow)),
     "arrow stream": Case(".arrow", write_column(write_arrow, groups=[2, 3], stream=True), keyed(ld.arrow)),
+    "json": Case(
+        ".json", lambda path, values: path.write_text(json.dumps({"x": values.tolist()})), keyed(ld.json), PIXELS.astype("int64")
+    ),
     "raw": Case(".bin", lambda path, values: values.tofile(path), lambda path: ld.raw(path, "u1", PIXELS.shape[2:])),
     "audio": Case(".wav", write_sound("FLOAT"), ld.audio, SOUNDS),
     "audio flac": Case(".flac", write_sound("PCM_16"), ld.audio, SOUNDS),
@@ -115,6 +119,11 @@ CASES = {
     "zarr 2": Case(".zarr", write_zarr(), keyed(ld.zarr, "group/x")),
     "zarr 3": Case(".zarr", write_zarr(shards=(4, 40, 3)), keyed(ld.zarr, "group/x")),
     "shard": Case(".npy", np.save, shard),
+}
+WITHOUT_ARRAYS = {
+    "jsonl": (ld.jsonl("{n}.txt").rows(), [1, 2, 3]),
+    "text": (ld.text("{n}.txt"), ["1\n2", "3"]),
+    "binary": (ld.binary("{n}.txt"), [b"1\n2\n", b"3"]),
 }
 
 
@@ -153,7 +162,18 @@ def file_of(path):
 
 
 def test_every_format_is_tested_here():
-    assert {field_of(case).spec.format for case in CASES.values()} == FORMATS.keys()
+    assert {field_of(case).spec.format for case in CASES.values()} | WITHOUT_ARRAYS.keys() == FORMATS.keys()
+
+
+@pytest.mark.parametrize("format", WITHOUT_ARRAYS)
+def test_formats_without_arrays_read_from_every_store(format, folder, publish):
+    field, values = WITHOUT_ARRAYS[format]
+    (folder / "0.txt").write_bytes(b"1\n2\n")
+    (folder / "1.txt").write_bytes(b"3")
+    data = ld.dataset(x=field, root=publish())
+    check(data, None, x=values)
+    with ld.Loader(data, 3, output="x", framework="numpy", num_workers=1) as loader:
+        assert_same([value for batch in loader for value in batch], values)
 
 
 def test_every_route_gives_the_stored_values(case, folder, publish, address):

@@ -5,6 +5,8 @@ from collections import namedtuple
 from itertools import cycle, islice
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -105,6 +107,15 @@ def test_empty_arrays_scalars_and_times_arrive(tmp_path, address, gpu):
     assert [(gpu.use(each["e"]).shape, gpu.use(each["c"]).item(), each["t"]) for each in samples] == [
         ((0,), number * 1j, arrays["t"][number]) for number in range(9)
     ]
+
+
+@pytest.mark.parametrize("keywords", [{"device": "cuda"}, {"pin_memory": True}])
+def test_byte_strings_stay_on_the_host(tmp_path, address, gpu, keywords):
+    contents = [bytes([n]) * 999 * n for n in range(200)]
+    pq.write_table(pa.table({"x": contents}), tmp_path / "data.parquet")
+    data = ld.dataset(x=ld.parquet(tmp_path / "data.parquet", "x").rows())
+    with ld.Loader(data, 4, output="x", address=address, **keywords) as loader:
+        assert [content for batch in list(loader) for content in batch] == contents
 
 
 def test_abandoned_passes_keep_their_batches(tmp_path, address, gpu):
