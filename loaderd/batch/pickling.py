@@ -16,7 +16,7 @@ import numpy as np
 from loaderd.batch import stacking
 from loaderd.errors import LoaderError
 from loaderd.protocol.dtypes import is_number
-from loaderd.protocol.parcel import Placed, portable
+from loaderd.protocol.parcel import ByteStrings, Placed, portable
 from loaderd.read.sinks import SlotSink
 
 INLINE_ARRAY_BYTES = 1024  # a smaller NumPy array is quicker to pickle than to place
@@ -86,7 +86,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO, sink: SlotSink | None) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self._sink = sink
-        self.arrays: list[Placed] = []
+        self.arrays: list[Placed | ByteStrings] = []
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and not _is_importable(value):
@@ -99,7 +99,7 @@ class _Pickler(pickle.Pickler):
         return _array, (len(self.arrays) - 1,)
 
     def _placed(self, value: Any) -> Any:
-        if isinstance(value, Placed):
+        if isinstance(value, Placed | ByteStrings):
             return value
         if self._sink is None:
             return None

@@ -107,7 +107,10 @@ CASES = {
     "arrow": Case(".arrow", write_column(write_arrow), keyed(ld.arrow)),
     "arrow stream": Case(".arrow", write_column(write_arrow, groups=[2, 3], stream=True), keyed(ld.arrow)),
     "json": Case(
-        ".json", lambda path, values: path.write_text(json.dumps({"x": values.tolist()})), keyed(ld.json), PIXELS.astype("int64")
+        ".json",
+        lambda path, values: path.write_text(json.dumps({"x": values.tolist()})),
+        keyed(ld.json),
+        PIXELS.astype("int64"),
     ),
     "raw": Case(".bin", lambda path, values: values.tofile(path), lambda path: ld.raw(path, "u1", PIXELS.shape[2:])),
     "audio": Case(".wav", write_sound("FLOAT"), ld.audio, SOUNDS),

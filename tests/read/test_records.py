@@ -95,7 +95,10 @@ def test_an_exact_shuffle_without_the_cache_draws_a_warning(tmp_path, monkeypatc
     write(tmp_path / "data.parquet", range(5000))
     for shuffle, cache, is_wasteful in (True, False, True), (True, True, False), ("blocks", False, False):
         data = declare(tmp_path / "data.parquet", "blob")
-        with warnings.catch_warnings(record=True) as caught, forked_loader("in place", data, 50, shuffle, cache=cache) as run:
+        with (
+            warnings.catch_warnings(record=True) as caught,
+            forked_loader("in place", data, 50, shuffle, cache=cache) as run,
+        ):
             warnings.simplefilter("always")
             next(iter(run))
         assert any("'blob' decodes" in str(each.message) for each in caught) == is_wasteful
