@@ -1,7 +1,9 @@
 """Write a little data, with something to learn in it, in the layout that an example expects."""
 
 import argparse
+import io
 import pickle
+import tarfile
 from pathlib import Path
 
 import h5py
@@ -72,18 +74,39 @@ def audio(folder):
             soundfile.write(folder / speaker / f"{clip}.{random.choice(['wav', 'flac'])}", wave, rate)
 
 
-def images(folder):
-    """360 JPEGs of many sizes, whose stripes say their class. Colours do not, and a flip changes no class."""
-    from PIL import Image  # only this layout needs the image extra
+STRIPES = {"checked": (1, 1), "level": (1, 0), "upright": (0, 1)}
 
-    for label, (down, across) in {"checked": (1, 1), "level": (1, 0), "upright": (0, 1)}.items():
+
+def striped_jpeg(label):
+    """A picture of some size, whose stripes say its class. Colours do not, and a flip changes no class."""
+    from PIL import Image  # only the layouts with pictures need the image extra
+
+    down, across = STRIPES[label]
+    rows, columns = np.indices(random.integers(48, 96, size=2)) * random.uniform(0.5, 0.8)
+    stripes = (down * np.sin(rows) + across * np.sin(columns))[..., None]
+    pixels = random.uniform(100, 156, size=3) + 40 * stripes + 8 * noise(*rows.shape, 3)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(jpeg := io.BytesIO(), "JPEG")
+    return jpeg.getvalue()
+
+
+def images(folder):
+    """360 JPEGs in a folder for each class."""
+    for label in STRIPES:
         for split, count in {"train": 100, "val": 20}.items():
             (folder / split / label).mkdir(parents=True)
             for number in range(count):
-                rows, columns = np.indices(random.integers(48, 96, size=2)) * random.uniform(0.5, 0.8)
-                stripes = (down * np.sin(rows) + across * np.sin(columns))[..., None]
-                pixels = random.uniform(100, 156, size=3) + 40 * stripes + 8 * noise(*rows.shape, 3)
-                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / split / label / f"{number}.jpg")
+                (folder / split / label / f"{number}.jpg").write_bytes(striped_jpeg(label))
+
+
+def webdataset(folder):
+    """300 JPEGs and their labels in three tar shards. Each holds one class, so only a full shuffle mixes them."""
+    for shard, label in enumerate(STRIPES):
+        with tarfile.open(folder / f"shard-{shard:06}.tar", "w") as archive:
+            for number in range(100):
+                for extension, content in {"jpg": striped_jpeg(label), "cls": str(shard).encode()}.items():
+                    member = tarfile.TarInfo(f"{shard}{number:04}.{extension}")
+                    member.size = len(content)
+                    archive.addfile(member, io.BytesIO(content))
 
 
 def tokens(folder):
@@ -102,7 +125,7 @@ def episodes(folder):
 
 LAYOUTS = {
     write.__name__.replace("_", "-"): write
-    for write in (npy_files, h5_keys, npy_shards, pickles, audio, images, tokens, episodes)
+    for write in (npy_files, h5_keys, npy_shards, pickles, audio, images, webdataset, tokens, episodes)
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -32,6 +32,8 @@ _AS_TABLE = "Read it with pandas, and give the DataFrame to ld.dataset as its ta
 _AS_JSON = "Read it with ld.json, or with ld.jsonl if each line holds a value"
 _DECOMPRESS = "Decompress it first"
 _UNPACK = "Unpack it first"
+_INTO_TAR = "Name the files inside it, by a path such as 'data.tar/{name}.npy'"
+INTO_ZIP = "Otherwise name the files inside it, by a path such as 'data.zip/{name}.npy'"
 TEXT = Kind(
     rb"[^\0-\x08\x0e-\x1f\x7f\xff]+\Z",
     "a text file",
@@ -46,13 +48,13 @@ def _read_with(format: str, start: bytes, name: str) -> Kind:
 # The first match counts. The formats whose magic bytes are in the registry need no line here.
 _KINDS = (
     # Archives
-    Kind(rb".{257}ustar", "a tar archive", _UNPACK),
+    Kind(rb".{257}ustar", "a tar archive", _INTO_TAR),
     Kind(rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
     Kind(rb"Rar!\x1a\x07", "a RAR archive", _UNPACK),
     Kind(
         rb"PK\x03\x04",
         "a zip archive",
-        "Read a .npz file with ld.npz and a PyTorch file with ld.pt, or unpack it",
+        f"Read a .npz file with ld.npz and a PyTorch file with ld.pt. {INTO_ZIP}",
         ("npz", "pt"),
     ),
     Kind(rb"\x1f\x8b\x08", "gzip-compressed", _DECOMPRESS, ("pickle",)),

@@ -6,6 +6,7 @@ from typing import Any
 
 from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.containers.zip_archive import Archive
+from loaderd.formats.file_kinds import INTO_ZIP
 from loaderd.formats.npy import array_tree, read_header
 from loaderd.formats.source import Source, Stored
 from loaderd.formats.unpickling.source import PickleTree
@@ -21,7 +22,7 @@ class NpzSource(Source):
         self._archive = Archive(self)
         names = [name for name in self._archive.names if name.endswith(".npy") and not name.startswith("__MACOSX/")]
         if self._archive.names and not names:
-            raise self.error("it is a zip archive without .npy files", "Read a PyTorch file with ld.pt, or unpack it")
+            raise self.error("it is a zip archive without .npy files", f"Read a PyTorch file with ld.pt. {INTO_ZIP}")
         self._members = {name.removesuffix(".npy"): name for name in names}
         self._listed = list(self._members)
         # np.load also finds a member by its whole name, which need not end in .npy.

@@ -7,10 +7,12 @@ from typing import Any
 
 from loaderd.formats.containers import zip_archive
 from loaderd.formats.containers.blobs import Blob
+from loaderd.formats.file_kinds import INTO_ZIP
 from loaderd.formats.unpickling.nodes import Call
 from loaderd.formats.unpickling.recorder import Recorder
 from loaderd.formats.unpickling.source import PickleTree, TreeSource
 from loaderd.formats.unpickling.tensors import attach_storages, read_legacy
+from loaderd.storage.archives.zip import MAGIC as ZIP_MAGIC
 from loaderd.system.extras import require
 
 
@@ -19,7 +21,7 @@ class PtSource(TreeSource):
 
     def record(self) -> PickleTree:
         file = Blob.of_file(self)
-        zipped = file.head(len(zip_archive.MAGIC)) == zip_archive.MAGIC
+        zipped = file.head(len(ZIP_MAGIC)) == ZIP_MAGIC
         root, calls = self._read_archive() if zipped else read_legacy(file)
 
         def load() -> Any:
@@ -35,7 +37,7 @@ class PtSource(TreeSource):
             raise self.error("it is a TorchScript program, not data", "Save its tensors with torch.save")
         if "data.pkl" not in members:
             raise self.error(
-                "it is a zip archive that torch.save did not write", "Read a .npz file with ld.npz, or unpack it"
+                "it is a zip archive that torch.save did not write", f"Read a .npz file with ld.npz. {INTO_ZIP}"
             )
         if len({name for name in archive.names if name.partition("/")[2] == "data.pkl"}) > 1:
             surprise = f"it holds several saved values, and only {members['data.pkl']} is read"

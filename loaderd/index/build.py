@@ -26,7 +26,7 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
     """Index each part, select the dataset's samples and summarise them. `executor` runs the scans of files."""
     declared = parts_of(declaration)
     warnings: list[str] = []
-    with DIRECTORIES.keeping():
+    with DIRECTORIES.indexing():
         parts, archives = with_members(list(_index_parts(declared, executor, warnings)), warnings)
     selector = Selector(parts)
     selection = selector.select(declaration).merged()

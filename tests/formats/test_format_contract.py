@@ -19,7 +19,6 @@ import soundfile
 import zarr
 from click.testing import CliRunner
 from PIL import Image
-from storage.packing import KINDS, pack_folder
 
 import loaderd as ld
 from every_route import assert_same, check, refused
@@ -34,6 +33,7 @@ from loaderd.protocol.declaration import FileField
 from loaderd.storage.registry import open_file
 from loaderd_client.field_operations import Field
 from storage.memory_store import ROOT, upload
+from storage.packing import KINDS, pack_folder
 from support import REPOSITORY, Served
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 5, 40, 3), dtype=np.uint8)  # for each file

@@ -13,14 +13,15 @@ from loaderd.storage.store import FolderEntries, Store, no_such_file
 ROOT = "memory://bucket"
 DELAY_S = 0.003  # long enough for a worker to leave its reads to threads
 READ_BYTES = 2**16  # it gives no more at a time
+_serials = itertools.count(1)
 
 
 class MemoryStore(Store):
     def __init__(self, delay_s=DELAY_S):
-        self._files, self._serials, self._delay_s = {}, itertools.count(1), delay_s
+        self._files, self._delay_s = {}, delay_s
 
     def put(self, path, content):
-        serial = next(self._serials)
+        serial = next(_serials)
         self._files[path] = Stat(len(content), serial, serial, serial), content
 
     def wait(self):
@@ -44,9 +45,6 @@ class MemoryStore(Store):
 
     def now(self, path):
         return MemoryFile(path, *self._files[path])
-
-    def __getstate__(self):
-        return vars(self) | {"_serials": None}
 
 
 class _Object(MemoryFile):

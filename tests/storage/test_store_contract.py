@@ -11,6 +11,8 @@ import pytest
 
 import loaderd as ld
 from clocks import Gate
+from loaderd.storage.archives.members import MemberFinder, MemberList
+from loaderd.storage.archives.range_reader import MemberRangeReader
 from loaderd.storage.file import STAMP_LENGTH
 from loaderd.storage.open_files import OpenFiles
 from loaderd.storage.ranges.file_list import FileList
@@ -18,6 +20,7 @@ from loaderd.storage.ranges.prefetch import Prefetcher
 from loaderd.storage.ranges.reader import ByteRanges
 from loaderd.storage.registry import STORES, store_for
 from storage.memory_store import ROOT, MemoryStore
+from storage.packing import KINDS, packed
 from support import wait_until
 
 SCHEMES = ["", "memory"]
@@ -42,8 +45,25 @@ def write_locally(path, content):
     Path(path).write_bytes(content)
 
 
-@pytest.fixture(params=SCHEMES, ids=lambda scheme: scheme or "local")
+def archived(root, kind, write):
+    """An archive that is written anew with each file that is put there."""
+    members = {}
+
+    def add(path, content):
+        members[path.removeprefix(f"{root}/archive.{kind}/")] = content
+        write(f"{root}/archive.{kind}", packed(members, kind))
+
+    write(f"{root}/archive.{kind}", packed(members, kind))
+    return Place(f"{root}/archive.{kind}", add)
+
+
+@pytest.fixture(params=[*SCHEMES, *KINDS, "tar in memory"], ids=lambda scheme: scheme or "local")
 def place(request, tmp_path, monkeypatch):
+    if request.param in KINDS:
+        return archived(tmp_path, request.param, write_locally)
+    if request.param == "tar in memory":
+        monkeypatch.setitem(STORES, "memory", store := MemoryStore(delay_s=0))
+        return archived(ROOT, "tar", store.put)
     if not request.param:
         return Place(str(tmp_path), write_locally)
     assert request.param == "memory", "say here how files get into this store"
@@ -131,9 +151,13 @@ def range_reader(place, contents, *, in_worker=True, resident_share=1.0, is_scan
     paths, store = [place.put(str(number), content) for number, content in enumerate(contents)], place.store
     stamps = np.array([stamp_of(path) for path in paths if is_scanned], np.int64).reshape(-1, STAMP_LENGTH)
     open_files, prefetcher = OpenFiles(), Prefetcher() if in_worker else None
-    files = FileList(store, paths, stamps, open_files)
     try:
-        yield store.range_reader(files, prefetcher, lambda: resident_share, holds_many=is_scanned)
+        if members := MemberFinder().find(store, paths):
+            files = MemberList(store, paths, stamps, open_files, members)
+            yield MemberRangeReader(files, prefetcher, lambda: resident_share)
+        else:
+            files = FileList(store, paths, stamps, open_files)
+            yield store.range_reader(files, prefetcher, lambda: resident_share, holds_many=is_scanned)
     finally:
         if prefetcher:
             prefetcher.drain()

@@ -37,6 +37,7 @@ class Directories:
         self._known: WeakValueDictionary[str, Directory] = WeakValueDictionary()
         self._recent: list[Directory] = []
         self._keepers: dict[object, list[Directory]] = {}
+        self._doubted: set[str] = set()  # those whose checksums are to be compared before their next use
         self._locks: dict[str, threading.Lock] = {}  # for the archives that are being listed
         os.register_at_fork(after_in_child=self._locks.clear)
 
@@ -46,7 +47,8 @@ class Directories:
             with self._locks.setdefault(path, threading.Lock()):
                 if (directory := self._current(path, stat)) is None:
                     with open_archive() as archive:
-                        directory = self._remember(_load(path, archive, prune=not self._known))
+                        directory = _load(path, archive, self._known.get(path), prune=not self._known)
+                    self._remember(directory)
             self._locks.pop(path, None)
         return directory
 
@@ -55,9 +57,10 @@ class Directories:
         self._known.update((directory.path, directory) for directory in directories)
 
     @contextmanager
-    def keeping(self) -> Iterator[None]:
-        """Forget no directory during this block."""
-        self._keepers[keeper := object()] = list(self._known.values())
+    def indexing(self) -> Iterator[None]:
+        """Forget no directory during this block, and trust no earlier one by its Stat alone."""
+        self._keepers[keeper := object()] = kept = list(self._known.values())
+        self._doubted.update(directory.path for directory in kept)
         try:
             yield
         finally:
@@ -65,27 +68,29 @@ class Directories:
 
     def _current(self, path: str, stat: Stat) -> Directory | None:
         directory = self._known.get(path)
-        return directory if directory and directory.stamp[:-1] == stat else None
+        return directory if directory and directory.stamp[:-1] == stat and path not in self._doubted else None
 
-    def _remember(self, directory: Directory) -> Directory:
+    def _remember(self, directory: Directory) -> None:
         self._known[directory.path] = directory
+        self._doubted.discard(directory.path)
         for kept in list(self._keepers.values()):
             kept.append(directory)
         if not self._keepers:
             room = RECENT_BYTES - directory.nbytes
             self._recent = [directory, *(other for other in self._recent if (room := room - other.nbytes) >= 0)]
-        return directory
 
 
 DIRECTORIES = Directories()
 
 
-def _load(path: str, archive: File, *, prune: bool) -> Directory:
+def _load(path: str, archive: File, known: Directory | None, *, prune: bool) -> Directory:
     file, start = (archive.archive, archive.entry.offset) if isinstance(archive, Member) else (archive, 0)
     while not file.stat.is_settled:  # a write after the listing must show in the Stat
         time.sleep(SETTLING_POLL_S)
     try:
         stamp, cached = file.stamp(), CacheFile("archives", f"{VERSION} {path}")
+        if known and known.stamp == stamp:
+            return known
         if (saved := cached.load()) and (directory := Directory(*from_parcel_bytes(saved))).stamp == stamp:
             return directory
         try:
