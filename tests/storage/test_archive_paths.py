@@ -3,6 +3,7 @@
 import io
 import os
 from functools import partial
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pytest
@@ -127,15 +128,28 @@ def png(number):
     return saved.getvalue()
 
 
-def test_an_archive_is_listed_once_for_all_fields_workers_and_runs(tmp_path, monkeypatch):
+@pytest.fixture
+def declare(tmp_path):
+    """Declares a dataset of a scanned and an unscanned field, in three shards."""
     for shard in range(3):
         pack(tmp_path / f"data/{shard}.tar", members(1, 2) | {"1.png": png(1), "2.png": png(2)})
+    fields = {"x": ld.npy("{shard}.tar/{n}.npy").rows(), "picture": ld.image("{shard}.tar/{n}.png")}
+    return partial(ld.dataset, **fields, root=tmp_path / "data")
+
+
+def test_workers_get_the_listings_from_the_index(declare, tmp_path, monkeypatch):
+    loads = spy(monkeypatch, tmp_path, listing, "_load")
+    with forked_loader("in place", declare(), 16, True) as loader:  # whose index the daemon has built
+        assert sum(len(batch["x"]) for batch in loader) == 240
+    assert not loads.read()
+
+
+def test_an_archive_is_listed_once_for_all_fields_and_runs(declare, tmp_path, monkeypatch):
     listings, loads = (spy(monkeypatch, tmp_path, listing, name) for name in ("_list", "_load"))
     for run in (1, 2):
-        fields = {"x": ld.npy("{shard}.tar/{n}.npy").rows(), "picture": ld.image("{shard}.tar/{n}.png")}
-        with forked_loader("in place", ld.dataset(**fields, root=tmp_path / "data"), 16, True) as loader:
-            assert sum(len(batch["x"]) for batch in loader) == 240
-        assert len(listings.read()) == 3 and len(loads.read()) <= 3 * run
+        monkeypatch.setattr(listing.DIRECTORIES, "_known", WeakValueDictionary())  # as in a new process
+        assert len(declare()) == 240
+        assert (len(listings.read()), len(loads.read())) == (3, 3 * run)
 
 
 @pytest.mark.parametrize("kind", KINDS)
