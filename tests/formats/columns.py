@@ -87,6 +87,25 @@ def write_arrow(path, table, groups=None, *, stream=False, **options):
             )
 
 
+def write_randomly(random, folder, table, *, for_parquet):
+    """Write a table with random options and row groups. Returns the path."""
+    groups = np.diff([0, *sorted(random.integers(len(table) + 1, size=random.integers(4))), len(table)]).tolist()
+    if not for_parquet:
+        options = {"stream": random.random() < 0.5, "compression": pick(random, [None, None, "lz4", "zstd"])}
+        write_arrow(folder / "t.arrow", table, groups, **options)
+        return folder / "t.arrow"
+    options = {
+        "compression": pick(random, ["none"] * 5 + ["snappy", "gzip", "brotli", "lz4", "zstd"]),
+        "data_page_version": pick(random, ["1.0", "2.0"]),
+        "data_page_size": pick(random, [80, 2**20]),  # with less, pyarrow cannot read its own files
+        "dictionary_pagesize_limit": pick(random, [30, 2**20]),
+        "write_batch_size": pick(random, [3, 1024]),
+    }
+    flags = ["use_dictionary", "write_statistics", "write_page_checksum", "use_compliant_nested_type"]
+    write_parquet(folder / "t.parquet", table, groups, **options, **{flag: random.random() < 0.5 for flag in flags})
+    return folder / "t.parquet"
+
+
 def _parts(table, groups):
     groups = [len(table)] if groups is None else groups
     return [table.slice(end - rows, rows) for rows, end in zip(groups, np.cumsum(groups), strict=True)]

@@ -63,9 +63,9 @@ class ParquetColumn(Column):
                 largest_value += page.decoded_size * (page.type == DICTIONARY_PAGE)
         self._source.check_decoded_size(size)
         slice_rows = max(1, min(SLICE_ROWS, rows * SLICE_BYTES // size, SLICE_LIMIT // largest_value))
-        # A name with dots may bring further columns along, which `member` passes over.
-        for batch in self._parquet.iter_batches(slice_rows, [group], [".".join(self._names)], use_threads=False):
-            values = member(batch.column(self._names[0]), self._names[1:])
+        if any(leaf.physical_type == "INT96" for leaf in self._leaves):
+            self._check_int96(group, slice_rows)
+        for values in self._slices(self._parquet, group, slice_rows):
             values.validate()
             rows -= len(values)
             yield values
@@ -86,6 +86,21 @@ class ParquetColumn(Column):
 
     def ranges(self, group: int) -> list[tuple[int, int]]:
         return [(chunk.start, chunk.size) for chunk in self._chunks[group]]
+
+    def _slices(self, parquet: pq.ParquetFile, group: int, rows: int) -> Iterator[pa.Array]:
+        # A name with dots may bring further columns along, which `member` passes over.
+        for batch in parquet.iter_batches(rows, [group], [".".join(self._names)], use_threads=False):
+            yield member(batch.column(self._names[0]), self._names[1:])
+
+    def _check_int96(self, group: int, rows: int) -> None:
+        """Raise if one of Spark's old timestamps does not fit into nanoseconds. pyarrow would let it wrap around."""
+        options = {"metadata": self._parquet.metadata, "pre_buffer": False, "coerce_int96_timestamp_unit": "ms"}
+        for values in self._slices(pq.ParquetFile(self._source.file.stream(), **options), group, rows):
+            try:
+                values.cast(self.type)
+            except pa.ArrowInvalid:
+                cause = "it has an INT96 timestamp outside the years 1678 to 2261"
+                raise self._source.error(cause, "Write it again with timestamps in microseconds") from None
 
 
 def _count_leaves(type: pa.DataType) -> int:

@@ -257,9 +257,12 @@ class ColumnSource(Source):
         if group not in self._recent:
             while self.retained_bytes > RECENT_BYTES:
                 self.retained_bytes -= self._recent.popitem(last=False)[1].nbytes
-            self._recent[group] = self._decode_records(group) if self.plan else self._decode_array(group)
-            self._recent[group].flags.writeable = False
-            self.retained_bytes += self._recent[group].nbytes
+            decoded = self._decode_records(group) if self.plan else self._decode_array(group)
+            if decoded[region].nbytes == decoded.nbytes > RECENT_BYTES:  # the caller takes all, as the decoded cache does
+                return decoded
+            decoded.flags.writeable = False
+            self._recent[group] = decoded
+            self.retained_bytes += decoded.nbytes
         self._recent.move_to_end(group)
         return self._recent[group][region]
 
