@@ -194,8 +194,9 @@ def dataset(
         ld.dataset(x=ld.npy("x_{id}.npy"), y=ld.npy("y_{id}.npy"), root="data")
 
     Args:
-        table: Selects and orders the samples: a dict of columns, a list of dicts, a DataFrame, a CSV file's path or
-            an `ld.csv`. Its columns fill the placeholders of the same name, and `ld.column` reads them.
+        table: Selects and orders the samples: a dict of columns, a list of dicts, a DataFrame, an `ld.csv`, or the
+            path of a CSV, Parquet, Arrow or JSON Lines file. Its columns fill the placeholders of the same name, and
+            `ld.column` reads them.
         root: The folder that relative paths start from.
         pair: "name" joins the fields on the text of their shared placeholders. "position" takes each field in its own
             order, and their totals must agree.

@@ -2,16 +2,13 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from loaderd.protocol.cells import plain_column
 from loaderd.protocol.declaration import CsvTable, TableColumns
-from loaderd.protocol.dtypes import exact_array, is_array_type
-
-_SCALARS = int | float | complex | np.number | np.bool_ | np.datetime64
 
 
 def csv(
@@ -47,7 +44,7 @@ def csv(
 
 
 def plain_table(table: Any, root: str) -> TableColumns | CsvTable | str | None:
-    """Return the table's columns. A CSV file stays a path, so that the daemon reads it where the data is."""
+    """Return the table's columns. A file stays a path, so that the daemon reads it where the data is."""
     if table is None:
         return None
     if isinstance(table, CsvTable):
@@ -64,10 +61,10 @@ def plain_table(table: Any, root: str) -> TableColumns | CsvTable | str | None:
         columns = {name: [row.get(name) for row in table] for name in dict.fromkeys(n for row in table for n in row)}
     else:
         raise TypeError(
-            "the table must be a dict of columns, a list of dicts, a DataFrame, a CSV file's path or ld.csv(...), "
+            "the table must be a dict of columns, a list of dicts, a DataFrame, a file's path or ld.csv(...), "
             f"not a {type(table).__name__}. Fields are keywords, as in ld.dataset(x=ld.npy(...))."
         )
-    plain = {str(name): _plain_column(name, cells) for name, cells in columns.items()}
+    plain = {str(name): plain_column(name, cells) for name, cells in columns.items()}
     if len(plain) != len(columns):
         raise ValueError(f"the table has two columns of the same name: {list(columns)}")
     if len(set(lengths := {name: len(cells) for name, cells in plain.items()}.values())) != 1 or 0 in lengths:
@@ -89,48 +86,3 @@ def _column_names(columns: Iterable[str]) -> tuple[str, ...]:
     if not names or not all(names) or len(set(names)) != len(names):
         raise ValueError(f"columns must give each column a name of its own, not {list(names)}")
     return tuple(map(str, names))
-
-
-def _plain_column(name: str, cells: Any) -> np.ndarray | list[Any]:
-    if isinstance(cells, str | bytes | Mapping | set) or not hasattr(cells, "__len__"):
-        raise TypeError(f"the table's column {name!r} must be a sequence, not a {type(cells).__name__}")
-    # Integers beside blanks would become floats, and pandas' own blanks would become text.
-    if hasattr(cells, "isna") and (not isinstance(cells.dtype, np.dtype) or cells.dtype.hasobject):
-        cells = np.where(cells.isna(), np.array(None), cells.astype(object))
-    if np.ma.is_masked(cells):
-        cells = cells.filled(np.array("NaT", cells.dtype)) if cells.dtype.kind in "mM" else cells.tolist()
-    if hasattr(cells, "null_count") and _may_be_rounded(np.asarray(cells)):  # Arrow and Polars, likewise
-        cells = cells.to_pylist() if hasattr(cells, "to_pylist") else cells.to_list()
-    if hasattr(cells, "__array__"):
-        if is_array_type((array := np.asarray(cells)).dtype):
-            return array.copy()
-        cells = array.tolist()
-    is_uniform = len(kinds := set(map(type, cells))) == 1 and issubclass(kinds.pop(), _SCALARS)
-    numbers = exact_array(cells) if is_uniform else None
-    return [_plain_cell(cell) for cell in cells] if numbers is None else numbers
-
-
-def _plain_cell(cell: Any) -> Any:
-    if type(cell) in (str, float):
-        return cell
-    if (pandas := sys.modules.get("pandas")) and (cell is pandas.NA or cell is pandas.NaT):
-        return None
-    if isinstance(cell, np.generic):  # a time in nanoseconds would become a bare integer
-        cell = str(cell) if cell.dtype.kind == "M" and isinstance(cell.item(), int) else cell.item()
-    if np.ma.is_masked(cell):
-        return cell.tolist()
-    if hasattr(cell, "__array__"):
-        return np.asarray(cell).copy()
-    if isinstance(cell, list | tuple):
-        are_numbers = cell and all(isinstance(item, int | float | np.number) for item in cell)
-        numbers = exact_array(cell) if are_numbers else None
-        return [_plain_cell(item) for item in cell] if numbers is None else numbers
-    if isinstance(cell, Mapping):
-        return {key: _plain_cell(item) for key, item in cell.items()}
-    if isinstance(cell, int) and not -(2**63) <= cell < 2**64:
-        return str(cell)
-    return cell if cell is None or isinstance(cell, str | bytes | int | float) else str(cell)
-
-
-def _may_be_rounded(array: np.ndarray) -> bool:
-    return array.dtype == np.float64 and bool((abs(array) >= 2**53).any())

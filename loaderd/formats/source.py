@@ -1,7 +1,7 @@
 """The interface of a format: where a file's arrays lie, and how to decode those that are not plain bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ import numpy as np
 from loaderd.arrays.layout import Layout, Region, span
 from loaderd.errors import DataError
 from loaderd.formats.records import RecordForm, Records, decoded_text
+from loaderd.formats.tables import TypedTable
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text
 from loaderd.storage.file import File, Stamp
@@ -115,6 +116,10 @@ class Source(ABC):
     def name_record(self, number: int, start: int) -> str:
         """Name the record with this number and offset, for a message."""
         return f"row {number:,}"
+
+    def table(self, wanted: Collection[str]) -> TypedTable:
+        """Load the file as a dataset's table: the `wanted` columns, and those of numbers, times and short texts."""
+        raise NotImplementedError
 
     def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
         """List the offset and size of each range that `read` would need, as far as they are known, for prefetching."""

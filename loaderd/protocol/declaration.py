@@ -216,7 +216,7 @@ class CsvTable:
 @portable
 @dataclass(frozen=True)
 class Part:
-    """One call of `ld.dataset`. A table given as text is the path of a CSV file."""
+    """One call of `ld.dataset`. A table given as text is the path of a file."""
 
     root: str
     fields: dict[str, FieldSpec]

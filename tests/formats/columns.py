@@ -45,10 +45,10 @@ def random_column(random, rows, *, nulls, for_parquet, depth=0, in_list=False):
             keys = pa.array(map(str, range(len(items))), pa.string())
             return pa.MapArray.from_arrays(pa.array(offsets, pa.int32(), mask=np.r_[mask, False]), keys, items)
         return pick(random, [pa.ListArray, pa.LargeListArray]).from_arrays(offsets, items, mask=pa.array(mask))
-    if kind == "fixed":
+    if kind == "fixed" and not (for_parquet and nulls and depth):  # older Parquet writers fail below a null
         items = random_column(random, 2 * rows, in_list=True, **below)
         return pa.FixedSizeListArray.from_arrays(items, 2, mask=None if for_parquet else pa.array(mask))
-    if kind == "struct":
+    if kind in ("struct", "fixed"):
         members = [random_column(random, rows, in_list=in_list, **below) for _ in range(2)]
         return pa.StructArray.from_arrays(members, ["a", "b.c"], mask=pa.array(mask))
     integers = random.integers(100, size=rows)
@@ -128,6 +128,7 @@ def _expected(scalar):
         return [list(_expected(entry).values()) for entry in scalar.values]
     if not isinstance(scalar, pa.ListScalar):
         value = scalar.as_py()
+        value = value.item() if isinstance(value, np.float16) else value  # from an older pyarrow
         return np.array(scalar.value, TIMES[type])[()] if type in TIMES else str(value) if type == OTHERS[1] else value
     items, leaf = expected_rows(scalar.values), type.value_type
     if leaf in NUMBERS or leaf in TIMES:

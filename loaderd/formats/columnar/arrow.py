@@ -37,6 +37,7 @@ class ArrowSource(ColumnSource):
         self._batches = [number for number, message in enumerate(self._messages) if message.kind == RECORD_BATCH]
         self._updates = [number for number, message in enumerate(self._messages) if message.kind == DICTIONARY_BATCH]
         self._dictionaries: dict[int, tuple[int, pa.Array]] = {}  # the latest of each id, with its last message
+        self._latest: tuple[int | None, list[Node]] = None, []  # a batch's number, and its nodes
         self.rows = [self._messages[number].header.number(0, "q") for number in self._batches]
         if min(self.rows, default=0) < 0:
             raise ValueError("a batch has a negative length")
@@ -48,8 +49,10 @@ class ArrowSource(ColumnSource):
 
     def nodes(self, group: int) -> list[Node]:
         """Describe each column of a record batch."""
-        message = self._messages[self._batches[group]]
-        return read_nodes(self._fields, message.header, message)
+        if self._latest[0] != group:
+            message = self._messages[self._batches[group]]
+            self._latest = group, read_nodes(self._fields, message.header, message)
+        return self._latest[1]
 
     def array(self, group: int, node: Node) -> pa.Array:
         """Read and validate a node of a record batch, or of one of its dictionaries."""
@@ -57,7 +60,7 @@ class ArrowSource(ColumnSource):
         self.check_decoded_size(size)
         for own in node.walk():
             if own.field.dictionary and len(values := self._dictionary(group, *own.field.dictionary)):
-                self.check_decoded_size(size := size + own.length * values.nbytes // len(values))
+                self.check_decoded_size(size := size + own.length * values.get_total_buffer_size() // len(values))
         array = read_array(self.file, node, partial(self._dictionary, group))
         array.validate(full=True)
         return array

@@ -75,8 +75,9 @@ def _chunk(path: str, fields: Struct) -> Chunk:
             raise DataError(path, "the column is encrypted", DECRYPT)
         case {1: path_length} if path_length:
             raise DataError(path, "it only describes other Parquet files", "Narrow the pattern to those")
-        case {3: {4: int(codec), 5: int(values), 6: int(decoded_size), 7: int(size), 9: int(data), **others}}:
-            start = min(others.get(11) or data, data)  # some writers give 0 for a dictionary page that is absent
+        case {3: {4: int(codec), 5: int(values), 6: int(decoded_size), 7: int(size), 9: int(data)}}:
+            dictionary, statistics = fields[3].get(11), fields[3].get(12) or {}
+            start = min(dictionary or data, data)  # some writers give 0 for a dictionary page that is absent
             if min(start, size, decoded_size, values) >= 0:
-                return Chunk(start, size, decoded_size, bool(codec), values, others.get(12, {}).get(3))
+                return Chunk(start, size, decoded_size, bool(codec), values, statistics.get(3))
     raise ValueError("its footer describes a column in an impossible way")

@@ -9,7 +9,7 @@ import math
 from abc import abstractmethod
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
 from loaderd.errors import DataError
 from loaderd.formats.columnar.buffers import NullItem, byte_strings, flattened, numbers, running_total
+from loaderd.formats.columnar.cells import all_cells, is_light
 from loaderd.formats.columnar.column import Column, Spans
 from loaderd.formats.columnar.objects import parse, serialized
 from loaderd.formats.columnar.shapes import ShapeSurvey
@@ -34,11 +35,13 @@ from loaderd.formats.columnar.types import (
 )
 from loaderd.formats.records import ANY_LENGTH, NULL, RecordForm, Records
 from loaderd.formats.source import RECENT_BYTES, Source, Stored
+from loaderd.formats.tables import TypedTable
 from loaderd.protocol.declaration import ENCODED_OPTION, WITHIN_OPTION, Key
 from loaderd.protocol.dtypes import dtype_to_text
 from loaderd.protocol.parcel import aligned
 
 INDEX_BYTES = 16  # for each record's start and size
+SMALL_ROW_BYTES = 256  # below this, keeping the rows themselves costs little more than keeping their places
 
 
 class StreamPlan(NamedTuple):
@@ -52,7 +55,7 @@ class StreamPlan(NamedTuple):
 class ColumnSource(Source):
     """A file of columns. Its one value, at the key (), is the column that the field's options name."""
 
-    has_records = True
+    key_depth, has_records = 0, True
     schema: pa.StructType  # set by `open`
 
     def __init__(self, *arguments: Any) -> None:
@@ -85,6 +88,21 @@ class ColumnSource(Source):
         if self._names != tuple(self.options[WITHIN_OPTION]):
             self._check_embedded(records.sizes == NULL)
         return self.listed(records)
+
+    def locate_rows(self, key: Key) -> Stored | None:
+        """Like `locate`, but the rows of an array that lies plainly in several runs are records, read by range."""
+        if (stored := self.locate(key)) is None or not stored.layout.chunks or self.is_packed(key):
+            return stored
+        layout = stored.layout
+        if layout.nbytes < layout.shape[0] * SMALL_ROW_BYTES or (spans := self._spans()) is None:
+            return stored
+        return self.listed(Records(*spans, RecordForm("array", dtype_to_text(self._dtype), layout.shape[1:])))
+
+    def table(self, wanted: Collection[str]) -> TypedTable:
+        names = [name for name in self._columns if name in wanted or self._columns.count(name) == 1]
+        columns = {name: self.column_at(self._path_to((name,))) for name in names}
+        loaded = {name: all_cells(column) for name, column in columns.items() if name in wanted or is_light(column)}
+        return TypedTable(self._columns, loaded)
 
     def read(self, key: Key, region: Region) -> np.ndarray:
         part, *rest = region
@@ -258,8 +276,8 @@ class ColumnSource(Source):
             while self.retained_bytes > RECENT_BYTES:
                 self.retained_bytes -= self._recent.popitem(last=False)[1].nbytes
             decoded = self._decode_records(group) if self.plan else self._decode_array(group)
-            if decoded[region].nbytes == decoded.nbytes > RECENT_BYTES:  # the caller takes all, as the decoded cache does
-                return decoded
+            if decoded[region].nbytes == decoded.nbytes > RECENT_BYTES:
+                return decoded  # the decoded cache takes all of it, and will not ask again
             decoded.flags.writeable = False
             self._recent[group] = decoded
             self.retained_bytes += decoded.nbytes

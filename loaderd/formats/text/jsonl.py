@@ -1,6 +1,6 @@
 """JSON Lines: a value on each line, parsed only when it is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from json import JSONDecodeError
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from loaderd.formats.file_kinds import TEXT, kind_of
 from loaderd.formats.records import BadValue, RecordForm, Records
 from loaderd.formats.source import Stored
+from loaderd.formats.tables import SPARE_TEXT_BYTES, TypedTable
 from loaderd.formats.text.json_values import parse, value_at, with_arrays
 from loaderd.formats.text.lines import LinesSource
 from loaderd.protocol.declaration import WITHIN_OPTION, Key
@@ -38,6 +39,34 @@ class JsonLinesSource(LinesSource):
     def record_parser(cls, options: Mapping[str, Any]) -> Callable[[bytes], Any]:
         return partial(_line_value, options.get(WITHIN_OPTION, ()))
 
+    def table(self, wanted: Collection[str]) -> TypedTable:
+        columns: dict[str, list[Any] | None] = {}  # None once a column has proved too heavy to be loaded unasked
+        lines: list[int] = []
+        for line, row in self._objects():
+            for name, cell in row.items():
+                if name not in wanted and not _is_light(cell):
+                    columns[name] = None
+                if (cells := columns.setdefault(name, [])) is not None:
+                    cells += [None] * (len(lines) - len(cells)) + [with_arrays(cell)]
+            lines.append(line)
+        filled = {name: cells + [None] * (len(lines) - len(cells)) for name, cells in columns.items() if cells}
+        return TypedTable(list(columns), filled, lines)
+
+    def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield the number of each line that is not blank, and the object on it."""
+        lines, stream = self.lines(RecordForm("parsed"), with_blanks=True), self.file.stream()
+        for number, (start, size) in enumerate(zip(lines.starts.tolist(), lines.sizes.tolist(), strict=True), 1):
+            stream.seek(start)
+            if not (line := stream.read(size)).strip():
+                continue
+            try:
+                if not isinstance(row := parse_line(line), dict):
+                    raise BadValue(f"it holds a {type(row).__name__}, not an object", "Put one object on each line")
+            except BadValue as error:
+                remedy = error.remedy + ". If the file is one JSON document, load it and pass its rows" * (number == 1)
+                raise self.error(f"in line {number:,}, {error}", remedy) from None
+            yield number, row
+
     def _problem(self, lines: Records, number: int) -> str:
         start = lines.starts.item(number)
         try:
@@ -53,6 +82,10 @@ def parse_line(line: bytes) -> Any:
     except JSONDecodeError as error:
         cause = f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno:,})"
         raise BadValue(cause, "Correct or delete the line") from None
+
+
+def _is_light(cell: Any) -> bool:
+    return len(cell) <= SPARE_TEXT_BYTES if isinstance(cell, str) else not isinstance(cell, list | dict)
 
 
 def _line_value(key: Key, line: bytes) -> Any:
