@@ -109,6 +109,18 @@ def webdataset(folder):
                     archive.addfile(member, io.BytesIO(content))
 
 
+def hugging_face(folder):
+    """300 JPEGs and their labels in three Parquet shards of one class each, stored as `datasets` stores images."""
+    import pyarrow as pa  # only this layout needs the parquet extra
+    import pyarrow.parquet as pq
+
+    (folder / "data").mkdir()
+    for shard, label in enumerate(STRIPES):
+        rows = [{"image": {"bytes": striped_jpeg(label), "path": f"{n}.jpg"}, "label": shard} for n in range(100)]
+        path = folder / f"data/train-{shard:05}-of-00003.parquet"
+        pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=40, compression="none", use_dictionary=False)
+
+
 def tokens(folder):
     """500 windows of tokens, each token a small step up from the one before."""
     steps = random.integers(1, 4, size=500 * 64 + 1)
@@ -125,7 +137,7 @@ def episodes(folder):
 
 LAYOUTS = {
     write.__name__.replace("_", "-"): write
-    for write in (npy_files, h5_keys, npy_shards, pickles, audio, images, webdataset, tokens, episodes)
+    for write in (npy_files, h5_keys, npy_shards, pickles, audio, images, webdataset, hugging_face, tokens, episodes)
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -128,6 +128,8 @@ class Collator:
 
     def _collate_stored(self, values: Sequence[Any], pad: Any, field: str) -> Any:
         describe = partial(self._describe_field, field)
+        if isinstance(values, Ragged) and not np.ptp(np.diff(values.bounds)):
+            return stacking.place(values.steps.reshape(len(values), *values[0].shape), self._sink).handle
         if all(isinstance(value, _NUMPY) for value in values):
             _check_dtypes(values, describe)
             return stacking.stack_arrays(values, self._sink, describe).handle

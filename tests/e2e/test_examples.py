@@ -34,6 +34,7 @@ def run(monkeypatch, capsys):
         ("pickled_batches.py", "pickles", 600),
         ("audio_folders.py", "audio", 60),
         ("webdataset_shards.py", "webdataset", 300),
+        ("hugging_face_images.py", "hugging-face", 300),
         ("token_windows.py", "tokens", 500),
         ("robot_episodes.py", "episodes", sum(range(40, 50))),
     ],

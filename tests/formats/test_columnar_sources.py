@@ -23,7 +23,7 @@ from formats.columns import (
 )
 from loaderd.errors import DataError
 from loaderd.formats import source as sources
-from loaderd.formats.columnar import source as columnar
+from loaderd.formats.columnar import row_groups
 from loaderd.formats.records import ANY_LENGTH, RecordForm
 from loaderd.protocol.declaration import ENCODED_OPTION
 from loaderd.storage.local.file import LocalFile
@@ -140,7 +140,7 @@ def test_ragged_lists_in_uncompressed_arrow_are_records_in_the_file(written):
 
 @pytest.mark.parametrize(("name", "options"), [("t.parquet", {}), ("t.arrow", {"compression": "zstd"})])
 def test_a_stream_decodes_only_the_row_groups_that_a_region_touches(written, monkeypatch, name, options):
-    monkeypatch.setattr(columnar, "RECENT_BYTES", 50_000)
+    monkeypatch.setattr(row_groups, "RECENT_BYTES", 50_000)
     path = written(name, BLOBS, [1, 1, 3, 0, 2, 3, 2], **options)
     records = located(path).records
     [chunk] = records.stream.chunks

@@ -1,6 +1,5 @@
 """Load a whole column, as the cells of a dataset's table."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,18 +15,14 @@ from loaderd.formats.tables import SPARE_TEXT_BYTES
 def all_cells(column: Column) -> np.ndarray | list[Any]:
     """Return numbers and times as an array, unless it would have no value for a null. The rest is a list."""
     if (form := numbers_of(column.type)) and not form.shape:
-        slices = list(map(expanded, _slices(column)))
+        slices = list(map(expanded, column.slices()))
         if form.dtype.kind in "fmM" or not any(values.null_count for values in slices):
             return np.concatenate([np.empty(0, form.dtype), *map(numbers, slices)])
-    return [cell for values in _slices(column) for cell in python_values(values)]
+    return [cell for values in column.slices() for cell in python_values(values)]
 
 
 def is_light(column: Column) -> bool:
     """Whether a column holds only numbers, times or short texts."""
     if is_text(type := value_type(column.type)):
-        return all(byte_strings(values)[0].max() <= SPARE_TEXT_BYTES for values in _slices(column))
+        return all(byte_strings(values)[0].max() <= SPARE_TEXT_BYTES for values in column.slices())
     return pa.types.is_decimal(type) or ((form := numbers_of(column.type)) is not None and not form.shape)
-
-
-def _slices(column: Column) -> Iterator[pa.Array]:
-    return (values for group, rows in enumerate(column.rows) if rows for values in column.decode(group))

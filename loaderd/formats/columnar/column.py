@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,20 @@ class Column(ABC):
 
     type: pa.DataType
     rows: Sequence[int]  # in each row group
+
+    @cached_property
+    def groups(self) -> list[int]:
+        """The row groups that have rows."""
+        return [group for group, rows in enumerate(self.rows) if rows]
+
+    @cached_property
+    def first_rows(self) -> list[int]:
+        """The number of each row group's first row, and then that of all rows."""
+        return [0, *accumulate(self.rows)]
+
+    def slices(self) -> Iterator[pa.Array]:
+        """Decode the whole column, a slice at a time."""
+        return (values for group in self.groups for values in self.decode(group))
 
     @abstractmethod
     def decode(self, group: int) -> Iterator[pa.Array]:

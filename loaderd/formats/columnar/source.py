@@ -7,22 +7,20 @@
 
 import math
 from abc import abstractmethod
-from bisect import bisect_right
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
 from loaderd.errors import DataError
-from loaderd.formats.columnar.buffers import NullItem, byte_strings, flattened, numbers, running_total
+from loaderd.formats.columnar.buffers import NullItem, byte_strings, running_total
 from loaderd.formats.columnar.cells import all_cells, is_light
 from loaderd.formats.columnar.column import Column, Spans
-from loaderd.formats.columnar.objects import parse, serialized
+from loaderd.formats.columnar.objects import parse
+from loaderd.formats.columnar.row_groups import RowGroupReader, StreamPlan
 from loaderd.formats.columnar.shapes import ShapeSurvey
 from loaderd.formats.columnar.types import (
     Numbers,
@@ -34,7 +32,7 @@ from loaderd.formats.columnar.types import (
     value_type,
 )
 from loaderd.formats.records import ANY_LENGTH, NULL, RecordForm, Records
-from loaderd.formats.source import RECENT_BYTES, Source, Stored
+from loaderd.formats.source import Source, Stored
 from loaderd.formats.tables import TypedTable
 from loaderd.protocol.declaration import ENCODED_OPTION, WITHIN_OPTION, Key
 from loaderd.protocol.dtypes import dtype_to_text
@@ -44,24 +42,11 @@ INDEX_BYTES = 16  # for each record's start and size
 SMALL_ROW_BYTES = 256  # below this, keeping the rows themselves costs little more than keeping their places
 
 
-class StreamPlan(NamedTuple):
-    """Where each row group lies in the stream. The scan keeps this, so that `read` need not decode them all."""
-
-    kind: str  # of the records' form
-    starts: list[int]
-    sizes: list[int]
-
-
 class ColumnSource(Source):
     """A file of columns. Its one value, at the key (), is the column that the field's options name."""
 
     key_depth, has_records = 0, True
     schema: pa.StructType  # set by `open`
-
-    def __init__(self, *arguments: Any) -> None:
-        self._recent: OrderedDict[int, np.ndarray] = OrderedDict()  # decoded row groups
-        self._runs: dict[int, tuple[Layout, int] | None] = {}  # row groups that are plain arrays, with their offsets
-        super().__init__(*arguments)
 
     @abstractmethod
     def column_at(self, path: Sequence[int]) -> Column:
@@ -94,9 +79,10 @@ class ColumnSource(Source):
         if (stored := self.locate(key)) is None or not stored.layout.chunks or self.is_packed(key):
             return stored
         layout = stored.layout
+        assert layout.dtype is not None
         if layout.nbytes < layout.shape[0] * SMALL_ROW_BYTES or (spans := self._spans()) is None:
             return stored
-        return self.listed(Records(*spans, RecordForm("array", dtype_to_text(self._dtype), layout.shape[1:])))
+        return self.listed(Records(*spans, RecordForm("array", dtype_to_text(layout.dtype), layout.shape[1:])))
 
     def table(self, wanted: Collection[str]) -> TypedTable:
         names = [name for name in self._columns if name in wanted or self._columns.count(name) == 1]
@@ -105,31 +91,17 @@ class ColumnSource(Source):
         return TypedTable(self._columns, loaded)
 
     def read(self, key: Key, region: Region) -> np.ndarray:
-        part, *rest = region
-        shape = [len(range(axis.start, axis.stop, axis.step)) for axis in region]
-        parts = list(self._parts(part))
-        if len(parts) == 1 and parts[0][2] == slice(0, shape[0]):
-            return self._read_group(parts[0][0], (parts[0][1], *rest))
-        self.check_decoded_size(math.prod(shape) * self._dtype.itemsize)
-        out = np.zeros(shape, self._dtype)
-        for group, inside, place in parts:
-            out[place] = self._read_group(group, (inside, *rest))
-        return out
+        return self._reader.read(region)
+
+    def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
+        return self._reader.stored_ranges(region)
+
+    def is_packed(self, key: Key) -> bool:
+        return self._reader.is_packed()
 
     @classmethod
     def record_parser(cls, options: Mapping[str, Any]) -> Callable[[bytes], Any]:
         return parse
-
-    def stored_ranges(self, key: Key, region: Region) -> Iterator[tuple[int, int]]:
-        for group, inside, _ in self._parts(region[0]):
-            if run := self._run(group):
-                extent = Extent.of(*run, (inside, *region[1:]))
-                yield extent.offset, extent.span
-            elif group not in self._recent:
-                yield from self._column.ranges(group)
-
-    def is_packed(self, key: Key) -> bool:
-        return not all(map(self._run, self._groups[:1]))
 
     def error(self, cause: str, remedy: str, key: Key = ()) -> DataError:
         return super().error(cause, remedy, key or tuple(self.options.get(WITHIN_OPTION, ())))
@@ -153,12 +125,8 @@ class ColumnSource(Source):
         return column
 
     @cached_property
-    def _groups(self) -> list[int]:
-        return [group for group, rows in enumerate(self._column.rows) if rows]
-
-    @cached_property
-    def _first_rows(self) -> list[int]:
-        return list(running_total(self._column.rows).tolist())
+    def _reader(self) -> RowGroupReader:
+        return RowGroupReader(self, self._column)
 
     def _path_to(self, names: Key) -> list[int]:
         """Turn names into the numbers of members, as far as they exist."""
@@ -176,12 +144,12 @@ class ColumnSource(Source):
     def _locate_numbers(self, form: Numbers) -> Stored:
         column, size = self._column, math.prod(form.shape)
         is_fixed = ANY_LENGTH not in form.shape
-        if is_fixed and all(column.is_complete(group, column.rows[group] * size) for group in self._groups):
+        if is_fixed and all(column.is_complete(group, column.rows[group] * size) for group in column.groups):
             return self._array(form.dtype, form.shape)
         survey = ShapeSurvey(form.shape)
         self.check_decoded_size(sum(column.rows) * INDEX_BYTES)
         try:
-            for values in (values for group in self._groups for values in column.outline(group)):
+            for values in (values for group in column.groups for values in column.outline(group)):
                 survey.add(values)
         except NullItem as null:
             raise self.error(
@@ -201,7 +169,7 @@ class ColumnSource(Source):
         layout = Layout(dtype, (sum(rows), *shape))
         if not layout.nbytes:
             return self.plain(layout, 0)
-        starts = [self._column.run_start(group) for group in self._groups]
+        starts = [self._column.run_start(group) for group in self._column.groups]
         if len(starts) == 1 and starts[0] is not None:
             return self.plain(layout, starts[0])
         self.check_decoded_size(Layout(dtype, chunks := (max(rows), *shape)).nbytes)
@@ -213,9 +181,11 @@ class ColumnSource(Source):
         if form.kind != "parsed" and (spans := self._spans()):
             return Records(*spans, form)
         if sizes is None:
-            sizes = _joined(sizes for group in self._groups for sizes, _ in self._serialize(group, form.kind))
+            sizes = _joined(
+                sizes for group in self._column.groups for sizes, _ in self._reader.serialize(group, form.kind)
+            )
         ends = running_total(np.maximum(sizes, 0))
-        group_starts = ends[self._first_rows]
+        group_starts = ends[self._column.first_rows]
         if not ends[-1]:
             return Records(ends[:-1], sizes, form)
         group_sizes = np.diff(group_starts).tolist()
@@ -227,7 +197,7 @@ class ColumnSource(Source):
 
     def _spans(self) -> Spans | None:
         found = []
-        for group in self._groups:
+        for group in self._column.groups:
             if (spans := self._column.spans(group)) is None:
                 return None
             found.append(spans)
@@ -238,87 +208,13 @@ class ColumnSource(Source):
         if not lacks_bytes.any() or (paths := self.column((*self._names[:-1], "path"))) is None:
             return
         if is_text(value_type(paths.type)):
-            sizes = _joined(byte_strings(values)[0] for group in self._groups for values in paths.decode(group))
+            sizes = _joined(byte_strings(values)[0] for values in paths.slices())
             for row in np.flatnonzero(lacks_bytes & (sizes > 0))[:1].tolist():
                 raise self.error(
                     f"its media are not embedded: {self.name_record(row, 0)} has a path, but no bytes",
                     "Write it again with datasets' save_to_disk or push_to_hub, which embed them, "
                     "or name the files themselves with a pattern",
                 )
-
-    # Reading
-
-    @property
-    def _dtype(self) -> np.dtype:
-        return np.dtype("u1") if self.plan else self._numbers.dtype
-
-    @cached_property
-    def _numbers(self) -> Numbers:
-        if (form := numbers_of(self._column.type)) is None:
-            raise ValueError("the column is no array of numbers")
-        return form
-
-    def _parts(self, part: slice) -> Iterator[tuple[int, slice, slice]]:
-        """Yield each row group that holds some of this part of the first axis, which of it, and its place in that."""
-        starts, sizes = StreamPlan(*self.plan)[1:] if self.plan else (self._first_rows, self._column.rows)
-        wanted = range(part.start, part.stop, part.step)
-        for group in range(max(0, bisect_right(starts, part.start) - 1), len(sizes)):
-            if (start := starts[group]) >= part.stop:
-                return
-            place = slice(bisect_right(wanted, start - 1), bisect_right(wanted, start + sizes[group] - 1))
-            if own := wanted[place]:
-                yield group, slice(own[0] - start, own[-1] - start + 1, part.step), place
-
-    def _read_group(self, group: int, region: Region) -> np.ndarray:
-        if run := self._run(group):
-            return Extent.of(*run, region).read(self.file)
-        if group not in self._recent:
-            while self.retained_bytes > RECENT_BYTES:
-                self.retained_bytes -= self._recent.popitem(last=False)[1].nbytes
-            decoded = self._decode_records(group) if self.plan else self._decode_array(group)
-            if decoded[region].nbytes == decoded.nbytes > RECENT_BYTES:
-                return decoded  # the decoded cache takes all of it, and will not ask again
-            decoded.flags.writeable = False
-            self._recent[group] = decoded
-            self.retained_bytes += decoded.nbytes
-        self._recent.move_to_end(group)
-        return self._recent[group][region]
-
-    def _run(self, group: int) -> tuple[Layout, int] | None:
-        """Return the layout and offset of a row group that is a plain array, whose rows can be read singly."""
-        if group not in self._runs:
-            if self.plan or (start := self._column.run_start(group)) is None:
-                return None
-            survey = ShapeSurvey(self._numbers.shape)
-            survey.add(next(self._column.outline(group))[:1])
-            self._runs[group] = Layout(self._dtype, (self._column.rows[group], *survey.shape)), start
-        return self._runs[group]
-
-    def _decode_array(self, group: int) -> np.ndarray:
-        survey = ShapeSurvey(self._numbers.shape)
-        items = [numbers(survey.add(values)) for values in self._column.decode(group)]
-        if not survey.is_regular or ANY_LENGTH in survey.shape or NULL in survey.counts:
-            raise ValueError(f"its row group {group} has nulls or lengths that its metadata denies")
-        return np.concatenate(items).reshape(self._column.rows[group], *survey.shape)
-
-    def _decode_records(self, group: int) -> np.ndarray:
-        plan = StreamPlan(*self.plan)
-        data = np.concatenate([data for _, data in self._serialize(group, plan.kind)])
-        if len(data) != plan.sizes[group]:
-            raise ValueError(f"its row group {group} no longer has the size that it had when it was indexed")
-        return data
-
-    def _serialize(self, group: int, kind: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield the sizes and the bytes of a row group's records, a slice at a time."""
-        total = 0
-        for values in self._column.decode(group):
-            if kind == "array":
-                counts, _, items, _ = flattened(values)
-                sizes, data = np.where(counts == NULL, NULL, counts * self._numbers.dtype.itemsize), numbers(items)
-            else:
-                sizes, data = serialized(values) if kind == "parsed" else byte_strings(values)
-            self.check_decoded_size(total := total + data.nbytes)
-            yield sizes, data.view(np.uint8)
 
 
 def _fit_into_chunks(sizes: Iterable[int], chunk: int) -> list[int]:

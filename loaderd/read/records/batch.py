@@ -98,8 +98,8 @@ def _values(
     parts: Sequence[tuple[np.ndarray, BatchRecords]], memory: np.ndarray, bounds: np.ndarray, dtype: np.dtype | None
 ) -> Sequence[Any] | None:
     form = parts[0][1].form
-    if form.is_ragged and (dtype is None or dtype.kind not in "SU"):
-        steps = memory.view(dtype_from_text(form.dtype)).reshape(form.shape)
+    if form.shape and 0 not in form.shape and (dtype is None or dtype.kind not in "SU"):
+        steps = memory.view(dtype_from_text(form.dtype)).reshape(-1, *form.shape[1:])
         return Ragged(cast(steps, native(steps.dtype) if dtype is None else dtype), bounds // form.step_bytes)
     content, spans = memory.data, list(pairwise(bounds.tolist()))
     values: list[Any] = [None] * len(spans)
