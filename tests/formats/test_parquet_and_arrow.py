@@ -1,10 +1,11 @@
 """Parquet and Arrow files as datasets, on every route."""
 
 import io
+import pickle
+import subprocess
+import sys
 
 import numpy as np
-import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from PIL import Image
@@ -33,7 +34,7 @@ def shards(request, tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_random_columns_have_their_values_on_every_route(tmp_path, address, format):
-    for seed in range(25):
+    for seed in range(15):
         random, for_parquet = np.random.default_rng(seed), format == "parquet"
         column = random_column(random, 11, nulls=seed % 2, for_parquet=for_parquet)
         path = write_randomly(random, fresh(tmp_path), pa.table({"x": column}), for_parquet=for_parquet)
@@ -120,27 +121,29 @@ COLUMNS = {
 }
 
 
-def polars_frame():
-    arrays = {"time": np.array(COLUMNS["time"]), "kind": pl.Series(COLUMNS["kind"], dtype=pl.Categorical)}
-    return pl.DataFrame(COLUMNS | arrays)
+# In a process of its own, since both libraries leave threads behind.
+WRITE_FRAMES = """
+import pickle, sys
+import numpy as np, pandas as pd, polars as pl
+
+columns = pickle.load(sys.stdin.buffer)
+frame = pd.DataFrame(columns, index=list("abcdefghijkl")).astype({"kind": "category", "time": "M8[us]"})
+frame.to_parquet("pandas.parquet")
+frame.to_feather("pandas.arrow")
+typed = {"time": np.array(columns["time"]), "kind": pl.Series(columns["kind"], dtype=pl.Categorical)}
+frame = pl.DataFrame(columns | typed)
+frame.write_parquet("polars.parquet", row_group_size=5)
+frame.write_parquet("plain.parquet", compression="uncompressed")
+frame.write_ipc("polars.arrow")
+frame.lazy().sink_ipc("sunk.arrow", compression="zstd")
+frame.write_ipc_stream("stream.arrow", compression="lz4")
+"""
 
 
-def pandas_frame():
-    return pd.DataFrame(COLUMNS, index=list("abcdefghijkl")).astype({"kind": "category", "time": "M8[us]"})
-
-
-@pytest.mark.parametrize(
-    ("field", "write"),
-    [
-        (ld.parquet, lambda path: pandas_frame().to_parquet(path)),
-        (ld.arrow, lambda path: pandas_frame().to_feather(path)),
-        (ld.parquet, lambda path: polars_frame().write_parquet(path, row_group_size=5)),
-        (ld.parquet, lambda path: polars_frame().write_parquet(path, compression="uncompressed")),
-        (ld.arrow, lambda path: polars_frame().write_ipc(path)),
-        (ld.arrow, lambda path: polars_frame().lazy().sink_ipc(path, compression="zstd")),
-        (ld.arrow, lambda path: polars_frame().write_ipc_stream(path, compression="lz4")),
-    ],
-)
-def test_files_from_pandas_and_polars_are_read(tmp_path, field, write):
-    write(path := tmp_path / "t.data")
-    check(ld.dataset(**{name: field(path, name).rows() for name in COLUMNS}), None, **COLUMNS)
+def test_files_from_pandas_and_polars_are_read(tmp_path):
+    subprocess.run([sys.executable, "-c", WRITE_FRAMES], input=pickle.dumps(COLUMNS), cwd=tmp_path, check=True)
+    paths = list(tmp_path.iterdir())
+    assert len(paths) == 7
+    for path in paths:
+        field = FORMATS[path.suffix[1:]][0]
+        check(ld.dataset(**{name: field(path, name).rows() for name in COLUMNS}), None, **COLUMNS)

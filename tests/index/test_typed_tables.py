@@ -10,6 +10,8 @@ import pytest
 import loaderd as ld
 from every_route import assert_same, check, refused, save
 from formats.columns import write_arrow, write_parquet
+from loaderd.storage.registry import LOCAL
+from support import wait_until
 
 ROWS = [
     {"id": 7, "label": "dog", "age": 3, "weight": 1.5, "box": [1, 2], "speaker": "a", "story": "x" * 2000},
@@ -52,10 +54,12 @@ def test_an_error_names_the_row_and_the_line(table):
     assert refused(ld.dataset(table, age=ld.column("age")), None, place, "missing=").path == str(table)
 
 
-def test_the_table_is_stamped_as_a_csv_file_is(table):
-    dataset = ld.dataset(table, id=ld.column("id"))
-    assert len(dataset) == 2
-    STAMP
+def test_a_table_that_changes_during_a_run_is_warned_of(table):
+    with ld.Loader(ld.dataset(table, y=ld.column("label")), 2, num_workers=0) as loader:
+        list(loader), wait_until(lambda: LOCAL.stat(str(table)).is_settled)
+        WRITERS[table.name](table, ROWS[::-1])
+        with pytest.warns(RuntimeWarning, match=f"{table.name} has changed, but the dataset keeps"):
+            assert [batch["y"] for _ in range(2) for batch in loader] == [["dog", "cat"]] * 2
 
 
 def test_a_truncated_table_is_no_shorter_one(table):

@@ -59,7 +59,7 @@ class ColumnSource(Source):
 
     def children(self, group: Key) -> Iterable[str]:
         """List the columns, or the members of the struct in which the field's name is missing."""
-        return () if group else member_names(member_type(self.schema, self._path_to(self._names[:-1]))) or self._columns
+        return () if group else member_names(member_type(self.schema, self._path_to(self._names[:-1])))
 
     def locate(self, key: Key) -> Stored | None:
         if key or self.column(self._names) is None:

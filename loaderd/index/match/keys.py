@@ -17,6 +17,7 @@ from loaderd.index.operations import steps_before_shapes
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.cached_scans import ScannedFile, scan_files
 from loaderd.index.scan.scanner import INLINED_FIELD_BYTES, Inlined, Item, Scan, ScanRequest
+from loaderd.protocol.declaration import WITHIN_OPTION
 from loaderd.protocol.parcel import ALIGNMENT
 
 _ABSENT = Item("", [], None, NONE, False, None)
@@ -139,6 +140,9 @@ def _items(scan: Scan, pattern: Pattern, question: int) -> list[Item]:
 
 
 def _no_such_key(path: str, pattern: Pattern, hint: str, query: FieldQuery) -> DataError:
+    if column := query.spec.options.get(WITHIN_OPTION):
+        cause = f"there is no such column; the names at that level include {hint or 'none'}"
+        return DataError(path, cause, "Check the column, or give the field a missing= value", "/".join(column))
     attribute = query.spec.options.get("attribute")
     wanted = "array" if attribute is None else f"attribute '{attribute}'"
     return DataError(
