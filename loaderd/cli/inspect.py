@@ -10,6 +10,6 @@ from loaderd.errors import printable
 @click.command()
 @click.argument("path", type=click.Path(exists=True))
 def inspect(path: str) -> None:
-    """Show what a file or folder holds, what is broken, and a declaration ready to paste."""
+    """Show what a file, archive or folder holds, what is broken, and a declaration ready to paste."""
     for line in report(survey(path)):
         click.echo(printable(line))

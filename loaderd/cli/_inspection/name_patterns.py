@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from loaderd.arrays.layout import Layout
+from loaderd.storage.archives.names import is_archive_name
 
 # The segments of a key; or the folders, the stem and the extension of a path.
 Name = tuple[str, ...]
@@ -45,6 +46,10 @@ class NameSegment(NamedTuple):
     prefix: str
     suffix: str | None = None  # None where every name has just the prefix; else an id stands between the two
 
+    @property
+    def names_archives(self) -> bool:
+        return is_archive_name(self.suffix or "")
+
 
 @dataclass(frozen=True)
 class Family:
@@ -66,10 +71,13 @@ class Family:
         ]
         return (tuple([name[at][cut] for at, cut in cuts]) for name in self.names)
 
-    def widened(self, places: Collection[int]) -> Family:
-        """Return the family whose ids are the whole segments at these places."""
-        segments = (NameSegment("", "") if at in places else segment for at, segment in enumerate(self.segments))
-        return Family(tuple(segments), self.names)
+    def with_whole_names(self) -> Iterator[Family]:
+        """Yield the family of paths whose ids are whole segments, and then the one in which only the first id is."""
+        varying = [at for at, segment in enumerate(self.segments[:-1]) if segment.suffix is not None]
+        places = [at for at in varying if not self.segments[at].names_archives]
+        for whole in places, places[:1]:
+            segments = (NameSegment("", "") if at in whole else segment for at, segment in enumerate(self.segments))
+            yield Family(tuple(segments), self.names)
 
     def matches(self, name: Name) -> bool:
         return len(name) == len(self.segments) and all(

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 import loaderd as ld
+from loaderd.cli._inspection.fields import call_of
 from loaderd.cli._inspection.name_patterns import words
 from loaderd.cli._inspection.series import Series, escaped
 from loaderd.cli._inspection.snippet import FieldCall, FirstChannel, MethodCall
@@ -150,10 +151,12 @@ class Pictures:
         return "P" if has_indices else None, is_flat
 
     def _first_of(self, series: Series, mode: str | None) -> np.ndarray | None:
-        path = next(file.path for ids, file in series.files.members if series.values.get(ids))
+        stored = series.whole or series
+        path = next(file.path for ids, file in stored.files.members if stored.values.get(ids))
+        call = replace(call_of(stored, f"./{escaped(path)}", cuts_rows=stored is not series), keywords={"mode": mode})
         try:
             with warnings.catch_warnings(action="ignore"):  # those of the declaration itself are reported
-                return np.asarray(ld.dataset(x=ld.image(f"./{escaped(path)}", mode), root=self.root)[0]["x"])
+                return np.asarray(ld.dataset(x=call.build(), root=self.root)[0]["x"])
         except (LoaderError, ValueError):
             return None
 

@@ -1,36 +1,40 @@
 """Choose the series that make a sample, and write them as fields."""
 
-import keyword
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
+from loaderd.cli._inspection.fields import call_of, identifiers, name_of_sidecar, names_of, unexpanded
 from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, overlap, words
 from loaderd.cli._inspection.pictures import Pictures
+from loaderd.cli._inspection.rows import TEXT
 from loaderd.cli._inspection.series import CLASS, MEDIA, Series
 from loaderd.cli._inspection.snippet import FieldCall, MethodCall, Snippet
 from loaderd.cli._inspection.tables import FoundTable
 from loaderd.errors import examples
+from loaderd.storage.archives.names import INTO_ARCHIVE
 
 SAMPLE_BYTES_LIMIT = 64 * 2**20  # a larger value is taken for many samples
 
 _COLLECTIONS = {"shard", "shards", "batch", "batches", "chunk", "part"}
 _ACTIONS = {"action", "actions"}
-_RESERVED = ("table", "root", "pair", "fields", *keyword.kwlist)
-_NAME_PART = re.compile(r"[A-Za-z0-9]+")
+_NAMES = MEDIA | {"text": "text"}
+_LINES_NOTES = {
+    True: "Each line is a sample. Remove .rows() if each whole file is one.",
+    False: "Each whole file is a sample. Add .rows() if its lines are.",
+}
+_TIMES = {"time", "valid_time", "date"}
 
 
 def propose(
     root: str, found: Sequence[Series], table: FoundTable | None = None, annotations: Sequence[str] = ()
 ) -> Iterator[Snippet]:
     """Yield declarations to try, the best first."""
-    if found:
-        yield from Proposal(root, found, table, annotations).snippets()
+    samples = [series for series in found if not series.files.are_sidecars]
+    if any(map(_may_be_a_field, samples)):
+        yield from Proposal(root, samples, table, annotations, [s for s in found if s.files.are_sidecars]).snippets()
 
 
 @dataclass(frozen=True)
@@ -41,21 +45,26 @@ class Proposal:
     found: Sequence[Series]
     table: FoundTable | None
     annotations: Sequence[str]  # the files that are not read, and may hold some
+    sidecars: Sequence[Series]
 
     def snippets(self) -> Iterator[Snippet]:
         count = sum(self._lead.lengths.values()) if self._cuts_rows else len(self._lead.values)
-        table = self.table.argument(_unexpanded(self.table.path)) if self.table else None
-        notes = list(self._notes())
-        yield Snippet(self.root, table, [self._fields(None)], count, notes)
-        if len(extensions := self._lead.files.extensions) > 1:  # ".*" may match too much
-            yield Snippet(self.root, table, list(map(self._fields, extensions)), count, notes)
+        table = self.table.argument(unexpanded(self.table.path)) if self.table else None
+        extensions = self._lead.files.extensions
+        for sidecars in [self._own_sidecars] * bool(self._own_sidecars) + [[]]:
+            notes = list(self._notes(sidecars))
+            optional = str(table) if table else " or ".join({s.files.pattern: None for s in sidecars})
+            yield Snippet(self.root, table, [self._fields(None, sidecars)], count, notes, optional)
+            if len(extensions) > 1:  # ".*" may match too much
+                yield Snippet(self.root, table, [self._fields(e, sidecars) for e in extensions], count, notes, optional)
 
     @cached_property
     def _eligible(self) -> list[Series]:
         """The series that may become fields. Held-out data is never mixed into training data."""
-        if not any(series.words & TRAINING for series in self.found):
-            return list(self.found)
-        return [series for series in self.found if series.words & TRAINING or not series.words & HELD_OUT]
+        able = list(filter(_may_be_a_field, self.found))
+        if not any(series.words & TRAINING for series in able):
+            return able
+        return [series for series in able if series.words & TRAINING or not series.words & HELD_OUT]
 
     @cached_property
     def _lead(self) -> Series:
@@ -66,13 +75,28 @@ class Proposal:
     def _partners(self) -> list[Series]:
         """The lead, and the series that have a value for each of its."""
         lead = self._lead
-        return [s for s in self._eligible if s.placeholders == lead.placeholders and overlap(s.values, lead.values)]
+        columns = {series.key for series in self._eligible if series.files is lead.files and lead.files.has_rows}
+        return [
+            series
+            for series in self._eligible
+            if self._pairs(series) and (series.files is lead.files or series.key not in columns)  # else it is a copy
+            if not series.files.has_rows or self._is_aligned(series)
+        ]
+
+    def _pairs(self, series: Series) -> bool:
+        lead = self._lead
+        are_alike = series.placeholders == lead.placeholders and series.files.is_packed == lead.files.is_packed
+        return are_alike and overlap(series.values, lead.values)
 
     @cached_property
     def _aligned(self) -> list[Series]:
         """The partners that mostly have as many rows as the lead. Indexing reports the exceptions."""
+        return list(filter(self._is_aligned, self._partners))
+
+    def _is_aligned(self, series: Series) -> bool:
         rows = self._lead.lengths
-        return [s for s in self._partners if 2 * sum(rows.get(ids) == n for ids, n in s.lengths.items()) > len(rows)]
+        matches = sum(rows.get(ids) == length for ids, length in series.lengths.items())
+        return 2 * matches > len(rows) and series.first_axis == self._lead.first_axis
 
     @cached_property
     def _are_episodes(self) -> bool:
@@ -86,13 +110,16 @@ class Proposal:
             return False
         if count == 1 or self._are_episodes or lead.nbytes / count > SAMPLE_BYTES_LIMIT:
             return True
-        if self.table or any(_is_scalar_number(series) for series in self._partners):
+        if lead.files.has_rows or lead.first_axis in _TIMES:
+            return True
+        labels = [series for series in self.sidecars if series.files.format == "text" and self._pairs(series)]
+        if self.table or any(series.is_number for series in self._partners + labels):
             return False  # a label for the whole value
         axes = len(lead.layouts[0].shape)
         has_row_labels = any(len(s.layouts[0].shape) == 1 for s in self._aligned if s is not lead)
         are_few = sum(lead.lengths.values()) / count > count
         return (
-            bool(lead.words & _COLLECTIONS)
+            bool(words(INTO_ARCHIVE.split(lead.literal_text)[-1]) & _COLLECTIONS)  # a shard's members are no shards
             or (has_row_labels and (are_few or axes > 2))
             or (are_few and axes > 3 and not self._classes)
         )
@@ -100,14 +127,19 @@ class Proposal:
     @cached_property
     def _chosen(self) -> list[Series]:
         if not self._cuts_rows:
-            return self._partners
+            return [series for series in self._partners if not series.files.has_rows]
         aligned = set(map(id, self._aligned))
         return [series for series in self._partners if id(series) in aligned or not series.lengths]
 
     @cached_property
+    def _own_sidecars(self) -> list[Series]:
+        """The sidecars of the samples. A key that only some of their documents have is left out."""
+        return [] if self._cuts_rows else [s for s in self.sidecars if self._pairs(s) and _is_in_every_file(s)]
+
+    @cached_property
     def _classes(self) -> list[str]:
         """The folders that label the samples, if nothing else does."""
-        if len(self._partners) > 1 or not {CLASS, "folder"} & {*self._lead.placeholders}:
+        if len(self._partners) > 1 or self._lead.files.has_rows or not {CLASS, "folder"} & {*self._lead.placeholders}:
             return []
         folders = sorted({ids[0] for ids in self._lead.values})
         return folders if len(folders) < len(self._lead.values) else []
@@ -120,10 +152,13 @@ class Proposal:
 
     @cached_property
     def _pictures(self) -> Pictures:
-        images = [series for series in self._chosen if series.files.format == "image"]
+        samples = [series.rows or series for series in self._chosen]
+        images = [series for series in samples if series.files.format == "image"]
+        others = [series for series in samples if series.files.format != "image" and not _is_text_column(series)]
+        counts = [series for series in others if series.whole and _is_whole_number(series)]
         # One whole number is a class or a count. Other numbers may be boxes, points or angles.
         numbers = [call.keywords["dtype"] for _, call in self._columns if "dtype" in call.keywords]
-        have_coordinates = len(images) < len(self._chosen) or numbers not in ([], ["int64"])
+        have_coordinates = len(counts) < len(others) or numbers + ["int64"] * len(counts) not in ([], ["int64"])
         return Pictures(
             self.root, images, self._is_held_out, have_coordinates, () if self._columns else self.annotations
         )
@@ -134,21 +169,28 @@ class Proposal:
             return list(self.table.fields())
         return [("label", FieldCall("column", self._lead.placeholders[:1], {"encode": True}))] if self._classes else []
 
-    def _fields(self, extension: str | None) -> dict[str, FieldCall]:
+    def _fields(self, extension: str | None, sidecars: Sequence[Series]) -> dict[str, FieldCall]:
         calls = []
         for series in self._chosen:
             files = series.files
             path = files.stem + extension if series is self._lead and extension is not None else files.pattern
-            rows = (MethodCall("rows"),) if self._cuts_rows and series.lengths else ()
-            call = FieldCall(files.format, (_unexpanded(path), *_key_of(series)), _keywords(series), rows)
-            calls.append(self._pictures.prepared(series, call))
-        defaults = ["mask" if self._pictures.has_mode(s) else MEDIA.get(s.files.format, "x") for s in self._chosen]
-        named = [*zip(_names_of(self._chosen, defaults), calls, strict=True), *self._columns]
-        return dict(zip(_identifiers(name for name, _ in named), (call for _, call in named), strict=True))
+            calls.append(
+                self._pictures.prepared(series.rows or series, call_of(series, path, cuts_rows=self._cuts_rows))
+            )
+        defaults = ["mask" if self._pictures.has_mode(s) else _NAMES.get(s.files.format, "x") for s in self._chosen]
+        named = [*zip(names_of(self._chosen, defaults), calls, strict=True), *self._columns]
+        named += [(name_of_sidecar(series, self._lead), call_of(series, series.files.pattern)) for series in sidecars]
+        return dict(zip(identifiers(name for name, _ in named), (call for _, call in named), strict=True))
 
-    def _notes(self) -> Iterator[str]:
+    def _notes(self, sidecars: Sequence[Series]) -> Iterator[str]:
         if self._are_episodes:
             yield 'Each step is a sample. For the next 8 actions, use .windows(8, stride=1, edge="zero") on that field.'
+        elif self._lead.files.has_rows:
+            yield "Each row is a sample. Remove the columns that you do not need."
+        elif self._lead.files.format == "text":
+            yield _LINES_NOTES[self._cuts_rows]
+        elif self._cuts_rows and self._lead.first_axis in _TIMES:
+            yield "Each step in time is a sample. For runs of 4 steps, use .windows(4, stride=1) in place of .rows()."
         elif self._cuts_rows:
             yield "Each row is a sample. Remove .rows() if each whole array is one."
         elif self._aligned and self._lead.files.format not in MEDIA:
@@ -162,12 +204,20 @@ class Proposal:
                 classes = f"classes=sorted(set(train{MethodCall('column', call.arguments)}))"
                 yield f"A class that is missing here shifts the numbers. To keep those of training, pass {classes}."
         yield from self._pictures.notes()
-        for series in () if self._pictures.are_cropped else self._chosen:
-            if len({layout.shape[self._cuts_rows :] for layout in series.layouts}) > 1:
-                remedy = "ld.image size=(height, width)" if series.files.format == "image" else "the Loader pad=0"
+        for series in (*self._chosen, *sidecars):
+            sample, first = (series.rows, 0) if series.rows else (series, self._cuts_rows)
+            is_image = sample.files.format == "image"
+            if len({each.shape[first:] for each in sample.layouts}) > 1 and not (
+                is_image and self._pictures.are_cropped
+            ):
+                remedy = "ld.image size=(height, width)" if is_image else "the Loader pad=0"
                 yield f"The shapes in {place_of(series)} differ. To make batches, give {remedy}."
-        chosen = set(map(id, self._chosen))
-        if others := [place_of(series) for series in self.found if id(series) not in chosen]:
+        if any(series.traits["nulls"] for series in self._chosen):
+            yield "missing=None gives None for a null, and makes its batch a list. To keep arrays, give a value."
+        if any(series.traits["packed"] for series in self._chosen):
+            yield "unpack=True applies scale_factor, add_offset and _FillValue (as NaN), as xarray does."
+        chosen = set(map(id, (*self._chosen, *sidecars)))
+        if others := [place_of(series) for series in (*self.found, *self.sidecars) if id(series) not in chosen]:
             yield f"Left out: {examples(others, len(others))}."
 
 
@@ -176,49 +226,21 @@ def place_of(series: Series) -> str:
     return f"{series.files.pattern}, key {'/'.join(series.key)}" if series.key else series.files.pattern
 
 
-def _is_scalar_number(series: Series) -> bool:
-    dtype = series.layouts[0].dtype
-    return not series.lengths and dtype is not None and dtype.kind in "biuf"
+def _may_be_a_field(series: Series) -> bool:
+    """Coordinates only label the axes of others, and a column must be in every shard."""
+    return not series.traits["coordinate"] and (not series.files.has_rows or _is_in_every_file(series))
 
 
-def _unexpanded(path: str) -> str:
-    """Protect a leading tilde, which would be taken for a home folder."""
-    return f"./{path}" if path.startswith("~") else path
+def _is_in_every_file(series: Series) -> bool:
+    """A broken file counts as having it, and so does an empty one."""
+    return all(ids in series.values or not file.contents for ids, file in series.files.members)
 
 
-def _key_of(series: Series) -> tuple[object, ...]:
-    if series.files.format == "h5":
-        return ("/".join(series.key).replace("@", "@@"),)
-    return (series.key,) if len(series.key) > 1 else series.key
+def _is_text_column(series: Series) -> bool:
+    return series.whole is not None and all(layout == TEXT.layout for layout in series.layouts)
 
 
-def _keywords(series: Series) -> dict[str, object]:
-    """Choose the field's keyword arguments that let the values of a series stack into a batch."""
-    if series.files.format == "audio":
-        rates = Counter(value.layout.rate for value in series.kinds.elements())
-        channels = {layout.shape[0] for layout in series.layouts}
-        resampled: dict[str, object] = {"rate": rates.most_common()[0][0]} if len(rates) > 1 else {}
-        return resampled | ({"mono": True} if len(channels) > 1 or channels == {1} else {})
-    dtypes = {layout.dtype for layout in series.layouts}
-    numbers = [dtype for dtype in dtypes if dtype is not None and dtype.kind in "biufc"]
-    return {"dtype": np.result_type(*numbers).name} if len(numbers) == len(dtypes) > 1 else {}
-
-
-def _names_of(chosen: Sequence[Series], defaults: Sequence[str]) -> Iterator[str]:
-    """Name each series by the words that set it apart from the others."""
-    spelled = [dict.fromkeys(_NAME_PART.findall(series.literal_text)) for series in chosen]
-    for default, its_words in zip(defaults, spelled, strict=True):
-        distinct = [word for word in its_words if not all(word in other for other in spelled)]
-        yield "_".join(distinct) or default
-
-
-def _identifiers(names: Iterable[str]) -> Iterator[str]:
-    taken = set(_RESERVED)
-    for name in names:
-        identifier = "_".join(_NAME_PART.findall(name))
-        if not identifier.isidentifier():
-            identifier = f"field_{identifier}".rstrip("_")
-        while identifier in taken:
-            identifier += "_"
-        taken.add(identifier)
-        yield identifier
+def _is_whole_number(series: Series) -> bool:
+    return series.is_number and all(
+        layout.dtype is not None and layout.dtype.kind in "biu" for layout in series.layouts
+    )

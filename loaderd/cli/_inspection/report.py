@@ -1,5 +1,6 @@
 """The lines that `loaderd inspect` prints."""
 
+import os
 import re
 import warnings
 from collections import Counter, defaultdict
@@ -9,22 +10,30 @@ from itertools import chain, islice
 from loaderd.arrays.layout import Layout, all_of
 from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, words
 from loaderd.cli._inspection.proposal import propose
-from loaderd.cli._inspection.series import FileSet, Series, file_sets, series_in
+from loaderd.cli._inspection.rows import BYTES, TEXT
+from loaderd.cli._inspection.series import MEDIA, FileSet, Series, file_sets, series_in
+from loaderd.cli._inspection.sidecars import sidecar_sets
 from loaderd.cli._inspection.snippet import Snippet
-from loaderd.cli._inspection.survey import FoundFile, FoundValue, Survey
+from loaderd.cli._inspection.survey import FoundFile, Survey
 from loaderd.cli._inspection.tables import FoundTable
+from loaderd.cli._inspection.values import FoundValue
+from loaderd.cli._inspection.walk import ARCHIVE
 from loaderd.errors import DataError, LoaderError, examples
+from loaderd.formats.registry import is_folder_format
 from loaderd.system.sizes import format_bytes
 
 LISTED = 20  # of any one kind of line
 # Chunks get a warning if a row costs both this many times its size and this many bytes.
 AMPLIFICATION_FACTOR, AMPLIFICATION_BYTES = 4, 64 * 2**10
 _TRAITS = {"palette": "with a palette", "exif": "with an EXIF orientation", "depth": "of over 8 bits"}
+_REMARKS = {"nulls": "with nulls", "coordinate": "a coordinate", "packed": "packed"}
+_KINDS = {TEXT.layout: "text", BYTES.layout: "bytes"}
 
 
 def report(found: Survey) -> Iterator[str]:
     """Yield the report's lines: the files by pattern, the tables, what is broken, and a declaration to paste."""
-    sets = [(files, list(series_in(files))) for files in file_sets(found.files)]
+    samples = list(file_sets(found.files))
+    sets = [(files, list(series_in(files))) for files in (*samples, *sidecar_sets(found, samples))]
     sets.sort(key=lambda entry: -sum(series.nbytes for series in entry[1]))
     tables = list(_read_tables(found))
 
@@ -35,9 +44,14 @@ def report(found: Survey) -> Iterator[str]:
         yield from ("", f"and {_counted(len(sets) - LISTED, 'more pattern')}")
     for table in tables:
         yield from ("", f"{table.path}: a table of {_counted(table.length, 'row')}: {', '.join(table.columns)}")
-    if ignored := found.ignored + Counter({".csv or .tsv": len(found.tables) - LISTED}):
+    ignored = Counter(os.path.splitext(path)[1] for path in found.ignored)
+    if ignored := ignored + Counter({".csv or .tsv": len(found.tables) - LISTED}):
         kinds = (f"{count:,} {extension or 'without an extension'}" for extension, count in ignored.most_common())
         yield from ("", f"Not read: {examples(kinds, len(ignored))}")
+    if found.ignored_of(ARCHIVE):
+        yield "To look into an archive that lies beside so much other data, inspect it alone."
+    for (format, reason), count in found.lacking.items():
+        yield from ("", f"Not read: {_files(count, format)}, since {reason}")
     if found.problems:
         yield from ("", f"Broken ({len(found.problems):,}):", *_describe_problems(found.problems))
 
@@ -71,7 +85,8 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
         if fault:
             failures.append((snippet, fault))
             continue
-        yield from (f"{failed.table} is not used: {why}" for failed, why in failures if failed.table)
+        unused = {failed.optional: why for failed, why in failures if failed.optional not in ("", snippet.optional)}
+        yield from (f"{name} is not used: {why}" for name, why in unused.items())
         if any(_is_broken(file) for file in found.files):
             yield 'A broken value fails when it is read; the Loader\'s on_error="skip" passes over it.'
         yield from dict.fromkeys(f"Warning: {warning.message}" for warning in warned or ())
@@ -79,7 +94,8 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
         yield from snippet.lines()
         return
     if not failures:
-        yield "No sound declaration was found: nothing here can be read. For files without a header, see ld.raw."
+        remedy = "Install what is missing" if found.lacking else "For files without a header, see ld.raw"
+        yield f"No sound declaration was found: nothing here can be read. {remedy}."
         return
     snippet, fault = failures[0]
     yield from ("No sound declaration was found. The closest has these fields:", "")
@@ -106,18 +122,30 @@ def _fault_of(snippet: Snippet, found: Survey) -> str | None:
 
 
 def _describe_files(files: FileSet, inside: Sequence[Series]) -> Iterator[str]:
-    yield f"{files.pattern}: {_counted(len(files.members), f'{files.format} file')}"
+    yield f"{files.pattern}: {_files(len(files.members), files.format)}"
     for series in inside[:LISTED]:
         key = "/".join(series.key) + (f" ({len(series.values):,})" if series.key_placeholders else "")
-        yield f"  {key}{': ' * bool(key)}{_describe_values(series)}"
+        yield f"  {key}{': ' * bool(key)}{_describe_series(series)}"
         yield from islice(filter(None, map(_chunk_warning, series.layouts)), 1)
     if len(inside) > LISTED:
         yield f"  and {_counted(len(inside) - LISTED, 'more key')}"
 
 
+def _describe_series(series: Series) -> str:
+    remarks = "".join(f", {text}" for trait, text in _REMARKS.items() if series.traits[trait])
+    if series.rows:
+        storage = _either(map(_storage, series.kinds))
+        return f"{_counted(sum(series.lengths.values()), 'row')} of {_describe_values(series.rows)}, {storage}{remarks}"
+    if series.files.format in MEDIA or series.files.are_sidecars:
+        return _describe_values(series)
+    return f"{_describe_values(series)}, {_either(map(_storage, series.kinds))}{remarks}"
+
+
 def _describe_values(series: Series) -> str:
     layouts = series.layouts
-    dtypes = _either("objects" if layout.dtype is None else str(layout.dtype) for layout in layouts)
+    if (series.whole or series.files.are_sidecars) and not any(layout.shape for layout in layouts):
+        return _either(_KINDS.get(layout, _dtype_name(layout)) for layout in layouts)
+    dtypes = _either(map(_dtype_name, layouts))
     shapes: dict[int, list[tuple[int, ...]]] = defaultdict(list)
     for layout in layouts:
         shapes[len(layout.shape)].append((*layout.shape[:2], 1) if series.has_palette else layout.shape)
@@ -129,7 +157,11 @@ def _describe_values(series: Series) -> str:
     if series.files.format == "image":
         traits = (f", {series.traits[trait]:,} {text}" for trait, text in _TRAITS.items() if series.traits[trait])
         return f"{dtypes} {spans}{''.join(traits)}"
-    return f"{dtypes} {spans}, {_either(map(_storage, series.kinds))}"
+    return f"{dtypes} {spans}"
+
+
+def _dtype_name(layout: Layout) -> str:
+    return "objects" if layout.dtype is None else str(layout.dtype)
 
 
 def _storage(value: FoundValue) -> str:
@@ -174,6 +206,10 @@ def _span(lengths: Collection[int]) -> str:
 def _either(texts: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(texts))
     return " or ".join(distinct[:4]) + " or others" * (len(distinct) > 4)
+
+
+def _files(count: int, format: str) -> str:
+    return _counted(count, f"{format} {'store' if is_folder_format(format) else 'file'}")
 
 
 def _counted(count: int, noun: str) -> str:

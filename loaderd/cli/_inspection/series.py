@@ -1,10 +1,12 @@
 """Group the surveyed values into series: all that one path pattern and one key pattern match, and so one field."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from loaderd.arrays.layout import Layout
@@ -19,12 +21,16 @@ from loaderd.cli._inspection.name_patterns import (
     overlap,
     words,
 )
-from loaderd.cli._inspection.survey import FoundFile, FoundValue
+from loaderd.cli._inspection.survey import FoundFile
+from loaderd.cli._inspection.values import FoundValue
+from loaderd.cli._inspection.walk import is_packed
 from loaderd.formats.registry import FORMATS
 from loaderd.protocol.declaration import Key
 
 MEDIA = {name: format.medium for name, format in FORMATS.items() if format.medium}  # with the names of their fields
 CLASS = "label"  # the placeholder for folders that are classes
+SHARD = "shard"  # and for archives, which never are
+OF_ROWS = ("parquet", "arrow", "jsonl")  # the formats whose keys are columns
 
 _NOT_LITERAL = re.compile(r"\{\{|\}\}|\{[^{}]*\}")
 
@@ -38,6 +44,25 @@ class FileSet:
     extensions: list[str]
     placeholders: tuple[str, ...]
     members: list[tuple[Ids, FoundFile]]
+    are_sidecars: bool = False
+
+    @staticmethod
+    def of(
+        family: Family, placeholders: tuple[str, ...], files: Sequence[FoundFile], *, are_sidecars: bool = False
+    ) -> FileSet:
+        stem = "/".join(_patterns(family.segments[:-1], placeholders))
+        extensions = sorted(map(escaped, {name[-1] for name in family.names}))
+        members = list(zip(_file_ids(family), files, strict=True))
+        return FileSet(files[0].format, stem, extensions, placeholders, members, are_sidecars)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether its values are columns, which are only ever cut into rows."""
+        return self.format in OF_ROWS
+
+    @property
+    def is_packed(self) -> bool:
+        return is_packed(self.stem)
 
     @property
     def pattern(self) -> str:
@@ -51,7 +76,8 @@ class Series:
     files: FileSet
     key: Key  # a pattern for each segment
     key_placeholders: tuple[str, ...]
-    values: dict[Ids, FoundValue | None]  # None where one is broken
+    values: Mapping[Ids, FoundValue | None]  # None where one is broken
+    whole: Series | None = None  # the one whose `rows` this is
 
     @property
     def placeholders(self) -> tuple[str, ...]:
@@ -65,6 +91,31 @@ class Series:
     @cached_property
     def words(self) -> set[str]:
         return words(self.literal_text)
+
+    @property
+    def has_named_key(self) -> bool:
+        """Whether its key is a name that the writer gave to a column or to a variable."""
+        return self.files.has_rows or (len(self.key) == 1 and self.first_axis is not None)
+
+    @cached_property
+    def first_axis(self) -> str | None:
+        return next(iter(self.kinds)).first_axis
+
+    @property
+    def is_number(self) -> bool:
+        """Whether each value is a single number."""
+        return all(not each.shape and each.dtype is not None and each.dtype.kind in "biuf" for each in self.layouts)
+
+    @cached_property
+    def rows(self) -> Series | None:
+        """The rows that were looked at, if the values are lists of them. Where they are files, it has their format."""
+        lists = {ids: value.rows for ids, value in self.values.items() if value and value.rows}
+        rows = {(*ids, str(number)): row for ids, own in lists.items() for number, row in enumerate(own)}
+        if not rows:
+            return None
+        [(format, _)] = Counter(row.format for row in rows.values()).most_common(1)
+        alike = {ids: row for ids, row in rows.items() if row.format == format}
+        return replace(self, files=replace(self.files, format=format or self.files.format), values=alike, whole=self)
 
     @cached_property
     def kinds(self) -> Counter[FoundValue]:
@@ -88,7 +139,7 @@ class Series:
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(value.layout.nbytes * count for value, count in self.kinds.items())
+        return sum((value.size or value.layout.nbytes) * count for value, count in self.kinds.items())
 
     @cached_property
     def lengths(self) -> dict[Ids, int]:
@@ -101,32 +152,38 @@ def escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def file_sets(files: Iterable[FoundFile]) -> Iterator[FileSet]:
-    """Group files by format and by the pattern that their paths follow."""
+def name_of(path: str) -> Name:
+    stem, extension = os.path.splitext(path)
+    return *stem.split("/"), extension
+
+
+def file_sets(files: Sequence[FoundFile]) -> Iterator[FileSet]:
+    """Group files by format and by the pattern that their paths follow. An archive may repeat the files beside it."""
+    for packed in False, True:
+        yield from _file_sets(file for file in files if is_packed(file.path) == packed)
+
+
+def _file_sets(files: Iterable[FoundFile]) -> Iterator[FileSet]:
     by_depth: dict[tuple[str, int], dict[Name, FoundFile]] = defaultdict(dict)
     for file in files:
-        stem, extension = os.path.splitext(file.path)
-        name = (*stem.split("/"), extension)
+        name = name_of(file.path)
         by_depth[file.format, len(name)][name] = file
     families: list[tuple[str, Family]] = []
     for (format, _), by_name in by_depth.items():
-        layouts = {name: None if format in MEDIA else _first_layout(file) for name, file in by_name.items()}
-        sorter = Sorter(layouts, "media" if format in MEDIA else "files")
+        sorter = Sorter(
+            {name: _form_of(file) for name, file in by_name.items()}, "media" if format in MEDIA else "files"
+        )
         families += [(format, family) for family in sorter.families(list(by_name))]
     for format, family in families:
         members = [by_depth[format, len(name)][name] for name in family.names]
         others = [other for _, other in families if other is not family]
         *folders, last = _numbered("folder", family.segments[:-1]) or [""]
         placeholders = (*folders, "id") if last else ()
-        if folders and _are_classes(family, members, others):
+        if folders and next(own for own in family.segments if own.suffix is not None).names_archives:
+            placeholders = (SHARD, *placeholders[1:])
+        elif folders and format not in OF_ROWS and _are_classes(family, members, others):
             family, placeholders = _with_whole_names(family, others), (CLASS, *folders[1:], "name")
-        yield FileSet(
-            format,
-            "/".join(_patterns(family.segments[:-1], placeholders)),
-            sorted(map(escaped, {name[-1] for name in family.names})),
-            placeholders,
-            list(zip(_file_ids(family), members, strict=True)),
-        )
+        yield FileSet.of(family, placeholders, members)
 
 
 def _file_ids(family: Family) -> Iterator[Ids]:
@@ -148,8 +205,7 @@ def _splits(family: Family) -> set[str]:
 
 def _with_whole_names(family: Family, others: Sequence[Family]) -> Family:
     """Make ids of the classes' whole names, and of the files' too, as far as the pattern then matches no other file."""
-    places = [at for at, segment in enumerate(family.segments[:-1]) if segment.suffix is not None]
-    for wider in map(family.widened, (places, places[:1])):
+    for wider in family.with_whole_names():
         if not any(wider.matches(name) for other in others for name in other.names):
             return wider
     return family
@@ -157,31 +213,49 @@ def _with_whole_names(family: Family, others: Sequence[Family]) -> Family:
 
 def series_in(files: FileSet) -> Iterator[Series]:
     """Group the values in a set of files by the pattern that their keys follow."""
-    by_depth: dict[int, dict[Key, Layout | None]] = defaultdict(dict)
-    for contents in {id(file.contents): file.contents for _, file in files.members}.values():
-        for key, value in contents or ():
-            by_depth[len(key)][key] = by_depth[len(key)].get(key) or (value.layout if value else None)
-    found: list[Series] = []
-    series_of_key: dict[Key, tuple[Series, Ids]] = {}
-    for depth, layouts in by_depth.items():
-        for family in Sorter(layouts, "keys").families(list(layouts)):
-            found.append(series := _empty_series(files, family))
-            series_of_key |= {key: (series, ids) for key, ids in zip(family.names, family.ids(depth), strict=True)}
-    fixed_keys = [(key, None) for key, (_, key_ids) in series_of_key.items() if not key_ids]
+    families = list(_key_families(files))
+    values: list[dict[Ids, FoundValue | None]] = [{} for _ in families]
+    places = {
+        key: (own, ids)
+        for family, own in zip(families, values, strict=True)
+        for key, ids in zip(family.names, family.ids(len(family.segments)), strict=True)
+    }
+    fixed_keys = [(key, None) for key, (_, key_ids) in places.items() if not key_ids]
     for file_ids, file in files.members:
         for key, value in fixed_keys if file.contents is None else file.contents:
-            series, key_ids = series_of_key[key]
-            series.values[file_ids + key_ids] = value
-    return (series for series in found if series.kinds)
+            own, key_ids = places[key]
+            own[file_ids + key_ids] = value
+    for family, own in zip(families, values, strict=True):
+        placeholders = _numbered("key", family.segments)
+        key = (
+            family.names[0] if files.has_rows else _patterns(family.segments, placeholders)
+        )  # a column's is no pattern
+        if (series := Series(files, key, placeholders, own)).kinds:
+            yield series
 
 
-def _empty_series(files: FileSet, keys: Family) -> Series:
-    placeholders = _numbered("key", keys.segments)
-    return Series(files, _patterns(keys.segments, placeholders), placeholders, {})
+def _key_families(files: FileSet) -> Iterator[Family]:
+    """A column, a member of a sidecar and a variable with named axes are each a field, however alike they are."""
+    by_depth: dict[int, dict[Key, FoundValue | None]] = defaultdict(dict)
+    for contents in {id(file.contents): file.contents for _, file in files.members}.values():
+        for key, value in contents or ():
+            by_depth[len(key)][key] = by_depth[len(key)].get(key) or value
+    for depth, values in by_depth.items():
+        are_variables = depth == 1 and any(value and value.first_axis for value in values.values())
+        if files.has_rows or files.are_sidecars or are_variables:
+            yield from (Family.of([key]) for key in values)
+        else:
+            layouts = {key: value.layout if value else None for key, value in values.items()}
+            yield from Sorter(layouts, "keys").families(list(layouts))
 
 
-def _first_layout(file: FoundFile) -> Layout | None:
-    return next((value.layout for _, value in file.contents or () if value), None)
+def _form_of(file: FoundFile) -> Layout | None:
+    """What tells this file from those of another field: its first layout, or for a table its columns."""
+    if file.format in MEDIA or not file.contents:
+        return None
+    if file.format in OF_ROWS:
+        return Layout(None, (0, hash(frozenset(key for key, _ in file.contents))))
+    return next((value.layout for _, value in file.contents if value), None)
 
 
 def _numbered(name: str, segments: Sequence[NameSegment]) -> tuple[str, ...]:

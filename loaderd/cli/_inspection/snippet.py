@@ -18,7 +18,8 @@ class MethodCall:
     keywords: Mapping[str, object] = field(default_factory=dict)
 
     def apply(self, owner: Any) -> Any:
-        return getattr(owner, self.name)(*self.arguments, **self.keywords)
+        arguments = (given.build() if isinstance(given, FieldCall) else given for given in self.arguments)
+        return getattr(owner, self.name)(*arguments, **self.keywords)
 
     def __str__(self) -> str:
         given = [*map(_literal, self.arguments), *(f"{name}={_literal(v)}" for name, v in self.keywords.items())]
@@ -68,6 +69,7 @@ class Snippet:
     parts: list[dict[str, FieldCall]]  # the fields of datasets that are added together
     samples: int  # how many the survey leads one to expect
     notes: list[str]
+    optional: str  # names the table or the sidecars that a later snippet does without, if any
 
     def build(self) -> ld.Dataset:
         fields = ({name: call.build() for name, call in part.items()} for part in self.parts)

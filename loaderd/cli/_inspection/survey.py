@@ -1,42 +1,40 @@
 """Open every data file below a path, and note what it holds or why it cannot be read."""
 
 import os
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from loaderd.arrays.layout import Layout
+from loaderd.cli._inspection import rows
+from loaderd.cli._inspection.name_patterns import words
+from loaderd.cli._inspection.values import Contents, Note, Values, keyed_values, variables
+from loaderd.cli._inspection.walk import ARCHIVE, TABLE, Entry, entry_of, format_of_store, walk
 from loaderd.errors import DataError, LoaderError
-from loaderd.formats.opening import opened, reading
-from loaderd.formats.registry import MAGIC_BYTES, format_beginning_with, format_with_extension
+from loaderd.formats.opening import opened
+from loaderd.formats.registry import is_folder_format
 from loaderd.formats.source import Source
-from loaderd.protocol.declaration import Key
 from loaderd.protocol.messages import Progress
-from loaderd.storage.registry import open_file, store_for
-from loaderd.storage.store import is_hidden
+from loaderd.storage.registry import store_for
 from loaderd.system.paths import absolute
 from loaderd_client.progress import ProgressBar
 
-KEY_DEPTH = 8  # containers may hold themselves
-KEY_LIMIT = 2_000_000  # in one file
+TEXTS = ("text", "json")  # these are data only beside samples of their names, or where there is nothing else
+ARCHIVE_FACTOR = 4  # archives count only if they are this many times as large as the data beside them
+DISK_BLOCK_BYTES = 4096  # a file takes at least this, which is more than it costs in an archive
 
-_TABLES = (".csv", ".tsv")
-_COMPRESSED = (".gz", ".bz2", ".xz", ".z")  # only pickles are read through these
-_USUAL_SPELLINGS = {".jfif": ".jpg", ".jpe": ".jpg", ".nc4": ".nc", ".wave": ".wav"}
 _ANNOTATIONS = (".txt", ".xml", ".json")  # as YOLO, Pascal VOC and COCO keep their boxes
+_PAPERWORK = {"readme", "license", "licence", "notes", "requirements", "info", "infos", "config", "meta", "metadata"}
 
-
-class FoundValue(NamedTuple):
-    """One value in a surveyed file."""
-
-    layout: Layout
-    is_plain: bool  # whether part of it can be read without decoding
-    traits: frozenset[str]  # the topics of its file's warnings, such as "exif", and "palette" if it has one
-
-
-Contents = tuple[tuple[Key, FoundValue | None], ...]  # None for a value that is broken
+Describe = Callable[[Source, str, Note], Values]
+_DESCRIBERS: dict[str, Describe] = {
+    "parquet": rows.columns,
+    "arrow": rows.columns,
+    "zarr": variables,
+    "jsonl": rows.keys_of_lines,
+    "text": rows.lines_of_text,
+}
 
 
 class FoundFile(NamedTuple):
@@ -54,110 +52,88 @@ class Survey:
     root: str
     files: list[FoundFile] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
-    ignored: Counter[str] = field(default_factory=Counter)  # by extension
-    annotations: list[str] = field(default_factory=list)  # the ignored files that may be such
+    ignored: dict[str, str | None] = field(default_factory=dict)  # their formats, by path
+    annotations: list[str] = field(default_factory=list)  # the files that may be such
     problems: list[LoaderError] = field(default_factory=list)
+    lacking: Counter[tuple[str, str]] = field(default_factory=Counter)  # files, by format and the library's absence
     size: int = 0
 
     def note(self, problem: LoaderError) -> None:
         problem.__cause__ = problem.__context__ = None  # their frames would keep each file's contents alive
         self.problems.append(problem.with_traceback(None))
 
+    def add(self, entries: Sequence[Entry]) -> None:
+        """Read the data files among these, and list the others."""
+        for path, format in entries:
+            if format == TABLE:
+                self.tables.append(path)
+            else:
+                self.ignored[path] = format
+                self.annotations += [path] * path.lower().endswith(_ANNOTATIONS)
+        self.read([path for path, format in entries if format not in (None, TABLE, ARCHIVE, *TEXTS)])
+
+    def read(self, paths: Sequence[str], describe: Describe | None = None) -> list[FoundFile]:
+        """Open files that have been ignored so far. Returns those that need no missing library."""
+        known: dict[Contents | None, Contents | None] = {}  # most files are alike, and then share one description
+        before = len(self.files)
+        with closing(ProgressBar()) as bar:
+            for done, path in enumerate(paths):
+                bar.show(Progress(self.root, done, len(paths)))
+                format = str(self.ignored.pop(path))
+                try:
+                    contents = self._contents(path, format, describe or _DESCRIBERS.get(format, keyed_values))
+                except LoaderError as problem:
+                    if type(problem) is LoaderError:
+                        self.lacking[format, str(problem)] += 1
+                        continue
+                    self.note(problem)
+                    contents = None
+                self.files.append(FoundFile(path, format, known.setdefault(contents, contents)))
+        return self.files[before:]
+
+    def ignored_of(self, *formats: str) -> list[str]:
+        return [path for path, format in self.ignored.items() if format in formats]
+
+    def _contents(self, path: str, format: str, describe: Describe) -> Contents | None:
+        with opened(format, os.path.join(self.root, path), {}) as source:
+            self.size += source.file.stat.size
+            contents = tuple(describe(source, format, self.note))
+        if is_folder_format(format):  # its chunks are not listed
+            self.size += sum(value.layout.nbytes for _, value in contents if value)
+        return None if contents == (((), None),) else contents
+
 
 def survey(path: str) -> Survey:
-    """Survey a folder or one file. A table stands for its folder, where the files that it names lie."""
+    """Survey a folder, or one file or store. A table stands for its folder, where the files that it names lie."""
     path = absolute(path)
-    found = Survey(path if store_for(path).is_reachable_folder(path) else os.path.dirname(path))
+    is_folder = store_for(path).is_reachable_folder(path)
+    store = format_of_store(path) if is_folder else None
+    found = Survey(path if is_folder and not store else os.path.dirname(path))
+    name = os.path.basename(path)
     if path == found.root:
-        paths = list(_walk(found))
-    elif _format_of(found.root, name := os.path.basename(path)) == "table":
-        paths = [name, *(other for other in _walk(found) if _format_of(found.root, other) != "table")]
+        found.add(list(walk(found.root, "", found.note)))
+    elif (entry := (name, store) if store else entry_of(found.root, name))[1] == TABLE:
+        found.add([entry, *(other for other in walk(found.root, "", found.note) if other[1] != TABLE)])
     else:
-        paths = [name]
-    known: dict[Contents | None, Contents | None] = {}  # most files are alike, and then share one description
-    with closing(ProgressBar()) as bar:
-        for done, relative in enumerate(paths):
-            bar.show(Progress(found.root, done, len(paths)))
-            format = _format_of(found.root, relative)
-            if format is None:
-                found.ignored[os.path.splitext(relative)[1]] += 1
-                found.annotations += [relative] * relative.lower().endswith(_ANNOTATIONS)
-            elif format == "table":
-                found.tables.append(relative)
-            else:
-                contents = _contents(found, relative, format)
-                found.files.append(FoundFile(relative, format, known.setdefault(contents, contents)))
+        found.add([entry])
+        found.read(found.ignored_of(*TEXTS))
+    _enter_archives(found)
+    if not (found.files or found.lacking or found.tables):
+        found.read([text for text in found.ignored_of(*TEXTS) if not words(os.path.basename(text)) & _PAPERWORK])
     return found
 
 
-def _walk(found: Survey) -> Iterator[str]:
-    """Yield the relative path of every visible file. Links are followed as patterns do, but never in a cycle."""
-    pending: list[tuple[str, tuple[str, ...]]] = [("", ())]
-    while pending:
-        prefix, above = pending.pop()
-        store = store_for(folder := os.path.join(found.root, prefix))
-        if (resolved := store.resolve(folder)) in above:
-            continue
-        try:
-            folders, files, links = store.list(folder) or ((), (), ())
-        except LoaderError as problem:
-            found.note(problem)
-            continue
-        kinds = dict.fromkeys(folders, True) | dict.fromkeys(files, False)
-        kinds |= {name: store.is_reachable_folder(folder + name) for name in links}
-        entries = sorted(entry for entry in kinds.items() if not is_hidden(entry[0]))
-        yield from (prefix + name for name, is_folder in entries if not is_folder)
-        pending += [(f"{prefix}{name}/", (*above, resolved)) for name, is_folder in reversed(entries) if is_folder]
+def _enter_archives(found: Survey) -> None:
+    """Survey the archives, unless they are likely to be the downloads from which the other files were unpacked."""
+    archives = found.ignored_of(ARCHIVE)
+    if sum(_sizes(found.root, archives)) >= ARCHIVE_FACTOR * max(found.size, DISK_BLOCK_BYTES * len(found.files)):
+        for archive in archives:
+            del found.ignored[archive]
+        found.add([entry for archive in archives for entry in walk(found.root, archive, found.note)])
 
 
-def _format_of(root: str, path: str) -> str | None:
-    """Name a file's format, or "table", by its extension. Only a file without one is asked for its first bytes."""
-    stem, extension = os.path.splitext(path.lower())
-    if extension in _COMPRESSED:
-        return "pickle" if format_with_extension(os.path.splitext(stem)[1]) == "pickle" else None
-    if extension := _USUAL_SPELLINGS.get(extension, extension):
-        return "table" if extension in _TABLES else format_with_extension(extension)
-    with suppress(DataError, OSError), open_file(os.path.join(root, path)) as file:
-        return format_beginning_with(file.read(0, MAGIC_BYTES))
-    return None
-
-
-def _contents(found: Survey, path: str, format: str) -> Contents | None:
-    try:
-        with opened(format, os.path.join(found.root, path), {}) as source:
-            found.size += source.file.stat.size
-            contents = tuple(_values(found, source, format))
-    except LoaderError as problem:
-        found.note(problem)
-        return None
-    return None if contents == (((), None),) else contents
-
-
-def _values(found: Survey, source: Source, format: str) -> Iterator[tuple[Key, FoundValue | None]]:
-    pending: deque[Key] = deque([()])
-    traits = _traits_of_picture(source) if format == "image" else frozenset()
-    for _ in range(KEY_LIMIT):
-        key = pending.popleft()
-        try:
-            with reading(format, source.path, key):
-                stored = source.locate(key)
-                is_array = stored is not None and stored.layout.dtype is not None
-                is_leaf = is_array or len(key) >= (KEY_DEPTH if source.key_depth is None else source.key_depth)
-                children = [] if is_leaf else [(*key, name) for name in source.children(key)]
-        except DataError as problem:
-            found.note(problem)
-            yield key, None
-        else:
-            pending += children
-            if stored is not None and not children:
-                yield key, FoundValue(stored.layout, stored.offset is not None or stored.inlined is not None, traits)
-        if not pending:
-            return
-    raise source.error(f"it has over {KEY_LIMIT:,} keys, too many to inspect", "Declare its fields yourself")
-
-
-def _traits_of_picture(source: Source) -> frozenset[str]:
-    from loaderd.formats.image.source import ImageSource
-
-    has_palette = isinstance(source, ImageSource) and source.stored_mode == "P"
-    return frozenset([*source.warnings, *["palette"] * has_palette])
+def _sizes(root: str, paths: Sequence[str]) -> Iterator[int]:
+    for path in paths:
+        with suppress(DataError):  # entering it will say why
+            if stat := store_for(root).stat(os.path.join(root, path)):
+                yield stat.size

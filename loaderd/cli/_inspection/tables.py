@@ -11,7 +11,7 @@ from itertools import islice
 
 from loaderd.cli._inspection.series import FileSet, escaped
 from loaderd.cli._inspection.snippet import FieldCall
-from loaderd.cli._inspection.survey import FoundFile, Survey
+from loaderd.cli._inspection.survey import TEXTS, FoundFile, Survey
 from loaderd.errors import DataError
 from loaderd.formats.csv.table import read_csv
 from loaderd.protocol.declaration import CsvTable
@@ -50,7 +50,7 @@ class FoundTable:
     def _linked(path: str, found: Survey, has_header: bool) -> FoundTable:
         """Read a table, and work out which of its columns name surveyed files."""
         columns = read_csv(CsvTable(os.path.join(found.root, path), None if has_header else ()), ()).columns
-        files = {file.path: file for file in found.files}
+        files = {file.path: file for file in found.files if file.format not in TEXTS}
         links = [
             (name, affixes, share)
             for name, cells in columns.items()
@@ -93,6 +93,13 @@ class FoundTable:
                 yield name, FieldCall("column", (name,), _reading_of(cells))
 
 
+def number_type(texts: Sequence[str]) -> str | None:
+    """Name the dtype to parse these texts as, if all of them are numbers."""
+    return (
+        "int64" if all(map(_INTEGER.fullmatch, texts)) else "float32" if all(map(_DECIMAL.fullmatch, texts)) else None
+    )
+
+
 def _ways_to_name(cells: Sequence[str], files: Mapping[str, FoundFile]) -> Iterator[tuple[Affixes, float]]:
     """Yield the affixes that turn most of the cells into paths of files, and for what share of them."""
     checked = cells[:: len(cells) // CELLS_CHECKED + 1]
@@ -112,8 +119,6 @@ def _are_numbers(cells: Sequence[str]) -> bool:
 
 def _reading_of(cells: Sequence[str]) -> dict[str, object]:
     """Choose the arguments of `ld.column` for these cells: a dtype for numbers, or encoding for repeated labels."""
-    if all(map(_INTEGER.fullmatch, cells)):
-        return {"dtype": "int64"}
-    if all(map(_DECIMAL.fullmatch, cells)):
-        return {"dtype": "float32"}
+    if dtype := number_type(cells):
+        return {"dtype": dtype}
     return {"encode": True} if all(cells) and 2 * len(set(cells)) <= len(cells) else {}

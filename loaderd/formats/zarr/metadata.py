@@ -54,6 +54,14 @@ class Metadata(NamedTuple):
     packing: dict[str, Any]  # the CF attributes, as xarray understands them
 
 
+def dimensions_and_coordinates(node: Node) -> tuple[list[str], list[str]]:
+    """Return the names of an array's axes, and of the other arrays that xarray takes for its coordinates."""
+    document, *others = map(_document, node.texts)
+    attributes = others[0] if others else document.get("attributes") or {}
+    names = document.get("dimension_names") or attributes.get("_ARRAY_DIMENSIONS") or []
+    return [str(name or "") for name in names], str(attributes.get("coordinates", "")).split()
+
+
 def read_node(folder: str) -> Node | None:
     """Read a folder's metadata. Returns None if it has none, and raises ValueError if it is no JSON object."""
     store = store_for(f"{folder}/zarr.json")

@@ -15,7 +15,7 @@ from loaderd.formats.source import Source, Stored
 from loaderd.formats.unpacking import packing_to_apply
 from loaderd.formats.zarr.arrays import DECLARE_AGAIN, ChunkReader
 from loaderd.formats.zarr.chunk_files import Changed, ChunkFiles
-from loaderd.formats.zarr.metadata import Node, parse_array, read_node
+from loaderd.formats.zarr.metadata import Node, dimensions_and_coordinates, parse_array, read_node
 from loaderd.protocol.declaration import Key
 from loaderd.storage.registry import store_for
 from loaderd.storage.store import is_hidden
@@ -79,6 +79,10 @@ class ZarrSource(Source):
 
     def prefetch(self, key: Key, regions: Iterable[Region]) -> None:
         self._array(key).reader.prefetch(regions)
+
+    def dimensions_and_coordinates(self, key: Key) -> tuple[list[str], list[str]]:
+        """Return the names of an array's axes, and of the other arrays that xarray takes for its coordinates."""
+        return dimensions_and_coordinates(self._array(key).node)
 
     def close(self) -> None:
         self._arrays.clear()

@@ -1,0 +1,78 @@
+"""Write small datasets, run `loaderd inspect` on them, and execute what it prints."""
+
+import pickle
+
+import h5py
+import numpy as np
+import safetensors.numpy
+from click.testing import CliRunner
+from PIL import Image
+
+import loaderd as ld
+from loaderd.cli import main
+
+NAMES = ["ash", "beech", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "yew"]
+NUMBERS = list(range(12))
+
+
+def inspect(path):
+    result = CliRunner().invoke(main, ["inspect", str(path)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def pasted(output):
+    assert "\nimport loaderd as ld\n" in output, output
+    scope = {}
+    exec(output[output.index("\nimport loaderd as ld\n") :], scope)
+    return scope["ds"]
+
+
+def numbers_of(dataset, shapes):
+    """The samples' numbers, on which all fields must agree."""
+    numbers = []
+    for sample in dataset:
+        assert {name: np.shape(value) for name, value in sample.items()} == shapes
+        (number,) = {int(item) for value in sample.values() for item in np.ravel(value)}
+        numbers.append(number)
+    return sorted(numbers)
+
+
+def filled(number, *shape):
+    return np.full(shape, number, np.float32)
+
+
+def rows(numbers, *shape):
+    return np.stack([filled(number, *shape) for number in numbers])
+
+
+def save(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    match path.suffix.lower():
+        case ".npy":
+            np.save(path, content)
+        case ".npz":
+            np.savez_compressed(path, **content)
+        case ".h5" | ".hdf5":
+            with h5py.File(path, "w") as file:
+                file.update(content)
+        case ".pt":
+            import torch
+
+            torch.save({key: torch.as_tensor(value) for key, value in content.items()}, path)
+        case ".safetensors":
+            safetensors.numpy.save_file(content, path)
+        case ".png" | ".bmp":
+            Image.fromarray(content.astype(np.uint8)).save(path)
+        case _:
+            path.write_bytes(pickle.dumps(content))
+
+
+def paint(path, colour, size=(70, 90), mode="RGB"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new(mode, size, (colour,) * 3 if mode == "RGB" else colour).save(path)
+
+
+def only_batch(output):
+    (batch,) = ld.Loader(pasted(output), 100, num_workers=0, framework="numpy")
+    return batch
