@@ -32,7 +32,7 @@ class Pictures:
 
     Attributes:
         have_coordinates: Other fields may refer to places in them.
-        annotations: The files that are not read, and may refer to such places. Empty if the pictures have labels.
+        annotations: The texts and documents that may refer to such places. Empty if the pictures have labels.
     """
 
     root: str

@@ -44,16 +44,16 @@ class Proposal:
     root: str
     found: Sequence[Series]
     table: FoundTable | None
-    annotations: Sequence[str]  # the files that are not read, and may hold some
+    annotations: Sequence[str]  # the texts that may hold boxes
     sidecars: Sequence[Series]
 
     def snippets(self) -> Iterator[Snippet]:
         count = sum(self._lead.lengths.values()) if self._cuts_rows else len(self._lead.values)
         table = self.table.argument(unexpanded(self.table.path)) if self.table else None
         extensions = self._lead.files.extensions
-        for sidecars in [self._own_sidecars] * bool(self._own_sidecars) + [[]]:
+        for sidecars in (self._own_sidecars, []) if self._own_sidecars else ([],):
             notes = list(self._notes(sidecars))
-            optional = str(table) if table else " or ".join({s.files.pattern: None for s in sidecars})
+            optional = str(table or " or ".join(sorted({series.files.pattern for series in sidecars})))
             yield Snippet(self.root, table, [self._fields(None, sidecars)], count, notes, optional)
             if len(extensions) > 1:  # ".*" may match too much
                 yield Snippet(self.root, table, [self._fields(e, sidecars) for e in extensions], count, notes, optional)
@@ -73,15 +73,11 @@ class Proposal:
 
     @cached_property
     def _partners(self) -> list[Series]:
-        """The lead, and the series that have a value for each of its."""
-        lead = self._lead
-        columns = {series.key for series in self._eligible if series.files is lead.files and lead.files.has_rows}
-        return [
-            series
-            for series in self._eligible
-            if self._pairs(series) and (series.files is lead.files or series.key not in columns)  # else it is a copy
-            if not series.files.has_rows or self._is_aligned(series)
-        ]
+        """The lead, and the series that have a value for each of its. A copy of its columns is none."""
+        files = self._lead.files
+        columns = {series.key for series in self._eligible if series.files is files and files.has_rows}
+        originals = [series for series in self._eligible if series.files is files or series.key not in columns]
+        return [s for s in originals if self._pairs(s) and (not s.files.has_rows or self._is_aligned(s))]
 
     def _pairs(self, series: Series) -> bool:
         lead = self._lead
@@ -174,15 +170,34 @@ class Proposal:
         for series in self._chosen:
             files = series.files
             path = files.stem + extension if series is self._lead and extension is not None else files.pattern
-            calls.append(
-                self._pictures.prepared(series.rows or series, call_of(series, path, cuts_rows=self._cuts_rows))
-            )
+            call = call_of(series, path, cuts_rows=self._cuts_rows)
+            calls.append(self._pictures.prepared(series.rows or series, call))
         defaults = ["mask" if self._pictures.has_mode(s) else _NAMES.get(s.files.format, "x") for s in self._chosen]
         named = [*zip(names_of(self._chosen, defaults), calls, strict=True), *self._columns]
         named += [(name_of_sidecar(series, self._lead), call_of(series, series.files.pattern)) for series in sidecars]
         return dict(zip(identifiers(name for name, _ in named), (call for _, call in named), strict=True))
 
     def _notes(self, sidecars: Sequence[Series]) -> Iterator[str]:
+        yield from self._notes_on_samples()
+        if self.table and not self.table.has_header:
+            yield "The table has no header, so its columns are numbered. Rename them at will."
+        if self._classes:
+            yield f"The label numbers the folders: {examples(self._classes, len(self._classes))}."
+        for _, call in self._columns if self._is_held_out else ():
+            if call.keywords.get("encode"):
+                classes = f"classes=sorted(set(train{MethodCall('column', call.arguments)}))"
+                yield f"A class that is missing here shifts the numbers. To keep those of training, pass {classes}."
+        yield from self._pictures.notes()
+        yield from filter(None, map(self._note_on_shapes, (*self._chosen, *sidecars)))
+        if any(series.traits["nulls"] for series in self._chosen):
+            yield "missing=None gives None for a null, and makes its batch a list. To keep arrays, give a value."
+        if any(series.traits["packed"] for series in self._chosen):
+            yield "unpack=True applies scale_factor, add_offset and _FillValue (as NaN), as xarray does."
+        chosen = set(map(id, (*self._chosen, *sidecars)))
+        if others := [place_of(series) for series in (*self.found, *self.sidecars) if id(series) not in chosen]:
+            yield f"Left out: {examples(others, len(others))}."
+
+    def _notes_on_samples(self) -> Iterator[str]:
         if self._are_episodes:
             yield 'Each step is a sample. For the next 8 actions, use .windows(8, stride=1, edge="zero") on that field.'
         elif self._lead.files.has_rows:
@@ -195,30 +210,14 @@ class Proposal:
             yield "Each row is a sample. Remove .rows() if each whole array is one."
         elif self._aligned and self._lead.files.format not in MEDIA:
             yield "Each whole array is a sample. Add .rows() if its rows are."
-        if self.table and not self.table.has_header:
-            yield "The table has no header, so its columns are numbered. Rename them at will."
-        if self._classes:
-            yield f"The label numbers the folders: {examples(self._classes, len(self._classes))}."
-        for _, call in self._columns if self._is_held_out else ():
-            if call.keywords.get("encode"):
-                classes = f"classes=sorted(set(train{MethodCall('column', call.arguments)}))"
-                yield f"A class that is missing here shifts the numbers. To keep those of training, pass {classes}."
-        yield from self._pictures.notes()
-        for series in (*self._chosen, *sidecars):
-            sample, first = (series.rows, 0) if series.rows else (series, self._cuts_rows)
-            is_image = sample.files.format == "image"
-            if len({each.shape[first:] for each in sample.layouts}) > 1 and not (
-                is_image and self._pictures.are_cropped
-            ):
-                remedy = "ld.image size=(height, width)" if is_image else "the Loader pad=0"
-                yield f"The shapes in {place_of(series)} differ. To make batches, give {remedy}."
-        if any(series.traits["nulls"] for series in self._chosen):
-            yield "missing=None gives None for a null, and makes its batch a list. To keep arrays, give a value."
-        if any(series.traits["packed"] for series in self._chosen):
-            yield "unpack=True applies scale_factor, add_offset and _FillValue (as NaN), as xarray does."
-        chosen = set(map(id, (*self._chosen, *sidecars)))
-        if others := [place_of(series) for series in (*self.found, *self.sidecars) if id(series) not in chosen]:
-            yield f"Left out: {examples(others, len(others))}."
+
+    def _note_on_shapes(self, series: Series) -> str | None:
+        sample, first_axis = (series.rows, 0) if series.rows else (series, self._cuts_rows)
+        is_image = sample.files.format == "image"
+        if (is_image and self._pictures.are_cropped) or len({own.shape[first_axis:] for own in sample.layouts}) == 1:
+            return None
+        remedy = "ld.image size=(height, width)" if is_image else "the Loader pad=0"
+        return f"The shapes in {place_of(series)} differ. To make batches, give {remedy}."
 
 
 def place_of(series: Series) -> str:
@@ -241,6 +240,4 @@ def _is_text_column(series: Series) -> bool:
 
 
 def _is_whole_number(series: Series) -> bool:
-    return series.is_number and all(
-        layout.dtype is not None and layout.dtype.kind in "biu" for layout in series.layouts
-    )
+    return all(not own.shape and own.dtype is not None and own.dtype.kind in "biu" for own in series.layouts)

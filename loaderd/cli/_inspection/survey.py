@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,8 +21,8 @@ from loaderd.system.paths import absolute
 from loaderd_client.progress import ProgressBar
 
 TEXTS = ("text", "json")  # these are data only beside samples of their names, or where there is nothing else
-ARCHIVE_FACTOR = 4  # archives count only if they are this many times as large as the data beside them
-DISK_BLOCK_BYTES = 4096  # a file takes at least this, which is more than it costs in an archive
+ARCHIVE_FACTOR = 4  # archives count only if they are this many times as large as the files beside them
+DISK_BLOCK_BYTES = 4096  # are added for each file, so that an archive's headers do not tip the balance
 
 _ANNOTATIONS = (".txt", ".xml", ".json")  # as YOLO, Pascal VOC and COCO keep their boxes
 _PAPERWORK = {"readme", "license", "licence", "notes", "requirements", "info", "infos", "config", "meta", "metadata"}
@@ -125,15 +125,19 @@ def survey(path: str) -> Survey:
 
 def _enter_archives(found: Survey) -> None:
     """Survey the archives, unless they are likely to be the downloads from which the other files were unpacked."""
-    archives = found.ignored_of(ARCHIVE)
-    if sum(_sizes(found.root, archives)) >= ARCHIVE_FACTOR * max(found.size, DISK_BLOCK_BYTES * len(found.files)):
+    if not (archives := found.ignored_of(ARCHIVE)):
+        return
+    unread = [path for path, format in found.ignored.items() if format != ARCHIVE]
+    beside = found.size + DISK_BLOCK_BYTES * len(found.files) + _disk_bytes(found.root, unread)
+    if not found.files or _disk_bytes(found.root, archives) >= ARCHIVE_FACTOR * beside:
         for archive in archives:
             del found.ignored[archive]
         found.add([entry for archive in archives for entry in walk(found.root, archive, found.note)])
 
 
-def _sizes(root: str, paths: Sequence[str]) -> Iterator[int]:
-    for path in paths:
-        with suppress(DataError):  # entering it will say why
-            if stat := store_for(root).stat(os.path.join(root, path)):
-                yield stat.size
+def _disk_bytes(root: str, paths: Sequence[str]) -> int:
+    total = 0
+    for path in (os.path.join(root, path) for path in paths):
+        with suppress(DataError):  # a broken link takes none
+            total += DISK_BLOCK_BYTES + stat.size if (stat := store_for(path).stat(path)) else 0
+    return total
