@@ -1,4 +1,4 @@
-"""Arrays that differ in length, held end to end in one."""
+"""Arrays that differ only in length, and lie in one stretch of memory."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from loaderd.arrays.layout import Layout
+
 
 class Ragged(Sequence[Any]):
-    """A sequence whose item i is `steps[bounds[i] : bounds[i + 1]]`. A slice of it is again Ragged."""
+    """A sequence whose item i has `lengths[i]` steps of the layout `step`, from byte `offsets[i]` of `memory` on."""
 
-    def __init__(self, steps: np.ndarray, bounds: np.ndarray) -> None:
-        self.steps, self.bounds = steps, bounds
+    def __init__(self, memory: np.ndarray, offsets: np.ndarray, lengths: np.ndarray, step: Layout) -> None:
+        self.memory, self.offsets, self.lengths, self.step = memory, offsets, lengths, step
 
     def __len__(self) -> int:
-        return len(self.bounds) - 1
+        return len(self.lengths)
 
     def __getitem__(self, index: int | slice) -> Any:
-        chosen = range(len(self))[index]
-        if isinstance(chosen, int):
-            return self.steps[self.bounds[chosen] : self.bounds[chosen + 1]]
-        assert chosen.step == 1
-        bounds = self.bounds[chosen.start : chosen.stop + 1]
-        return Ragged(self.steps[bounds[0] : bounds[-1]], bounds - bounds[0])
+        if isinstance(index, slice):
+            return Ragged(self.memory, self.offsets[index], self.lengths[index], self.step)
+        shape = self.lengths.item(index), *self.step.shape
+        return np.ndarray(shape, self.step.dtype, self.memory, self.offsets.item(index))

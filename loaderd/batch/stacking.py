@@ -1,6 +1,5 @@
 """Stack the arrays of a batch's samples into a sink, padded if the user asked for that."""
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from loaderd.arrays.casting import CastError, cast
-from loaderd.arrays.extents import bytes_of
 from loaderd.arrays.ragged import Ragged
 from loaderd.errors import DataError
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, native
@@ -82,16 +80,16 @@ def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: 
 
 
 def pad_ragged(arrays: Ragged, fill: Any, sink: Sink) -> tuple[Stacked, Stacked]:
-    """Like `stack_padded`, for arrays that lie end to end and differ only along their first axis."""
-    steps, lengths = arrays.steps, np.diff(arrays.bounds)
-    stacked, out = sink.allocate(steps.dtype, (len(arrays), int(lengths.max()), *steps.shape[1:]))
-    if np.ptp(lengths):
-        out[...] = fill_value(fill, steps.dtype)
-    memory, source = (np.asarray(bytes_of(array)) for array in (out, steps))
-    size = math.prod(steps.shape[1:]) * steps.itemsize
-    copy_pieces(source, arrays.bounds[:-1] * size, memory, np.arange(len(out)) * out[0].nbytes, lengths * size)
-    shapes = np.column_stack([lengths, *(np.full(len(lengths), length) for length in steps.shape[1:])])
-    return stacked, place_lengths(shapes, sink)
+    """Like `stack_padded`, without making an array of each sample."""
+    step, lengths, longest = arrays.step, arrays.lengths, int(arrays.lengths.max())
+    assert step.dtype is not None
+    stacked, out = sink.allocate(step.dtype, (len(arrays), longest, *step.shape))
+    if lengths.min() < longest:
+        out.fill(fill_value(fill, step.dtype))
+    places = np.arange(len(arrays)) * longest * step.nbytes
+    copy_pieces(arrays.memory, arrays.offsets, out.reshape(-1).view(np.uint8), places, lengths * step.nbytes)
+    shapes = np.column_stack([lengths, np.tile(step.shape, (len(arrays), 1))]) if step.shape else lengths
+    return stacked, place(shapes, sink)
 
 
 def place_lengths(shapes: np.ndarray, sink: Sink) -> Stacked:

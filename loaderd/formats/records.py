@@ -45,13 +45,13 @@ class RecordForm(NamedTuple):
         return self.shape[:1] == (ANY_LENGTH,)
 
     @property
-    def step_bytes(self) -> int:
-        """The size of one step along a ragged array's first axis."""
-        return Layout(dtype_from_text(self.dtype), self.shape[1:]).nbytes
+    def step(self) -> Layout:
+        """The layout of one step along a ragged array's first axis."""
+        return Layout(dtype_from_text(self.dtype), self.shape[1:])
 
     def layout(self, size: int) -> Layout:
         """Return the layout of an array that takes so many bytes, rounded up to whole steps."""
-        shape = (-(-size // self.step_bytes), *self.shape[1:]) if self.is_ragged else self.shape
+        shape = (-(-size // self.step.nbytes), *self.shape[1:]) if self.is_ragged else self.shape
         return Layout(dtype_from_text(self.dtype), shape)
 
 

@@ -160,7 +160,7 @@ class FileTable:
     @property
     def holds_many(self) -> bool:
         """Whether a file holds many samples."""
-        return bool(self.step.any() or 0 < len(self.stamps) < np.count_nonzero(self.file != NONE))
+        return bool(self.records or self.step.any() or 0 < len(self.stamps) < np.count_nonzero(self.file != NONE))
 
     def layout_of(self, group: int) -> Layout:
         """Return the layout of a group's whole value, or of its records' stream. It must have been located."""

@@ -55,6 +55,9 @@ def copy_pieces(
     source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, sizes: np.ndarray
 ) -> None:
     """Like `copy_runs`, for runs that each have their own size."""
+    if len(sizes) and (sizes == sizes[0]).all():
+        copy_runs(source, offsets, out, places, sizes.item(0))
+        return
     into, given = out.data, source.data
     for offset, place, size in zip(offsets.tolist(), places.tolist(), sizes.tolist(), strict=True):
         into[place : place + size] = given[offset : offset + size]

@@ -64,8 +64,8 @@ class PageCache:
     def _map(self, maps, file, fd):
         self._maps[maps, file] = self._pages(fd)
 
-    def _gather(self, maps, files, offsets, _out, _places, size):
-        for file, offset in zip(files.tolist(), offsets.tolist(), strict=True):
+    def _gather(self, maps, files, offsets, _out, _places, sizes):
+        for file, offset, size in zip(files.tolist(), offsets.tolist(), sizes.tolist(), strict=True):
             _touched(self._maps[maps, file], offset, size)[:] = MAPPED
 
 

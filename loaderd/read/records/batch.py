@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaderd.arrays.casting import cast, delivered
+from loaderd.arrays.layout import Layout
 from loaderd.arrays.ragged import Ragged
 from loaderd.formats.records import NULL, RecordForm
 from loaderd.formats.registry import source_type
@@ -38,6 +39,7 @@ class BatchRecords(NamedTuple):
     dtype: str | None  # to cast to
     pieces: Pieces
     gather: Callable[[Pieces, np.ndarray, np.ndarray], bool]
+    lend: Callable[[Pieces], tuple[np.ndarray, np.ndarray] | None] = lambda _: None
 
 
 def as_records(
@@ -55,11 +57,13 @@ def as_records(
         case ():
             pass
         case (Pick(slice(start=None | 0, stop=int(most), step=None | 1)),) if most >= 0 and form.is_ragged:
-            pieces = pieces._replace(sizes=pieces.sizes.clip(0, min(most * form.step_bytes, DECODED_LIMIT)))
+            pieces = pieces._replace(sizes=pieces.sizes.clip(0, min(most * form.step.nbytes, DECODED_LIMIT)))
         case _:
             return None
     parse = source_type(spec.format).parser_of(form, spec.options)
-    return BatchRecords(form, parse, spec.dtype, pieces, partial(values.gatherer.gather, buffer=buffer))
+    return BatchRecords(
+        form, parse, spec.dtype, pieces, partial(values.gatherer.gather, buffer=buffer), values.gatherer.lend
+    )
 
 
 def read_records(
@@ -86,6 +90,8 @@ def read_records(
         if gather(memory):
             return ByteStrings(stacked.handle, sizes)
         sink.take_back(stacked)
+    elif sink and len(parts) == 1 and (lent := _lent(parts[0][1])):
+        return lent
     elif gather(memory := np.empty(total, _BYTE)):
         with suppress(ValueError):  # reading one by one names the record
             values = _values(parts, memory, bounds, dtype_from_text(dtype) if dtype else None)
@@ -94,13 +100,23 @@ def read_records(
     return None
 
 
+def _lent(records: BatchRecords) -> Ragged | None:
+    """Return ragged arrays as views of the decoded cache, if it has them all and they need no cast."""
+    form = records.form
+    if form.is_ragged and records.dtype in (None, form.dtype) and (found := records.lend(records.pieces)):
+        return Ragged(*found, records.pieces.sizes // form.step.nbytes, form.step)
+    return None
+
+
 def _values(
     parts: Sequence[tuple[np.ndarray, BatchRecords]], memory: np.ndarray, bounds: np.ndarray, dtype: np.dtype | None
 ) -> Sequence[Any] | None:
     form = parts[0][1].form
     if form.shape and 0 not in form.shape and (dtype is None or dtype.kind not in "SU"):
-        steps = memory.view(dtype_from_text(form.dtype)).reshape(-1, *form.shape[1:])
-        return Ragged(cast(steps, native(steps.dtype) if dtype is None else dtype), bounds // form.step_bytes)
+        stored, bounds = memory.view(dtype_from_text(form.dtype)), bounds // form.step.nbytes
+        steps = cast(stored, native(stored.dtype) if dtype is None else dtype)
+        step = Layout(steps.dtype, form.step.shape)
+        return Ragged(steps.view(_BYTE), bounds[:-1] * step.nbytes, np.diff(bounds), step)
     content, spans = memory.data, list(pairwise(bounds.tolist()))
     values: list[Any] = [None] * len(spans)
     for rows, own in parts:

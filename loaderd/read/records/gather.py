@@ -47,14 +47,18 @@ class RecordGatherer(InPlaceReader):
     def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Prefetched:
         numbers = self.numbers(wanted)
         if not in_blocks:
-            self._prefetch(self.pieces(numbers[numbers != NONE]))
+            self._storage.hint(*self._plain(pieces := self.pieces(numbers[numbers != NONE])))
+            self._prefetch_streams(pieces)
         return Prefetched([], numbers == NONE)
 
     def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, is_buffered: bool) -> None:
         numbers = self.numbers(firsts), self.numbers(FieldSamples(firsts.groups, lasts))
         first, last = (self.pieces(each[each != NONE]) for each in numbers)
         are_in_order = last.offsets >= first.offsets  # a dictionary's values are not
-        self._prefetch(first._replace(sizes=last.offsets + last.sizes - first.offsets).select(are_in_order))
+        runs = first._replace(sizes=last.offsets + last.sizes - first.offsets).select(are_in_order)
+        if len((plain := self._plain(runs)).files):
+            self._storage.prefetch_blocks(plain.files, plain.offsets, plain.offsets, plain.sizes, is_buffered=False)
+        self._prefetch_streams(runs)
 
     def bypass_share(self) -> float:
         return self._decoder.uncached_share() if self._is_decoded.any() else 0.0
@@ -72,6 +76,16 @@ class RecordGatherer(InPlaceReader):
             return True
         return False
 
+    def lend(self, pieces: Pieces) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the decoded cache's memory and each piece's offset there, if it holds them all."""
+        memory, offsets = None, np.zeros(len(pieces.files), np.int64)
+        for group, stream, own in self._by_stream(pieces) if self._is_decoded[pieces.files].all() else ():
+            value = self._decoder.cached(group)
+            if value is None or not _are_cached(value, stream, pieces.offsets[own]).all():
+                return None
+            memory, offsets[own] = value.memory, value.offset + pieces.offsets[own]
+        return None if memory is None else (memory, offsets)
+
     def content(self, number: int) -> bytes:
         """Read one record, and raise if that fails."""
         files, starts, sizes = pieces = self.pieces(np.array([number]))
@@ -85,8 +99,10 @@ class RecordGatherer(InPlaceReader):
         finally:
             self._storage.files.check_unchanged(files.tolist())
 
-    def _prefetch(self, pieces: Pieces) -> None:
-        self._storage.hint(*pieces.select(~self._is_decoded[pieces.files] & (pieces.sizes > 0)))
+    def _plain(self, pieces: Pieces) -> Pieces:
+        return pieces.select(~self._is_decoded[pieces.files] & (pieces.sizes > 0))
+
+    def _prefetch_streams(self, pieces: Pieces) -> None:
         for group, stream, own in self._by_stream(pieces):
             if not self._decoder.seems_cached(group):
                 lacking = own[~_are_cached(self._decoder.cached(group), stream, pieces.offsets[own])]

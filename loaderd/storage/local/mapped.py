@@ -9,7 +9,7 @@ import resource
 
 import numpy as np
 
-from loaderd.storage.byte_runs import copy_runs
+from loaderd.storage.byte_runs import copy_pieces
 from loaderd.system.mapping import map_into, reserve_addresses
 
 ROW_BYTES_LIMIT = 256 * 2**10  # a row that has left the cache costs a wait for each of its pages
@@ -39,11 +39,13 @@ class MappedFiles:
         map_into(self._memory[self._bases[file] : self._bases[file + 1]], fd)
         self._is_mapped[file] = True
 
-    def gather(self, files: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, size: int) -> None:
-        """Copy `size` bytes from each offset of each file to the matching place of `out`."""
+    def gather(
+        self, files: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.ndarray, sizes: np.ndarray
+    ) -> None:
+        """Copy so many bytes from each offset of each file to the matching place of `out`."""
         assert self._memory is not None
         faults = _faults()
-        copy_runs(self._memory, self._bases[files] + offsets, out, places, size)
+        copy_pieces(self._memory, self._bases[files] + offsets, out, places, sizes)
         self._faults += _faults() - faults
         if self._faults > RENEWAL_FAULTS and len(self._memory) > KEPT_BYTES:
             self._memory, self._faults = None, 0

@@ -13,7 +13,7 @@ from loaderd.storage.local.mapped import MAPPED_FILES_LIMIT, ROW_BYTES_LIMIT, Ma
 from loaderd.storage.local.page_cache import Evictor, is_bypassing, resident_part
 from loaderd.storage.ranges.file_list import FileList
 from loaderd.storage.ranges.prefetch import Arrival, Prefetch, Prefetcher, Reads, Wait
-from loaderd.storage.ranges.reader import ByteRanges, RangeReader
+from loaderd.storage.ranges.reader import ByteRanges, Pieces, RangeReader
 
 
 class LocalRangeReader(RangeReader):
@@ -35,7 +35,7 @@ class LocalRangeReader(RangeReader):
         if is_buffered:
             firsts, lasts = resident_part(files, firsts, lasts, self.bypass_share())
         if (asked := firsts <= lasts).any():
-            self._hint(files[asked], firsts[asked], (lasts + sizes)[asked])
+            super().prefetch_blocks(files[asked], firsts[asked], (lasts + sizes)[asked], 0, is_buffered=is_buffered)
 
     def bypass_share(self) -> float:
         return 1 - self._resident_share()
@@ -86,14 +86,14 @@ class LocalRangeReader(RangeReader):
         """Sandboxes refuse with any code, but from the start. A later error is the disk's, and may pass."""
         return error.errno != errno.ENODATA and (error.errno == errno.EINVAL or sector not in self._accepted)
 
-    def _read_ranges(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> None:
+    def _read_pieces(self, pieces: Pieces, out: np.ndarray, places: np.ndarray) -> None:
         # A page that is mapped for a single row costs more than reading that row.
-        is_worth_mapping = ranges.size <= ROW_BYTES_LIMIT and (self._is_in_blocks or self._cache_hits.is_proven)
-        if not (self._mapped and is_worth_mapping and self._gather(self._mapped, ranges, out, places)):
-            super()._read_ranges(ranges, out, places)
+        is_worth_mapping = pieces.sizes.max() <= ROW_BYTES_LIMIT and (self._is_in_blocks or self._cache_hits.is_proven)
+        if not (self._mapped and is_worth_mapping and self._gather(self._mapped, pieces, out, places)):
+            super()._read_pieces(pieces, out, places)
 
-    def _gather(self, mapped: MappedFiles, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> bool:
-        touched = np.bincount(ranges.files).nonzero()[0]
+    def _gather(self, mapped: MappedFiles, pieces: Pieces, out: np.ndarray, places: np.ndarray) -> bool:
+        touched = np.bincount(pieces.files).nonzero()[0]
         try:
             for number in mapped.lacking(touched):
                 self.files.check_unchanged([number])
@@ -103,6 +103,6 @@ class LocalRangeReader(RangeReader):
         except OSError:  # some file systems cannot map, and address space may be limited
             self._mapped = None
             return False
-        mapped.gather(ranges.files, ranges.offsets, out, places, ranges.size)
+        mapped.gather(pieces.files, pieces.offsets, out, places, pieces.sizes)
         self.files.check_unchanged(touched.tolist())
         return True

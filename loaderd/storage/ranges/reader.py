@@ -45,6 +45,10 @@ class Pieces(NamedTuple):
     offsets: np.ndarray
     sizes: np.ndarray
 
+    @staticmethod
+    def of(files: np.ndarray, offsets: np.ndarray, size: int) -> Pieces:
+        return Pieces(files, offsets, np.full(len(files), size))
+
     def select(self, chosen: np.ndarray | slice) -> Pieces:
         return Pieces(self.files[chosen], self.offsets[chosen], self.sizes[chosen])
 
@@ -81,6 +85,7 @@ class RangeReader:
 
     def hint(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray | int) -> None:
         """Tell the store which ranges will be read, unless they have proved to be in its cache anyway."""
+        self._is_in_blocks = False
         if len(files) > (first := self._cache_hits.trusted_rows):
             with self.latency.watching(len(files) - first, sizes if isinstance(sizes, int) else 0, is_reading=False):
                 self._hint(files[first:], offsets[first:], (offsets + sizes)[first:])
@@ -92,6 +97,7 @@ class RangeReader:
 
         `is_buffered` says that those which bypass the cache come through the shuffle buffer instead.
         """
+        self._is_in_blocks = True
         self._hint(files, firsts, lasts + sizes)
 
     def read(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray, started: list[Prefetch]) -> bool:
@@ -207,7 +213,7 @@ class RangeReader:
                 return self._read_whole_files(ranges, out.data, places)
             if ranges.header:
                 return self._read_whole_members(ranges, out, places)
-            self._read_ranges(ranges, out, places)
+            self._read_pieces(Pieces.of(ranges.files, ranges.offsets, ranges.size), out, places)
             return True
 
     def _read_whole_files(self, ranges: ByteRanges, out: memoryview, places: np.ndarray) -> bool:
@@ -231,12 +237,9 @@ class RangeReader:
         """Read files that lie inside scanned ones, as in an archive: first all of their headers, then their data."""
         files, offsets, size, header = ranges
         found = np.empty(len(files) * len(header), np.uint8)
-        self._read_ranges(ByteRanges(files, offsets, len(header)), found, np.arange(len(files)) * len(header))
-        self._read_ranges(ByteRanges(files, offsets + len(header), size), out, places)
+        self._read_pieces(Pieces.of(files, offsets, len(header)), found, np.arange(len(files)) * len(header))
+        self._read_pieces(Pieces.of(files, offsets + len(header), size), out, places)
         return found.tobytes() == header * len(files)
-
-    def _read_ranges(self, ranges: ByteRanges, out: np.ndarray, places: np.ndarray) -> None:
-        self._read_pieces(Pieces(ranges.files, ranges.offsets, np.full(len(places), ranges.size)), out, places)
 
     def _read_pieces(self, pieces: Pieces, out: np.ndarray, places: np.ndarray) -> None:
         """Read file by file. Neighbours in a file that are neighbours in the batch share a call."""
