@@ -16,6 +16,13 @@ class Ragged(Sequence[Any]):
     def __init__(self, memory: np.ndarray, offsets: np.ndarray, lengths: np.ndarray, step: Layout) -> None:
         self.memory, self.offsets, self.lengths, self.step = memory, offsets, lengths, step
 
+    @property
+    def shapes(self) -> np.ndarray:
+        """A row for each item."""
+        shapes = np.empty((len(self), 1 + len(self.step.shape)), np.int64)
+        shapes[:, 0], shapes[:, 1:] = self.lengths, self.step.shape
+        return shapes
+
     def __len__(self) -> int:
         return len(self.lengths)
 

@@ -117,7 +117,7 @@ class Collator:
             shapes = np.tile(column.shape[1:], (column.shape[0], 1))
             return (column, stacking.place_lengths(shapes, self._sink)) if column.shape[1:] else None
         if isinstance(column, Ragged):
-            return stacking.pad_ragged(column, fill, self._sink)
+            return stacking.stack_ragged(column, fill, self._sink), stacking.place_lengths(column.shapes, self._sink)
         arrays = [_as_numbers(value) for value in column]
         if any(array is None for array in arrays) or not any(np.ndim(array) for array in arrays):
             return None
@@ -128,8 +128,8 @@ class Collator:
 
     def _collate_stored(self, values: Sequence[Any], pad: Any, field: str) -> Any:
         describe = partial(self._describe_field, field)
-        if isinstance(values, Ragged) and not np.ptp(np.diff(values.bounds)):
-            return stacking.place(values.steps.reshape(len(values), *values[0].shape), self._sink).handle
+        if isinstance(values, Ragged) and not np.ptp(values.lengths):
+            return stacking.stack_ragged(values, None, self._sink).handle
         if all(isinstance(value, _NUMPY) for value in values):
             _check_dtypes(values, describe)
             return stacking.stack_arrays(values, self._sink, describe).handle

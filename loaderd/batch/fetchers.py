@@ -23,8 +23,9 @@ from loaderd.errors import ShortageError, examples
 from loaderd.index.model import Index
 from loaderd.protocol.parcel import ByteStrings
 from loaderd.protocol.requests import Request
-from loaderd.read.dataset_reader import DatasetReader, Located
+from loaderd.read.dataset_reader import DatasetReader
 from loaderd.read.limit import UNLIMITED, ReadLimit
+from loaderd.read.located import Located
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
 from loaderd.system.shortage import naming_shortages

@@ -79,8 +79,8 @@ def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: 
     return stacked, place_lengths(shapes, sink)
 
 
-def pad_ragged(arrays: Ragged, fill: Any, sink: Sink) -> tuple[Stacked, Stacked]:
-    """Like `stack_padded`, without making an array of each sample."""
+def stack_ragged(arrays: Ragged, fill: Any, sink: Sink) -> Stacked:
+    """Stack arrays, padded to the longest if they differ, without making an object of each."""
     step, lengths, longest = arrays.step, arrays.lengths, int(arrays.lengths.max())
     assert step.dtype is not None
     stacked, out = sink.allocate(step.dtype, (len(arrays), longest, *step.shape))
@@ -88,8 +88,7 @@ def pad_ragged(arrays: Ragged, fill: Any, sink: Sink) -> tuple[Stacked, Stacked]
         out.fill(fill_value(fill, step.dtype))
     places = np.arange(len(arrays)) * longest * step.nbytes
     copy_pieces(arrays.memory, arrays.offsets, out.reshape(-1).view(np.uint8), places, lengths * step.nbytes)
-    shapes = np.column_stack([lengths, np.tile(step.shape, (len(arrays), 1))]) if step.shape else lengths
-    return stacked, place(shapes, sink)
+    return stacked
 
 
 def place_lengths(shapes: np.ndarray, sink: Sink) -> Stacked:

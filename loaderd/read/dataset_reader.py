@@ -5,83 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from loaderd.arrays.casting import CastError, cast, delivered
-from loaderd.arrays.layout import Layout
-from loaderd.index.model import Column, Index, PartIndex
+from loaderd.index.model import Column, Index
 from loaderd.index.runs import Runs
-from loaderd.order.epoch import Purpose
-from loaderd.order.permutation import derive
-from loaderd.protocol.dtypes import is_widening, native
 from loaderd.protocol.requests import Request
 from loaderd.read.amplification import amplification_warning
 from loaderd.read.cache.block_cache import ReadBlocks
 from loaderd.read.cache.shuffle_buffer import open_shuffle_buffers
 from loaderd.read.field_reader import FieldReader, open_fields
 from loaderd.read.limit import UNLIMITED, ReadLimit
+from loaderd.read.located import Located, PartSamples, SampleForm, common_form, stored_form
 from loaderd.read.records.batch import read_records
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import Sink, Stacked
 from loaderd.read.staleness import StalenessWatch, stale_labels, stale_table
-from loaderd.read.value_reader import SampleRef, Snapshots
-from loaderd.storage.ranges.prefetch import FAILURES, Prefetch
-
-
-@dataclass
-class _PartSamples:
-    """The samples of a batch that lie in one part, and the reads that have been started for each field."""
-
-    number: int
-    indexed: PartIndex
-    fields: dict[str, FieldReader | Column]
-    rows: np.ndarray  # in the batch
-    groups: np.ndarray
-    within: np.ndarray  # each sample's number within its group
-    started: dict[str, list[Prefetch]] = field(default_factory=dict)
-    snapshots: dict[str, Snapshots] = field(default_factory=dict)
-    buffered: dict[str, np.ndarray] = field(default_factory=dict)  # masks of what comes through the shuffle buffer
-
-
-@dataclass
-class Located:
-    """A batch's samples, looked up in the index and split by part. It carries prefetches from `prefetch` to `read`."""
-
-    indices: np.ndarray
-    parts: list[_PartSamples]
-    seed: int
-    epoch: int
-    buffer_places: dict[str, int] = field(default_factory=dict)  # for the fields that use their shuffle buffers
-    samples_left: int = 0  # in the epoch, from these on; known only in block order
-
-    def sample_refs(
-        self, part: _PartSamples, reader: FieldReader, chosen: Any = slice(None)
-    ) -> tuple[list[int], list[SampleRef]]:
-        """Return the chosen samples' rows in the batch, and the references that `ValueReader` reads them by.
-
-        Both are in the order of the files, so that a decoded chunk serves its neighbours.
-        """
-        rows, (groups, samples) = part.rows[chosen], reader.wanted(part.groups[chosen], part.within[chosen])
-        draws = derive(Purpose.WINDOW, self.seed, self.epoch, self.indices[rows])
-        order = np.lexsort((samples, groups))
-        return rows[order].tolist(), list(zip(*(a[order].tolist() for a in (groups, samples, draws)), strict=True))
-
-
-class _Form(NamedTuple):
-    """The stored type, delivered type and shape that all of a field's samples in a batch have."""
-
-    stored_dtype: np.dtype
-    dtype: np.dtype
-    shape: tuple[int, ...]
-
-    def dtype_in(self, sink: Sink) -> np.dtype:
-        """Return the type that the samples have in `sink`: the narrow one, if widening is left to the client."""
-        is_left = sink.client_widens and is_widening(self.stored_dtype, self.dtype)
-        return native(self.stored_dtype) if is_left else self.dtype
+from loaderd.storage.ranges.prefetch import FAILURES
 
 
 class DatasetReader:
@@ -119,7 +63,7 @@ class DatasetReader:
     def prefetch(self, located: Located, *, in_blocks: bool = False) -> None:
         """Start bringing in what `read` will need."""
         # Fields whose parts differ in shape or stored type are read one by one, and would never use a fetch.
-        mixed = {name for name in self.names if len(located.parts) > 1 and not _common_form(name, located)}
+        mixed = {name for name in self.names if len(located.parts) > 1 and not common_form(name, located)}
         mixed.update(self._index.optional)
         for part in located.parts:
             for name, reader in self._file_fields(part.fields):
@@ -165,7 +109,7 @@ class DatasetReader:
         """
         self._watch_staleness(located)
         columns: dict[str, Stacked | Sequence[Any]] = {}
-        forms = {name: form for name in self._stackable if (form := _common_form(name, located))}
+        forms = {name: form for name in self._stackable if (form := common_form(name, located))}
         rows = len(located.indices)
         sizes = {name: rows * math.prod(form.shape) * form.dtype_in(sink).itemsize for name, form in forms.items()}
         limit.add_bytes(sum(sizes.values()))
@@ -227,9 +171,9 @@ class DatasetReader:
             decoder.was_used = False
         return used
 
-    def _in_part(self, number: int, rows: np.ndarray, places: np.ndarray) -> _PartSamples:
+    def _in_part(self, number: int, rows: np.ndarray, places: np.ndarray) -> PartSamples:
         indexed = self._index.parts[number]
-        make = partial(_PartSamples, number, indexed, self._parts[number], rows)
+        make = partial(PartSamples, number, indexed, self._parts[number], rows)
         if length := self._group_lengths[number]:  # a tenth of the cost of a search
             return make(groups := places // length, places - groups * length)
         return make(*indexed.groups.locate(places))
@@ -249,13 +193,15 @@ class DatasetReader:
         """Count the shuffle-buffer places that this field needs. Returns 0 if these samples cannot use the buffer."""
         if not bypass_share or (buffer := self._buffers.get(name)) is None:
             return 0
-        is_usable = all(_stored_layout(part, name) == buffer.layout for part in located.parts)
+        is_usable = all(stored_form(part, name) == buffer.layout for part in located.parts)
         return buffer.places_needed(step, bypass_share) if is_usable else 0
 
     def _samples_per_decode(self, name: str, located: Located, step: int, bypass_share: float) -> int:
         return self._index.summary.block_length if self._buffer_places(name, located, step, bypass_share) else 1
 
-    def _read_stacked(self, name: str, form: _Form, located: Located, sink: Sink, limit: ReadLimit) -> Stacked | None:
+    def _read_stacked(
+        self, name: str, form: SampleForm, located: Located, sink: Sink, limit: ReadLimit
+    ) -> Stacked | None:
         """Read a field in place, into one array of `sink`. Returns None if it must be read one by one instead."""
         stored_dtype, dtype, shape = form.stored_dtype, form.dtype_in(sink), form.shape
         stacked, out = sink.allocate(dtype, (len(located.indices), *shape))
@@ -270,7 +216,7 @@ class DatasetReader:
         sink.take_back(stacked)
         return None
 
-    def _fill(self, name: str, located: Located, part: _PartSamples, out: np.ndarray, limit: ReadLimit) -> bool:
+    def _fill(self, name: str, located: Located, part: PartSamples, out: np.ndarray, limit: ReadLimit) -> bool:
         """Read one part's samples into their rows of `out`, and return whether that worked."""
         if isinstance(reader := part.fields[name], Column):
             out[part.rows] = reader.take(part.groups)
@@ -297,12 +243,12 @@ class DatasetReader:
     def _load_blocks(self, name: str, indices: np.ndarray, out: np.ndarray, rows: np.ndarray) -> bool:
         return all(
             isinstance(reader := part.fields[name], FieldReader)
-            and _stored_layout(part, name) == self._buffers[name].layout
+            and stored_form(part, name) == self._buffers[name].layout
             and reader.in_place.read_bypassing(reader.wanted(part.groups, part.within), out, rows[part.rows])
             for part in self.locate(indices).parts
         )
 
-    def _chunk_buffer(self, name: str, located: Located, part: _PartSamples) -> ReadBlocks | None:
+    def _chunk_buffer(self, name: str, located: Located, part: PartSamples) -> ReadBlocks | None:
         if (places := located.buffer_places.get(name)) and (buffer := self._buffers[name]).layout is None:
             return partial(buffer.read_chunks, located.epoch, places, part.number)
         return None
@@ -335,22 +281,3 @@ class DatasetReader:
                 for row, (value, mask) in zip(rows, read, strict=True):
                     values[row], masks[row] = value, mask
         return {name: values} if masks[0] is None else {name: values, f"{name}_mask": masks}
-
-
-def _stored_layout(part: _PartSamples, name: str) -> Layout | None:
-    return reader.in_place.form(part.groups) if isinstance(reader := part.fields[name], FieldReader) else None
-
-
-def _common_form(name: str, located: Located) -> _Form | None:
-    forms = {_form(part.fields[name], part.groups) for part in located.parts}
-    return forms.pop() if len(forms) == 1 else None
-
-
-def _form(reader: FieldReader | Column, groups: np.ndarray) -> _Form | None:
-    if isinstance(reader, Column):
-        values = reader.values
-        return _Form(values.dtype, values.dtype, values.shape[1:]) if isinstance(values, np.ndarray) else None
-    layout, dtype = reader.form(groups), reader.one_by_one.dtype
-    if layout is None or layout.dtype is None or (dtype is not None and dtype.kind in "SU"):
-        return None
-    return _Form(layout.dtype, native(layout.dtype) if dtype is None else dtype, layout.shape)

@@ -13,21 +13,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from loaderd.arrays.casting import CastError, cast, delivered
+from loaderd.arrays.casting import CastError, delivered
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region
 from loaderd.arrays.lazy import lazily, loaded
 from loaderd.errors import DataError
 from loaderd.formats.opening import reading
 from loaderd.formats.records import Absent, BadValue
-from loaderd.index.join.missing_shape import MISSING_REMEDY
 from loaderd.index.model import NONE, FileTable, PictureSpace, layout_from_text
 from loaderd.index.operations import Cut, measure
-from loaderd.protocol.declaration import Null
-from loaderd.protocol.dtypes import dtype_from_text, is_array_type, is_number
+from loaderd.protocol.dtypes import dtype_from_text, is_number
 from loaderd.read.decoder import Decoder
 from loaderd.read.embedded_checks import EmbeddedChecks
 from loaderd.read.limit import UNLIMITED, ReadLimit
+from loaderd.read.missing import blank_mask, stand_in
 from loaderd.read.records.values import RecordValues
 from loaderd.read.resources import Resources
 from loaderd.read.unscanned import UnscannedFiles
@@ -271,28 +270,8 @@ class ValueReader:
 
     @cached_property
     def _missing_value(self) -> Value:
-        """The `missing` value, in the type of the field's other samples and, if it is a scalar, in their shape."""
-        example, value = self._table.delivered, self._spec.missing
-        mask = None
-        if self._spec.masked:
-            number = self._table.layout.item(int(np.argmax(self._table.layout != NONE)))
-            layout = self._layout(number)
-            blank = np.broadcast_to(np.zeros((), layout.dtype), layout.shape)
-            mask = np.zeros_like(Cut(blank, self._steps, (), 0).mask())
-        if isinstance(value, Null):
-            return None, mask
-        if self._spec.is_encoded:
-            example = self._first_decoded()
-        if example.dtype is None or not is_array_type(example.dtype):
-            return value, mask
-        path = self._table.files.prefix + self._spec.path
-        if self._table.missing_problem:
-            raise DataError(path, self._table.missing_problem, MISSING_REMEDY)
-        try:
-            array = cast(np.asarray(value), example.dtype)
-        except CastError as error:
-            raise DataError(path, f"its missing= is unusable: {error}", "Choose another value or dtype=") from None
-        return np.broadcast_to(array, array.shape or example.shape).copy(), mask
+        example = self._first_decoded() if self._spec.is_encoded else self._table.delivered
+        return stand_in(self._table, example), blank_mask(self._table) if self._spec.masked else None
 
     def _layout(self, number: int) -> Layout:
         return layout_from_text(self._table.layouts[number])

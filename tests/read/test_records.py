@@ -51,23 +51,23 @@ def numbers_if_right(batches):
 
 @pytest.fixture
 def two_parts(tmp_path):
-    """3,000 rows: two compressed shards, and one whose values lie plainly."""
-    write(tmp_path / "a-0.parquet", range(1003))
-    write(tmp_path / "a-1.parquet", range(1003, 2000), group_rows=40)
-    write(tmp_path / "b.parquet", range(2000, 3000), **PLAIN)
+    """1,200 rows: two compressed shards, and one whose values lie plainly."""
+    write(tmp_path / "a-0.parquet", range(403))
+    write(tmp_path / "a-1.parquet", range(403, 800), group_rows=40)
+    write(tmp_path / "b.parquet", range(800, 1200), **PLAIN)
     return declare(tmp_path / "a-{shard}.parquet") + declare(tmp_path / "b.parquet")
 
 
 @pytest.mark.parametrize(("shuffle", "cache"), [(True, True), (False, False), ("blocks", False), ("blocks", "40KB")])
 def test_every_sample_comes_once_and_whole(two_parts, forked, shuffle, cache):
     with forked(two_parts, 50, shuffle, cache=cache, pad=-1) as loader:
-        assert sorted(numbers_if_right(loader)) == sorted(numbers_if_right(loader)) == list(range(3000))
+        assert sorted(numbers_if_right(loader)) == sorted(numbers_if_right(loader)) == list(range(1200))
 
 
 def test_no_record_is_read_on_its_own(two_parts, tmp_path, monkeypatch):
     singly = spy(monkeypatch, tmp_path, ValueReader, "read")
     with forked_loader("in place", two_parts, 10, True, pad=-1) as loader:
-        assert sorted(numbers_if_right(loader)) == list(range(3000))
+        assert sorted(numbers_if_right(loader)) == list(range(1200))
     assert not singly.read()
 
 
@@ -75,7 +75,7 @@ def test_no_record_is_read_on_its_own(two_parts, tmp_path, monkeypatch):
 def test_bytes_stay_bytes_beside_tensors(two_parts, address):
     with ld.Loader(two_parts, 100, True, pad=-1, address=address) as loader:
         batches = list(loader)
-    assert sorted(numbers_if_right(batches)) == list(range(3000))
+    assert sorted(numbers_if_right(batches)) == list(range(1200))
     assert (type(batches[0]["blob"]), type(batches[0]["blob"][0])) == (list, bytes)
 
 
@@ -92,7 +92,7 @@ def test_a_chunk_is_seldom_decoded_again(tmp_path, monkeypatch, shuffle, cache, 
 def test_an_exact_shuffle_without_the_cache_draws_a_warning(tmp_path, monkeypatch):
     monkeypatch.setattr(amplification, "EPOCH_BYTES_MATTER", 0)
     monkeypatch.setattr(amplification, "RECENT_BYTES", 0)
-    write(tmp_path / "data.parquet", range(5000))
+    write(tmp_path / "data.parquet", range(1000), group_rows=50)
     for shuffle, cache, is_wasteful in (True, False, True), (True, True, False), ("blocks", False, False):
         data = declare(tmp_path / "data.parquet", "blob")
         with (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -115,7 +116,7 @@ class Entries:
 
     def _location(self, entry: int) -> tuple[str, str]:
         if self.file[entry] == NONE:
-            return self.files.prefix + self.spec.path, ""
+            return os.path.join(self.files.prefix, self.spec.path), ""
         return self.files[int(self.file[entry])], "/".join(key_from_text(self.keys[int(self.key[entry])]))
 
 
