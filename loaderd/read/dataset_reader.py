@@ -197,7 +197,7 @@ class DatasetReader:
         return buffer.places_needed(step, bypass_share) if is_usable else 0
 
     def _samples_per_decode(self, name: str, located: Located, step: int, bypass_share: float) -> int:
-        return self._index.summary.block_length if self._buffer_places(name, located, step, bypass_share) else 1
+        return self._buffers[name].samples_per_load if self._buffer_places(name, located, step, bypass_share) else 1
 
     def _read_stacked(
         self, name: str, form: SampleForm, located: Located, sink: Sink, limit: ReadLimit

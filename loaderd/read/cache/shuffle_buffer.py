@@ -62,6 +62,7 @@ class ShuffleBuffer:
     def __init__(self, index: Index, need: _Need, blocks: BlockCache) -> None:
         self.layout, self._need, self._blocks = need.layout, need, blocks
         self._index, self._length = index, index.summary.block_length
+        self.samples_per_load = self._length if need.layout else max(1, index.part_runs.count // need.units)
 
     def places_needed(self, step: int, bypass_share: float) -> int:
         """Count the places for a rank that takes every `step`-th position. Returns 0 if the buffer has too few.
