@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from loaderd.errors import examples, printable
+from loaderd.formats.registry import is_folder_format
 from loaderd.index.model import NONE, FileTable, PartIndex
 from loaderd.storage.archives.decompression import REPACK
 from loaderd.storage.archives.directory import Directory, Method
@@ -30,6 +31,9 @@ def with_members(parts: Sequence[PartIndex], warnings: list[str]) -> tuple[list[
 
 def _members(table: FileTable, finder: MemberFinder) -> Members | None:
     files = table.files
+    if is_folder_format(table.spec.format):  # its source opens the files below each folder by their paths
+        finder.enter(store_for(files.prefix), files)
+        return None
     if not INTO_ARCHIVE.search(files.prefix + str(files.blob.data, "latin-1")):
         return None
     if (members := finder.find(store_for(files.prefix), files)) and len(table.stamps):

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import pytest
+import zarr
 from PIL import Image
 
 import loaderd as ld
@@ -15,7 +16,7 @@ from loaderd.index import archives
 from loaderd.storage.archives import file as member_files
 from loaderd.storage.archives import listing
 from storage.memory_store import upload
-from storage.packing import KINDS, npy, pack, packed
+from storage.packing import KINDS, npy, pack, pack_folder, packed
 from support import Served
 from watching import forked_loader, spy
 
@@ -144,6 +145,18 @@ def test_workers_get_the_listings_from_the_index(declare, tmp_path, monkeypatch)
     assert not loads.read()
 
 
+@pytest.mark.parametrize(("path", "folder"), [("{year}.zip", ""), ("{year}.zip/*.zarr", "t.zarr")])
+def test_zipped_zarr_stores_are_read_without_listing_them_again(tmp_path, monkeypatch, path, folder):
+    values = np.arange(2 * 6 * 40).reshape(2, 6, 40)
+    for year, part in enumerate(values):
+        zarr.create_array(tmp_path / f"data/{year}/{folder}", data=part, chunks=(4, 40))
+        pack_folder(tmp_path / f"data/{year}", "zip")
+    loads = spy(monkeypatch, tmp_path, listing, "_load")
+    with forked_loader("in place", ld.dataset(x=ld.zarr(path).rows(), root=tmp_path / "data"), 12, False) as loader:
+        np.testing.assert_array_equal(next(iter(loader))["x"], np.concatenate(values))
+    assert not loads.read()
+
+
 def test_an_archive_is_listed_once_for_all_fields_and_runs(declare, tmp_path, monkeypatch):
     listings, loads = (spy(monkeypatch, tmp_path, listing, name) for name in ("_list", "_load"))
     for run in (1, 2):
@@ -184,6 +197,18 @@ def test_a_new_dataset_notices_a_change_that_the_stat_hides(tmp_path, monkeypatc
     assert numbers("{n}.npy", root) == [2]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_bytes_and_labels_are_read_without_opening_each_member(tmp_path, monkeypatch, kind):
+    samples = [{f"{n}.bin": bytes([n]) * n, f"{n}.cls": b"%d\n" % n} for n in range(100)]
+    root = pack(tmp_path / f"a.{kind}", [member for sample in samples for member in sample.items()])
+    data = ld.dataset(x=ld.binary("{key}.bin"), y=ld.text("{key}.cls", dtype="int64"), root=root)
+    opened = spy(monkeypatch, tmp_path, member_files.Member, "__init__")
+    with forked_loader("in place", data, 8, True) as loader:
+        found = sorted(pair for batch in loader for pair in zip(batch["y"].tolist(), batch["x"], strict=True))
+    assert found == [(n, bytes([n]) * n) for n in range(100)]
+    assert len(opened.read()) < 20
+
+
 def test_a_chmod_is_no_change(tmp_path):
     data = ld.dataset(x=ld.npy("{n}.npy"), root=(root := pack(tmp_path / "a.tar", members(0, 1))))
     assert len(data) == 2
@@ -191,9 +216,9 @@ def test_a_chmod_is_no_change(tmp_path):
     check(data, None, x=[np.full(40, 0), np.full(40, 1)])
 
 
-@pytest.mark.parametrize("kind", ["tar", "zip"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("resident", ["0", "1GiB"])
-def test_stored_members_are_read_without_opening_each(tmp_path, monkeypatch, kind, resident):
+def test_arrays_are_read_without_opening_each(tmp_path, monkeypatch, kind, resident):
     monkeypatch.setenv("LOADERD_RESIDENT", resident)
     data = ld.dataset(
         x=ld.npy("{n}.npy"), n=ld.column("n", dtype="int64"), root=pack(tmp_path / f"a.{kind}", members(*range(400)))

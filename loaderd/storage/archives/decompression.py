@@ -1,7 +1,9 @@
 """Decompress a zip member, or say why a member cannot be read. `zipfile` puts no bound on what one expands to."""
 
 import zlib
+from functools import cache
 from importlib import import_module
+from types import ModuleType
 
 from loaderd.errors import DataError
 from loaderd.storage.archives.directory import Entry, Method
@@ -30,10 +32,10 @@ def check_readable(path: str, entry: Entry) -> None:
         raise DataError(path, cause, REPACK)
 
 
-def decompress(path: str, entry: Entry, packed: bytes) -> bytes:
+def decompress(path: str, entry: Entry, packed: bytes | memoryview) -> bytes:
     """Return a member's content, which has proved to have its size and its checksum."""
     try:
-        library = import_module(_MODULES[entry.method])
+        library = _library(entry.method)
     except ImportError:
         cause = f"it is compressed, and this Python was built without {_MODULES[entry.method]}"
         raise DataError(path, cause, REPACK) from None
@@ -43,13 +45,21 @@ def decompress(path: str, entry: Entry, packed: bytes) -> bytes:
         elif entry.method == Method.BZIP2:
             decompressor = library.BZ2Decompressor()
         else:
-            decompressor, packed = library.LZMADecompressor(library.FORMAT_ALONE), _as_lzma_file(packed, entry.size)
+            decompressor, packed = (
+                library.LZMADecompressor(library.FORMAT_ALONE),
+                _as_lzma_file(bytes(packed), entry.size),
+            )
         content = decompressor.decompress(packed, entry.size) if entry.size else b""  # to zlib, 0 is no limit
     except (zlib.error, getattr(library, "LZMAError", OSError)) as error:
         raise _damaged(path, str(error)) from None
     if len(content) != entry.size or zlib.crc32(content) != entry.crc:
         raise _damaged(path, "it does not have the size and checksum that the archive lists")
     return content
+
+
+@cache
+def _library(method: int) -> ModuleType:
+    return import_module(_MODULES[method])
 
 
 def _as_lzma_file(packed: bytes, size: int) -> bytes:

@@ -44,6 +44,12 @@ class MemberFinder:
         self.directories: dict[str, Directory] = {}
         self.repeated: list[str] = []  # the files that replace an earlier member of their name
 
+    def enter(self, store: ArchiveStore, folders: Paths) -> None:
+        """Collect the directories of the archives that these folders are, or lie in."""
+        for number in range(len(folders)):
+            if place := store.locate(folders[number] + "/"):
+                self.directories.setdefault(place.directory.path, place.directory)
+
     def find(self, store: ArchiveStore, paths: Paths) -> Members | None:
         """Return where these files lie, or None if none is in an archive."""
         by_folder: defaultdict[str, list[int]] = defaultdict(list)

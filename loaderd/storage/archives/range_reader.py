@@ -1,27 +1,29 @@
 """Read ranges of members as ranges of their archives, so that every quick way of the archives' store applies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import numpy as np
 
-from loaderd.storage.archives.directory import Method
+from loaderd.storage.archives.decompression import check_readable, decompress
+from loaderd.storage.archives.directory import Entry, Method
 from loaderd.storage.archives.file import Member
 from loaderd.storage.archives.members import MemberList
+from loaderd.storage.byte_runs import end_to_end
 from loaderd.storage.file import SMALL_FILE_BYTES, File
 from loaderd.storage.ranges.prefetch import FAILURES, Prefetch, Prefetcher
 from loaderd.storage.ranges.reader import ByteRanges, Pieces, RangeReader
 
 
 class MemberRangeReader(RangeReader):
-    """Hands the ranges of stored members to the archives' own RangeReader. Other members are opened one by one."""
+    """Hands the ranges of stored members to the archives' own RangeReader. Others are decompressed whole."""
 
     def __init__(self, files: MemberList, prefetcher: Prefetcher | None, resident_share: Callable[[], float]) -> None:
         super().__init__(files, prefetcher, resident_share, holds_many=False)
         self._archives = files.archives.store.range_reader(files.archives, prefetcher, resident_share, holds_many=True)
         self._archive, entries = files.members.archive, files.members.entries
         self._offsets, self._sizes, self._packed_sizes = entries["offset"], entries["size"], entries["packed_size"]
-        self._methods = entries["method"]
+        self._entries, self._methods = entries, entries["method"]
 
     def prefetch(self, ranges: ByteRanges, *, in_blocks: bool = False) -> list[Prefetch]:
         if in_archives := self._in_archives(ranges):
@@ -64,10 +66,11 @@ class MemberRangeReader(RangeReader):
         if len(self.files.stamps):
             return super().read_pieces(pieces, out, places)
         with suppress(*FAILURES):
-            for number, offset, size, place in zip(*(each.tolist() for each in (*pieces, places)), strict=True):
-                with self.files.open(number) as file:
-                    file.read_into(offset, out.data[place : place + size])
-                    self.after_reading(file, number, offset, size)
+            spans = zip(offsets.tolist(), sizes.tolist(), places.tolist(), strict=True)
+            for content, (offset, size, place) in zip(self._contents(files), spans, strict=True):
+                if offset + size > len(content):
+                    return False
+                out.data[place : place + size] = content[offset : offset + size]
             return True
         return False
 
@@ -90,14 +93,27 @@ class MemberRangeReader(RangeReader):
             self._archives.after_reading(file.archive, self._archive.item(number), file.entry.offset + offset, size)
 
     def _read_whole_files(self, ranges: ByteRanges, out: memoryview, places: np.ndarray) -> bool:
-        header = bytearray(len(ranges.header))
-        for number, place in zip(ranges.files.tolist(), places.tolist(), strict=True):
-            with self.files.open(number) as file:
-                count = file.readv(0, (header, out[place : place + ranges.size]))
-                self.after_reading(file, number, 0, count)
-                if not count == file.stat.size == ranges.stored_size or header != ranges.header:
-                    return False
+        header = ranges.header
+        if (self._sizes[ranges.files] != ranges.stored_size).any():
+            return False
+        for content, place in zip(self._contents(ranges.files), places.tolist(), strict=True):
+            if content[: len(header)] != header:
+                return False
+            out[place : place + ranges.size] = content[len(header) :]
         return True
+
+    def _contents(self, files: np.ndarray) -> Iterator[memoryview]:
+        """Read these members' bytes all at once, and decompress each in turn. Raises one of FAILURES."""
+        pieces = Pieces(self._archive[files], self._offsets[files], self._packed_sizes[files])
+        packed = np.empty((bounds := end_to_end(pieces.sizes))[-1], np.uint8)
+        if (self._methods[files] < Method.STORED).any() or not self._archives.read_pieces(pieces, packed, bounds[:-1]):
+            raise EOFError("the members cannot be read together")
+        for entry, start in zip(map(Entry._make, self._entries[files].tolist()), bounds.tolist(), strict=False):
+            content = packed.data[start : start + entry.packed_size]
+            if entry.method != Method.STORED:  # errors need no path, since reading one by one repeats them
+                check_readable("", entry)
+                content = memoryview(decompress("", entry, content))
+            yield content
 
     def _are_stored(self, files: np.ndarray) -> bool:
         return not self._methods[files].any()
