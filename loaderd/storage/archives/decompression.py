@@ -47,7 +47,7 @@ def decompress(path: str, entry: Entry, packed: bytes | memoryview) -> bytes:
         else:
             decompressor, packed = (
                 library.LZMADecompressor(library.FORMAT_ALONE),
-                _as_lzma_file(bytes(packed), entry.size),
+                _as_lzma_file(packed, entry.size),
             )
         content = decompressor.decompress(packed, entry.size) if entry.size else b""  # to zlib, 0 is no limit
     except (zlib.error, getattr(library, "LZMAError", OSError)) as error:
@@ -62,10 +62,10 @@ def _library(method: int) -> ModuleType:
     return import_module(_MODULES[method])
 
 
-def _as_lzma_file(packed: bytes, size: int) -> bytes:
+def _as_lzma_file(packed: bytes | memoryview, size: int) -> bytes:
     """Replace zip's header by that of a .lzma file: the properties, a dictionary that fits, and an unknown size."""
     dictionary_bytes = min(int.from_bytes(packed[5:9], "little"), size)
-    return packed[4:5] + dictionary_bytes.to_bytes(4, "little") + b"\xff" * 8 + packed[9:]
+    return bytes(packed[4:5]) + dictionary_bytes.to_bytes(4, "little") + b"\xff" * 8 + packed[9:]
 
 
 def _damaged(path: str, detail: str) -> DataError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -60,9 +61,11 @@ class ReadThreads:
 
         return wait
 
-    def start_snapshot(self, files: FileList, number: int, *, with_content: bool) -> Future[Snapshot]:
+    def start_snapshot(
+        self, files: FileList, number: int, after: AfterReading, *, with_content: bool
+    ) -> Future[Snapshot]:
         """Start fetching a whole small file, for a reader that would make several calls on it, one after another."""
-        return self._submit(_snapshot if with_content else _stat_only, files, number)
+        return self._submit(partial(_snapshot, after=after) if with_content else _stat_only, files, number)
 
     def drain(self) -> None:
         """Wait for the reads that are under way, and end the threads."""
@@ -81,12 +84,13 @@ class ReadThreads:
             raise
 
 
-def _snapshot(files: FileList, number: int) -> Snapshot:
+def _snapshot(files: FileList, number: int, after: AfterReading) -> Snapshot:
     with files.open(number) as file:
         if file.stat.size > SMALL_FILE_BYTES:
             return Snapshot(file.stat, None)
         is_settled = file.stat.is_settled
         file.read_into(0, memoryview(content := bytearray(file.stat.size)))
+        after(file, number, 0, file.stat.size)
         whole = MemoryFile(file.path, file.stat, content)
         if file.current_stat() != file.stat:  # only then is a checksum worth its cost
             file.check_unchanged(whole.stamp())

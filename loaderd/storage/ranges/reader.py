@@ -147,7 +147,9 @@ class RangeReader:
             for number in numbers[self.latency.own_rows(self.files, numbers) :][:SNAPSHOTS_LIMIT]:
                 stamp, with_content = self.files.key(number).stamp, is_needed(number)
                 if (room := room - (stamp[0] if stamp else usual_size) * with_content) >= 0:
-                    snapshots[number] = threads.start_snapshot(self.files, number, with_content=with_content)
+                    snapshots[number] = threads.start_snapshot(
+                        self.files, number, self.after_reading, with_content=with_content
+                    )
         return snapshots
 
     def bypass_share(self) -> float:
