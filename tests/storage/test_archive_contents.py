@@ -178,6 +178,7 @@ def test_a_tar_that_is_cut_between_members_names_the_last(tmp_path, address):
     "damage",
     [
         lambda tar: tar[:3072] + bytes(2**21),  # a download that has reserved its space
+        lambda tar: tar[:3072] + bytes(len(tar) - 3072),
         lambda tar: tar[:3072] + bytes(3072) + tar[6144:],
         lambda tar: tar + b"junk",
         lambda tar: tar + tar[:3072],
@@ -185,12 +186,17 @@ def test_a_tar_that_is_cut_between_members_names_the_last(tmp_path, address):
 )
 def test_zeros_do_not_end_a_tar_early(contents, damage):
     with pytest.raises(ld.DataError, match="truncated or damaged"):
-        contents(damage(packed(THREE, "tar")))
+        contents(damage(packed([*THREE.items()] * 2, "tar")))
 
 
 def test_concatenated_tars_are_read_to_the_end(contents):
     first, second, third = (packed([member], "tar") for member in THREE.items())
     assert contents(first[: 3072 + 1024] + second + third) == THREE  # the first as Go writes it, without padding
+
+
+@pytest.mark.parametrize("size", [9216 + 512, 9216 + 1024, 2**16, 2**20])
+def test_a_tar_may_be_padded_to_any_usual_size(contents, size):
+    assert contents(packed(THREE, "tar")[:9216].ljust(size, b"\0")) == THREE
 
 
 def test_concatenated_zips_are_refused(contents):

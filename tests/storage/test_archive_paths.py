@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -122,6 +123,15 @@ def test_archives_are_read_from_any_store(tmp_path, monkeypatch):
     data = ld.dataset(x=ld.npy("*.tar/{n}.npy"), root=root) + ld.dataset(x=ld.npy("*.zip/{n}.npy"), root=root)
     with ld.Loader(data, 5, num_workers=1, framework="numpy", output="x") as loader:
         np.testing.assert_array_equal(np.concatenate(list(loader)), np.arange(15).repeat(40).reshape(15, 40))
+
+
+def test_archives_on_a_store_that_waits_are_listed_by_threads(tmp_path, monkeypatch):
+    for shard in range(20):
+        pack(tmp_path / f"data/{shard}.tar", members(shard))
+    root = upload(tmp_path / "data", monkeypatch)
+    threads = spy(monkeypatch, tmp_path, listing, "_list", lambda _: threading.get_ident())
+    assert len(ld.dataset(x=ld.npy("{shard}.tar/{n}.npy"), root=root)) == len(threads.read()) == 20
+    assert len(set(threads.read())) > 2
 
 
 def png(number):

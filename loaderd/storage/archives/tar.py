@@ -13,7 +13,7 @@ from loaderd.storage.file import File
 
 BLOCK_BYTES = 512
 END_BYTES, RECORD_BYTES = 2 * BLOCK_BYTES, 20 * BLOCK_BYTES  # the zeros that end an archive, and what they pad it to
-PADDING_LIMIT = 2**20 + END_BYTES  # more zeros than any writer leaves, but a download that is unfinished does
+RECORD_LIMIT = 4 * 2**20  # for the powers of two that 'tar -b' is given instead
 EXTENSION_LIMIT = 16 * 2**20  # for a long name or a PAX header
 
 # The fields of a header.
@@ -87,12 +87,14 @@ def _skip_end(reader: HeaderReader, start: int, archive_start: int) -> int:
     """Pass the zeros that end an archive. Returns where the file ends, or where a further archive begins."""
     offset = start
     while (block := reader.read(offset, BLOCK_BYTES)) and not block.strip(b"\0"):
-        if (offset := offset + len(block)) - start > PADDING_LIMIT:
-            raise ValueError(f"it has only zeros from byte {start:,} on, where a member should begin")
-    is_padded = offset - start > END_BYTES and (offset - archive_start) % RECORD_BYTES == 0
-    if block and not (offset - start == END_BYTES or is_padded):
-        raise ValueError(f"it has zeros at byte {start:,}, where a member should begin, and other data after them")
-    return offset
+        if (offset := offset + len(block)) - start > END_BYTES + RECORD_LIMIT:
+            break
+    # Other zeros stand for lost members, as in an unfinished download that has reserved its space.
+    padding, length = offset - start - END_BYTES, offset - archive_start
+    record = max(RECORD_BYTES * (length % RECORD_BYTES == 0), min(length & -length, RECORD_LIMIT))
+    if 0 <= padding < record or (not block and padding < RECORD_BYTES):
+        return offset
+    raise ValueError(f"it has zeros at byte {start:,}, where a member should begin")
 
 
 def _is_sound(header: bytes) -> bool:
