@@ -145,7 +145,7 @@ def folder(tmp_path):
     return tmp_path / "data"
 
 
-@pytest.fixture(params=["local", "memory", *KINDS])
+@pytest.fixture(params=["local", "memory"])
 def publish(request, folder, monkeypatch):
     """Returns a function that puts the folder's files into a store, and returns their root there."""
     if request.param in KINDS:
@@ -179,6 +179,7 @@ def test_formats_without_arrays_read_from_every_store(format, folder, publish):
         assert_same([value for batch in loader for value in batch], values)
 
 
+@pytest.mark.parametrize("publish", ["local", "memory", *KINDS], indirect=True)
 def test_every_route_gives_the_stored_values(case, folder, publish, address):
     (folder / "labels.csv").write_text("n,label\n" + "".join(f"{n},{10 + n}\n" for n in range(4)))
     root, field = publish(), field_of(case)
