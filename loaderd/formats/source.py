@@ -13,6 +13,7 @@ from loaderd.formats.records import RecordForm, Records, decoded_text
 from loaderd.formats.tables import TypedTable
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text
+from loaderd.storage.byte_runs import run_slices
 from loaderd.storage.file import File, Stamp
 from loaderd.system.sizes import DECODED_LIMIT, format_bytes
 
@@ -88,12 +89,12 @@ class Source(ABC):
         """Decode a located value through the format's library: that region of an array, or all of anything else."""
         raise NotImplementedError
 
-    def read_joined(self, key: Key, regions: Sequence[Region]) -> np.ndarray:
-        """Decode regions of an array that differ only along its first axis, and join them along it.
+    def read_rows(self, key: Key, rows: np.ndarray, others: Region) -> np.ndarray:
+        """Decode an array's `rows`, which are distinct and in rising order, with the region `others` of each.
 
         A format whose calls cost as much as a small row does better than this loop.
         """
-        arrays = [self.read(key, region) for region in regions]
+        arrays = [self.read(key, (run, *others)) for run in row_runs(rows)]
         return np.concatenate(arrays) if len(arrays) > 1 else np.asarray(arrays[0])
 
     def read_picture(self, key: Key, reduction: int) -> np.ndarray:
@@ -182,6 +183,11 @@ class Source(ABC):
 
     def error(self, cause: str, remedy: str, key: Key = ()) -> DataError:
         return DataError(self.path, cause, remedy, "/".join(key))
+
+
+def row_runs(rows: np.ndarray) -> list[slice]:
+    """Return the slices that select the same as these rising numbers."""
+    return [slice(rows.item(run.start), rows.item(run.stop - 1) + 1, 1) for run in run_slices(np.diff(rows) == 1)]
 
 
 def truncated(path: str, size: int, needed: int, key: Key = ()) -> DataError:

@@ -80,10 +80,10 @@ class Decoder:
         with self._reading(group, snapshot) as (source, key):
             return source.read(key, region)
 
-    def decode_joined(self, group: int, regions: list[Region]) -> np.ndarray:
-        """Decode regions that differ only along the first axis, and join them along it, without the cache."""
+    def decode_rows(self, group: int, rows: np.ndarray, others: Region) -> np.ndarray:
+        """Decode some rows of the value, as `Source.read_rows` does, without the cache."""
         with self._reading(group, None) as (source, key):
-            return source.read_joined(key, regions)
+            return source.read_rows(key, rows, others)
 
     def decode_for_cache(
         self, group: int, mark: int, region: Region, snapshot: Snapshot | None = None

@@ -89,10 +89,8 @@ def test_any_region_has_the_values_of_zarr_python(tmp_path, data):
             same(read_located(source, (), region), expected[(*region, ...)])
         if expected.ndim:
             others = data.draw(regions(expected.shape[1:]))
-            joined = [
-                (*rows, *others) for rows in data.draw(st.lists(regions(expected.shape[:1]), min_size=2, max_size=3))
-            ]
-            same(source.read_joined((), joined), np.concatenate([expected[region] for region in joined]))
+            rows = np.array(sorted(data.draw(st.sets(st.integers(0, len(expected) - 1), min_size=1))))
+            same(source.read_rows((), rows, others), expected[:, *others][rows])
 
 
 @seeded(2)

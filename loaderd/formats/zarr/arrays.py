@@ -1,25 +1,32 @@
 """Put regions of one array together from its chunks."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from operator import floordiv, mod
+from operator import floordiv, mod, mul
 
 import numpy as np
 
-from loaderd.arrays.layout import Region
-from loaderd.errors import DataError, ShortageError
+from loaderd.arrays.layout import Region, c_strides
+from loaderd.errors import DataError
 from loaderd.formats.chunks import Corner, RecentChunks, pieces_by_chunk, shape_of
 from loaderd.formats.diagnosis import HEAD_BYTES, impostor
-from loaderd.formats.source import Source
+from loaderd.formats.source import Source, row_runs
 from loaderd.formats.zarr.chunk_files import Cell, Changed, ChunkFiles
 from loaderd.formats.zarr.metadata import Metadata
-from loaderd.formats.zarr.shards import UNWRITTEN
+from loaderd.formats.zarr.shards import Range
 from loaderd.protocol.declaration import Key
+from loaderd.storage.byte_runs import by_value
 from loaderd.storage.file import File
 from loaderd.system.shortage import shortage_behind
 
 DECLARE_AGAIN = "Finish writing it, then declare the dataset again"
+SMALL_CHUNK_BYTES = 32 * 2**10  # chunks up to this size are decoded together
+SMALL_CHUNKS_BYTES = 4 * 2**20  # so much of them at a time
+
+
+class _NotThisWay(Exception):
+    """Chunks could not be decoded together. Decoding them one by one tells which is at fault."""
 
 
 class ChunkReader:
@@ -29,18 +36,62 @@ class ChunkReader:
         self, source: Source, key: Key, metadata: Metadata, files: ChunkFiles, recent: RecentChunks[np.ndarray]
     ) -> None:
         self._source, self._key, self._metadata, self._files, self._recent = source, key, metadata, files, recent
-        self._chunk_bytes = math.prod(metadata.chunk_shape) * metadata.dtype.itemsize
-        source.check_decoded_size(self._chunk_bytes, key)
-        source.check_decoded_size(metadata.sharding.index_bytes if metadata.sharding else 0, key)
+        shape, chunk_shape, sharding = metadata.shape, metadata.chunk_shape, metadata.sharding
+        self._counts = sharding.counts if sharding else (1,) * len(shape)  # of the chunks in a file
+        self._slot_strides = c_strides(self._counts, 1)
+        self._chunk_bytes = math.prod(chunk_shape) * metadata.dtype.itemsize
+        holds_whole_rows = bool(shape) and chunk_shape[1:] == shape[1:]
+        self._has_small_row_chunks = holds_whole_rows and self._chunk_bytes <= SMALL_CHUNK_BYTES
+        source.check_decoded_size(max(self._chunk_bytes, sharding.index_bytes if sharding else 0), key)
 
-    def read(self, regions: Sequence[Region]) -> np.ndarray:
-        """Read regions that differ only along the first axis, and join them along it."""
-        shape, dtype = shape_of(regions[0]), self._metadata.dtype
-        if len(regions) > 1:
-            shape = sum(shape_of(tuple(region[0] for region in regions))), *shape[1:]
-        self._source.check_decoded_size(math.prod(shape) * dtype.itemsize, self._key)
-        out = np.empty(shape, dtype)
-        wanted = pieces_by_chunk(regions, self._metadata.chunk_shape)
+    def read(self, region: Region) -> np.ndarray:
+        self._check_size(shape := shape_of(region))
+        if self._has_small_row_chunks and shape[0] > self._metadata.chunk_shape[0]:
+            return self.read_rows(np.arange(region[0].start, region[0].stop, region[0].step), region[1:])
+        return self._read_pieces([region], shape)
+
+    def read_rows(self, rows: np.ndarray, others: Region) -> np.ndarray:
+        """Read as `Source.read_rows` does."""
+        self._check_size(shape := (len(rows), *shape_of(others)))
+        if self._has_small_row_chunks:
+            count = max(1, SMALL_CHUNKS_BYTES // self._chunk_bytes)
+            parts = (self._read_small_chunks(rows[at : at + count], others) for at in range(0, len(rows), count))
+            with suppress(_NotThisWay):
+                return next(parts) if len(rows) <= count else np.concatenate(list(parts), dtype=self._metadata.dtype)
+        return self._read_pieces([(run, *others) for run in row_runs(rows)], shape)
+
+    def prefetch(self, regions: Iterable[Region]) -> None:
+        """Start reading the chunks that these regions touch."""
+        for cell, slots in self._by_file(pieces_by_chunk(regions, self._metadata.chunk_shape)).items():
+            with suppress(Changed, DataError, ValueError):  # reading will report it
+                if file := self._files.open(cell):
+                    with file:
+                        for offset, size in _joined(filter(None, self._ranges(file, slots))):
+                            file.prefetch(offset, size)
+
+    def _read_small_chunks(self, rows: np.ndarray, others: Region) -> np.ndarray:
+        """A shortcut for `_read_pieces`, which would spend more time on each of these chunks than its codec does."""
+        length, dtype = self._metadata.chunk_shape[0], self._metadata.dtype
+        numbers, chunk_of = np.unique(rows // length, return_inverse=True) if length > 1 else (rows, None)
+        files, slots = np.divmod(numbers, self._counts[0])
+        stored, slots = [], (slots * self._slot_strides[0]).tolist()
+        for file, run in by_value(files):
+            stored += self._stored((file, *[0] * len(others)), slots[run])
+        written = list(filter(None, stored))
+        try:
+            values = self._metadata.decoder.decode_all(written) if written else self._metadata.fill
+        except Exception as error:
+            raise _NotThisWay from error
+        if len(written) < len(stored):
+            values, decoded = np.full((len(stored) * length, *self._metadata.shape[1:]), self._metadata.fill), values
+            values[np.repeat([data is not None for data in stored], length)] = decoded
+        if chunk_of is not None and len(rows) < len(values):
+            values = values[chunk_of * length + rows % length]
+        return np.ascontiguousarray(values[:, *others], dtype)
+
+    def _read_pieces(self, regions: Sequence[Region], shape: tuple[int, ...]) -> np.ndarray:
+        """Read regions that are joined along the first axis, into an array of this shape."""
+        out, wanted = np.empty(shape, self._metadata.dtype), pieces_by_chunk(regions, self._metadata.chunk_shape)
         # Chunks are kept for later reads only if this one leaves some of them unused.
         if are_kept := out.nbytes < len(wanted) * self._chunk_bytes:
             self._recent.make_room(len(wanted), self._chunk_bytes)
@@ -49,76 +100,80 @@ class ChunkReader:
                 out[place or ...] = self._metadata.fill if chunk is None else chunk[inside or ...]
         return out
 
-    def prefetch(self, regions: Iterable[Region]) -> None:
-        """Start reading the chunks that these regions touch."""
-        for cell, corners in self._by_file(pieces_by_chunk(regions, self._metadata.chunk_shape)).items():
-            with suppress(Changed, DataError, ValueError):  # reading will report it
-                if file := self._files.open(cell):
-                    with file:
-                        for _, offset, size in self._ranges(file, corners):
-                            if offset != UNWRITTEN:
-                                file.prefetch(offset, size)
-
     def _chunks(self, corners: Iterable[Corner], *, are_kept: bool) -> Iterator[tuple[Corner, np.ndarray | None]]:
         """Yield each of these chunks, or None for one that was never written."""
         absent = []
         for corner in corners:
-            if are_kept and (chunk := self._recent.get(self._files, corner)) is not None:
+            if (chunk := self._recent.get(self._files, corner)) is not None:
                 yield corner, chunk
             else:
                 absent.append(corner)
-        for cell, inside in self._by_file(absent).items():
-            for corner, chunk in self._read_file(cell, inside):
+        for cell, slots in self._by_file(absent).items():
+            for corner, data in zip(slots.values(), self._stored(cell, slots), strict=True):
+                chunk = None if data is None else self._decode(cell, corner, data)
                 if are_kept and chunk is not None:
                     self._recent.add(self._files, corner, chunk)
                 yield corner, chunk
 
-    def _by_file(self, corners: Iterable[Corner]) -> dict[Cell, list[Corner]]:
-        found: dict[Cell, list[Corner]] = {}
+    def _by_file(self, corners: Iterable[Corner]) -> dict[Cell, dict[int, Corner]]:
+        """Sort chunks by their files, and by their slots in those."""
+        found: dict[Cell, dict[int, Corner]] = {}
         for corner in corners:
-            found.setdefault(tuple(map(floordiv, corner, self._metadata.file_shape)), []).append(corner)
+            place = map(mod, map(floordiv, corner, self._metadata.chunk_shape), self._counts)
+            slots = found.setdefault(tuple(map(floordiv, corner, self._metadata.file_shape)), {})
+            slots[sum(map(mul, place, self._slot_strides))] = corner
         return found
 
-    def _read_file(self, cell: Cell, corners: list[Corner]) -> Iterator[tuple[Corner, np.ndarray | None]]:
-        corner, head = None, b""
+    def _stored(self, cell: Cell, slots: Collection[int]) -> list[bytes | None]:
+        """Read the bytes of some of a file's chunks. Those that were never written are None."""
+        head = b""
         try:
             if (file := self._files.open(cell)) is None:
-                yield from ((corner, None) for corner in corners)
-                return
+                return [None] * len(slots)
             with file:
                 try:
-                    for corner, offset, size in self._ranges(file, corners):
-                        if offset == UNWRITTEN:
-                            yield corner, None
-                        else:
-                            self._source.check_decoded_size(size, self._key)
-                            yield corner, self._metadata.decode(file.read(offset, size))
-                except Exception:
+                    return self._read_ranges(file, self._ranges(file, slots))
+                except ValueError:
                     head = file.read(0, HEAD_BYTES)
                     raise
                 finally:
                     self._files.check_unchanged(file)
-        except (ShortageError, MemoryError):
-            raise
-        except Exception as error:
-            self._recent.clear()
-            raise self._explain(error, cell, corner, head) from error
+        except (Changed, DataError, OSError, EOFError, ValueError) as error:
+            raise self._explain(error, self._name(cell), head) from error
 
-    def _ranges(self, file: File, corners: list[Corner]) -> Iterator[tuple[Corner, int, int]]:
-        """Yield the offset and size of each of these chunks, which lie in this file."""
+    def _ranges(self, file: File, slots: Iterable[int]) -> list[Range | None]:
         if not file.stat.size:
             raise ValueError("the file is empty")
-        if not (sharding := self._metadata.sharding):
-            yield corners[0], 0, file.stat.size
-            return
+        if not self._metadata.sharding:
+            return [(0, file.stat.size)]
         file.expect_random_reads()
-        index, chunk_shape = sharding.index_of(file), self._metadata.chunk_shape
-        for corner in corners:
-            offset, size = index[tuple(map(mod, map(floordiv, corner, chunk_shape), sharding.counts))].tolist()
-            yield corner, offset, size
+        return self._metadata.sharding.ranges(file, slots)
 
-    def _explain(self, error: Exception, cell: Cell, corner: Corner | None, head: bytes) -> Exception:
-        what = f"its {'shard' if self._metadata.sharding else 'chunk'} {self._files.name(cell)}"
+    def _read_ranges(self, file: File, ranges: list[Range | None]) -> list[bytes | None]:
+        """Read each range, or all with one call if they are neighbours."""
+        written = list(filter(None, ranges))
+        self._source.check_decoded_size(total := sum(size for _, size in written), self._key)
+        if len(written) < 2 or (span := sum(max(written)) - (start := min(written)[0])) != total:
+            return [place and file.read(*place) for place in ranges]
+        joined = file.read(start, span)
+        return [place and joined[place[0] - start : sum(place) - start] for place in ranges]
+
+    def _decode(self, cell: Cell, corner: Corner, data: bytes) -> np.ndarray:
+        try:
+            return self._metadata.decoder.decode(data)
+        except MemoryError:
+            raise
+        except Exception as error:
+            what = f"the chunk at {list(corner)} in " * bool(self._metadata.sharding) + self._name(cell)
+            raise self._explain(error, what, data) from error
+
+    def _check_size(self, shape: tuple[int, ...]) -> None:
+        self._source.check_decoded_size(math.prod(shape) * self._metadata.dtype.itemsize, self._key)
+
+    def _name(self, cell: Cell) -> str:
+        return f"its {'shard' if self._metadata.sharding else 'chunk'} {self._files.name(cell)}"
+
+    def _explain(self, error: Exception, what: str, head: bytes) -> Exception:
         if shortage := shortage_behind(error, f"{self._source.path} cannot be read"):
             return shortage
         if isinstance(error, Changed):
@@ -128,7 +183,16 @@ class ChunkReader:
         if isinstance(error, OSError) and error.strerror:
             cause = f"{what} cannot be read: {error.strerror}"
             return self._source.error(cause, "Check its disk and its file system", self._key)
-        if self._metadata.sharding and corner is not None:
-            what = f"the chunk at {list(corner)} in {what}"
         cause = f"{what} is damaged: {str(error).rstrip('.') or type(error).__name__}"
         return self._source.error(cause, "Copy, download or write it again", self._key)
+
+
+def _joined(ranges: Iterable[Range]) -> list[Range]:
+    """Merge the ranges that follow one another."""
+    joined: list[Range] = []
+    for offset, size in sorted(ranges):
+        if joined and sum(joined[-1]) == offset:
+            joined[-1] = joined[-1][0], joined[-1][1] + size
+        else:
+            joined.append((offset, size))
+    return joined

@@ -1,4 +1,4 @@
-"""Make the function that turns one chunk's stored bytes into its array. It may raise anything for bad bytes."""
+"""Turn a chunk's stored bytes into its array, by the codecs that the metadata lists."""
 
 import asyncio
 import math
@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from loaderd.formats.zarr.compression import Decompress, decompressor, numcodecs
+from loaderd.arrays.layout import Layout
+from loaderd.formats.zarr.compression import Decompress, decompress_all, decompressor, numcodecs
 from loaderd.system.extras import require
 from loaderd.system.shortage import naming_shortages
 
@@ -28,15 +29,35 @@ def codec_name(name: str) -> str:
     return name.removeprefix("numcodecs.")
 
 
-def v2_decoder(document: dict[str, Any], shape: _Shape, dtype: np.dtype) -> Decode:
+class ChunkDecoder(NamedTuple):
+    """An array's codecs. Decoding may raise anything for bad bytes."""
+
+    steps: Sequence[Decompress]  # in the order of writing
+    size: int | None  # of the bytes that the first step was given, if that is known
+    finish: Decode  # makes the array of those
+    plain: Layout | None = None  # set if those bytes are simply the array, in C order
+
+    def decode(self, data: bytes) -> np.ndarray:
+        for step in self.steps[:0:-1]:
+            data = bytes(step(data, None))
+        return self.finish(self.steps[0](data, self.size) if self.steps else data)
+
+    def decode_all(self, chunks: Sequence[bytes]) -> np.ndarray:
+        """Decode some chunks, and join them along their first axis."""
+        if not (self.plain and self.size and len(self.steps) == 1):
+            return np.concatenate(list(map(self.decode, chunks)))
+        joined = decompress_all(self.steps[0], chunks, self.size)
+        return np.frombuffer(joined, self.plain.dtype).reshape(-1, *self.plain.shape[1:])
+
+
+def v2_decoder(document: dict[str, Any], shape: _Shape, dtype: np.dtype) -> ChunkDecoder:
     """Chain an array's compressor and filters. In version 2, all of them are numcodecs'."""
     codecs = [codec for codec in (*(document["filters"] or ()), document["compressor"]) if codec]
-    steps = [_v2_step(codec, math.prod(shape)) for codec in codecs]
-    size = None if dtype.hasobject else math.prod(shape) * dtype.itemsize
-    return _chained(steps, size, partial(_as_array, shape, dtype, document["order"]))
+    steps, axes = [_v2_step(codec, math.prod(shape)) for codec in codecs], range(len(shape))
+    return _decoder(steps, shape, dtype, axes[::-1] if document["order"] == "F" else axes)
 
 
-def v3_decoder(document: dict[str, Any], codecs: Sequence[Codec], shape: _Shape, dtype: np.dtype) -> Decode:
+def v3_decoder(document: dict[str, Any], codecs: Sequence[Codec], shape: _Shape, dtype: np.dtype) -> ChunkDecoder:
     """Chain the codecs of a chunk of the array that `document` describes. Unknown ones are left to zarr-python."""
     inner, steps = list(codecs), list[Decompress]()
     while step := decompressor(codec_name(inner[-1]["name"]), inner[-1].get("configuration", {})):
@@ -44,31 +65,24 @@ def v3_decoder(document: dict[str, Any], codecs: Sequence[Codec], shape: _Shape,
         inner.pop()
     *filters, serializer = inner
     if any(codec["name"] != "transpose" for codec in filters) or serializer["name"] not in ("bytes", *_VARIABLE_LENGTH):
-        return _chained(steps, None, _zarr_python_decoder(document, inner, shape))
+        return ChunkDecoder(steps, None, _zarr_python_decoder(document, inner, shape))
     axes = list(range(len(shape)))
     for transpose in filters:
         axes = [axes[axis] for axis in transpose["configuration"]["order"]]
     if serializer["name"] != "bytes":
         steps.insert(0, _v2_step({"id": serializer["name"]}, math.prod(shape)))
-    elif not dtype.names and serializer.get("configuration", {}).get("endian"):
-        dtype = dtype.newbyteorder(serializer["configuration"]["endian"])
-    stored = partial(_as_array, tuple(shape[axis] for axis in axes), dtype, "C")
+    elif not dtype.names and (endian := serializer.get("configuration", {}).get("endian")):
+        dtype = dtype.newbyteorder(endian)
+    return _decoder(steps, shape, dtype, axes)
+
+
+def _decoder(steps: Sequence[Decompress], shape: _Shape, dtype: np.dtype, axes: Sequence[int]) -> ChunkDecoder:
+    """Make the decoder of chunks whose axes are stored in this order."""
+    stored = partial(_as_array, tuple(shape[axis] for axis in axes), dtype)
     size, back = None if dtype.hasobject else math.prod(shape) * dtype.itemsize, np.argsort(axes).tolist()
-    return _chained(steps, size, (lambda data: stored(data).transpose(back)) if filters else stored)
-
-
-def _chained(steps: Sequence[Decompress], size: int | None, finish: Decode) -> Decode:
-    """Undo `steps`, which are in the order of writing, and then `finish`. The first step was given `size` bytes."""
-    if not steps:
-        return finish
-    first, *others = steps
-
-    def decode(data: bytes) -> np.ndarray:
-        for step in reversed(others):
-            data = bytes(step(data, None))
-        return finish(first(data, size))
-
-    return decode
+    if back == sorted(back):
+        return ChunkDecoder(steps, size, stored, Layout(dtype, shape))
+    return ChunkDecoder(steps, size, lambda data: stored(data).transpose(back))
 
 
 def _v2_step(codec: Codec, count: int) -> Decompress:
@@ -85,14 +99,14 @@ def _v2_step(codec: Codec, count: int) -> Decompress:
     return undo
 
 
-def _as_array(shape: _Shape, dtype: np.dtype, order: Any, data: Any) -> np.ndarray:
+def _as_array(shape: _Shape, dtype: np.dtype, data: Any) -> np.ndarray:
     if isinstance(data, np.ndarray) and data.dtype.hasobject:
-        return data.astype(dtype).reshape(shape, order=order)
+        return data.astype(dtype).reshape(shape)
     if dtype.hasobject:  # NumPy would take the bytes for pointers
         raise ValueError("it has no codec for items of variable length")
     if len(data) != (size := math.prod(shape) * dtype.itemsize):
         raise ValueError(f"it holds {len(data):,} bytes instead of {size:,}")
-    return np.ndarray(shape, dtype, data, order=order)
+    return np.ndarray(shape, dtype, data)
 
 
 def _zarr_python_decoder(document: dict[str, Any], codecs: Sequence[Codec], shape: _Shape) -> Decode:

@@ -7,7 +7,7 @@ import bz2
 import lzma
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import deflate
@@ -26,6 +26,7 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_BLOCK_BYTES = 128 * 2**10  # the most that a block decodes to
 _BLOSC_HEADER = struct.Struct("<4xI4xI")  # the decoded size, and its own
 _ZSTD, _BLOSC, _LZ4 = numcodecs.Zstd(), numcodecs.Blosc(), numcodecs.LZ4()
+_ZSTD_ONE = _ZSTD.encode(b"\1")
 
 
 def decompressor(name: str, configuration: dict[str, Any]) -> Decompress | None:
@@ -45,6 +46,19 @@ def _zstd(data: bytes, size: int | None) -> Any:
     _check_size(declared or 0, size)
     _check_size(_zstd_bound(data), None)
     return _ZSTD.decode(data)
+
+
+def decompress_all(step: Decompress, chunks: Sequence[bytes], size: int) -> Any:
+    """Decompress chunks of `size` bytes each, and join them. One call for all takes half the time for small ones."""
+    if step is _zstd and all(_zstd_header(chunk, 0)[0] == size for chunk in chunks):
+        out = np.zeros(len(chunks) * size + 1, np.uint8)
+        _ZSTD.decode(b"".join([*chunks, _ZSTD_ONE]), out)
+        if out[-1]:  # numcodecs does not say how much it has written
+            return out[:-1]
+    results = [step(chunk, size) for chunk in chunks]
+    if any(len(result) != size for result in results):
+        raise ValueError("a chunk is too short")
+    return b"".join(results)
 
 
 def _zstd_header(data: bytes, at: int) -> tuple[int | None, int]:

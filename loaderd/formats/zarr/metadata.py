@@ -16,7 +16,7 @@ import numpy as np
 from loaderd.arrays.packing import ATTRIBUTES
 from loaderd.formats.diagnosis import impostor
 from loaderd.formats.unpacking import with_parsed_fills
-from loaderd.formats.zarr.codecs import Decode, codec_name, v2_decoder, v3_decoder, zarr
+from loaderd.formats.zarr.codecs import ChunkDecoder, codec_name, v2_decoder, v3_decoder, zarr
 from loaderd.formats.zarr.shards import Sharding
 from loaderd.storage.file import Stat
 from loaderd.storage.registry import open_file, store_for
@@ -48,7 +48,7 @@ class Metadata(NamedTuple):
     chunk_shape: tuple[int, ...]  # what is decoded at a time
     file_shape: tuple[int, ...]  # what one file holds: a shard, or else a chunk
     sharding: Sharding | None
-    decode: Decode
+    decoder: ChunkDecoder
     key_prefix: tuple[str, ...]  # what a file's name has before its numbers
     separator: str
     packing: dict[str, Any]  # the CF attributes, as xarray understands them
@@ -93,17 +93,17 @@ def parse_array(texts: tuple[bytes, ...]) -> Metadata:
     fill[()] = array.metadata.dtype.default_scalar() if given is None else given
     prefix: tuple[str, ...]
     if checked["zarr_format"] == 2:
-        sharding, decode = None, v2_decoder(checked, chunk_shape, dtype)
+        sharding, decoder = None, v2_decoder(checked, chunk_shape, dtype)
         prefix, separator = (), checked["dimension_separator"]
         packing = _v2_packing(others[0] if others else {}, given)
     else:
         codecs = checked["codecs"]
         if sharding := Sharding.of(codecs, file_shape):
             codecs, chunk_shape = codecs[0]["configuration"]["codecs"], array.chunks
-        decode = v3_decoder(document, codecs, chunk_shape, dtype)
+        decoder = v3_decoder(document, codecs, chunk_shape, dtype)
         prefix, separator = _key_encoding(checked["chunk_key_encoding"])
         packing = _v3_packing(checked["attributes"], dtype)
-    return Metadata(array.shape, dtype, fill, chunk_shape, file_shape, sharding, decode, prefix, separator, packing)
+    return Metadata(array.shape, dtype, fill, chunk_shape, file_shape, sharding, decoder, prefix, separator, packing)
 
 
 def _read_file(path: str) -> tuple[bytes, Stat]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import floordiv
 
@@ -16,8 +16,10 @@ from loaderd.formats.zarr.compression import CRC_BYTES
 from loaderd.storage.file import File, Stat
 
 INDEXES_BYTES = 64 * 2**20  # are kept in the whole process: enough for four million chunks
-UNWRITTEN = 2**64 - 1
+_UNWRITTEN = 2**64 - 1
 _ENTRY = np.dtype("u8")
+
+Range = tuple[int, int]  # an offset and a size
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +42,15 @@ class Sharding:
             return None
         counts = tuple(map(floordiv, shard_shape, options["chunk_shape"]))
         size = math.prod(counts) * 2 * _ENTRY.itemsize + len(checksums) * CRC_BYTES
-        decode = v3_decoder({}, options["index_codecs"], (*counts, 2), _ENTRY)
+        decode = v3_decoder({}, options["index_codecs"], (*counts, 2), _ENTRY).decode
         return Sharding(counts, size, options["index_location"] == "start", decode)
 
-    def index_of(self, shard: File) -> np.ndarray:
-        """Return each chunk's offset and size, on the shard's grid of chunks. Raises ValueError if they are damaged."""
+    def ranges(self, shard: File, slots: Iterable[int]) -> list[Range | None]:
+        """Return the offset and size of these chunks, counted in C order, or None for those that are unwritten."""
+        item = self._index(shard).item
+        return [None if (offset := item(slot, 0)) == _UNWRITTEN else (offset, item(slot, 1)) for slot in slots]
+
+    def _index(self, shard: File) -> np.ndarray:
         if (index := _indexes.get(name := (self, shard.path, shard.stat))) is None:
             index = self._read_index(shard)
             if shard.stat.is_settled and shard.current_stat() == shard.stat:
@@ -59,10 +65,10 @@ class Sharding:
         except ValueError as error:
             raise ValueError(f"it is truncated, or its index is damaged: {error}") from None
         first = self.index_bytes if self.is_index_first else 0
-        offsets, sizes = index[(index != UNWRITTEN).any(axis=-1)].astype(float).T
+        offsets, sizes = index[(index != _UNWRITTEN).any(axis=-1)].astype(float).T
         if ((offsets < first) | (sizes == 0) | (offsets + sizes > first + data_bytes)).any():
             raise ValueError("it is truncated, or its index is damaged: that points outside its data")
-        return index
+        return index.reshape(-1, 2)
 
 
 class _Indexes:

@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,18 +64,10 @@ class ZarrSource(Source):
         return None
 
     def read(self, key: Key, region: Region) -> np.ndarray:
-        return self.read_joined(key, [region])
+        return self._read(key, lambda reader: reader.read(region))
 
-    def read_joined(self, key: Key, regions: Sequence[Region]) -> np.ndarray:
-        array = self._array(key)
-        try:
-            values = array.reader.read(regions)
-        finally:
-            self._check_metadata(key, array.node)
-        if not array.packing:
-            return values
-        self.check_decoded_size(values.size * array.packing.dtype.itemsize, key)
-        return array.packing.unpacked(values)
+    def read_rows(self, key: Key, rows: np.ndarray, others: Region) -> np.ndarray:
+        return self._read(key, lambda reader: reader.read_rows(rows, others))
 
     def prefetch(self, key: Key, regions: Iterable[Region]) -> None:
         self._array(key).reader.prefetch(regions)
@@ -88,6 +80,17 @@ class ZarrSource(Source):
         self._arrays.clear()
         self._recent.clear()
         super().close()
+
+    def _read(self, key: Key, read: Callable[[ChunkReader], np.ndarray]) -> np.ndarray:
+        array = self._array(key)
+        try:
+            values = read(array.reader)
+        finally:
+            self._check_metadata(key, array.node)
+        if not array.packing:
+            return values
+        self.check_decoded_size(values.size * array.packing.dtype.itemsize, key)
+        return array.packing.unpacked(values)
 
     def _folder(self, key: Key) -> str:
         if ".." in key:
