@@ -1,8 +1,9 @@
 """Put regions of one array together from its chunks."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, starmap
 from operator import floordiv, mod, mul
 
 import numpy as np
@@ -62,7 +63,14 @@ class ChunkReader:
 
     def prefetch(self, regions: Iterable[Region]) -> None:
         """Start reading the chunks that these regions touch."""
-        for cell, slots in self._by_file(pieces_by_chunk(regions, self._metadata.chunk_shape)).items():
+        by_file: Mapping[Cell, Iterable[int]]
+        if self._has_small_row_chunks:
+            length = self._metadata.chunk_shape[0]
+            spans = (range(rows.start // length, -(-rows.stop // length)) for rows, *_ in regions)
+            by_file = self._row_chunks_by_file(np.unique(np.fromiter(chain.from_iterable(spans), np.int64)))
+        else:
+            by_file = self._by_file(pieces_by_chunk(regions, self._metadata.chunk_shape))
+        for cell, slots in by_file.items():
             with suppress(Changed, DataError, ValueError):  # reading will report it
                 if file := self._files.open(cell):
                     with file:
@@ -73,10 +81,7 @@ class ChunkReader:
         """A shortcut for `_read_pieces`, which would spend more time on each of these chunks than its codec does."""
         length, dtype = self._metadata.chunk_shape[0], self._metadata.dtype
         numbers, chunk_of = np.unique(rows // length, return_inverse=True) if length > 1 else (rows, None)
-        files, slots = np.divmod(numbers, self._counts[0])
-        stored, slots = [], (slots * self._slot_strides[0]).tolist()
-        for file, run in by_value(files):
-            stored += self._stored((file, *[0] * len(others)), slots[run])
+        stored = [*chain.from_iterable(starmap(self._stored, self._row_chunks_by_file(numbers).items()))]
         written = list(filter(None, stored))
         try:
             values = self._metadata.decoder.decode_all(written) if written else self._metadata.fill
@@ -123,6 +128,12 @@ class ChunkReader:
             slots = found.setdefault(tuple(map(floordiv, corner, self._metadata.file_shape)), {})
             slots[sum(map(mul, place, self._slot_strides))] = corner
         return found
+
+    def _row_chunks_by_file(self, numbers: np.ndarray) -> dict[Cell, list[int]]:
+        """Like `_by_file`, for chunks of whole rows that are given by their rising numbers."""
+        files, places = np.divmod(numbers, self._counts[0])
+        slots, zeros = (places * self._slot_strides[0]).tolist(), (0,) * (len(self._counts) - 1)
+        return {(file, *zeros): slots[run] for file, run in by_value(files)}
 
     def _stored(self, cell: Cell, slots: Collection[int]) -> list[bytes | None]:
         """Read the bytes of some of a file's chunks. Those that were never written are None."""
@@ -189,10 +200,7 @@ class ChunkReader:
 
 def _joined(ranges: Iterable[Range]) -> list[Range]:
     """Merge the ranges that follow one another."""
-    joined: list[Range] = []
+    sizes: dict[int, int] = {}  # by where they end
     for offset, size in sorted(ranges):
-        if joined and sum(joined[-1]) == offset:
-            joined[-1] = joined[-1][0], joined[-1][1] + size
-        else:
-            joined.append((offset, size))
-    return joined
+        sizes[offset + size] = sizes.pop(offset, 0) + size
+    return [(end - size, size) for end, size in sizes.items()]
