@@ -135,9 +135,35 @@ def episodes(folder):
             file["observations/qpos"], file["action"] = positions[:-1], positions[1:]
 
 
+def weather(folder):
+    """Two years of 100 temperature maps each, which a steady wind moves eastwards. They are packed into integers."""
+    import zarr  # only this layout needs the zarr extra
+
+    for year in (2020, 2021):
+        maps = [noise(16, 32)]
+        while len(maps) < 100:
+            maps.append(0.95 * np.roll(maps[-1], 1, axis=1) + 0.3 * noise(16, 32))
+        packed = (np.array(maps) * 1000).astype(np.int16)
+        attributes = {"scale_factor": 0.01, "add_offset": 280.0}
+        store = zarr.create_group(folder / f"{year}.zarr")
+        store.create_array("temperature", data=packed, chunks=(10, 16, 16), attributes=attributes)
+
+
 LAYOUTS = {
     write.__name__.replace("_", "-"): write
-    for write in (npy_files, h5_keys, npy_shards, pickles, audio, images, webdataset, hugging_face, tokens, episodes)
+    for write in (
+        npy_files,
+        h5_keys,
+        npy_shards,
+        pickles,
+        audio,
+        images,
+        webdataset,
+        hugging_face,
+        tokens,
+        episodes,
+        weather,
+    )
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

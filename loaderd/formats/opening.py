@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from itertools import chain
 from typing import Any
 
 from loaderd.arrays.layout import Layout
-from loaderd.errors import DaemonError, DataError, LoaderError, ShortageError
+from loaderd.errors import DaemonError, DataError, LoaderError, ShortageError, examples
 from loaderd.formats.diagnosis import diagnose
 from loaderd.formats.records import BadValue
 from loaderd.formats.registry import FORMATS, is_folder_format, source_type
@@ -45,10 +46,8 @@ def open_source(format: str, path: str, options: Mapping[str, Any], file: File |
         raise DaemonError("a shared daemon runs no code from files, so it refuses trust=True. Use a private daemon.")
     with reading(format, path, content=file if isinstance(file, MemoryFile) else None):
         kind = source_type(format)
-        if is_folder_format(format):
-            file = _open_metadata(format, path)
-        elif file is None or (kind.opens_path and isinstance(file, MemoryFile)):
-            file = open_file(path)
+        if file is None or ((kind.opens_path or is_folder_format(format)) and isinstance(file, MemoryFile)):
+            file = open_stamped(format, path)
         return kind(file, options)
 
 
@@ -65,14 +64,18 @@ def stored_layout(format: str, path: str, options: Mapping[str, Any], key: Key =
         return source.locate_existing(key).layout
 
 
-def _open_metadata(format: str, folder: str) -> File:
-    """Open the file that stands for a folder of this format."""
-    names, store = FORMATS[format].metadata_files, store_for(folder)
-    store.check_allowed(folder)
-    for path in (os.path.join(folder, name) for name in names):
-        if store_for(path).stat(path):
-            return open_file(path)
-    if not store.exists(folder):
-        raise no_such_file(folder)
+def open_stamped(format: str, path: str) -> File:
+    """Open the file whose stamp the index keeps for a path: that file itself, or the one that stands for a folder."""
+    if not is_folder_format(format):
+        return open_file(path)
+    names, store = FORMATS[format].metadata_files, store_for(path)
+    store.check_allowed(path)
+    for name in names:
+        if store.stat(metadata := os.path.join(path, name)):
+            return store.open(metadata)
+    if not store.exists(path):
+        raise no_such_file(path)
     cause = f"it is not {FORMATS[format].description}, which is a folder with one of {', '.join(names)}"
-    raise DataError(folder, cause, "Name the folder that has it. A copy must include the hidden files")
+    if found := sorted(chain(*store.list(path) or ())):
+        cause += f"; it holds {examples(found, len(found))}"
+    raise DataError(path, cause, "Name the folder that has it. A copy must include the hidden files")

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from loaderd.errors import DataError
+from loaderd.formats.registry import is_folder_format
 from loaderd.index.fingerprint import common_folder, digest
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, Texts
 from loaderd.index.selection import groupings
@@ -92,6 +93,9 @@ def _spot_check(table: FileTable) -> np.ndarray:
     """Return the sizes and checksums of a few files, from the first sample's to the last one's."""
     files = table.file[table.file != NONE]
     chosen = files[_spread(FILES_COMPARED, len(files) - 1)].tolist() if len(files) else []
+    if is_folder_format(table.spec.format):
+        stamps = (stamp for number in chosen for stamp in table.dependencies.get(table.files[number], {}).values())
+        return np.array([(stamp[0], stamp[-1]) for stamp in stamps])
     return np.array([wait_out(partial(_check_file, table.files[number])) for number in dict.fromkeys(chosen)])
 
 

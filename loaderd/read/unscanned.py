@@ -12,6 +12,7 @@ from loaderd.arrays.layout import Layout
 from loaderd.arrays.lazy import LazyImage, lazily
 from loaderd.errors import LoaderError
 from loaderd.formats.opening import open_source
+from loaderd.formats.registry import is_folder_format
 from loaderd.formats.source import Source, Stored
 from loaderd.index.model import FileTable, PictureSpace, layout_from_text
 from loaderd.protocol.declaration import Key, Windows
@@ -50,7 +51,8 @@ class UnscannedFiles:
                 layout, max_reduction, warnings = cached.header
                 self._note(warnings)
                 return use(LazyImage(partial(_kept, cached), layout, max_reduction))
-        opened = (snapshot and snapshot.file) or self._storage.files.open(file)
+        is_folder = is_folder_format(self._spec.format)
+        opened = None if is_folder else (snapshot and snapshot.file) or self._storage.files.open(file)
         with closing(open_source(self._spec.format, path, self._spec.options, opened)) as source:
             # A file that was written a moment ago could be written again without a change in its times.
             may_keep = self._pictures and source.file.stat.is_settled and (not snapshot or snapshot.is_settled)

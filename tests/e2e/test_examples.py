@@ -37,6 +37,7 @@ def run(monkeypatch, capsys):
         ("hugging_face_images.py", "hugging-face", 300),
         ("token_windows.py", "tokens", 500),
         ("robot_episodes.py", "episodes", sum(range(40, 50))),
+        ("weather_windows.py", "weather", 2 * 96),
     ],
 )
 def test_pytorch_examples_learn(run, tmp_path, script, layout, samples):

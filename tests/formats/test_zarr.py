@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import threading
 from contextlib import closing
 
@@ -31,14 +32,17 @@ V2_COMPRESSORS = [getattr(numcodecs, name)() for name in ("Zstd", "Blosc", "LZ4"
 
 def v3_compressors():
     known = [ZstdCodec(), ZstdCodec(checksum=True), BloscCodec(), GzipCodec(), Crc32cCodec(), wrapped.LZ4()]
-    return st.lists(st.sampled_from([*known, wrapped.Zlib(), wrapped.Adler32()]), max_size=2)
+    return st.lists(
+        st.sampled_from([*known, wrapped.Zlib(), wrapped.Adler32(), wrapped.Shuffle(elementsize=1)]), max_size=2
+    )
 
 
 @st.composite
-def written(draw, folder, dtypes=NUMBERS, shapes=None):
+def written(draw, folder, dtypes=NUMBERS, shapes=None, chunk_shapes=None):
     """An array that zarr-python has stored in some way, with some of its chunks unwritten."""
     values = draw(arrays(dtypes, shapes))
-    chunks = tuple(draw(st.integers(1, 4)) for _ in values.shape)
+    any_chunks = st.tuples(*(st.integers(1, 4) | st.just(length or 1) for length in values.shape))
+    chunks = draw(any_chunks if chunk_shapes is None else chunk_shapes)
     options = {"shape": values.shape, "dtype": values.dtype, "chunks": chunks, "zarr_format": draw(st.integers(2, 3))}
     separator = draw(st.sampled_from("./"))
     if options["zarr_format"] == 2:
@@ -54,8 +58,9 @@ def written(draw, folder, dtypes=NUMBERS, shapes=None):
         }
     else:
         orders = draw(st.lists(st.permutations(range(values.ndim)), max_size=2))
+        for_zarr_python = [wrapped.Delta(dtype=values.dtype.name)] * (values.dtype.kind == "u" and values.ndim == 1)
         options |= {
-            "filters": [TransposeCodec(order=order) for order in orders],
+            "filters": [TransposeCodec(order=order) for order in orders] + for_zarr_python,
             "serializer": BytesCodec(endian=draw(st.sampled_from(["little", "big"]))),
             "compressors": draw(v3_compressors()),
             "chunk_key_encoding": {"name": draw(st.sampled_from(["default", "v2"])), "separator": separator},
@@ -93,13 +98,13 @@ def test_any_region_has_the_values_of_zarr_python(tmp_path, data):
             same(source.read_rows((), rows, others), expected[:, *others][rows])
 
 
-@seeded(2)
+@seeded(3)
 @given(data=st.data())
 def test_every_route_has_the_values_of_zarr_python(tmp_path, address, data):
     kinds = npst.integer_dtypes() | npst.floating_dtypes(), st.just((9, 9, 8))  # too large to be kept in the index
     fields, expected = {}, {}
-    for number in range(6):
-        path, values = data.draw(written(tmp_path, *kinds))
+    for number, chunks in enumerate([(1, 9, 8), (2, 9, 8), (4, 5, 8)]):
+        path, values = data.draw(written(tmp_path, *kinds, st.just(chunks)))
         field, names = ld.zarr(path), [f"{cut}{number}" for cut in ("rows", "windows", "parts")]
         fields.update(zip(names, [field[2:].rows(), field.windows(3, stride=1), field[:7, ::2].rows()], strict=True))
         windows = [values[at : at + 3] for at in range(7)]
@@ -115,7 +120,7 @@ def nested(**options):
     return ShardingCodec(chunk_shape=(2, 20), codecs=[ShardingCodec(chunk_shape=(1, 10))], **options)
 
 
-LEFT_TO_ZARR_PYTHON = {
+UNUSUAL = {
     "nested shards": lambda: {"serializer": nested(), "compressors": None},
     "compressed shards": lambda: {"serializer": ShardingCodec(chunk_shape=(2, 20)), "compressors": GzipCodec()},
     "transposed shards": lambda: {
@@ -123,18 +128,24 @@ LEFT_TO_ZARR_PYTHON = {
         "serializer": ShardingCodec(chunk_shape=(2, 2)),
         "compressors": None,
     },
+    # These are left to zarr-python.
+    "filtered shards": lambda: {
+        "filters": [wrapped.BitRound(keepbits=20)],
+        "serializer": ShardingCodec(chunk_shape=(2, 20)),
+        "compressors": None,
+    },
     "filter": lambda: {"filters": [wrapped.Delta(dtype="f4")], "shards": (8, 40)},
 }
 
 
-@pytest.mark.parametrize("layout", LEFT_TO_ZARR_PYTHON)
-def test_other_layouts_are_decoded_by_zarr_python_and_leave_no_thread(tmp_path, address, layout):
+@pytest.mark.parametrize("layout", UNUSUAL)
+def test_unusual_layouts_are_read_and_leave_no_thread(tmp_path, address, layout):
     array = zarr.create_array(
-        tmp_path / "a", shape=VALUES.shape, dtype="f4", chunks=(4, 40), fill_value=7, **LEFT_TO_ZARR_PYTHON[layout]()
+        tmp_path / "a", shape=VALUES.shape, dtype="f4", chunks=(4, 40), fill_value=7, **UNUSUAL[layout]()
     )
     array[1:7, :30] = VALUES[1:7, :30]
     expected, threads, data = array[...], threading.enumerate(), ld.dataset(x=ld.zarr(tmp_path / "a").rows())
-    check(data, address if layout == "nested shards" else None, x=list(expected))
+    check(data, address if layout == "filter" else None, x=list(expected))
     assert threading.enumerate() == threads
 
     async def as_in_a_notebook():
@@ -145,9 +156,10 @@ def test_other_layouts_are_decoded_by_zarr_python_and_leave_no_thread(tmp_path, 
 
 @pytest.mark.parametrize("options", [{}, {"zarr_format": 2}, {"shards": (8, 40)}, {"compressors": BloscCodec()}])
 def test_usual_layouts_do_without_zarr_python(tmp_path, monkeypatch, options):
-    zarr.create_array(tmp_path / "a", data=VALUES, chunks=(2, 40), **options)
+    values = np.where(np.isin(np.arange(12) // 2, [1, 4, 5])[:, None], 7, VALUES)  # those chunks stay unwritten
+    zarr.create_array(tmp_path / "a", data=values, chunks=(2, 40), fill_value=7, **options)
     monkeypatch.delattr(codecs, "_zarr_python_decoder")
-    check(ld.dataset(x=ld.zarr(tmp_path / "a").rows()), None, x=list(VALUES))
+    check(ld.dataset(x=ld.zarr(tmp_path / "a").rows()), None, x=list(values))
 
 
 STRUCTURED = np.array([(1, 2.5), (3, 4.5), (5, 6.5)], [("a", "i2"), ("b", "f8")])
@@ -225,6 +237,21 @@ def test_paths_and_keys_may_be_patterns(years, address):
 )
 def test_what_is_no_array_is_not_taken_for_absent(years, key, cause):
     refused(ld.dataset(x=ld.zarr("1999.zarr", key, missing=0), root=years), None, "1999.zarr", cause)
+
+
+def test_a_store_may_lie_in_an_archive(years, address, caplog):
+    zarr.open_group(years / "1999.zarr").create_array("label", data=np.arange(12))
+    shutil.make_archive(years / "top.zarr", "zip", years / "1999.zarr")
+    shutil.make_archive(years / "all", "tar", years, "1999.zarr")
+    with zarr.storage.ZipStore(years / "own.zarr.zip", mode="w") as store:
+        group = zarr.create_group(store)
+        group.create_array("rain", data=VALUES + 1999, chunks=(1, 40), shards=(8, 40))
+        group.create_array("label", data=np.arange(12))
+    for path, count, where in ("{name}.zarr.zip", 2, address), ("all.tar/{year}.zarr", 1, None):
+        data = ld.dataset(x=ld.zarr(path, "rain").rows(), y=ld.zarr(path, "label").rows(), root=years)
+        check(data, where, x=list(VALUES + 1999) * count, y=list(np.arange(12)) * count)
+    assert not caplog.text
+    refused(ld.dataset(x=ld.zarr("all.tar", "rain"), root=years), None, "not a Zarr store", "it holds 1999.zarr")
 
 
 def test_an_absent_key_names_the_others(years):

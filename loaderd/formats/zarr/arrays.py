@@ -18,6 +18,7 @@ from loaderd.formats.zarr.metadata import Metadata
 from loaderd.formats.zarr.shards import Range
 from loaderd.protocol.declaration import Key
 from loaderd.storage.byte_runs import by_value
+from loaderd.storage.concurrent_calls import ConcurrentCalls
 from loaderd.storage.file import File
 from loaderd.system.shortage import shortage_behind
 
@@ -43,6 +44,7 @@ class ChunkReader:
         self._chunk_bytes = math.prod(chunk_shape) * metadata.dtype.itemsize
         holds_whole_rows = bool(shape) and chunk_shape[1:] == shape[1:]
         self._has_small_row_chunks = holds_whole_rows and self._chunk_bytes <= SMALL_CHUNK_BYTES
+        self._calls = ConcurrentCalls()
         source.check_decoded_size(max(self._chunk_bytes, sharding.index_bytes if sharding else 0), key)
 
     def read(self, region: Region) -> np.ndarray:
@@ -70,12 +72,14 @@ class ChunkReader:
             by_file = self._row_chunks_by_file(np.unique(np.fromiter(chain.from_iterable(spans), np.int64)))
         else:
             by_file = self._by_file(pieces_by_chunk(regions, self._metadata.chunk_shape))
-        for cell, slots in by_file.items():
-            with suppress(Changed, DataError, ValueError):  # reading will report it
-                if file := self._files.open(cell):
-                    with file:
-                        for offset, size in _joined(filter(None, self._ranges(file, slots))):
-                            file.prefetch(offset, size)
+        self._calls.map(lambda cell: self._prefetch_file(cell, by_file[cell]), list(by_file))
+
+    def _prefetch_file(self, cell: Cell, slots: Iterable[int]) -> None:
+        with suppress(Changed, DataError, ValueError):  # reading will report it
+            if file := self._files.open(cell):
+                with file:
+                    for offset, size in _joined(filter(None, self._ranges(file, slots))):
+                        file.prefetch(offset, size)
 
     def _read_small_chunks(self, rows: np.ndarray, others: Region) -> np.ndarray:
         """A shortcut for `_read_pieces`, which would spend more time on each of these chunks than its codec does."""

@@ -43,19 +43,19 @@ class Inventory(NamedTuple):
     mtime_ns: int  # the latest
     ctime_ns: int  # likewise
     metadata: int  # `Node.checksum`
-    serials: int  # a checksum of those
+    listing: int  # a checksum of their places, sizes, mtimes and serials
     bounds: Sequence[int]  # in turn, where a run of written files begins and where it ends, counted in C order
-    checksum: int  # of their places, sizes and mtimes
+    checksum: int  # of the content of the first and the last, as `File.checksum` samples it
 
     @staticmethod
     def of(stamp: Sequence[int]) -> Inventory:
-        size, mtime_ns, ctime_ns, metadata, serials, *bounds, checksum = stamp
-        return Inventory(size, mtime_ns, ctime_ns, metadata, serials, bounds, checksum)
+        size, mtime_ns, ctime_ns, metadata, listing, *bounds, checksum = stamp
+        return Inventory(size, mtime_ns, ctime_ns, metadata, listing, bounds, checksum)
 
     @property
     def stamp(self) -> Stamp:
         """Like a file's, it begins with a size and an mtime and ends with a checksum."""
-        return self.size, self.mtime_ns, self.ctime_ns, self.metadata, self.serials, *self.bounds, self.checksum
+        return self.size, self.mtime_ns, self.ctime_ns, self.metadata, self.listing, *self.bounds, self.checksum
 
 
 class ChunkFiles:
@@ -91,29 +91,34 @@ class ChunkFiles:
         stat, then = file.current_stat(), self.inventory
         if stat.mtime_ns > then.mtime_ns:
             raise Changed
-        name = self._folder, then.ctime_ns, then.checksum
+        name = self._folder, then.ctime_ns, then.listing
         if stat.ctime_ns > then.ctime_ns and stat.ctime_ns > _vouched.get(name, 0):
             now = self._take_inventory()
-            if (now.checksum, now.serials) != (then.checksum, then.serials):
+            if (now.listing, now.checksum) != (then.listing, then.checksum):
                 raise Changed
             _vouched[name] = now.ctime_ns
 
     def _take_inventory(self) -> Inventory:
-        size = mtime_ns = ctime_ns = serials = 0
-        checksum, bounds, calls = self._node.checksum, list[int](), ConcurrentCalls()
+        size = mtime_ns = ctime_ns = listing = 0
+        bounds, ends, calls = list[int](), list[str](), ConcurrentCalls()
         for batch in batches(self._written(), FILES_AT_ONCE):
             numbers, paths = zip(*batch, strict=True)
-            stats = np.array(calls.map(self._stat, paths), np.int64)
-            size += int(stats[:, 0].sum())
-            mtime_ns, ctime_ns = max(mtime_ns, int(stats[:, 1].max())), max(ctime_ns, int(stats[:, 2].max()))
-            checksum = zlib.crc32(np.column_stack([numbers, stats[:, :2]]).tobytes(), checksum)
-            serials = zlib.crc32(stats[:, 3].tobytes(), serials)
+            sizes, mtimes, ctimes, serials = zip(*calls.map(self._stat, paths), strict=True)
+            size, mtime_ns, ctime_ns = size + sum(sizes), max(mtime_ns, *mtimes), max(ctime_ns, *ctimes)
+            listing = zlib.crc32(np.array([numbers, sizes, mtimes, serials], np.int64).tobytes(), listing)
+            ends = [*(ends[:1] or paths[:1]), paths[-1]]
             for number in numbers:
                 if bounds and bounds[-1] == number:
                     bounds[-1] += 1
                 else:
                     bounds += number, number + 1
-        return Inventory(size, mtime_ns, ctime_ns, self._node.checksum, serials, bounds, checksum)
+        checksum = zlib.crc32(repr(list(map(self._checksum, ends))).encode())
+        return Inventory(size, mtime_ns, ctime_ns, self._node.checksum, listing, bounds, checksum)
+
+    def _checksum(self, path: str) -> int:
+        with suppress(DataError, OSError, EOFError), self._store.open(path) as file:  # reading will report it
+            return file.checksum()
+        return 0
 
     def _stat(self, path: str) -> Stat:
         with suppress(DataError):  # reading will report it, for that chunk alone

@@ -12,6 +12,7 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout
 from loaderd.formats.zarr.compression import Decompress, decompress_all, decompressor, numcodecs
+from loaderd.formats.zarr.shards import Sharding
 from loaderd.system.extras import require
 from loaderd.system.shortage import naming_shortages
 
@@ -22,6 +23,7 @@ Codec = dict[str, Any]  # as metadata states it
 Decode = Callable[[bytes], np.ndarray]
 _Shape = tuple[int, ...]
 _VARIABLE_LENGTH = "vlen-utf8", "vlen-bytes"
+_BYTE_FILTERS = "shuffle", "crc32", "adler32", "fletcher32", "jenkins_lookup3"
 
 
 def codec_name(name: str) -> str:
@@ -53,36 +55,59 @@ class ChunkDecoder(NamedTuple):
 def v2_decoder(document: dict[str, Any], shape: _Shape, dtype: np.dtype) -> ChunkDecoder:
     """Chain an array's compressor and filters. In version 2, all of them are numcodecs'."""
     codecs = [codec for codec in (*(document["filters"] or ()), document["compressor"]) if codec]
-    steps, axes = [_v2_step(codec, math.prod(shape)) for codec in codecs], range(len(shape))
-    return _decoder(steps, shape, dtype, axes[::-1] if document["order"] == "F" else axes)
+    steps, direction = [_v2_step(codec, math.prod(shape)) for codec in codecs], -1 if document["order"] == "F" else 1
+    return _transposed(_plain(steps, shape[::direction], dtype), range(len(shape))[::direction])
 
 
-def v3_decoder(document: dict[str, Any], codecs: Sequence[Codec], shape: _Shape, dtype: np.dtype) -> ChunkDecoder:
+def v3_decoder(document: dict[str, Any], codecs: Sequence[Codec], shape: _Shape, fill: np.ndarray) -> ChunkDecoder:
     """Chain the codecs of a chunk of the array that `document` describes. Unknown ones are left to zarr-python."""
-    inner, steps = list(codecs), list[Decompress]()
-    while step := decompressor(codec_name(inner[-1]["name"]), inner[-1].get("configuration", {})):
+    inner, steps, dtype = list(codecs), list[Decompress](), fill.dtype
+    while step := _v3_step(inner[-1]):
         steps.insert(0, step)
         inner.pop()
     *filters, serializer = inner
-    if any(codec["name"] != "transpose" for codec in filters) or serializer["name"] not in ("bytes", *_VARIABLE_LENGTH):
-        return ChunkDecoder(steps, None, _zarr_python_decoder(document, inner, shape))
-    axes = list(range(len(shape)))
-    for transpose in filters:
-        axes = [axes[axis] for axis in transpose["configuration"]["order"]]
-    if serializer["name"] != "bytes":
-        steps.insert(0, _v2_step({"id": serializer["name"]}, math.prod(shape)))
-    elif not dtype.names and (endian := serializer.get("configuration", {}).get("endian")):
-        dtype = dtype.newbyteorder(endian)
-    return _decoder(steps, shape, dtype, axes)
+    if all(codec["name"] == "transpose" for codec in filters):
+        axes, options = list(range(len(shape))), serializer.get("configuration", {})
+        for transpose in filters:
+            axes = [axes[axis] for axis in transpose["configuration"]["order"]]
+        stored_shape = tuple(shape[axis] for axis in axes)
+        if serializer["name"] == "bytes":
+            stored_dtype = dtype if dtype.names else dtype.newbyteorder(options.get("endian") or "=")
+            return _transposed(_plain(steps, stored_shape, stored_dtype), axes)
+        if serializer["name"] in _VARIABLE_LENGTH:
+            items = _v2_step({"id": serializer["name"]}, math.prod(shape))
+            return _transposed(_plain([items, *steps], stored_shape, dtype), axes)
+        if sharding := Sharding.of(serializer, stored_shape):
+            chunks = v3_decoder(document, options["codecs"], sharding.chunk_shape, fill)
+            return _transposed(
+                ChunkDecoder(steps, None, partial(_whole_shard, sharding, chunks, stored_shape, fill)), axes
+            )
+    return ChunkDecoder(steps, None, _zarr_python_decoder(document, inner, shape))
 
 
-def _decoder(steps: Sequence[Decompress], shape: _Shape, dtype: np.dtype, axes: Sequence[int]) -> ChunkDecoder:
-    """Make the decoder of chunks whose axes are stored in this order."""
-    stored = partial(_as_array, tuple(shape[axis] for axis in axes), dtype)
-    size, back = None if dtype.hasobject else math.prod(shape) * dtype.itemsize, np.argsort(axes).tolist()
-    if back == sorted(back):
-        return ChunkDecoder(steps, size, stored, Layout(dtype, shape))
-    return ChunkDecoder(steps, size, lambda data: stored(data).transpose(back))
+def _plain(steps: Sequence[Decompress], shape: _Shape, dtype: np.dtype) -> ChunkDecoder:
+    size = None if dtype.hasobject else math.prod(shape) * dtype.itemsize
+    return ChunkDecoder(steps, size, partial(_as_array, shape, dtype), Layout(dtype, shape))
+
+
+def _transposed(stored: ChunkDecoder, axes: Sequence[int]) -> ChunkDecoder:
+    """Adapt a decoder to chunks whose axes are stored in this order."""
+    if (back := np.argsort(axes).tolist()) == sorted(back):
+        return stored
+    return stored._replace(finish=lambda data: stored.finish(data).transpose(back), plain=None)
+
+
+def _whole_shard(sharding: Sharding, chunks: ChunkDecoder, shape: _Shape, fill: np.ndarray, data: bytes) -> np.ndarray:
+    out = np.full(shape, fill)
+    for place, chunk in sharding.chunks_in(bytes(data)):
+        out[place] = chunks.decode(chunk)
+    return out
+
+
+def _v3_step(codec: Codec) -> Decompress | None:
+    """Return the function for a codec that turns bytes into bytes, if it is known."""
+    name, options = codec_name(codec["name"]), codec.get("configuration", {})
+    return _v2_step(options | {"id": name}, 0) if name in _BYTE_FILTERS else decompressor(name, options)
 
 
 def _v2_step(codec: Codec, count: int) -> Decompress:

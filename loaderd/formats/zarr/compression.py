@@ -112,7 +112,7 @@ def _bz2(data: bytes, size: int | None) -> Any:
     return _streamed(bz2.BZ2Decompressor(), data, size)
 
 
-def _crc32c(data: bytes, size: int | None) -> bytes:
+def without_crc32c(data: bytes, size: int | None = None) -> bytes:
     content = data[:-CRC_BYTES]
     if _crc32c_of(content).to_bytes(CRC_BYTES, "little") != data[-CRC_BYTES:]:
         raise ValueError("its CRC-32C is wrong")
@@ -141,5 +141,5 @@ _DECOMPRESSORS: dict[str, Decompress] = {
     "gzip": _gzip,
     "zlib": _zlib,
     "bz2": _bz2,
-    "crc32c": _crc32c,
+    "crc32c": without_crc32c,
 }

@@ -98,9 +98,9 @@ def parse_array(texts: tuple[bytes, ...]) -> Metadata:
         packing = _v2_packing(others[0] if others else {}, given)
     else:
         codecs = checked["codecs"]
-        if sharding := Sharding.of(codecs, file_shape):
-            codecs, chunk_shape = codecs[0]["configuration"]["codecs"], array.chunks
-        decoder = v3_decoder(document, codecs, chunk_shape, dtype)
+        if sharding := Sharding.of(codecs[0], file_shape) if len(codecs) == 1 else None:
+            codecs, chunk_shape = codecs[0]["configuration"]["codecs"], sharding.chunk_shape
+        decoder = v3_decoder(document, codecs, chunk_shape, fill)
         prefix, separator = _key_encoding(checked["chunk_key_encoding"])
         packing = _v3_packing(checked["attributes"], dtype)
     return Metadata(array.shape, dtype, fill, chunk_shape, file_shape, sharding, decoder, prefix, separator, packing)
@@ -117,7 +117,7 @@ def _document(text: bytes) -> dict[str, Any]:
     if not text:
         raise ValueError("its metadata file is empty")
     if found := impostor(text):
-        raise ValueError(f"of its metadata file, {found.cause}")
+        raise ValueError(f"its metadata cannot be read: {found.cause}")
     try:
         document = json.loads(text)
     except ValueError as error:

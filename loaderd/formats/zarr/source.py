@@ -28,7 +28,7 @@ class _Array(NamedTuple):
     """An open array, and what is meant by it."""
 
     node: Node
-    stamp: Sequence[int] | None  # the index's, with which it was opened
+    stamp: Sequence[int]
     layout: Layout
     reader: ChunkReader
     packing: Packing | None
@@ -126,7 +126,7 @@ class ZarrSource(Source):
 
     def _array(self, key: Key) -> _Array:
         """Return the array as the present reader's index knows it. A worker's jobs may have different indexes."""
-        if (array := self._arrays.get(key)) and array.stamp == self.indexed.get("/".join(key)):
+        if (array := self._arrays.get(key)) and array.stamp == self._stamp(key):
             self._arrays.move_to_end(key)
             return array
         if not (node := self._node(key)) or not node.is_array:
@@ -134,13 +134,12 @@ class ZarrSource(Source):
         return self._open_array(key, node)
 
     def _open_array(self, key: Key, node: Node) -> _Array:
-        stamp = self.indexed.get(name := "/".join(key))
         try:
             metadata = parse_array(node.texts)
-            files = ChunkFiles(self._folder(key), node, metadata, stamp)
+            files = ChunkFiles(self._folder(key), node, metadata, self._stamp(key))
         except Changed:
             raise self._changed(key, node) from None
-        self.dependencies[name] = files.inventory.stamp
+        stamp = self._stamp(key) or self.dependencies.setdefault("/".join(key), files.inventory.stamp)
         packing = packing_to_apply(self, metadata.dtype, metadata.packing, key)
         chunks = metadata.chunk_shape if metadata.shape and 0 not in metadata.shape else None
         layout = Layout(packing.dtype if packing else metadata.dtype, metadata.shape, chunks=chunks)
@@ -148,6 +147,10 @@ class ZarrSource(Source):
         if len(self._arrays) > OPEN_ARRAYS:
             self._arrays.popitem(last=False)
         return self._arrays[key]
+
+    def _stamp(self, key: Key) -> Sequence[int] | None:
+        """Return the stamp that an array had when it was indexed, or else when it was first seen."""
+        return self.indexed.get(name := "/".join(key)) or self.dependencies.get(name)
 
     def _check_metadata(self, key: Key, node: Node) -> None:
         """Raise if the array has been resized or replaced, or has gone with its store."""
