@@ -50,6 +50,8 @@ def random_column(random, rows, *, nulls, for_parquet, depth=0, in_list=False):
         return pa.FixedSizeListArray.from_arrays(items, 2, mask=None if for_parquet else pa.array(mask))
     if kind in ("struct", "fixed"):
         members = [random_column(random, rows, in_list=in_list, **below) for _ in range(2)]
+        if for_parquet:  # its older writers take no list with items below a null
+            members = [member.take(pa.array(np.arange(rows), mask=mask)) for member in members]
         return pa.StructArray.from_arrays(members, ["a", "b.c"], mask=pa.array(mask))
     integers = random.integers(100, size=rows)
     if kind == "number":
@@ -66,9 +68,8 @@ def random_column(random, rows, *, nulls, for_parquet, depth=0, in_list=False):
     texts = pa.array(["é" * (n % 17) + str(n) * (n % 3) for n in integers.tolist()], pa.string(), mask=mask)
     if kind == "dictionary":
         return texts.dictionary_encode()
-    return texts.cast(
-        pick(random, [pa.string_view(), pa.binary_view()] if kind == "view" and not for_parquet else STRINGS)
-    )
+    types = [pa.string_view(), pa.binary_view()] if kind == "view" and not for_parquet else STRINGS
+    return pa.array(texts.to_pylist(), pick(random, types))
 
 
 def write_parquet(path, table, groups=None, **options):

@@ -92,6 +92,19 @@ def test_windows_cross_row_groups(tmp_path, address, format):
     check(ld.dataset(x=field(path, "x").windows(3, stride=1)), address, x=[values[n : n + 3] for n in range(8)])
 
 
+def test_a_ragged_row_has_rows_and_windows_of_its_own(shards, address):
+    rows, labels = shards([[1, 2, 3], [4]], [[5, 6]]), shards([7, 8], [9])
+    check(ld.dataset(x=rows.rows(), y=labels), address, x=[1, 2, 3, 4, 5, 6], y=[7, 7, 7, 8, 9, 9])
+    check(ld.dataset(x=rows.windows(2, stride=1), y=labels), address, x=[[1, 2], [2, 3], [5, 6]], y=[7, 7, 9])
+
+
+def test_a_shard_without_the_column_gives_missing_for_each_of_its_rows(tmp_path, address):
+    write_parquet(tmp_path / "0.parquet", pa.table({"x": [1, 2], "y": ["a", "b"]}))
+    write_parquet(tmp_path / "1.parquet", pa.table({"x": [3, 4]}))
+    fields = {"x": ld.parquet("{n}.parquet", "x").rows(), "y": ld.parquet("{n}.parquet", "y", missing="-").rows()}
+    check(ld.dataset(**fields, root=tmp_path), address, x=[1, 2, 3, 4], y=list("ab--"))
+
+
 def test_errors_name_the_file_and_the_row(shards, address):
     refused(ld.dataset(x=shards([1, 2], [3, None])), address, "1.data", "row 1", "null", "missing=")
     refused(ld.dataset(x=shards(pa.array([b"a", b"\xff"]).view(pa.string()))), address, "0.data", "row 1", "UTF-8")

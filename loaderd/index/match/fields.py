@@ -26,7 +26,8 @@ def match_fields(specs: Mapping[str, FileField], context: MatchContext, *, by_na
     if not by_name:
         return found
     listed = [name for entries in found for name in entries.codes if name.startswith(LIST_ROW)]
-    return [replace(entries, spec=_with_rows_named(entries.spec, listed)) for entries in found]
+    spare = ([name for name in listed if name not in entries.codes] for entries in found)
+    return [replace(own, spec=_with_rows_named(own.spec, names)) for own, names in zip(found, spare, strict=True)]
 
 
 def _match(name: str, spec: FileField, context: MatchContext) -> Entries:
