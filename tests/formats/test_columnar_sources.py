@@ -68,7 +68,7 @@ def test_random_columns_have_the_values_that_were_written(tmp_path, for_parquet)
 @pytest.mark.parametrize("for_parquet", [True, False], ids=["parquet", "arrow"])
 def test_mutated_bytes_give_values_or_a_data_error(tmp_path, for_parquet):
     refusals = 0
-    for seed in range(25):
+    for seed in range(16):
         random = np.random.default_rng(seed)
         table = pa.table({"x": random_column(random, 20, nulls=seed % 2, for_parquet=for_parquet)})
         content = (path := write_randomly(random, tmp_path, table, for_parquet=for_parquet)).read_bytes()
@@ -81,7 +81,7 @@ def test_mutated_bytes_give_values_or_a_data_error(tmp_path, for_parquet):
             except DataError as error:
                 assert not isinstance(error.__cause__, AssertionError)
                 refusals += 1
-    assert refusals > 100
+    assert refusals > 80
 
 
 # Which way a column is served

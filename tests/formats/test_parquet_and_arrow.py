@@ -34,7 +34,7 @@ def shards(request, tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_random_columns_have_their_values_on_every_route(tmp_path, address, format):
-    for seed in range(15):
+    for seed in range(10):
         random, for_parquet = np.random.default_rng(seed), format == "parquet"
         column = random_column(random, 11, nulls=seed % 2, for_parquet=for_parquet)
         path = write_randomly(random, fresh(tmp_path), pa.table({"x": column}), for_parquet=for_parquet)

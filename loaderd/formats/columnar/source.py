@@ -103,6 +103,11 @@ class ColumnSource(Source):
     def record_parser(cls, options: Mapping[str, Any]) -> Callable[[bytes], Any]:
         return parse
 
+    def close(self) -> None:
+        for name in "_reader", "_column":  # they refer back, so their row groups would wait for the garbage collector
+            vars(self).pop(name, None)
+        super().close()
+
     def error(self, cause: str, remedy: str, key: Key = ()) -> DataError:
         return super().error(cause, remedy, key or tuple(self.options.get(WITHIN_OPTION, ())))
 
