@@ -316,13 +316,13 @@ def test_chunks_and_values_over_the_limit_are_refused_unread(tmp_path):
 @pytest.mark.parametrize("codec", ["Zstd", "Blosc", "LZ4", "GZip", "Zlib", "BZ2", "LZMA"])
 def test_text_that_inflates_beyond_the_limit_is_refused(tmp_path, monkeypatch, codec):
     array = zarr.create_array(tmp_path, shape=(1,), dtype=str, zarr_format=2, compressors=getattr(numcodecs, codec)())
-    array[0] = "a" * 2**20
+    array[:] = np.array(["a" * 2**20], object)
     monkeypatch.setattr(compression, "DECODED_LIMIT", 2**19)
     refused(ld.dataset(x=ld.zarr(tmp_path)), None, "more than the limit")
 
 
 def test_a_chunk_of_text_cannot_claim_billions_of_items(tmp_path):
-    zarr.create_array(tmp_path, shape=(2,), chunks=(2,), dtype=str, compressors=None)[0] = "a"
+    zarr.create_array(tmp_path, shape=(2,), chunks=(2,), dtype=str, compressors=None)[:] = np.array(["a", "b"], object)
     (tmp_path / "c/0").write_bytes(struct.pack("<I", 2**31 - 1) + bytes(9))
     refused(ld.dataset(x=ld.zarr(tmp_path)), None, "2,147,483,647 items instead of 2")
 
