@@ -95,7 +95,7 @@ class Source(ABC):
         A format whose calls cost as much as a small row does better than this loop.
         """
         arrays = [self.read(key, (run, *others)) for run in row_runs(rows)]
-        return np.concatenate(arrays) if len(arrays) > 1 else np.asarray(arrays[0])
+        return np.concatenate(arrays, dtype=arrays[0].dtype) if len(arrays) > 1 else np.asarray(arrays[0])
 
     def read_picture(self, key: Key, reduction: int) -> np.ndarray:
         """Decode a whole picture, with its height and width divided by `reduction`, a power of two, and rounded up."""

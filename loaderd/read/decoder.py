@@ -86,14 +86,17 @@ class Decoder:
             return source.read_rows(key, rows, others)
 
     def decode_for_cache(
-        self, group: int, mark: int, region: Region, snapshot: Snapshot | None = None
+        self, group: int, mark: int, *regions: Region, snapshot: Snapshot | None = None
     ) -> np.ndarray | None:
-        """Decode a region that is to be cached, or return None if it must not be.
+        """Decode a region that is to be cached, or join several of whole rows. Returns None if it must not be cached.
 
         All of it must come from the very file that has this mark, which says nothing of a file that is linked to.
         """
         with self._reading(group, snapshot) as (source, key):
-            array = source.read(key, region)
+            if len(regions) == 1:
+                array = source.read(key, regions[0])
+            else:
+                array = source.read_rows(key, np.r_[*(region[0] for region in regions)], regions[0][1:])
         if self._is_folder or (source.self_contained and mark_of(source.file.stat) == mark):
             return np.asarray(array)
         self._uncacheable.add(self._table.file.item(group))

@@ -14,12 +14,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from operator import mul
 
 import numpy as np
 
 from loaderd.arrays.layout import Layout, Region
 from loaderd.errors import ShortageError
-from loaderd.index.decoded_cache_layout import MARK_BYTES, marks_bytes, unit_counts, unit_shape
+from loaderd.index.decoded_cache_layout import marks_bytes, unit_counts, unit_shape
+from loaderd.storage.concurrent_calls import batches
 from loaderd.storage.file import Stat
 from loaderd.system import memfd
 from loaderd.system.limits import available_memory
@@ -34,7 +36,8 @@ EMPTY = 0
 FOLDER_MARK = 1  # for a value that lies in many files, which has a cache of its own once any of them changes
 
 Unit = tuple[int, ...]
-Decode = Callable[[Region], np.ndarray | None]  # None if the result must not be kept
+# Given one region, or several of whole rows to join. It returns None if the result must not be kept.
+Decode = Callable[..., np.ndarray | None]
 
 
 def mark_of(stat: Stat) -> int:
@@ -130,53 +133,66 @@ class CachedValue:
         view.flags.writeable = False
         return view
 
-    def fill(self, regions: Iterable[Region], decode: Decode) -> None:
+    def fill(self, regions: Iterable[Region], decode: Decode, joined_bytes: int = 0) -> None:
         """Decode and store the absent units that these regions touch, as far as there is room.
 
-        Units that other workers are decoding come last, and by then are mostly done. A stopped worker's stay absent.
+        Units of whole rows are decoded up to `joined_bytes` in one call. Those that other workers are decoding come
+        last, and by then are mostly done. A stopped worker's stay absent.
         """
         if self._has_live_marks and not self._cache.is_full:
+            unit_bytes, has_whole_rows = (
+                math.prod(self.unit) * self._array.itemsize,
+                self.unit[1:] == self._array.shape[1:],
+            )
             with suppress(ShortageError), naming_shortages("nothing is cached"):  # the caller then decodes for itself
-                self._fill(regions, decode)
+                self._fill(regions, decode, max(1, joined_bytes // unit_bytes) if has_whole_rows else 1)
 
-    def _fill(self, regions: Iterable[Region], decode: Decode) -> None:
+    def _fill(self, regions: Iterable[Region], decode: Decode, at_once: int) -> None:
         spans = ((range(part.start, part.stop) for part in self._units_of(region)) for region in regions)
-        busy = []
-        for unit in dict.fromkeys(unit for span in spans for unit in itertools.product(*span)):
-            if self._marks[unit] != EMPTY:
-                continue
-            if try_lock(self._cache.fd, self._lock_of(unit)):
-                self._decode_and_unlock(unit, decode)
-            else:
-                busy.append(unit)
+        touched = sorted({unit for span in spans for unit in itertools.product(*span)})
+        busy: list[Unit] = []
+        for units in batches((unit for unit in touched if self._marks[unit] == EMPTY), at_once):
+            held: list[Unit] = []
+            try:
+                for unit in units:
+                    (held if try_lock(self._cache.fd, self._lock_of(unit)) else busy).append(unit)
+                self._decode(held, decode)
+            finally:
+                for unit in held:
+                    unlock(self._cache.fd, self._lock_of(unit))
         for unit in busy:
             if self._cache.locks.acquire(self._lock_of(unit)):
-                self._decode_and_unlock(unit, decode)
-
-    def _decode_and_unlock(self, unit: Unit, decode: Decode) -> None:
-        try:
-            self._decode(unit, decode)
-        finally:
-            unlock(self._cache.fd, self._lock_of(unit))
+                try:
+                    self._decode([unit], decode)
+                finally:
+                    unlock(self._cache.fd, self._lock_of(unit))
 
     def _lock_of(self, unit: Unit) -> int:
-        return self._place + MARK_BYTES * sum(n * math.prod(self._marks.shape[a + 1 :]) for a, n in enumerate(unit))
+        return self._place + sum(map(mul, unit, self._marks.strides))
 
-    def _decode(self, unit: Unit, decode: Decode) -> None:
-        shape = self._array.shape
-        region = tuple(
-            slice(n * size, min(n * size + size, end), 1) for n, size, end in zip(unit, self.unit, shape, strict=True)
-        )
-        target = self._array[region]
-        if self._marks[unit] != EMPTY or not self._cache.make_room(target.nbytes):
+    def _region_of(self, unit: Unit) -> Region:
+        axes = zip(unit, self.unit, self._array.shape, strict=True)
+        return tuple(slice(n * size, min(n * size + size, end), 1) for n, size, end in axes)
+
+    def _decode(self, units: list[Unit], decode: Decode) -> None:
+        """Decode and store units whose locks are held."""
+        regions = {unit: self._region_of(unit) for unit in units if self._marks[unit] == EMPTY}
+        targets = [self._array[region] for region in regions.values()]
+        if not targets or not self._cache.make_room(sum(target.nbytes for target in targets)):
             return
-        if (decoded := decode(region)) is None or (decoded.dtype, decoded.shape) != (target.dtype, target.shape):
+        shape = sum(map(len, targets)), *targets[0].shape[1:]
+        if (decoded := decode(*regions.values())) is None or (decoded.dtype, decoded.shape) != (
+            self._array.dtype,
+            shape,
+        ):
             return
         try:
-            if target.flags.c_contiguous:
-                allocate_pages(target)
-            target[...] = decoded  # `pwrite` would hold the whole file's lock, so workers would take turns
-            # A system call, so that no processor sees the mark before the bytes.
-            os.pwrite(self._cache.fd, np.int64(self.mark).tobytes(), self._lock_of(unit))
+            for unit, target in zip(regions, targets, strict=True):
+                if target.flags.c_contiguous:
+                    allocate_pages(target)
+                # `pwrite` would hold the whole file's lock, so workers would take turns.
+                target[...], decoded = decoded[: len(target)], decoded[len(target) :]
+                # A system call, so that no processor sees the mark before the bytes.
+                os.pwrite(self._cache.fd, np.int64(self.mark).tobytes(), self._lock_of(unit))
         except OSError:  # memory has run out
             self._cache.lacks_memory = True

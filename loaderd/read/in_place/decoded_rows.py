@@ -106,7 +106,7 @@ class DecodedRowReader(InPlaceReader):
         if (is_cached := value.holds_rows(firsts, cut.length)).all():
             return is_cached
         regions = (cut.region(first, first + cut.length) for first in firsts[~is_cached].tolist())
-        value.fill(regions, partial(self._decoder.decode_for_cache, group, value.mark))
+        value.fill(regions, partial(self._decoder.decode_for_cache, group, value.mark), JOINED_BYTES)
         return value.holds_rows(firsts, cut.length)
 
     def _decode(self, group: int, cut: _Rows, firsts: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
