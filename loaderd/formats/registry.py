@@ -85,6 +85,10 @@ def source_type(format: str) -> type[Source]:
 
 
 def is_folder_format(format: str) -> bool:
+    """Whether a format's paths name folders. Its Source must cover all that it reads with `dependencies`.
+
+    Those stamps then name the decoded cache, and are all that keeps stale values out of it.
+    """
     return format in FORMATS and bool(FORMATS[format].metadata_files)
 
 
