@@ -178,21 +178,22 @@ class CachedValue:
         """Decode and store units whose locks are held."""
         regions = {unit: self._region_of(unit) for unit in units if self._marks[unit] == EMPTY}
         targets = [self._array[region] for region in regions.values()]
-        if not targets or not self._cache.make_room(sum(target.nbytes for target in targets)):
+        if not targets or not self._cache.make_room(targets[0].nbytes):
             return
-        shape = sum(map(len, targets)), *targets[0].shape[1:]
-        if (decoded := decode(*regions.values())) is None or (decoded.dtype, decoded.shape) != (
-            self._array.dtype,
-            shape,
-        ):
+        decoded, shape = decode(*regions.values()), (sum(map(len, targets)), *targets[0].shape[1:])
+        if decoded is None or (decoded.dtype, decoded.shape) != (self._array.dtype, shape):
             return
+        for unit, target in zip(regions, targets, strict=True):
+            if target is targets[0] or self._cache.make_room(target.nbytes):
+                self._store(unit, target, decoded[: len(target)])
+            decoded = decoded[len(target) :]
+
+    def _store(self, unit: Unit, target: np.ndarray, decoded: np.ndarray) -> None:
         try:
-            for unit, target in zip(regions, targets, strict=True):
-                if target.flags.c_contiguous:
-                    allocate_pages(target)
-                # `pwrite` would hold the whole file's lock, so workers would take turns.
-                target[...], decoded = decoded[: len(target)], decoded[len(target) :]
-                # A system call, so that no processor sees the mark before the bytes.
-                os.pwrite(self._cache.fd, np.int64(self.mark).tobytes(), self._lock_of(unit))
+            if target.flags.c_contiguous:
+                allocate_pages(target)
+            target[...] = decoded  # `pwrite` would hold the whole file's lock, so workers would take turns
+            # A system call, so that no processor sees the mark before the bytes.
+            os.pwrite(self._cache.fd, np.int64(self.mark).tobytes(), self._lock_of(unit))
         except OSError:  # memory has run out
             self._cache.lacks_memory = True
