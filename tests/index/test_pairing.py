@@ -198,3 +198,16 @@ def test_no_item_of_a_container_is_silently_lost(tmp_path, address):
     ragged = [np.arange(2), np.arange(3)]
     save(tmp_path, {"objects.npy": np.array(ragged, object)})
     check(ld.dataset(x=ld.npy("objects.npy").rows(), root=tmp_path), address, x=ragged)
+
+
+@pytest.mark.parametrize("suffix", [".seg", "_mask"])
+def test_a_placeholder_that_takes_in_a_suffix_is_named_as_the_cause(tmp_path, caplog, suffix):
+    save(tmp_path, {"17.npy": 1, f"17{suffix}.npy": 2})
+
+    def declare(**options):
+        return ld.dataset(x=ld.npy("{key}.npy"), mask=ld.npy(f"{{key}}{suffix}.npy", **options), root=tmp_path)
+
+    error = refused(declare(), None, f"17{suffix}.npy: ", "no partner", f"the suffix '{suffix}'", "key=17", "table")
+    assert "missing=" not in str(error)
+    assert len(declare(missing=0)) == 2
+    assert f"the suffix '{suffix}'" in caplog.text

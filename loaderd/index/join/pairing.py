@@ -8,15 +8,17 @@ from functools import reduce
 
 import numpy as np
 
-from loaderd.errors import DataError, examples
+from loaderd.errors import DataError, examples, printable
+from loaderd.index.join.companions import COMPANION_REMEDY, find_companion
 from loaderd.index.join.counting import Measured
 from loaderd.index.join.relations import Relation
-from loaderd.index.match.entries import OWN, STARS, TABLE_ROW, Entries, Vocabulary
+from loaderd.index.match.entries import LIST_ROW, OWN, STARS, TABLE_ROW, Entries, Vocabulary
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE
 from loaderd.index.runs import Runs
 
 Codes = dict[str, np.ndarray]
+Leaders = Sequence[tuple[Measured, Relation]]  # the fields that have every placeholder
 _BY_POSITION = "pass pair='position' to pair them in their own order"
 
 
@@ -49,8 +51,11 @@ def pair_by_name(fields: Sequence[Measured], context: MatchContext) -> Groups:
     groups, paired = Relation.union(widest, vocabulary), []
     for field, own in zip(fields, relations, strict=True):
         entries = own.look_up(groups)
-        if NONE in entries and field.entries.spec.missing is None:
-            raise _lacking(field.entries, groups.taken(np.flatnonzero(entries == NONE)), leaders, vocabulary)
+        if NONE in entries:
+            lacking = groups.taken(np.flatnonzero(entries == NONE))
+            if any(other.entries.records for other in fields):
+                _check_not_shorter(field.entries, own, lacking, leaders)
+            _report_lacking(field.entries, lacking, leaders, context)
         _check_all_used(field.entries, own, entries, vocabulary)
         paired.append(field.taken(entries))
     if table and (unmatched := _not_among(groups.codes[TABLE_ROW], rows)).any():
@@ -136,13 +141,36 @@ def _unrelated(fields: Sequence[Measured], relations: Sequence[Relation], column
     )
 
 
-def _lacking(
-    field: Entries, groups: Relation, leaders: Sequence[tuple[Measured, Relation]], vocabulary: Vocabulary
-) -> DataError:
-    """Build the error for `groups` in which `field` has no value. It names a file that asks for the first of them."""
-    values = examples((vocabulary.describe(groups.codes, group) for group in range(groups.length)), groups.length)
-    cause = f"it has no partner in '{field.name}' ({field.pattern}), which lacks {values}"
-    remedy = f"Add what is missing, select samples with a table, or give '{field.name}' a missing= value"
+def _check_not_shorter(field: Entries, own: Relation, lacking: Relation, leaders: Leaders) -> None:
+    """Raise if a value has fewer rows than its partner. `missing=` stands in for a null record, not for a lost one."""
+    if LIST_ROW not in own.codes:
+        return
+    owners = own.only(own.codes.keys() - {LIST_ROW})
+    found = owners.look_up(lacking)
+    for group in np.flatnonzero(found != NONE)[:1].tolist():
+        rows = np.flatnonzero((identities := owners.identities()) == identities[found[group]])
+        partner = _asking(lacking.taken(np.array([group])), leaders, "", "").path
+        cause = f"it has {len(rows):,} rows, but its partner {partner} has more"
+        raise field.error(rows[field.file[rows].argmax()], cause, "Write them again so that they agree")
+
+
+def _report_lacking(field: Entries, groups: Relation, leaders: Leaders, context: MatchContext) -> None:
+    """Raise for `groups` in which `field` has no value. With a `missing=`, only warn if one seems to be no sample."""
+    lack, is_allowed = f"it has no partner in '{field.name}' ({field.pattern})", field.spec.missing is not None
+    if companion := find_companion(groups, context.vocabulary):
+        group, clue = companion
+        error = _asking(groups.taken(np.array([group])), leaders, f"{lack}: {clue}", COMPANION_REMEDY)
+        if not is_allowed:
+            raise error
+        context.warnings.append(printable(str(error)))
+    elif not is_allowed:
+        values = (context.vocabulary.describe(groups.codes, group) for group in range(groups.length))
+        remedy = f"Add what is missing, select samples with a table, or give '{field.name}' a missing= value"
+        raise _asking(groups, leaders, f"{lack}, which lacks {examples(values, groups.length)}", remedy)
+
+
+def _asking(groups: Relation, leaders: Leaders, cause: str, remedy: str) -> DataError:
+    """Build an error that names a file which asks for the first of `groups`."""
     for leader, relation in leaders:
         if (entry := relation.look_up(groups)[0]) != NONE:
             return leader.entries.error(entry, cause, remedy)
