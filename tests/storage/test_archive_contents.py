@@ -182,6 +182,7 @@ def test_a_tar_that_is_cut_between_members_names_the_last(tmp_path, address):
         lambda tar: tar[:3072] + bytes(3072) + tar[6144:],
         lambda tar: tar + b"junk",
         lambda tar: tar + tar[:3072],
+        lambda tar: bytes(2**20),
     ],
 )
 def test_zeros_do_not_end_a_tar_early(contents, damage):

@@ -91,7 +91,8 @@ def _skip_end(reader: HeaderReader, start: int, archive_start: int) -> int:
             break
     # Other zeros stand for lost members, as in an unfinished download that has reserved its space.
     padding, length = offset - start - END_BYTES, offset - archive_start
-    record = max(RECORD_BYTES * (length % RECORD_BYTES == 0), min(length & -length, RECORD_LIMIT))
+    largest = RECORD_LIMIT if start > archive_start else RECORD_BYTES  # a file of nothing else has yet to be written
+    record = max(RECORD_BYTES * (length % RECORD_BYTES == 0), min(length & -length, largest))
     if 0 <= padding < record or (not block and padding < RECORD_BYTES):
         return offset
     raise ValueError(f"it has zeros at byte {start:,}, where a member should begin")
