@@ -93,7 +93,7 @@ class Cut:
     def _index(self, index: Any) -> None:
         try:
             if isinstance(self.value, dict) and isinstance(index, str) and index not in self.value:
-                index = index.encode()
+                index = index.encode() if index.encode() in self.value else index
             self.value = self.value[index]
         except BadValue:
             raise
@@ -139,6 +139,8 @@ class Cut:
             self._masks.append(as_strided((places >= 0) & (places < length), shape, strides))
 
     def _pad(self, axis: int, places: np.ndarray, length: int, edge: str) -> None:
+        if not length and not isinstance(self.value, LazyArray | np.ndarray):  # nothing says what it is a list of
+            self.value = np.zeros(0, np.int64)
         if not isinstance(self.value, LazyArray | np.ndarray):
             raise CutError("a window of a list cannot be padded")
         if not length:

@@ -181,3 +181,34 @@ def test_mutated_bytes_give_the_parsers_values_or_an_error(tmp_path):
         else:
             assert found == [json.loads(line)["text"] for line in content.split(b"\n") if line.strip()]
     assert 0 < errors < 150
+
+
+def test_a_null_that_must_be_cast_asks_for_missing(tmp_path, address):
+    refused(rows_of(tmp_path, b"1\nnull\n", dtype="float32"), address, "line 2", "null", "missing=")
+
+
+def test_an_integer_beyond_pythons_limit_is_named(tmp_path):
+    refused(rows_of(tmp_path, b"1\n" + b"9" * 5000 + b"\n"), None, "line 2", "more digits")
+
+
+def test_an_empty_list_gives_a_window_of_padding(tmp_path, address):
+    (path := tmp_path / "data.jsonl").write_text("[]\n[1, 2]\n[3]\n")
+    windows, masks = np.array([[0, 0], [1, 2], [3, 0]]), np.array([[0, 0], [1, 1], [1, 0]], bool)
+    check(ld.dataset(x=ld.jsonl(path).rows().random_window(2)), address, x=list(windows), x_mask=list(masks))
+
+
+@pytest.mark.parametrize(("labels", "words"), [(4, ["x.jsonl: it has 3 rows", "y.npy"]), (2, ["y.npy: it has 2 rows"])])
+def test_missing_does_not_stand_in_for_lost_lines(tmp_path, labels, words):
+    (tmp_path / "x.jsonl").write_text("[1]\n[2]\nnull\n")
+    np.save(tmp_path / "y.npy", np.arange(labels))
+    x, y = ld.jsonl("x.jsonl", missing=0).rows().random_window(1), ld.npy("y.npy", missing=0).rows()
+    refused(ld.dataset(x=x, y=y, root=tmp_path), None, *words)
+
+
+def test_zeros_in_the_place_of_lines_are_refused(tmp_path):
+    lines = b"123\n" * 2000
+    (path := tmp_path / "data").write_bytes(lines + bytes(4096) + lines)
+    for field in ld.jsonl(path).rows(), ld.text(path).rows(), ld.text(path):
+        refused(ld.dataset(x=field), None, "zeros at byte 8,000")
+    path.write_bytes(lines + b"a\0b")
+    assert ld.dataset(x=ld.text(path).rows())[2000]["x"] == "a\0b"

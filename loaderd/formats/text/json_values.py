@@ -10,11 +10,15 @@ from loaderd.protocol.declaration import Key
 
 
 def parse(content: bytes) -> Any:
-    """Parse one value. Python's own parser is the one that takes both NaN and integers of any size."""
+    """Parse one value. Python's own parser is the one that takes both NaN and integers beyond 64 bits."""
     try:
         return json.loads(content)
     except UnicodeDecodeError as error:
         raise not_utf8(error) from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise BadValue("it holds an integer with more digits than Python parses", "Write it as a string") from None
     except RecursionError:
         raise BadValue("it is nested too deeply to be parsed", "Flatten it") from None
 

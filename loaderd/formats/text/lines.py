@@ -11,6 +11,7 @@ from loaderd.formats.source import Source
 
 BLOCK_BYTES = 2**20
 HEAD_BYTES = 2**12
+_HOLE = bytes(512)  # a sector that was never written. A stray zero is no fault, since scraped text has some
 _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 _LF, _CR, _SPACE = b"\n\r "
 
@@ -27,6 +28,7 @@ class LinesSource(Source):
         marks = [(self._start, 0)]
         starts, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int8)]
         for offset, block, line_end in self._blocks():
+            check_has_no_hole(block, offset)
             content = np.frombuffer(block, np.uint8)
             ends = np.flatnonzero(content == line_end)
             if block[-1] != line_end:
@@ -68,6 +70,13 @@ def check_is_text(head: bytes) -> None:
         raise BadValue("it is UTF-16 or UTF-32 text, not UTF-8", SAVE_AS_UTF8)
     if b"\0" in head or head.startswith(POINTERS):
         raise ValueError("it holds no text")  # the diagnosis says what it is
+
+
+def check_has_no_hole(content: bytes, offset: int = 0) -> None:
+    """Raise BadValue if zeros stand for lost lines, as in an unfinished download that has reserved its space."""
+    if b"\0" in content and (at := content.find(_HOLE)) >= 0:
+        cause = f"it has a run of zeros at byte {offset + at:,}, where text should be"
+        raise BadValue(cause, "Copy, download or write it again")
 
 
 def _are_filled(block: bytes, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:

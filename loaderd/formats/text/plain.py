@@ -7,7 +7,7 @@ from typing import Any
 from loaderd.arrays.layout import Layout, Region
 from loaderd.formats.records import RecordForm, decoded_text
 from loaderd.formats.source import Stored
-from loaderd.formats.text.lines import HEAD_BYTES, LinesSource, check_is_text
+from loaderd.formats.text.lines import HEAD_BYTES, LinesSource, check_has_no_hole, check_is_text
 from loaderd.protocol.declaration import Key
 
 
@@ -33,5 +33,6 @@ class TextSource(LinesSource):
 def _whole_text(content: bytes) -> str:
     """Decode a file, with LF for its line ends and without the last one."""
     check_is_text(content[:HEAD_BYTES])
+    check_has_no_hole(content)
     text = decoded_text(content.removeprefix(codecs.BOM_UTF8))
     return text.replace("\r\n" if "\n" in text else "\r", "\n").removesuffix("\n")

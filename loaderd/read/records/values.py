@@ -33,6 +33,12 @@ class RecordValues:
         """Whether the group's file holds records, and not an ordinary array."""
         return bool(self._records.form[self._table.file[group]] != NONE)
 
+    def are_null(self, wanted: FieldSamples) -> np.ndarray:
+        """Return a mask of the samples whose records are known to be null without reading them."""
+        is_null = (numbers := self.gatherer.numbers(wanted)) != NONE
+        is_null[is_null] = self._records.sizes[numbers[is_null]] == NULL
+        return np.asarray(is_null)
+
     def value(self, group: int) -> Any:
         """Return the group's list, or its one record."""
         file, records = self._table.file.item(group), self._records
@@ -65,7 +71,7 @@ class RecordValues:
             raise Absent("it is null")
         held = self._held.get(number)
         value = parse(self.gatherer.content(number) if held is None else held.tobytes())
-        if value is None and self._table.spec.missing is not None:
+        if value is None and (self._table.spec.missing is not None or self._table.spec.dtype):
             raise Absent("it is null")
         return value
 
