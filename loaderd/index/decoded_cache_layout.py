@@ -162,17 +162,7 @@ def _usual_picture_bytes(table: FileTable) -> int:
 def _identity(table: FileTable) -> bytes:
     """Hash what decides a field's decoded values, so that fields with the same ones can be recognised."""
     spec, used = table.spec, [table.layouts[number] for number in np.unique(table.layout[table.layout != NONE])]
-    found: tuple[object, ...] = (
-        table.files,
-        table.stamps,
-        table.keys,
-        table.file,
-        table.key,
-        table.layout,
-        table.is_inlined,
-        used,
-    )
-    found += (table.records.streams,) if table.records else ()
-    return hashlib.sha256(
-        parcel_bytes([spec.format, FORMATS[spec.format].version, repr(spec.options), table.dependencies, *found])
-    ).digest()
+    how = spec.format, FORMATS[spec.format].version, repr(spec.options), table.dependencies
+    found = table.files, table.stamps, table.keys, table.file, table.key, table.layout, table.is_inlined, used
+    streams = [table.records.streams] if table.records else []
+    return hashlib.sha256(parcel_bytes([*how, *found, *streams])).digest()

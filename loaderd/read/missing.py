@@ -19,9 +19,11 @@ def stand_in(table: FileTable, example: Layout) -> Any:
     """Return the `missing` value in the type of the `example` sample and, if it is a scalar, in its shape."""
     if isinstance(value := table.spec.missing, Null):
         return None
+    path = os.path.join(table.files.prefix, table.spec.path)
+    if example.dtype is None and table.spec.is_encoded and np.isscalar(value):
+        raise DataError(path, "its missing= has no shape to fill, since no early value can be read", MISSING_REMEDY)
     if example.dtype is None or not is_array_type(example.dtype):
         return value
-    path = os.path.join(table.files.prefix, table.spec.path)
     if table.missing_problem:
         raise DataError(path, table.missing_problem, MISSING_REMEDY)
     try:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cache, cached_property, lru_cache, partial
-from itertools import product
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +25,7 @@ from loaderd.index.operations import Cut, measure
 from loaderd.protocol.dtypes import dtype_from_text, is_number
 from loaderd.read.decoder import Decoder
 from loaderd.read.embedded_checks import EmbeddedChecks
+from loaderd.read.in_place.base import FieldSamples
 from loaderd.read.limit import UNLIMITED, ReadLimit
 from loaderd.read.missing import blank_mask, stand_in
 from loaderd.read.records.values import RecordValues
@@ -35,7 +36,7 @@ from loaderd.storage.ranges.read_threads import Snapshot
 from loaderd.storage.ranges.reader import RangeReader
 from loaderd.system.shortage import wait_out
 
-FIRSTS_TRIED = 32  # groups, and samples of each
+FIRSTS_TRIED = 1024  # groups, and samples in all
 
 Value = tuple[Any, np.ndarray | None]  # with its mask, if it has one
 Snapshots = dict[int, Future[Snapshot]]  # by file
@@ -61,10 +62,8 @@ class ValueReader:
         self._table, self._storage, self._decoder, self._spec = table, storage, decoder, table.spec
         self._files, self._close_files = storage.files, resources.close_files
         self._unscanned = UnscannedFiles(table, resources, storage, decoder, space)
-        self._records, self._embedded = (
-            records,
-            EmbeddedChecks(table.spec.path, resources.warnings, self._first_decoded),
-        )
+        self._records = records
+        self._embedded = EmbeddedChecks(table.spec.path, resources.warnings, self._first_decoded)
         self._steps = list(zip(table.spec.operations, table.starts, strict=True))
         # Where a group is one record, its layout is what is left after further steps.
         self._all_steps = [*((step, None) for step in (table.records.steps[1:] if table.records else ())), *self._steps]
@@ -223,12 +222,20 @@ class ValueReader:
             value = np.asarray(loaded(cut.value))
             return Layout(self.dtype or value.dtype, value.shape, rate=cut.embedded.rate if cut.embedded else 0)
 
-        groups = np.flatnonzero(self._table.file != NONE)[:FIRSTS_TRIED].tolist()
-        for group, sample in product(groups, range(FIRSTS_TRIED)):
+        for ref in islice(self._stored_samples(), FIRSTS_TRIED):
             with suppress(DataError):
-                if found := self._read_once((group, sample, 0), None, layout, is_checked=False):
+                if found := self._read_once(ref, None, layout, is_checked=False):
                     return found
         return Layout(None)
+
+    def _stored_samples(self) -> Iterator[SampleRef]:
+        """Yield the samples of the first groups, except for those that the index knows to be absent or null."""
+        for group in np.flatnonzero(self._table.file != NONE)[:FIRSTS_TRIED].tolist():
+            layout = self._table.layout.item(group)
+            samples = np.arange(1 if layout == NONE else math.prod(self._counts(layout)))
+            if self._records:
+                samples = samples[~self._records.are_null(FieldSamples(np.full_like(samples, group), samples))]
+            yield from ((group, int(sample), 0) for sample in samples)
 
     @contextmanager
     def _located(self, group: int, snapshot: Snapshot | None) -> Iterator[Any]:

@@ -78,7 +78,7 @@ def _refuse_trust(declaration: Declaration) -> None:
     """
     for part in parts_of(declaration) if is_confined() else ():
         for name, field in part.fields.items():
-            if isinstance(field, FileField) and field.options.get("trust"):
+            if isinstance(field, FileField) and (field.options.get("trust") or field.decoding.options.get("trust")):
                 raise DaemonError(
                     f"the field {name!r} has trust=True, but a shared daemon runs no code from files. "
                     "Leave out address= and LOADERD_ADDRESS to use a private one."

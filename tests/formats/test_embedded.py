@@ -136,3 +136,30 @@ def test_a_surprise_is_reported_with_its_row(tmp_path, address):
     warns = pytest.warns(RuntimeWarning, match="data.parquet, row 1: .*exif=")
     with warns, ld.Loader(data, 2, framework="numpy", address=address) as loader:
         list(loader)
+
+
+@pytest.mark.parametrize("shards", [[[], [1, None]], [[None] * 2000 + [1]]], ids=["empty shard", "many nulls"])
+def test_missing_is_shaped_like_the_first_value_wherever_that_lies(tmp_path, shards):
+    for number, rows in enumerate(shards):
+        column = pa.array([row and picture(0, "PNG") for row in rows], pa.binary())
+        pq.write_table(pa.table({"x": column}), tmp_path / f"{number}.parquet")
+    data = ld.dataset(x=ld.image(ld.parquet(tmp_path / "{n}.parquet", "x").rows(), size=(2, 2), missing=0))
+    assert {(data[at]["x"].shape, data[at]["x"].dtype.name) for at in (0, len(data) - 1)} == {((2, 2, 3), "uint8")}
+
+
+def test_missing_has_no_shape_if_no_value_can_be_read(tmp_path):
+    field = ld.image(in_parquet(tmp_path, [None, b"junk"]), size=(2, 2), missing=0)
+    refused(ld.dataset(x=field), None, "no shape to fill", batch_size=1)
+
+
+def test_the_rate_is_that_of_the_first_sound_after_an_empty_shard(tmp_path):
+    for number, rows in enumerate([[], [sound(0), sound(0, 16000)]]):
+        pq.write_table(pa.table({"x": pa.array(rows, pa.binary())}), tmp_path / f"{number}.parquet")
+    with pytest.raises(ld.DataError, match="8000 Hz"):
+        ld.dataset(x=ld.audio(ld.parquet(tmp_path / "{n}.parquet", "x").rows()))[1]
+
+
+def test_a_shared_daemon_refuses_trust_in_a_value_before_it_reads_any(tmp_path, address):
+    data = ld.dataset(x=ld.npy(in_binary(tmp_path, [b""]), trust=True))
+    with pytest.raises(ld.DaemonError, match="'x' has trust=True"), ld.Loader(data, 1, address=address) as loader:
+        len(loader)
