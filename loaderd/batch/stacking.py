@@ -61,9 +61,12 @@ def _can_place(tensors: Sequence[Any]) -> bool:
 
 def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: Describe) -> tuple[Stacked, Stacked]:
     """Stack arrays, each padded to the longest along every axis. Returns the batch, and each sample's own shape."""
+    first = next((row for row, array in enumerate(arrays) if array.shape != (0,)), 0)
+    ndim = arrays[first].ndim
+    arrays = [array.reshape((0,) * ndim) if ndim and array.shape == (0,) else array for array in arrays]  # as from []
     for row, array in enumerate(arrays):
-        if array.ndim != arrays[0].ndim:
-            cause = f"its shape is {array.shape}, but that of {describe(0)} is {arrays[0].shape}"
+        if array.ndim != ndim:
+            cause = f"its shape is {array.shape}, but that of {describe(first)} is {arrays[first].shape}"
             raise DataError(describe(row), cause, "Padding needs the same number of axes in every sample")
     shapes = np.array([array.shape for array in arrays], np.int64)
     dtype = np.result_type(*{array.dtype for array in arrays if array.size} or [arrays[0].dtype])  # [] has none

@@ -1,11 +1,12 @@
 """Index one call of `ld.dataset`: match its fields, pair them, and lay the result out for reading."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 
 from loaderd.arrays.layout import Layout
-from loaderd.errors import DataError
+from loaderd.errors import DataError, printable
 from loaderd.formats.records import RecordForm
 from loaderd.index.join.columns import group_columns
 from loaderd.index.join.counting import Measured
@@ -18,7 +19,7 @@ from loaderd.index.match.table import Table
 from loaderd.index.model import NONE, Column, FileTable, PartIndex, Texts, layout_to_text, narrowed
 from loaderd.index.operations import CutError, measure, shared_starts
 from loaderd.index.runs import Runs
-from loaderd.protocol.declaration import ColumnField, FileField, Part, PathField
+from loaderd.protocol.declaration import WITHIN_OPTION, ColumnField, FileField, Part, PathField
 
 EXAMPLE_ATTEMPTS = 100  # files tried for a field's first readable sample
 
@@ -47,7 +48,7 @@ def index_part(part: Part, context: MatchContext) -> PartIndex:
         field.entries.name: _file_table(field, repeat, check_missing_shape(field, groups.fields, context))
         for field, repeat in zip(groups.fields, groups.repeats, strict=True)
     }
-    context.warnings += mask_warnings(tables)
+    context.warnings += (*mask_warnings(tables), *_whole_column_warnings(specs))
     fields: dict[str, FileTable | Column] = {}
     for name, spec in part.fields.items():
         if isinstance(spec, PathField):
@@ -60,6 +61,14 @@ def index_part(part: Part, context: MatchContext) -> PartIndex:
             cause = f"there is no column or placeholder '{spec.name}'; there are: {', '.join(columns) or 'none'}"
             raise DataError(context.table.name, cause, "Check the name that ld.column is given")
     return PartIndex(fields, columns, Runs.end_to_end(groups.counts), context.table.stamps)
+
+
+def _whole_column_warnings(specs: dict[str, FileField]) -> Iterator[str]:
+    """Warn of a column that comes whole with each row of another from the same files."""
+    by_rows = {spec.path for spec in specs.values() if spec.counts_samples}
+    for name, spec in specs.items():
+        if WITHIN_OPTION in spec.options and not spec.operations and spec.path in by_rows:
+            yield printable(f"each sample gets a whole column as '{name}'. Add .rows(), or [:] if that is meant.")
 
 
 def _file_table(field: Measured, repeat: np.ndarray, missing_problem: str) -> FileTable:

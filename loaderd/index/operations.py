@@ -102,6 +102,8 @@ class Cut:
         self._masks = [np.asarray(mask[index]) for mask in self._masks]
 
     def _decode(self, how: DecodeAs) -> None:
+        if isinstance(self.value, LazyList):
+            raise CutError(f"it is a list, not one file. Put .rows() inside, as in ld.{how.format}(field.rows())")
         if self._is_blank or isinstance(self.value, _Unknown):
             self.value = _Unknown()
         else:

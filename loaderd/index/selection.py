@@ -13,6 +13,8 @@ from loaderd.order.permutation import derive, permute
 from loaderd.protocol.declaration import ColumnField, Concat, Declaration, Part, Split, Subset, parts_of, steps_of
 from loaderd.protocol.parcel import parcel_bytes
 
+# A field of these looks like a column, so nobody who names one means its paths.
+CELL_FORMATS = ("parquet", "arrow", "jsonl", "json", "text")
 SPLIT_UNITS = 2**22  # a longer dataset is split in runs of neighbours, so that a split's size stays bounded
 
 
@@ -106,6 +108,11 @@ def column_named(part: PartIndex, name: str) -> Column:
     found = part.columns.get(name) or part.fields.get(name)
     if found is None:
         raise ValueError(f"there is no column '{name}'; there are: {', '.join({**part.columns, **part.fields})}")
+    if isinstance(found, FileTable) and found.spec.format in CELL_FORMATS:
+        raise ValueError(
+            f"'{name}' is a field, whose values are read only with their samples. To select or split by them, give "
+            "ld.dataset a table that has them: the file itself with pair='position', or a DataFrame of files and rows."
+        )
     return Column(found.file, found.files) if isinstance(found, FileTable) else found
 
 

@@ -124,6 +124,9 @@ def test_a_null_is_missing(tmp_path, address):
 
 def test_what_holds_no_file_is_refused(tmp_path):
     refused(ld.dataset(x=ld.image(in_parquet(tmp_path, ["cat.jpg"]))), None, "row 0", "holds a str", "pattern")
+    whole = ld.image(ld.parquet(tmp_path / "data.parquet", "x"))
+    for field in whole, whole.rows():
+        refused(ld.dataset(x=field), None, "ld.image(field.rows())")
     with pytest.raises(TypeError, match="column of paths"):
         ld.image(ld.column("file"))
     with pytest.raises(ValueError, match="dtype"):

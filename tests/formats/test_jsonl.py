@@ -212,3 +212,14 @@ def test_zeros_in_the_place_of_lines_are_refused(tmp_path):
         refused(ld.dataset(x=field), None, "zeros at byte 8,000")
     path.write_bytes(lines + b"a\0b")
     assert ld.dataset(x=ld.text(path).rows())[2000]["x"] == "a\0b"
+
+
+def test_a_misspelt_key_draws_a_warning_although_missing_stands_in(tmp_path, caplog):
+    assert len(rows_of(tmp_path, GAPS, "Y", missing=-1)) == 4
+    assert "none of 4 lines" in caplog.text and "no key 'Y'; its keys are y" in caplog.text
+
+
+def test_an_empty_list_is_padded_like_the_arrays_beside_it(tmp_path):
+    data = rows_of(tmp_path, b"[]\n[[1, 2], [3, 4]]\n", dtype="int8")
+    [batch] = ld.Loader(data, 2, pad=0, framework="numpy", num_workers=0)
+    assert (batch["x"].tolist(), batch["x_length"].tolist()) == ([[[0, 0]] * 2, [[1, 2], [3, 4]]], [[0, 0], [2, 2]])

@@ -168,3 +168,20 @@ def test_records_are_exported_and_read_back(tmp_path):
     data = declare(tmp_path / "data.parquet")
     ld.export(ld.Loader(data, 8, pad=-1, framework="numpy"), tmp_path / "out")
     assert_same(list(ld.exported(tmp_path / "out")), list(data))
+
+
+def test_a_split_by_a_column_needs_it_as_a_table(tmp_path):
+    table = {"speaker": list("abcd") * 2, "n": [0] * 4 + [1] * 4, "row": [*range(4)] * 2}
+    for shard in range(2):
+        pq.write_table(pa.table({"speaker": list("abcd")}), tmp_path / f"{shard}.parquet")
+    field = ld.parquet(tmp_path / "{n}.parquet", "speaker").rows(name="row")
+    with pytest.raises(ValueError, match="pair='position'"):
+        len(ld.dataset(speaker=field).split(0.5, by="speaker")[0])
+    sides = ld.dataset(table, x=field).split(0.5, by="speaker")
+    assert sorted(speaker for side in sides for speaker in {sample["x"] for sample in side}) == list("abcd")
+
+
+def test_a_column_without_its_rows_draws_a_warning(tmp_path, caplog):
+    write(path := tmp_path / "data.parquet", range(4))
+    assert len(ld.dataset(x=ld.parquet(path, "text").rows(), n=ld.parquet(path, "n"))) == 4
+    assert "whole column as 'n'" in caplog.text

@@ -227,7 +227,7 @@ def _encoded(name: str, type: str, rows: list[Any]) -> ExportColumn:
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"'{name}' cannot be stored ({error}). A field holds arrays, numbers, strings, bytes or plain JSON values; "
-            "turn a list of dicts of arrays into a dict of lists."
+            "turn a list of dicts of arrays into a dict of lists, and a None among numbers into a number."
         ) from None
     shapes = np.array([[len(data)] for data in encoded], np.int64)
     return ExportColumn(type, shapes, np.frombuffer(b"".join(encoded), "u1"))

@@ -6,12 +6,14 @@ from json import JSONDecodeError
 from typing import Any
 
 from loaderd.formats.file_kinds import TEXT, kind_of
-from loaderd.formats.records import BadValue, RecordForm, Records
+from loaderd.formats.records import Absent, BadValue, RecordForm, Records
 from loaderd.formats.source import Stored
 from loaderd.formats.tables import SPARE_TEXT_BYTES, TypedTable
 from loaderd.formats.text.json_values import parse, value_at, with_arrays
 from loaderd.formats.text.lines import LinesSource
 from loaderd.protocol.declaration import WITHIN_OPTION, Key
+
+LINES_SAMPLED = 256  # spread over the file
 
 
 class JsonLinesSource(LinesSource):
@@ -20,7 +22,8 @@ class JsonLinesSource(LinesSource):
     key_depth, has_records = 0, True
 
     def locate(self, key: Key) -> Stored:
-        return self.listed(self.checked_lines())
+        self._warn_of_absent_key(lines := self.checked_lines())
+        return self.listed(lines)
 
     def checked_lines(self) -> Records:
         """Find the lines. The first shows that this is JSON Lines, and the last that the file is whole."""
@@ -66,6 +69,22 @@ class JsonLinesSource(LinesSource):
                 remedy = error.remedy + ". If the file is one JSON document, load it and pass its rows" * (number == 1)
                 raise self.error(f"in line {number:,}, {error}", remedy) from None
             yield number, row
+
+    def _warn_of_absent_key(self, lines: Records) -> None:
+        """Warn if the key may be misspelt, since `missing=` would then stand in for every line."""
+        key, count, absence = self.options.get(WITHIN_OPTION, ()), len(lines.starts), None
+        numbers = range(0, count, count // LINES_SAMPLED + 1)
+        for number in numbers:
+            try:
+                value_at(parse_line(self.file.read(lines.starts.item(number), lines.sizes.item(number))), key)
+                return
+            except Absent as error:
+                absence = absence or error
+            except BadValue:  # reading will report it
+                pass
+        if absence:
+            surprise = f"none of {len(numbers):,} lines that were tried has the key; in the first, {absence}"
+            self.warn("absent key", surprise, "Check the key")
 
     def _problem(self, lines: Records, number: int) -> str:
         start = lines.starts.item(number)
