@@ -17,8 +17,13 @@ from loaderd.system.sizes import format_bytes
 FACTOR_MATTERS = 4
 EPOCH_BYTES_MATTER = 256 * 2**20
 
-# How many samples one decoding serves, if this share of them is in no cache.
-SamplesPerDecode = Callable[[float], int]
+
+class BlockOrder(NamedTuple):
+    """What block order does for a field, or would do."""
+
+    is_on: bool
+    samples_per_load: int  # that one decoding serves, given a shuffle buffer
+    buffer_places: Callable[[float], int]  # that it gets if this share of the samples is in no cache
 
 
 class _Cost(NamedTuple):
@@ -30,36 +35,38 @@ class _Cost(NamedTuple):
     is_decoded: bool
 
 
-def amplification_warning(
-    name: str, field: FieldReader, ref: SampleRef, count: int, samples_per_decode: SamplesPerDecode | None
-) -> str | None:
+def amplification_warning(name: str, field: FieldReader, ref: SampleRef, count: int, blocks: BlockOrder) -> str | None:
     """Return a warning if the field's read amplification is high enough to matter.
 
-    It is judged by `ref`, one of the dataset's `count` samples. `samples_per_decode` is given only in block order.
+    It is judged by `ref`, one of the dataset's `count` samples.
     """
     cost = _cost(field, ref)
-    if cost is None or (samples_per_decode and not cost.is_decoded):  # the page cache can stand in for a shuffle buffer
+    if cost is None or (blocks.is_on and not cost.is_decoded):  # the page cache can stand in for a shuffle buffer
         return None
-    spent = cost.uncached_share * cost.spent / (samples_per_decode(cost.uncached_share) if samples_per_decode else 1)
+    is_buffered = blocks.is_on and blocks.buffer_places(cost.uncached_share)
+    spent = cost.uncached_share * cost.spent / (blocks.samples_per_load if is_buffered else 1)
     if spent < FACTOR_MATTERS * cost.used or spent * count < EPOCH_BYTES_MATTER:
         return None
     if cost.is_decoded and _is_decoded_once(field, ref[0]):
         return None
-    in_blocks = samples_per_decode is not None
-    order, verb = "block order" if in_blocks else "an exact shuffle", "decodes" if cost.is_decoded else "reads"
+    could_buffer = not is_buffered and blocks.samples_per_load >= FACTOR_MATTERS
+    order, verb = "block order" if blocks.is_on else "an exact shuffle", "decodes" if cost.is_decoded else "reads"
     return (
         f"{order} of the field '{name}' {verb} {spent / cost.used:,.0f} times the bytes that it uses: a sample of "
         f"{format_bytes(cost.used)} in {field.one_by_one.path(ref[0])} costs {format_bytes(cost.spent)}. "
-        f"{_remedy(cost, in_blocks=in_blocks)}. Block order and the cache need num_workers above 0."
+        f"{_remedy(cost, in_blocks=blocks.is_on, could_buffer=could_buffer)}. "
+        "Block order and the cache need num_workers above 0."
     )
 
 
-def _remedy(cost: _Cost, *, in_blocks: bool) -> str:
+def _remedy(cost: _Cost, *, in_blocks: bool, could_buffer: bool) -> str:
     if not cost.is_decoded:
         return "Pass shuffle='blocks', or store each sample's bytes together"
     room = "cache= (and a shared daemon's --cache) room for all of it, or store a sample in each chunk"
+    if not could_buffer:
+        return f"Give {room}"
     if in_blocks:
-        return f"Give {room}. Whole rows can do with memory for the shuffle buffer instead (a shared daemon's --memory)"
+        return f"Give {room}. Memory for the shuffle buffer would also help (a shared daemon's --memory)"
     return f"Pass shuffle='blocks', give {room}"
 
 

@@ -15,9 +15,9 @@ from loaderd.arrays.casting import CastError, cast, delivered
 from loaderd.index.model import Column, Index
 from loaderd.index.runs import Runs
 from loaderd.protocol.requests import Request
-from loaderd.read.amplification import amplification_warning
+from loaderd.read.amplification import BlockOrder, amplification_warning
 from loaderd.read.cache.block_cache import ReadBlocks
-from loaderd.read.cache.shuffle_buffer import open_shuffle_buffers
+from loaderd.read.cache.shuffle_buffer import open_shuffle_buffers, samples_per_load
 from loaderd.read.field_reader import FieldReader, open_fields
 from loaderd.read.limit import UNLIMITED, ReadLimit
 from loaderd.read.located import Located, PartSamples, SampleForm, common_form, stored_form
@@ -153,8 +153,11 @@ class DatasetReader:
         part, count = located.parts[0], self._index.summary.count
         for name, reader in self._file_fields(part.fields):
             _, [ref] = located.sample_refs(part, reader, slice(1))
-            per_decode = partial(self._samples_per_decode, name, located, request.step)
-            if text := amplification_warning(name, reader, ref, count, per_decode if request.is_in_blocks else None):
+            per_load = samples_per_load(self._index, name, stored_form(part, name))
+            blocks = BlockOrder(
+                request.is_in_blocks, per_load, partial(self._buffer_places, name, located, request.step)
+            )
+            if text := amplification_warning(name, reader, ref, count, blocks):
                 yield f"amplification {name}", text
 
     def take_warnings(self) -> list[tuple[str, str]]:
@@ -195,9 +198,6 @@ class DatasetReader:
             return 0
         is_usable = all(stored_form(part, name) == buffer.layout for part in located.parts)
         return buffer.places_needed(step, bypass_share) if is_usable else 0
-
-    def _samples_per_decode(self, name: str, located: Located, step: int, bypass_share: float) -> int:
-        return self._buffers[name].samples_per_load if self._buffer_places(name, located, step, bypass_share) else 1
 
     def _read_stacked(
         self, name: str, form: SampleForm, located: Located, sink: Sink, limit: ReadLimit

@@ -7,8 +7,10 @@ import pytest
 
 import loaderd as ld
 from loaderd.read import amplification
+from loaderd.read.decoder import Decoder
 from read.chunked import WIDTH, compressed
 from support import Served, numbered, numbers_in
+from watching import forked_loader, spy
 
 COUNT, CHUNK = 8192, 32  # 16 MiB, twice what an open file keeps of its chunks
 
@@ -23,6 +25,11 @@ def data(tmp_path):
 def read_all(data, shuffle, **keywords):
     with ld.Loader(data, 64, shuffle, framework="numpy", **keywords) as loader:
         assert sorted(numbers_in(loader)) == list(range(len(data)))
+
+
+def read_a_batch(data, shuffle, **keywords):
+    with ld.Loader(data, 8, shuffle, framework="numpy", **keywords) as loader:
+        next(iter(loader))
 
 
 @contextmanager
@@ -60,6 +67,36 @@ def test_block_order_of_parts_of_rows(data, tmp_path):
     x, y = (ld.h5("all.h5", key).rows() for key in "xy")
     with warned_once("block order of the field 'x' decodes 64 times.*cache="):
         read_all(ld.dataset(x=x[: WIDTH // 2], y=y, root=tmp_path), "blocks", cache=False)
+
+
+def windows(folder, length):
+    x, y = (ld.h5("all.h5", key) for key in "xy")
+    return ld.dataset(x=x.windows(length, stride=1), y=y.windows(length, stride=1), root=folder)
+
+
+def test_block_order_decodes_overlapping_windows_a_block_at_a_time(data, tmp_path, monkeypatch):
+    decoded = spy(monkeypatch, tmp_path, Decoder, "decode_rows", lambda _, group, rows, others: len(rows))
+    overlapping = windows(tmp_path, 4)
+    with forked_loader("in place", overlapping, 64, "blocks", cache=False) as loader:
+        batches = list(loader)
+    assert sorted(first for batch in batches for first in batch["y"][:, 0]) == list(range(len(overlapping)))
+    assert all((batch["x"] == batch["y"][..., None]).all() for batch in batches)
+    assert sum(map(int, decoded.read())) < 1.5 * COUNT  # one by one, it would be 4
+
+
+def test_overlapping_windows_take_no_buffer_from_other_fields(data, tmp_path):
+    x = ld.h5("all.h5", "x")
+    both = ld.dataset(x=x.windows(4, stride=1), next=x.windows(1, stride=1, shift=4), root=tmp_path)
+    options = "--workers=1", "--memory=64MiB", "--cache=0"
+    with Served(tmp_path / "daemon", tmp_path, *options) as daemon, warned_once("field 'x' decodes.*--memory"):
+        read_a_batch(both, "blocks", address=daemon.address)
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_block_order_is_not_advised_where_it_cannot_help(tmp_path, shuffle):
+    compressed(tmp_path, count=COUNT, chunk=128)
+    with warned_once(r"field 'x' decodes .* Give cache=.* in each chunk\. Block order and the cache need"):
+        read_a_batch(windows(tmp_path, 16), shuffle, num_workers=0)
 
 
 @pytest.mark.parametrize("remedy", [{"shuffle": "blocks", "cache": False}, {"shuffle": True}])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loaderd.arrays.layout import Layout
-from loaderd.index.model import FileTable, Index, layout_from_text
+from loaderd.index.model import NONE, FileTable, Index, layout_from_text
 from loaderd.order.epoch import LANES
 from loaderd.read.cache.block_cache import BlockCache, CopyOut, LoadBlocks, place_bytes
 from loaderd.storage.byte_runs import copy_runs
@@ -22,6 +22,8 @@ from loaderd.system.mapping import map_file
 # A lane's first and last stretches are up to twice as wide as the others, and workers are some batches apart.
 SLACK = 1.75
 SPARE_PLACES = 16
+# Windows are kept whole, so their blocks take as many times the room as they overlap. Decoding is worth more of that.
+MOST_OVERLAP, MOST_DECODED_OVERLAP = 2, 8
 
 # Reads these samples into these rows of the array, and says whether it could.
 Load = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
@@ -34,25 +36,41 @@ class _Need(NamedTuple):
     unit_bytes: int  # of what a place holds: a block, or a chunk
     units: int  # in the dataset
     units_per_block: float
+    is_extra: bool = False  # it gets only the memory that the other fields leave
 
     def places(self, index: Index, lanes: int = LANES, bypass_share: float = 1) -> int:
         blocks = SLACK * lanes * index.summary.lane_blocks * bypass_share
         return min(self.units, int(blocks * self.units_per_block) + SPARE_PLACES)
 
+    def samples_per_load(self, index: Index) -> int:
+        return index.summary.block_length if self.layout else max(1, index.part_runs.count // self.units)
+
+    def nbytes(self, index: Index) -> int:
+        return self.places(index) * place_bytes(self.unit_bytes)
+
 
 def shuffle_buffer_bytes(index: Index) -> int:
     """Return the most memory that one rank's shuffle buffers can need."""
-    return sum(need.places(index) * place_bytes(need.unit_bytes) for _, need in _needs(index))
+    return sum(need.nbytes(index) for _, need in _needs(index))
+
+
+def samples_per_load(index: Index, name: str, form: Layout | None) -> int:
+    """Count the samples of this form that a field's buffer would load together. It is 1 if they cannot use one."""
+    need = dict(_needs(index)).get(name)
+    return need.samples_per_load(index) if need and need.layout == form else 1
 
 
 def open_shuffle_buffers(index: Index, borrowed_fd: int) -> dict[str, ShuffleBuffer]:
     """Open a buffer for each field that can use one. A smaller memfd than they could use gives them fewer places."""
     memory, buffers, start = map_file(borrowed_fd, writable=True, is_sparse=True), {}, 0
-    most = shuffle_buffer_bytes(index)
-    for name, need in _needs(index):
-        if places := need.places(index) * min(len(memory), most) // most:
-            buffers[name] = ShuffleBuffer(index, need, BlockCache(borrowed_fd, memory, start, places, need.unit_bytes))
-            start += places * place_bytes(need.unit_bytes)
+    for is_extra in False, True:
+        needs = {name: need for name, need in _needs(index) if need.is_extra == is_extra}
+        room, most = len(memory) - start, sum(need.nbytes(index) for need in needs.values())
+        for name, need in needs.items():
+            if places := need.places(index) * min(room, most) // most:
+                blocks = BlockCache(borrowed_fd, memory, start, places, need.unit_bytes)
+                buffers[name] = ShuffleBuffer(index, need, blocks)
+                start += places * place_bytes(need.unit_bytes)
     return buffers
 
 
@@ -62,7 +80,6 @@ class ShuffleBuffer:
     def __init__(self, index: Index, need: _Need, blocks: BlockCache) -> None:
         self.layout, self._need, self._blocks = need.layout, need, blocks
         self._index, self._length = index, index.summary.block_length
-        self.samples_per_load = self._length if need.layout else max(1, index.part_runs.count // need.units)
 
     def places_needed(self, step: int, bypass_share: float) -> int:
         """Count the places for a rank that takes every `step`-th position. Returns 0 if the buffer has too few.
@@ -116,7 +133,7 @@ class ShuffleBuffer:
 def _needs(index: Index) -> Iterator[tuple[str, _Need]]:
     """Yield the fields that can use a buffer.
 
-    Their samples are arrays that follow each other in a file, without much overlap, or records that must be decoded.
+    Their samples are arrays that follow each other in a file and do not overlap too much, or records that are decoded.
     """
     length, count = index.summary.block_length, index.summary.count
     for name, table in index.parts[0].tables.items() if length > 1 else ():
@@ -126,8 +143,10 @@ def _needs(index: Index) -> Iterator[tuple[str, _Need]]:
                 chunks = sum(-(-stream.nbytes // stream.chunk_bytes) for stream in streams)
                 per_block = 1 + length * chunks / index.part_runs.count  # it seldom begins where a chunk does
                 yield name, _Need(None, max(stream.chunk_bytes for stream in streams), chunks, per_block)
-        elif not table.is_inlined.all() and 0 < layout.nbytes <= 2 * int(table.step.max()):
-            yield name, _Need(layout, length * layout.nbytes, -(-count // length), 1)
+        elif not table.is_inlined.all() and layout.nbytes and (step := int(table.step.max())):
+            overlap, is_decoded = layout.nbytes / step, (table.offset == NONE).all()
+            if overlap <= (MOST_DECODED_OVERLAP if is_decoded else MOST_OVERLAP):
+                yield name, _Need(layout, length * layout.nbytes, -(-count // length), 1, overlap > MOST_OVERLAP)
 
 
 def _streams(table: FileTable | None) -> Iterator[Layout]:
