@@ -132,6 +132,10 @@ class Source(ABC):
             for offset, size in self.stored_ranges(key, region):
                 self.file.prefetch(offset, size)
 
+    def has_changed(self, key: Key) -> bool:
+        """For a format of folders, whether a quick look shows that a value's files are no longer those in `indexed`."""
+        return False
+
     def is_packed(self, key: Key) -> bool:
         """Whether `read` must decode a whole chunk, or else the whole value, to get any of it."""
         return True

@@ -7,8 +7,9 @@ from contextlib import suppress
 import numpy as np
 
 from loaderd.errors import DataError, ShortageError, printable
-from loaderd.formats.opening import open_stamped
-from loaderd.index.model import NONE, FileTable, PartIndex
+from loaderd.formats.opening import open_stamped, opened
+from loaderd.formats.registry import is_folder_format
+from loaderd.index.model import NONE, FileTable, PartIndex, key_from_text
 from loaderd.storage.file import Stamp
 
 FILES_CHECKED = 4  # at each look, since a field may have a file for each sample
@@ -31,9 +32,10 @@ class StalenessWatch:
 
 def stale_labels(name: str, table: FileTable, groups: np.ndarray) -> Iterator[tuple[str, str]]:
     """Yield a topic and a warning for each changed file among a few that these groups' inlined values came from."""
-    files = table.file[groups[table.is_inlined[groups]]]
-    for number in np.unique(files[files != NONE])[:FILES_CHECKED].tolist():
-        if _has_changed(table.spec.format, path := table.files[number], tuple(table.stamps[number].tolist())):
+    groups = groups[table.is_inlined[groups] & (table.file[groups] != NONE)]
+    for group in groups[np.unique(table.file[groups], return_index=True)[1][:FILES_CHECKED]].tolist():
+        path, stamp = table.files[number := table.file.item(group)], tuple(table.stamps[number].tolist())
+        if _has_changed(table.spec.format, path, stamp) or _has_changed_in_folder(table, path, group):
             yield f"stale {name}", printable(f"{path} has changed, but '{name}' {_REMEDY}")
 
 
@@ -42,6 +44,14 @@ def stale_table(part: PartIndex) -> Iterator[tuple[str, str]]:
     for path, stamp in part.table_stamps.items():
         if _has_changed("csv", path, tuple(stamp)):
             yield "stale table", printable(f"{path} has changed, but the dataset {_REMEDY}")
+
+
+def _has_changed_in_folder(table: FileTable, path: str, group: int) -> bool:
+    if is_folder_format(table.spec.format):
+        with suppress(DataError, ShortageError), opened(table.spec.format, path, table.spec.options) as source:
+            source.indexed = table.dependencies.get(path, {})
+            return source.has_changed(key_from_text(table.keys[table.key.item(group)]))
+    return False
 
 
 def _has_changed(format: str, path: str, stamp: Stamp) -> bool:

@@ -239,6 +239,7 @@ def test_what_is_no_array_is_not_taken_for_absent(years, key, cause):
     refused(ld.dataset(x=ld.zarr("1999.zarr", key, missing=0), root=years), None, "1999.zarr", cause)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_store_may_lie_in_an_archive(years, address, caplog):
     zarr.open_group(years / "1999.zarr").create_array("label", data=np.arange(12))
     shutil.make_archive(years / "top.zarr", "zip", years / "1999.zarr")

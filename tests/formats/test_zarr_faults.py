@@ -2,6 +2,7 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -209,6 +210,41 @@ def test_a_chunk_counts_as_unwritten_only_while_it_is(tmp_path, change, cause):
     assert_noticed(tmp_path, data, change, cause)
 
 
+LABEL_CHANGES = {
+    "rewritten": lambda labels: labels.set_basic_selection(20, 99),
+    "added": lambda labels: labels.set_basic_selection(0, 99),
+    "removed": lambda labels: labels.set_basic_selection(slice(32, 40), 0),
+    "resized": lambda labels: labels.resize((48,)),
+}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("change", LABEL_CHANGES)
+def test_changed_labels_keep_their_values_with_a_warning(tmp_path, change):
+    values = np.arange(40) // 8
+    labels = zarr.create_group(tmp_path).create_array("x", data=values, chunks=(8,))
+    data = ld.dataset(x=ld.zarr(tmp_path, "x").rows())
+    with ld.Loader(data, 40, num_workers=0, framework="numpy", output="x") as loader:
+        assert_same(list(loader), [values])
+        let_the_clock_tick()
+        LABEL_CHANGES[change](labels)
+        with pytest.warns(RuntimeWarning, match="has changed, but 'x' keeps the values"):
+            assert_same(list(loader), [values])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_reads_shards_while_another_thread_was_looking_up_an_index(tmp_path):
+    store(tmp_path, "shards")
+    child = multiprocessing.get_context("fork").Process(target=read, args=[tmp_path])
+    with shards._indexes._lock:
+        child.start()
+    child.join(20)
+    child.kill()
+    child.join()
+    assert child.exitcode == 0
+    child.close()
+
+
 def test_a_chmod_is_no_change(tmp_path):
     data, _ = store(tmp_path, "shards")
     assert_same(data[0]["x"], VALUES[0])
@@ -246,6 +282,23 @@ def test_a_source_serves_each_index_its_own_chunks(tmp_path):
         write_row(tmp_path)
         shared.indexed = index()
         assert (shared.read(("x",), row) == 77).all()
+
+
+def test_reopening_a_sparse_array_does_not_go_through_its_gaps(tmp_path):
+    class Watched(list):
+        def __iter__(self):
+            raise AssertionError("the whole stamp is copied")
+
+        def __eq__(self, other):
+            raise AssertionError("the whole stamp is compared")
+
+    values = VALUES * (np.arange(8) % 2)[:, None].astype("i4")
+    zarr.create_array(tmp_path, data=values, chunks=(1, 40))
+    with opened("zarr", str(tmp_path), {}) as first, opened("zarr", str(tmp_path), {}) as second:
+        first.locate(())
+        second.indexed = {name: Watched(stamp) for name, stamp in first.dependencies.items()}
+        for row in range(8):
+            assert_same(second.read((), (slice(row, row + 1, 1), slice(0, 40, 1))), values[row : row + 1])
 
 
 def test_a_state_is_refused_for_another_store_of_the_same_shape(tmp_path):

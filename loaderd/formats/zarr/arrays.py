@@ -152,7 +152,7 @@ class ChunkReader:
                     head = file.read(0, HEAD_BYTES)
                     raise
                 finally:
-                    self._files.check_unchanged(file)
+                    self._files.check_unchanged(file.current_stat())
         except (Changed, DataError, OSError, EOFError, ValueError) as error:
             raise self._explain(error, self._name(cell), head) from error
 

@@ -6,6 +6,7 @@ So indexing takes an inventory. It goes into the index as the array's stamp, and
 
 from __future__ import annotations
 
+import math
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,8 @@ from loaderd.storage.file import File, Stamp, Stat
 from loaderd.storage.registry import store_for
 
 FILES_AT_ONCE = 2**14  # bounds the memory that an inventory of millions takes
+FILES_SAMPLED = 16  # where a change is looked for without reading
+_FIRST_BOUND = 5  # in a stamp
 _UNREADABLE = Stat(0, 0, 0, 0)
 
 Cell = tuple[int, ...]  # a file's place on the array's grid of files
@@ -37,25 +40,26 @@ class Changed(Exception):
 
 
 class Inventory(NamedTuple):
-    """A summary of an array's files, whose size does not grow with their number unless they have gaps."""
+    """A summary of an array's files.
+
+    In a stamp, the bounds come before the checksum: in turn, where a run of written files begins and where it ends,
+    counted in C order. A sparse array has millions, so they stay there, and `listing` stands for them.
+    """
 
     size: int  # of all together
     mtime_ns: int  # the latest
     ctime_ns: int  # likewise
     metadata: int  # `Node.checksum`
     listing: int  # a checksum of their places, sizes, mtimes and serials
-    bounds: Sequence[int]  # in turn, where a run of written files begins and where it ends, counted in C order
     checksum: int  # of the content of the first and the last, as `File.checksum` samples it
 
     @staticmethod
     def of(stamp: Sequence[int]) -> Inventory:
-        size, mtime_ns, ctime_ns, metadata, listing, *bounds, checksum = stamp
-        return Inventory(size, mtime_ns, ctime_ns, metadata, listing, bounds, checksum)
+        return Inventory._make((*stamp[:_FIRST_BOUND], stamp[-1]))
 
-    @property
-    def stamp(self) -> Stamp:
-        """Like a file's, it begins with a size and an mtime and ends with a checksum."""
-        return self.size, self.mtime_ns, self.ctime_ns, self.metadata, self.listing, *self.bounds, self.checksum
+    def stamp(self, bounds: Sequence[int]) -> Stamp:
+        """Make a stamp. Like a file's, it begins with a size and an mtime and ends with a checksum."""
+        return *self[:_FIRST_BOUND], *bounds, self.checksum
 
 
 class ChunkFiles:
@@ -66,7 +70,8 @@ class ChunkFiles:
         self._prefix, self._separator = metadata.key_prefix, metadata.separator
         self._grid = [-(-n // max(1, each)) for n, each in zip(metadata.shape, metadata.file_shape, strict=True)]
         self._strides = c_strides(tuple(self._grid), 1)
-        self.inventory = self._take_inventory() if stamp is None else Inventory.of(stamp)
+        self.stamp = stamp or self._take_inventory()
+        self.inventory = Inventory.of(self.stamp)
         if self.inventory.metadata != node.checksum:
             raise Changed
 
@@ -77,28 +82,42 @@ class ChunkFiles:
     def open(self, cell: Cell) -> File | None:
         """Open a file, or return None if it has never been written. The caller closes it."""
         path = f"{self._folder}/{self.name(cell)}"
-        if bisect_right(self.inventory.bounds, sum(map(mul, cell, self._strides))) % 2:
+        if self._was_written(cell):
             return self._store.open(path)
         if self._store.stat(path):
             raise Changed
         return None
 
-    def check_unchanged(self, file: File) -> None:
-        """Raise Changed if the file is newer than all that were indexed. Call it after reading.
+    def check_sample(self) -> None:
+        """Raise Changed if any of a few files, from the first to the last, has been added, removed or rewritten."""
+        count = math.prod(self._grid)
+        for number in {at * (count - 1) // (FILES_SAMPLED - 1) for at in range(FILES_SAMPLED)} if count else ():
+            cell = tuple(number // stride % length for stride, length in zip(self._strides, self._grid, strict=True))
+            if bool(stat := self._store.stat(f"{self._folder}/{self.name(cell)}")) != self._was_written(cell):
+                raise Changed
+            if stat:
+                self.check_unchanged(stat)
+
+    def check_unchanged(self, stat: Stat) -> None:
+        """Raise Changed if a file is newer than all that were indexed. Call it after reading.
 
         That goes by the file system's own clock. A chmod changes the ctime alone, so a new inventory then decides.
         """
-        stat, then = file.current_stat(), self.inventory
+        then = self.inventory
         if stat.mtime_ns > then.mtime_ns:
             raise Changed
         name = self._folder, then.ctime_ns, then.listing
         if stat.ctime_ns > then.ctime_ns and stat.ctime_ns > _vouched.get(name, 0):
-            now = self._take_inventory()
+            now = Inventory.of(self._take_inventory())
             if (now.listing, now.checksum) != (then.listing, then.checksum):
                 raise Changed
             _vouched[name] = now.ctime_ns
 
-    def _take_inventory(self) -> Inventory:
+    def _was_written(self, cell: Cell) -> bool:
+        after = bisect_right(self.stamp, sum(map(mul, cell, self._strides)), _FIRST_BOUND, len(self.stamp) - 1)
+        return (after - _FIRST_BOUND) % 2 == 1
+
+    def _take_inventory(self) -> Stamp:
         size = mtime_ns = ctime_ns = listing = 0
         bounds, ends, calls = list[int](), list[str](), ConcurrentCalls()
         for batch in batches(self._written(), FILES_AT_ONCE):
@@ -113,7 +132,7 @@ class ChunkFiles:
                 else:
                     bounds += number, number + 1
         checksum = zlib.crc32(repr(list(map(self._checksum, ends))).encode())
-        return Inventory(size, mtime_ns, ctime_ns, self._node.checksum, listing, bounds, checksum)
+        return Inventory(size, mtime_ns, ctime_ns, self._node.checksum, listing, checksum).stamp(bounds)
 
     def _checksum(self, path: str) -> int:
         with suppress(DataError, OSError, EOFError), self._store.open(path) as file:  # reading will report it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
@@ -95,6 +96,10 @@ class _Indexes:
     """The indexes that were used last. They outlive their source, since a field may have more stores than stay open."""
 
     def __init__(self) -> None:
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)  # a thread of the parent may hold the lock
+
+    def _start_afresh(self) -> None:
         self._indexes: OrderedDict[tuple[Sharding, str, Stat], np.ndarray] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()

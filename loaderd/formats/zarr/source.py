@@ -14,7 +14,7 @@ from loaderd.formats.chunks import RecentChunks
 from loaderd.formats.source import Source, Stored
 from loaderd.formats.unpacking import packing_to_apply
 from loaderd.formats.zarr.arrays import DECLARE_AGAIN, ChunkReader
-from loaderd.formats.zarr.chunk_files import Changed, ChunkFiles
+from loaderd.formats.zarr.chunk_files import Changed, ChunkFiles, Inventory
 from loaderd.formats.zarr.metadata import Node, dimensions_and_coordinates, parse_array, read_node
 from loaderd.protocol.declaration import Key
 from loaderd.storage.registry import store_for
@@ -28,7 +28,7 @@ class _Array(NamedTuple):
     """An open array, and what is meant by it."""
 
     node: Node
-    stamp: Sequence[int]
+    inventory: Inventory
     layout: Layout
     reader: ChunkReader
     packing: Packing | None
@@ -71,6 +71,14 @@ class ZarrSource(Source):
 
     def prefetch(self, key: Key, regions: Iterable[Region]) -> None:
         self._array(key).reader.prefetch(regions)
+
+    def has_changed(self, key: Key) -> bool:
+        try:
+            if (node := self._node(key)) and node.is_array:
+                ChunkFiles(self._folder(key), node, parse_array(node.texts), self._stamp(key)).check_sample()
+        except Changed:
+            return True
+        return False
 
     def dimensions_and_coordinates(self, key: Key) -> tuple[list[str], list[str]]:
         """Return the names of an array's axes, and of the other arrays that xarray takes for its coordinates."""
@@ -126,7 +134,7 @@ class ZarrSource(Source):
 
     def _array(self, key: Key) -> _Array:
         """Return the array as the present reader's index knows it. A worker's jobs may have different indexes."""
-        if (array := self._arrays.get(key)) and array.stamp == self._stamp(key):
+        if (array := self._arrays.get(key)) and (stamp := self._stamp(key)) and array.inventory == Inventory.of(stamp):
             self._arrays.move_to_end(key)
             return array
         if not (node := self._node(key)) or not node.is_array:
@@ -139,11 +147,13 @@ class ZarrSource(Source):
             files = ChunkFiles(self._folder(key), node, metadata, self._stamp(key))
         except Changed:
             raise self._changed(key, node) from None
-        stamp = self._stamp(key) or self.dependencies.setdefault("/".join(key), files.inventory.stamp)
+        if not self._stamp(key):
+            self.dependencies["/".join(key)] = tuple(files.stamp)
         packing = packing_to_apply(self, metadata.dtype, metadata.packing, key)
         chunks = metadata.chunk_shape if metadata.shape and 0 not in metadata.shape else None
         layout = Layout(packing.dtype if packing else metadata.dtype, metadata.shape, chunks=chunks)
-        self._arrays[key] = _Array(node, stamp, layout, ChunkReader(self, key, metadata, files, self._recent), packing)
+        reader = ChunkReader(self, key, metadata, files, self._recent)
+        self._arrays[key] = _Array(node, files.inventory, layout, reader, packing)
         if len(self._arrays) > OPEN_ARRAYS:
             self._arrays.popitem(last=False)
         return self._arrays[key]
