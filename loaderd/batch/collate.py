@@ -134,7 +134,8 @@ class Collator:
             _check_dtypes(values, describe)
             return stacking.stack_arrays(values, self._sink, describe).handle
         if all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
-            return self._collate_columns(_columns(values), pad, field, self._collate_stored)
+            _check_members(members := _columns(values), describe)
+            return self._collate_columns(members, pad, field, self._collate_stored)
         if any(isinstance(value, _NUMPY) for value in values):
             kinds = ["numbers" if isinstance(value, _NUMPY) else f"a {type(value).__name__}" for value in values]
             odd, usual = stacking.odd_one_out(kinds)
@@ -276,6 +277,17 @@ def _check_dtypes(arrays: Sequence[Any], describe: stacking.Describe) -> None:
         odd, usual = stacking.odd_one_out(dtypes)
         cause = f"its dtype is {dtypes[odd]}, but that of {describe(usual)} is {dtypes[usual]}"
         raise DataError(describe(odd), cause, "Give the field a dtype= that holds both")
+
+
+def _check_members(members: Mapping[Any, list[Any]], describe: stacking.Describe) -> None:
+    """Raise if a member of some dicts is null where the others have numbers."""
+    for name, column in members.items():
+        if _has_none(column) and any(isinstance(value, _NUMPY) for value in column):
+            raise DataError(
+                describe([value is None for value in column].index(True)),
+                f"its member {name!r} is null, but other samples have numbers there",
+                f"Make that member a field: name it with a tuple, as in (..., {name!r}), and give it a missing= value",
+            )
 
 
 def _has_none(column: Sequence[Any]) -> bool:
