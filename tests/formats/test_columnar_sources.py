@@ -252,6 +252,44 @@ def test_a_stream_may_replace_or_extend_its_dictionary(tmp_path, deltas):
     assert rows_of(path) == list("abaabcz")
 
 
+def test_each_delta_of_a_dictionary_is_read_once(tmp_path, bytes_read):
+    words = pa.array(map(str, range(60)), pa.string())
+    batches = [pa.record_batch({"x": pa.DictionaryArray.from_arrays([n], words[: n + 1])}) for n in range(60)]
+    options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
+    with pa.ipc.new_stream(str(path := tmp_path / "t.arrow"), batches[0].schema, options=options) as writer:
+        writer.write_table(pa.Table.from_batches(batches))
+    assert rows_of(path) == words.to_pylist()
+    assert len(bytes_read) < 20 * len(batches)
+
+
+def test_a_table_passes_over_a_refused_column_that_is_not_wanted(tmp_path):
+    table = pa.table({"x": [1], "until": np.array(["9999-12-31"], "M8[us]")})
+    write_parquet(path := tmp_path / "t.parquet", table, use_deprecated_int96_timestamps=True)
+    with column_source(path) as source:
+        assert list(source.table(["x"]).columns) == ["x"]
+        with pytest.raises(DataError, match="INT96"):
+            source.table(["until"])
+
+
+@pytest.mark.parametrize("version", ["V4", "V5"])
+def test_a_column_is_found_behind_others_of_any_type(tmp_path, version):
+    random = np.random.default_rng(0)
+    columns = {f"c{n}": random_column(random, 5, nulls=n % 2, for_parquet=False) for n in range(40)}
+    union = pa.UnionArray.from_sparse(pa.array([0] * 5, pa.int8()), [pa.array(range(5))])
+    options = {"metadata_version": pa.MetadataVersion[version], "stream": True}
+    write_arrow(path := tmp_path / "t.arrow", pa.table({"union": union, **columns}), [2, 3], **options)
+    for name, column in columns.items():
+        assert_rows(rows_of(path, name), expected_rows(column))
+
+
+def test_a_wide_table_goes_through_its_footer_once(tmp_path, bytes_read):
+    write_parquet(path := tmp_path / "t.parquet", pa.table({f"c{n}": [n, n + 1] for n in range(100)}), [1, 1])
+    with column_source(path) as source:
+        assert source.table(["c7"]).columns["c99"].tolist() == [99, 100]
+    footer_bytes = int.from_bytes(path.read_bytes()[-8:-4], "little")
+    assert sum(size > footer_bytes / 2 for size in bytes_read) < 5
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_arrow_from_before_version_1_is_read(written, stream):
     path = written("t.arrow", TOKENS, stream=stream, use_legacy_format=True, metadata_version=pa.ipc.MetadataVersion.V4)

@@ -1,5 +1,6 @@
 """Arrow IPC files, which Feather 2 is too, and streams, as `datasets` writes them. Only the wanted buffers are read."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -8,14 +9,14 @@ import pyarrow as pa
 
 from loaderd.formats.columnar.arrow_batches import (
     Field,
+    Fields,
     Node,
     decoded_size,
     read_array,
     read_buffer,
-    read_nodes,
     read_validity,
 )
-from loaderd.formats.columnar.arrow_messages import DICTIONARY_BATCH, RECORD_BATCH, read_contents
+from loaderd.formats.columnar.arrow_messages import DICTIONARY_BATCH, RECORD_BATCH, Message, read_contents
 from loaderd.formats.columnar.buffers import is_null, member, offsets
 from loaderd.formats.columnar.column import SLICE_ROWS, Column, Spans
 from loaderd.formats.columnar.source import ColumnSource
@@ -33,26 +34,26 @@ class ArrowSource(ColumnSource):
         self.file.expect_random_reads()  # the kernel's read-ahead would bring in the bodies
         schema, tables, self._messages = read_contents(self.file)
         self.schema = pa.struct(schema)
-        self._fields = [Field.of(type, table) for type, table in zip(schema.types, tables, strict=True)]
+        self._fields = Fields([Field.of(type, table) for type, table in zip(schema.types, tables, strict=True)])
         self._batches = [number for number, message in enumerate(self._messages) if message.kind == RECORD_BATCH]
-        self._updates = [number for number, message in enumerate(self._messages) if message.kind == DICTIONARY_BATCH]
-        self._dictionaries: dict[int, tuple[int, pa.Array]] = {}  # the latest of each id, with its last message
-        self._latest: tuple[int | None, list[Node]] = None, []  # a batch's number, and its nodes
+        self._versions = _dictionary_versions(self._messages)
+        self._dictionaries: dict[int, tuple[int, pa.Array]] = {}  # the latest of each id, after its version
+        self._latest: dict[tuple[int, int], Node] = {}  # one node, by its batch and column
         self.rows = [self._messages[number].header.number(0, "q") for number in self._batches]
         if min(self.rows, default=0) < 0:
             raise ValueError("a batch has a negative length")
-        for group in (group for group, rows in enumerate(self.rows) if not rows):
-            self.nodes(group)  # nothing else would notice that it has lost its length
+        for group in (group for group, rows in enumerate(self.rows) if not rows and tables):
+            self.node(group, 0)  # nothing else would notice that it has lost its length
 
     def column_at(self, path: Sequence[int]) -> Column:
         return ArrowColumn(self, path)
 
-    def nodes(self, group: int) -> list[Node]:
-        """Describe each column of a record batch."""
-        if self._latest[0] != group:
+    def node(self, group: int, column: int) -> Node:
+        """Describe a column of a record batch."""
+        if (group, column) not in self._latest:
             message = self._messages[self._batches[group]]
-            self._latest = group, read_nodes(self._fields, message.header, message)
-        return self._latest[1]
+            self._latest = {(group, column): self._fields.node(column, message.header, message)}
+        return self._latest[group, column]
 
     def array(self, group: int, node: Node) -> pa.Array:
         """Read and validate a node of a record batch, or of one of its dictionaries."""
@@ -66,20 +67,17 @@ class ArrowSource(ColumnSource):
         return array
 
     def _dictionary(self, group: int, id: int, field: Field) -> pa.Array:
-        """Return a dictionary as a record batch sees it. A stream may replace it, or add to it, between batches."""
-        parts: list[int] = []
-        for number in self._updates:
-            if number < self._batches[group] and (header := self._messages[number].header).number(0, "q") == id:
-                parts = [*parts, number] if header.number(2, "?") else [number]
-        if not parts:
+        """Return a dictionary for a record batch. It includes later deltas, which leave its codes as they are."""
+        versions = self._versions.get(id, [])
+        if (version := bisect_left(versions, self._batches[group], key=lambda numbers: numbers[0]) - 1) < 0:
             raise ValueError("a batch comes before its dictionary")
-        if id not in self._dictionaries or self._dictionaries[id][0] != parts[-1]:
+        if id not in self._dictionaries or self._dictionaries[id][0] != version:
             arrays = []
-            for message in (self._messages[number] for number in parts):
+            for message in (self._messages[number] for number in versions[version]):
                 if (batch := message.header.table(1)) is None:
                     raise ValueError("a dictionary has no values")
-                arrays.append(self.array(group, *read_nodes([field], batch, message)))
-            self._dictionaries[id] = parts[-1], pa.concat_arrays(arrays)
+                arrays.append(self.array(group, Fields([field]).node(0, batch, message)))
+            self._dictionaries[id] = version, pa.concat_arrays(arrays)
         return self._dictionaries[id][1]
 
 
@@ -122,7 +120,7 @@ class ArrowColumn(Column):
 
     def _nodes(self, group: int) -> list[Node]:
         """List the nodes of the structs above the column, and then its own."""
-        nodes = [self._source.nodes(group)[self._path[0]]]
+        nodes = [self._source.node(group, self._path[0])]
         for number in self._path[1:]:
             nodes.append(nodes[-1].children[number])
         return nodes
@@ -177,6 +175,18 @@ class ArrowColumn(Column):
             raise ValueError("a view ends beyond its buffer")
         starts[apart] = firsts[numbers] + within
         return Spans(starts, np.where(nulls, NULL, sizes))
+
+
+def _dictionary_versions(messages: Sequence[Message]) -> dict[int, list[list[int]]]:
+    """For each id, list the dictionaries that replace one another, each as the numbers of it and of its deltas."""
+    found: dict[int, list[list[int]]] = {}
+    for number, message in enumerate(messages):
+        if message.kind == DICTIONARY_BATCH:
+            versions, is_delta = found.setdefault(message.header.number(0, "q"), []), message.header.number(2, "?")
+            if not (is_delta and versions):
+                versions.append([])
+            versions[-1].append(number)
+    return found
 
 
 def _plain_leaf(node: Node) -> Node | None:

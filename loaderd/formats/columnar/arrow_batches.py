@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -53,36 +53,50 @@ class Node(NamedTuple):
             yield from child.walk()
 
 
-def read_nodes(fields: list[Field], batch: Table, message: Message) -> list[Node]:
-    """Share out the lengths and buffers of a batch among its fields."""
-    compression = batch.table(3)
-    if (codec := CODECS.get(compression.number(0, "b")) if compression else None) is None and compression:
-        raise ValueError("it is compressed with an unknown codec")
-    counts, places, variadic = (batch.structs(*vector)[::-1] for vector in ((1, "qq"), (2, "qq"), (4, "q")))
+class Fields:
+    """The columns of a schema. It finds the node of one in a batch, without going through those before it."""
 
-    def buffer() -> range:
-        offset, size = places.pop()
-        if offset < 0 or not 0 <= size <= len(message.body) - offset:
-            raise ValueError(f"a buffer lies outside the batch at byte {message.body.start:,}")
-        return message.body[offset : offset + size]
+    def __init__(self, fields: list[Field]) -> None:
+        self._fields = fields
+        self._before = np.cumsum([(0, 0, 0, 0), *map(_usage, fields)], axis=0).tolist()
 
-    def node(field: Field) -> Node:
-        type, (length, null_count) = storage_type(field.type), counts.pop()
-        if not 0 <= null_count <= length:
-            raise ValueError(f"the batch at byte {message.body.start:,} has an impossible length")
-        has_no_bitmap = pa.types.is_union(type) and message.version >= _VERSION_5
-        buffers = [range(0)] * (has_no_bitmap or pa.types.is_null(type) or pa.types.is_run_end_encoded(type))
-        count = type.num_buffers + (variadic.pop()[0] if is_view(type) else 0)
-        buffers += [buffer() for _ in range(count - len(buffers))]
-        return Node(field, length, null_count, buffers, list(map(node, field.children)), codec)
+    def node(self, column: int, batch: Table, message: Message) -> Node:
+        compression = batch.table(3)
+        if (codec := CODECS.get(compression.number(0, "b")) if compression else None) is None and compression:
+            raise ValueError("it is compressed with an unknown codec")
+        counts, places, variadic = map(iter, self._share(column, batch, message))
 
-    try:
-        nodes = list(map(node, fields))
-    except IndexError:
-        nodes = []
-    if len(nodes) != len(fields) or counts or places or any(node.length != batch.number(0, "q") for node in nodes):
-        raise ValueError(f"the batch at byte {message.body.start:,} does not match its schema")
-    return nodes
+        def buffer() -> range:
+            offset, size = next(places)
+            if offset < 0 or not 0 <= size <= len(message.body) - offset:
+                raise ValueError(f"a buffer lies outside the batch at byte {message.body.start:,}")
+            return message.body[offset : offset + size]
+
+        def node(field: Field) -> Node:
+            type, (length, null_count) = storage_type(field.type), next(counts)
+            if not 0 <= null_count <= length:
+                raise ValueError(f"the batch at byte {message.body.start:,} has an impossible length")
+            buffers = [range(0)] * _lacks_bitmap(type, message.version)
+            count = type.num_buffers + (next(variadic) if is_view(type) else 0)
+            buffers += [buffer() for _ in range(count - len(buffers))]
+            return Node(field, length, null_count, buffers, list(map(node, field.children)), codec)
+
+        if (found := node(self._fields[column])).length != batch.number(0, "q"):
+            raise _mismatch(message)
+        return found
+
+    def _share(self, column: int, batch: Table, message: Message) -> tuple[list[Any], list[Any], list[Any]]:
+        """Return a batch's lengths, buffers and counts of variadic buffers, from those of this column on."""
+        counts, places, variadic = batch.structs(1, "qq"), batch.structs(2, "qq"), [n for (n,) in batch.structs(4, "q")]
+
+        def before(column: int) -> tuple[int, int, int]:
+            nodes, old_buffers, buffers, views = self._before[column]
+            return nodes, (old_buffers if message.version < _VERSION_5 else buffers) + sum(variadic[:views]), views
+
+        if before(-1) != (len(counts), len(places), len(variadic)) or min(variadic, default=0) < 0:
+            raise _mismatch(message)
+        nodes, buffers, views = before(column)
+        return counts[nodes:], places[buffers:], variadic[views:]
 
 
 def decoded_size(file: File, node: Node) -> int:
@@ -129,3 +143,20 @@ def _decoded_length(file: File, node: Node, place: range) -> int:
     if node.codec is None or not place:
         return len(place)
     return max(len(place), int.from_bytes(file.read(place.start, _LENGTH_BYTES), "little", signed=True))
+
+
+def _usage(field: Field) -> tuple[int, ...]:
+    """Count a field's nodes, its buffers before and from version 5, and its views, which have further buffers."""
+    type = storage_type(field.type)
+    buffers = (type.num_buffers - _lacks_bitmap(type, version) for version in (_VERSION_5 - 1, _VERSION_5))
+    return tuple(map(sum, zip((1, *buffers, is_view(type)), *map(_usage, field.children), strict=True)))
+
+
+def _lacks_bitmap(type: pa.DataType, version: int) -> bool:
+    """Whether a file leaves out the validity bitmap that pyarrow counts among this type's buffers."""
+    is_new_union = pa.types.is_union(type) and version >= _VERSION_5
+    return bool(is_new_union or pa.types.is_null(type) or pa.types.is_run_end_encoded(type))
+
+
+def _mismatch(message: Message) -> ValueError:
+    return ValueError(f"the batch at byte {message.body.start:,} does not match its schema")

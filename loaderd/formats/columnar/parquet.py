@@ -1,16 +1,17 @@
 """Parquet files. pyarrow reads the footer and decodes row groups, on the caller's thread."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from loaderd.formats.columnar.buffers import member
 from loaderd.formats.columnar.column import SLICE_ROWS, Column, Spans
-from loaderd.formats.columnar.parquet_footer import DECRYPT, read_chunks
+from loaderd.formats.columnar.parquet_footer import DECRYPT, Chunk, Footer
 from loaderd.formats.columnar.parquet_pages import DICTIONARY_PAGE, byte_array_spans, read_page_header
 from loaderd.formats.columnar.source import ColumnSource
-from loaderd.formats.columnar.types import child_types, is_binary, is_text, member_names, member_type, value_type
+from loaderd.formats.columnar.types import child_types, is_binary, is_text, member_type, storage_type, value_type
 
 MAGIC, ENCRYPTED_MAGIC = b"PAR1", b"PARE"
 SLICE_BYTES = 4 * 2**20  # are decoded at a time, if the metadata is a fair guide
@@ -36,6 +37,8 @@ class ParquetSource(ColumnSource):
         self.rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
         if min(self.rows, default=0) < 0 or sum(self.rows) != metadata.num_rows:
             raise ValueError(f"its row groups do not add up to its {metadata.num_rows:,} rows")
+        self.footer = Footer(self.file, metadata.num_columns)
+        self.first_leaves = [0, *accumulate(map(_count_leaves, child_types(self.schema)))]  # of each column
 
     def column_at(self, path: Sequence[int]) -> Column:
         return ParquetColumn(self, path)
@@ -47,16 +50,17 @@ class ParquetColumn(Column):
     def __init__(self, source: ParquetSource, path: Sequence[int]) -> None:
         self._source, self._parquet = source, source.parquet
         self.type, self.rows = member_type(source.schema, path), source.rows
-        structs = [(member_type(source.schema, path[:depth]), number) for depth, number in enumerate(path)]
-        self._names = [member_names(struct)[number] for struct, number in structs]
-        first = sum(_count_leaves(type) for struct, number in structs for type in child_types(struct)[:number])
-        leaves = range(first, first + _count_leaves(self.type))
-        self._leaves = [self._parquet.schema.column(leaf) for leaf in leaves]
-        self._chunks = read_chunks(source.file, leaves)
+        self._names, first = [], source.first_leaves[path[0]]
+        for depth, number in enumerate(path):
+            struct = storage_type(member_type(source.schema, path[:depth]))
+            self._names.append(struct.field(number).name)
+            first += sum(map(_count_leaves, child_types(struct)[:number])) if depth else 0
+        self._leaf_numbers = range(first, first + _count_leaves(self.type))
+        self._leaves = [self._parquet.schema.column(leaf) for leaf in self._leaf_numbers]
 
     def decode(self, group: int) -> Iterator[pa.Array]:
         rows, size, largest_value = self.rows[group], 1, 1
-        for leaf, chunk in zip(self._leaves, self._chunks[group], strict=True):
+        for leaf, chunk in zip(self._leaves, self._chunks(group), strict=True):
             size += max(chunk.decoded_size, chunk.values * _WIDTHS.get(leaf.physical_type, max(1, leaf.length)))
             if leaf.physical_type == "BYTE_ARRAY":
                 page = read_page_header(self._source.file, chunk.start)
@@ -73,19 +77,22 @@ class ParquetColumn(Column):
             raise ValueError(f"its row group {group} does not hold the {self.rows[group]:,} rows that it declares")
 
     def is_complete(self, group: int, count: int) -> bool:
-        [leaf], [chunk] = self._leaves, self._chunks[group]
+        [leaf], [chunk] = self._leaves, self._chunks(group)
         return chunk.values == count and (chunk.nulls == 0 or not leaf.max_definition_level)
 
     def spans(self, group: int) -> Spans | None:
         if not (is_text(type := value_type(self.type)) or is_binary(type)):
             return None
-        [leaf], [chunk] = self._leaves, self._chunks[group]
+        [leaf], [chunk] = self._leaves, self._chunks(group)
         if leaf.physical_type != "BYTE_ARRAY" or chunk.is_compressed:
             return None
         return byte_array_spans(self._source.file, chunk.start, self.rows[group], leaf.max_definition_level)
 
     def ranges(self, group: int) -> list[tuple[int, int]]:
-        return [(chunk.start, chunk.size) for chunk in self._chunks[group]]
+        return [(chunk.start, chunk.size) for chunk in self._chunks(group)]
+
+    def _chunks(self, group: int) -> list[Chunk]:
+        return [self._source.footer.chunk(group, leaf) for leaf in self._leaf_numbers]
 
     def _slices(self, parquet: pq.ParquetFile, group: int, rows: int) -> Iterator[pa.Array]:
         # A name with dots may bring further columns along, which `member` passes over.

@@ -1,4 +1,4 @@
-"""Read what a Parquet file's footer says of some columns' chunks.
+"""Read what a Parquet file's footer says of its column chunks.
 
 pyarrow tells this too, but aborts the process if a chunk's metadata is damaged or encrypted.
 """
@@ -7,12 +7,15 @@ import hashlib
 from collections import OrderedDict
 from typing import NamedTuple
 
+import numpy as np
+
 from loaderd.errors import DataError
 from loaderd.formats.columnar.thrift import CompactReader, Struct
 from loaderd.storage.file import File
 
 DECRYPT = "Decrypt it with pyarrow, and write it again"
-REMEMBERED_CHUNKS = 50_000  # workers reopen files often, and a long footer is slow to parse
+REMEMBERED_BYTES = 16 * 2**20  # workers reopen files often, and a long footer is slow to go through
+_ENTRY_BYTES = 512  # for what is remembered of a footer, beside its offsets
 _TRAILER_BYTES = 8
 _ROW_GROUPS, _COLUMNS = 4, 1  # fields of the footer, and of a row group
 
@@ -28,45 +31,52 @@ class Chunk(NamedTuple):
     nulls: int | None  # None if the statistics do not say
 
 
+class Footer:
+    """A file's footer. It is gone through once to find its chunks, and each is parsed only when it is asked for."""
+
+    def __init__(self, file: File, leaves: int) -> None:
+        end = file.stat.size - _TRAILER_BYTES
+        length = int.from_bytes(file.read(end, 4), "little")
+        self._path, self._data = file.path, file.read(end - length, length)
+        self._offsets = _remembered.offsets(self._data, leaves)
+
+    def chunk(self, group: int, leaf: int) -> Chunk:
+        reader = CompactReader(self._data)
+        reader.position = self._offsets.item(group, leaf)
+        return _chunk(self._path, reader.struct())
+
+
 class _Remembered:
-    """The chunks of the latest footers, by a hash of the footer and the numbers of the leaves."""
+    """The offsets of the chunks in the latest footers, by a hash of the footer."""
 
     def __init__(self) -> None:
-        self._chunks: OrderedDict[tuple[bytes, range], list[list[Chunk]]] = OrderedDict()
-        self._count = 0
+        self._offsets: OrderedDict[bytes, np.ndarray] = OrderedDict()
+        self._bytes = 0
 
-    def get(self, path: str, footer: bytes, leaves: range) -> list[list[Chunk]]:
-        key = hashlib.sha256(footer).digest(), leaves
-        if (chunks := self._chunks.get(key)) is None:
-            self._chunks[key] = chunks = _parse(path, footer, leaves)
-            self._count += 1 + sum(map(len, chunks))
-        while self._count > REMEMBERED_CHUNKS and len(self._chunks) > 1:
-            self._count -= 1 + sum(map(len, self._chunks.popitem(last=False)[1]))
-        return chunks
+    def offsets(self, footer: bytes, leaves: int) -> np.ndarray:
+        if (offsets := self._offsets.get(key := hashlib.sha256(footer).digest())) is None:
+            self._offsets[key] = offsets = _chunk_offsets(footer, leaves)
+            self._bytes += _ENTRY_BYTES + offsets.nbytes
+        while self._bytes > REMEMBERED_BYTES and len(self._offsets) > 1:
+            self._bytes -= _ENTRY_BYTES + self._offsets.popitem(last=False)[1].nbytes
+        return offsets
 
 
 _remembered = _Remembered()
 
 
-def read_chunks(file: File, leaves: range) -> list[list[Chunk]]:
-    """For each row group, list the chunks of these leaf columns."""
-    end = file.stat.size - _TRAILER_BYTES
-    length = int.from_bytes(file.read(end, 4), "little")
-    return _remembered.get(file.path, file.read(end - length, length), leaves)
-
-
-def _parse(path: str, footer: bytes, leaves: range) -> list[list[Chunk]]:
-    reader, groups = CompactReader(footer), list[list[Chunk]]()
-    for _ in reader.structs_in(_ROW_GROUPS):
-        groups.append([])
-        for leaf in reader.structs_in(_COLUMNS):
-            if leaf in leaves:
-                groups[-1].append(_chunk(path, reader.struct()))
-            else:
-                reader.skip_struct()
-        if len(groups[-1]) != len(leaves):
-            raise ValueError(f"its row group {len(groups) - 1} lacks a column")
-    return groups
+def _chunk_offsets(footer: bytes, leaves: int) -> np.ndarray:
+    """Find where each chunk is described in the footer, by its row group and its leaf."""
+    reader, groups = CompactReader(footer), []
+    for group in reader.structs_in(_ROW_GROUPS):
+        offsets = []
+        for _ in reader.structs_in(_COLUMNS):
+            offsets.append(reader.position)
+            reader.skip_struct()
+        if len(offsets) != leaves:
+            raise ValueError(f"its row group {group} has {len(offsets)} columns, and not {leaves}")
+        groups.append(np.array(offsets, np.uint32))
+    return np.array(groups)
 
 
 def _chunk(path: str, fields: Struct) -> Chunk:

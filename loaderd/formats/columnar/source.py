@@ -7,7 +7,9 @@
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -85,10 +87,16 @@ class ColumnSource(Source):
         return self.listed(Records(*spans, RecordForm("array", dtype_to_text(layout.dtype), layout.shape[1:])))
 
     def table(self, wanted: Collection[str]) -> TypedTable:
-        names = [name for name in self._columns if name in wanted or self._columns.count(name) == 1]
-        columns = {name: self.column_at(self._path_to((name,))) for name in names}
-        loaded = {name: all_cells(column) for name, column in columns.items() if name in wanted or is_light(column)}
-        return TypedTable(self._columns, loaded)
+        names = member_names(self.schema)
+        counts, loaded = Counter(names), {}
+        for number, name in enumerate(names):
+            if name in wanted:
+                loaded[name] = all_cells(self.column_at(self._path_to((name,))))
+            elif counts[name] == 1:
+                with suppress(DataError):  # one that is refused, say as encrypted, matters only if it is wanted
+                    if is_light(column := self.column_at([number])):
+                        loaded[name] = all_cells(column)
+        return TypedTable(names, loaded)
 
     def read(self, key: Key, region: Region) -> np.ndarray:
         return self._reader.read(region)
@@ -112,10 +120,6 @@ class ColumnSource(Source):
         return super().error(cause, remedy, key or tuple(self.options.get(WITHIN_OPTION, ())))
 
     # Finding the column
-
-    @property
-    def _columns(self) -> list[str]:
-        return member_names(self.schema)
 
     @cached_property
     def _names(self) -> Key:
