@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -204,6 +205,16 @@ def measure(layout: Layout, steps: Steps) -> Measure:
 
     Raises CutError if an operation does not apply.
     """
+    try:
+        return _measure(layout, steps)
+    except CutError:
+        if layout.shape[:1] == (0,) and steps and takes_rows(steps[0][0]):
+            with suppress(CutError):  # without rows, it may not know their shape, and no sample depends on that
+                return _measure(Layout(None, (0,)), steps)
+        raise
+
+
+def _measure(layout: Layout, steps: Steps) -> Measure:
     if layout.dtype is None:
         cut = Cut(_unknown_list(layout.shape[0]) if layout.shape else _Unknown(), steps, (), 0)
         return Measure(tuple(cut.counts), tuple(cut.lengths), cut.is_long_enough, Layout(None), None)
@@ -226,12 +237,26 @@ def measure(layout: Layout, steps: Steps) -> Measure:
     return Measure(tuple(cut.counts), tuple(cut.lengths), cut.is_long_enough, sample, run)
 
 
+def takes_rows(step: Operation | None) -> bool:
+    """Whether this is `.rows()` along the first axis."""
+    return isinstance(step, Rows) and step.axis == 0
+
+
+def row_slice(operations: Sequence[Operation]) -> tuple[slice, Sequence[Operation]] | None:
+    """If operations begin with `.rows()` or `[slice].rows()`, return which rows they take, and what they do to each."""
+    match operations:
+        case [Rows(axis=0), *rest]:
+            return slice(None), rest
+        case [Pick(slice() as rows), Rows(axis=0), *rest] if not any(isinstance(step, Rows | Windows) for step in rest):
+            return rows, rest
+    return None
+
+
 def steps_before_shapes(field: FileField) -> tuple[Operation, ...] | None:
     """For a field that cuts each of its rows into rows or windows again, return the operations between the two."""
     first, *rest = field.operations or [None]
     cuts = (at for at, step in enumerate(rest) if isinstance(step, Rows | Windows))
-    is_by_rows = isinstance(first, Rows) and first.axis == 0
-    return field.operations[1 : 1 + at] if is_by_rows and (at := next(cuts, None)) is not None else None
+    return field.operations[1 : 1 + at] if takes_rows(first) and (at := next(cuts, None)) is not None else None
 
 
 def shared_starts(fields: Sequence[FileField]) -> list[tuple[Starts | None, ...]]:

@@ -160,3 +160,28 @@ def test_files_from_pandas_and_polars_are_read(tmp_path):
     for path in paths:
         field = FORMATS[path.suffix[1:]][0]
         check(ld.dataset(**{name: field(path, name).rows() for name in COLUMNS}), None, **COLUMNS)
+
+
+def test_an_empty_shard_has_no_say_in_the_shape_of_rows(shards, address):
+    empty = pa.array([], pa.list_(pa.int32()))
+    check(ld.dataset(x=shards(empty, TOKENS[1:3], empty, [TOKENS[3]] * 2)[1]), address, x=list(np.int32([2, 3, 4, 4])))
+    check(ld.dataset(x=shards(empty, [TOKENS[3]] * 2)[1]), address, x=list(np.int32([4, 4])))
+    check(ld.dataset(x=shards(empty, [TOKENS[1]]).rows()), address, x=list(TOKENS[1]))
+    refused(ld.dataset(x=shards(empty, [TOKENS[3]])[9]), None, "1.data", "index 9")
+
+
+@pytest.mark.parametrize("value", [1, [1, 2]])
+def test_a_member_that_is_sometimes_null_is_named(shards, address, value):
+    structs = [{"a": "x", "b": value}, {"a": "y", "b": None}]
+    refused(ld.dataset(x=shards(structs)), address, "row 1", "member 'b'", "tuple", "missing=", batch_size=2)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("rows", [slice(1, None), slice(-2, 0, -3)])
+def test_a_column_may_be_sliced_before_its_rows_are_taken(tmp_path, address, format, rows):
+    field, write = FORMATS[format]
+    columns = {"text": COLUMNS["text"], "tokens": TOKENS, "even": list(np.arange(600).reshape(12, 50))}
+    for number in range(2):
+        write(tmp_path / f"{number}.data", pa.table(columns), [5, 7])
+    dataset = ld.dataset(**{name: field(tmp_path / "{n}.data", name)[rows].rows() for name in columns})
+    check(dataset, address, **{name: values[rows] * 2 for name, values in columns.items()})

@@ -26,6 +26,15 @@ def test_the_rows_of_text_are_its_lines(tmp_path, address):
     check(ld.dataset(x=ld.text(path).rows()), address, x=["a", "", " b ", "c\rd\u2028", "e"])
 
 
+def test_a_slice_before_the_rows_skips_a_header(tmp_path, address):
+    path = written(tmp_path, "txt", b"label\n1\n2\n", b"", b"label\n", b"label\n3")
+    check(ld.dataset(x=ld.text(path)[1:]), address, x=["abel\n1\n2", "", "abel", "abel\n3"])
+    check(ld.dataset(x=ld.text(path)[1:].rows()), address, x=["1", "2", "3"])
+    check(ld.dataset(x=ld.text(path, dtype="int64")[:0:-1].rows(name="line")), address, x=[2, 1, 3])
+    written(tmp_path, "txt", b"label\n1\ncat\n")
+    refused(ld.dataset(x=ld.text(path, dtype="int64")[1:].rows()), address, "0.txt", "line 3")
+
+
 def test_text_is_parsed_like_a_cell(tmp_path, address):
     path = written(tmp_path, "cls", b"7", b" -3\r\n", b"2.0\n")
     for field in ld.text(path, dtype="int16"), ld.text(path, dtype="int16").rows():

@@ -13,7 +13,7 @@ from loaderd.index.match.query import FieldQuery, MatchContext
 from loaderd.index.match.records import with_records
 from loaderd.index.match.table import FILL_OR_MISSING
 from loaderd.index.model import NONE, Texts, layout_from_text
-from loaderd.index.operations import steps_before_shapes
+from loaderd.index.operations import row_slice, steps_before_shapes
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.cached_scans import ScannedFile, scan_files
 from loaderd.index.scan.scanner import INLINED_FIELD_BYTES, Inlined, Item, Scan, ScanRequest
@@ -126,7 +126,7 @@ def _scan(
     # Tables that name different keys of one file, as for training and validation, must not evict each other.
     listed_keys = [cells for name, cells in query.cells.items() if name in query.key.names]
     format = spec.format, FORMATS[spec.format].version
-    steps = spec.operations[:1], steps_before_shapes(spec)
+    steps = spec.operations[:1], bool(row_slice(spec.operations)), steps_before_shapes(spec)
     identity = repr((context.root, format, spec.path, spec.key, spec.options, steps, listed_keys))
     return scan_files(requests, identity, context.executor, partial=bool(query.cells))
 

@@ -20,12 +20,12 @@ from loaderd.formats.opening import opened, reading
 from loaderd.formats.records import Records
 from loaderd.formats.source import Source, Stored
 from loaderd.index.model import NONE, key_to_text, layout_from_text, layout_to_text
-from loaderd.index.operations import steps_before_shapes
+from loaderd.index.operations import row_slice, steps_before_shapes, takes_rows
 from loaderd.index.patterns.namespaces import Keys
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.patterns.walker import PatternWalker
 from loaderd.index.scan.records import pack_records
-from loaderd.protocol.declaration import FileField, Key, Rows
+from loaderd.protocol.declaration import FileField, Key
 from loaderd.protocol.dtypes import is_number
 from loaderd.storage.file import STAMP_LENGTH, File
 from loaderd.system.shortage import wait_out
@@ -149,8 +149,8 @@ class _Scanner:
         self._keys_seen = 0
         self._plain: list[tuple[str, str, int]] = []
         self.decoded: Inlined = {}  # only another scan can tell whether these still hold
-        first = next(iter(request.field.operations), None)
-        self._by_rows = isinstance(first, Rows) and first.axis == 0
+        self._by_rows = takes_rows(next(iter(request.field.operations), None))
+        self._locate = source.locate_rows if row_slice(request.field.operations) else source.locate
 
     def scan(self) -> Scan:
         items: list[list[Any]] = [[] for _ in self._request.patterns]
@@ -171,7 +171,7 @@ class _Scanner:
             key = tuple(name for name in key if name not in ("", "."))
         try:
             with reading(self._request.field.format, self._source.path, key):
-                if (stored := (self._source.locate_rows if self._by_rows else self._source.locate)(key)) is None:
+                if (stored := self._locate(key)) is None:
                     return None
                 records = self._records(stored)
                 is_inlined = not records and self._inline(key, stored)

@@ -16,6 +16,7 @@ from loaderd.arrays.ragged import Ragged
 from loaderd.formats.records import NULL, RecordForm
 from loaderd.formats.registry import source_type
 from loaderd.index.model import NONE, FileTable
+from loaderd.index.operations import row_slice
 from loaderd.protocol.declaration import Pick
 from loaderd.protocol.dtypes import dtype_from_text, native
 from loaderd.protocol.parcel import ByteStrings
@@ -53,10 +54,10 @@ def as_records(
     if np.ptp(forms := records.form[pieces.files]):
         return None
     form = values.forms[forms.item(0)]
-    match spec.operations[1:]:
-        case ():
+    match row_slice(spec.operations):
+        case (_, []):
             pass
-        case (Pick(slice(start=None | 0, stop=int(most), step=None | 1)),) if most >= 0 and form.is_ragged:
+        case (_, [Pick(slice(start=None | 0, stop=int(most), step=None | 1))]) if most >= 0 and form.is_ragged:
             pieces = pieces._replace(sizes=pieces.sizes.clip(0, min(most * form.step.nbytes, DECODED_LIMIT)))
         case _:
             return None
