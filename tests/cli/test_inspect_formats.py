@@ -345,3 +345,12 @@ def test_a_missing_library_is_a_line_that_names_the_extra(tmp_path):
     assert re.search(r"Not read: 3 parquet files, since .*pyarrow.*loaderd\[parquet\]", output)
     assert re.search(r"Not read: 1 zarr store, since .*loaderd\[zarr\]", output)
     assert "Broken" not in output
+
+
+def test_an_empty_shard_does_not_make_shapes_differ(tmp_path):
+    table = pa.table({"ids": [[1, 2], [3, 4]]})
+    pq.write_table(table[:0], tmp_path / "part-0.parquet")
+    pq.write_table(table, tmp_path / "part-1.parquet")
+    output = inspect(tmp_path)
+    assert "2 rows of int64 (2,)" in output and "differ" not in output
+    assert only_batch(output)["ids"].tolist() == [[1, 2], [3, 4]]

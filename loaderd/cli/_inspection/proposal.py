@@ -81,7 +81,7 @@ class Proposal:
 
     def _pairs(self, series: Series) -> bool:
         lead = self._lead
-        are_alike = series.placeholders == lead.placeholders and series.files.is_packed == lead.files.is_packed
+        are_alike = series.placeholders == lead.placeholders and series.files.is_in_archive == lead.files.is_in_archive
         return are_alike and overlap(series.values, lead.values)
 
     @cached_property

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.arrays.layout import Layout, rows_holding
+from loaderd.arrays.layout import Layout
 from loaderd.cli._inspection.values import FoundValue, Note, Values, is_plain, traits_of_picture
 from loaderd.errors import DataError
 from loaderd.formats.file_kinds import kind_of
 from loaderd.formats.opening import open_source, opened, reading
 from loaderd.formats.records import ANY_LENGTH, NULL, BadValue, Records
 from loaderd.formats.source import Source
+from loaderd.index.scan.records import record_content
 from loaderd.protocol.declaration import ENCODED_OPTION, WITHIN_OPTION, Key
 from loaderd.protocol.dtypes import dtype_from_text
 from loaderd.storage.file import MemoryFile, Stat
@@ -48,7 +49,7 @@ def keys_of_lines(source: Source, format: str, note: Note) -> Values:
     parse, half = source.record_parser({}), min(count, LINES_PARSED // 2)
     for number in sorted({*range(half), *np.linspace(0, count - 1, half).astype(int).tolist()}):
         try:
-            lines.append(members(parse(_record(source, stored.records, number))))
+            lines.append(members(parse(record_content(source, stored.records, number))))
         except BadValue as error:
             place = source.name_record(number, stored.records.starts.item(number))
             note(source.error(f"in {place}, {error}", error.remedy))
@@ -84,6 +85,8 @@ def _column(source: Source) -> FoundValue:
     stored = source.locate_existing(())
     layout, records = stored.layout, stored.records
     value = FoundValue(Layout(None, layout.shape[:1]), is_plain(stored))
+    if not layout.shape[0]:  # an empty shard says nothing of the shapes of rows
+        return value
     if records is None:
         return value._replace(rows=(FoundValue(Layout(layout.dtype, layout.shape[1:])),), size=layout.nbytes)
     present = np.flatnonzero(records.sizes != NULL)
@@ -101,19 +104,12 @@ def _some_rows(source: Source, records: Records, present: np.ndarray) -> Iterato
             shape = tuple(size // max(1, item.nbytes) if n == ANY_LENGTH else n for n in form.shape)
             yield FoundValue(replace(item, shape=shape))
     elif form.kind == "bytes":
-        files = [_as_file(_record(source, records, number)) for number in present[:FILES_OPENED].tolist()]
+        files = [_as_file(record_content(source, records, number)) for number in present[:FILES_OPENED].tolist()]
         sound = list(filter(None, files))
         are_files = 2 * len(sound) > len(files) and len({file.format for file in sound}) == 1
         yield from sound if are_files else [BYTES]
     else:
         yield TEXT if form.kind == "text" else OBJECTS
-
-
-def _record(source: Source, records: Records, number: int) -> bytes:
-    start, size = records.starts.item(number), records.sizes.item(number)
-    if records.stream is None:
-        return source.file.read(start, size)
-    return bytes(source.read((), rows_holding(records.stream, start, size)))
 
 
 def _as_file(content: bytes) -> FoundValue | None:

@@ -23,7 +23,7 @@ from loaderd.cli._inspection.name_patterns import (
 )
 from loaderd.cli._inspection.survey import FoundFile
 from loaderd.cli._inspection.values import FoundValue
-from loaderd.cli._inspection.walk import is_packed
+from loaderd.cli._inspection.walk import is_in_archive
 from loaderd.formats.registry import FORMATS
 from loaderd.protocol.declaration import Key
 
@@ -61,8 +61,8 @@ class FileSet:
         return self.format in OF_ROWS
 
     @property
-    def is_packed(self) -> bool:
-        return is_packed(self.stem)
+    def is_in_archive(self) -> bool:
+        return is_in_archive(self.stem)
 
     @property
     def pattern(self) -> str:
@@ -159,8 +159,8 @@ def name_of(path: str) -> Name:
 
 def file_sets(files: Sequence[FoundFile]) -> Iterator[FileSet]:
     """Group files by format and by the pattern that their paths follow. An archive may repeat the files beside it."""
-    for packed in False, True:
-        yield from _file_sets(file for file in files if is_packed(file.path) == packed)
+    for are_members in False, True:
+        yield from _file_sets(file for file in files if is_in_archive(file.path) == are_members)
 
 
 def _file_sets(files: Iterable[FoundFile]) -> Iterator[FileSet]:

@@ -13,7 +13,7 @@ from loaderd.cli._inspection.series import FileSet, name_of
 from loaderd.cli._inspection.survey import TEXTS, Survey
 from loaderd.cli._inspection.tables import number_type
 from loaderd.cli._inspection.values import FoundValue, Note, Values
-from loaderd.cli._inspection.walk import is_packed
+from loaderd.cli._inspection.walk import is_in_archive
 from loaderd.formats.source import Source
 
 
@@ -27,7 +27,7 @@ def sidecar_sets(found: Survey, sets: Sequence[FileSet]) -> Iterator[FileSet]:
         ways = (
             (files, spelled)
             for files, ids in samples
-            if files.is_packed == is_packed(paths[0])
+            if files.is_in_archive == is_in_archive(paths[0])
             for spelled in (family, *family.with_whole_names())
             if 2 * len(ids.intersection(spelled.ids(len(family.segments) - 1))) > max(len(ids), 2)
         )
@@ -38,7 +38,7 @@ def sidecar_sets(found: Survey, sets: Sequence[FileSet]) -> Iterator[FileSet]:
 def _families(paths: Sequence[str]) -> Iterator[Family]:
     alike: dict[tuple[str, int, bool], list[Name]] = defaultdict(list)
     for path in paths:
-        alike[os.path.splitext(path)[1], path.count("/"), is_packed(path)].append(name_of(path))
+        alike[os.path.splitext(path)[1], path.count("/"), is_in_archive(path)].append(name_of(path))
     for names in alike.values():
         yield from Sorter(dict.fromkeys(names), "files").families(names)
 

@@ -47,13 +47,13 @@ def walk(root: str, start: str, note: Callable[[LoaderError], None]) -> Iterator
             continue
         kinds = dict.fromkeys(folders, True) | dict.fromkeys(files, False)
         kinds |= {name: store.is_reachable_folder(folder + name) for name in links}
-        kinds |= dict.fromkeys(filter(is_archive_name, kinds) if is_packed(prefix) else (), True)
+        kinds |= dict.fromkeys(filter(is_archive_name, kinds) if is_in_archive(prefix) else (), True)
         entries = sorted(entry for entry in kinds.items() if not is_hidden(entry[0]))
         yield from (entry_of(root, prefix + name) for name, is_folder in entries if not is_folder)
         pending += [(f"{prefix}{name}/", (*above, resolved)) for name, is_folder in reversed(entries) if is_folder]
 
 
-def is_packed(path: str) -> bool:
+def is_in_archive(path: str) -> bool:
     """Whether a path or a pattern leads into an archive."""
     return INTO_ARCHIVE.search(path) is not None
 

@@ -79,7 +79,7 @@ def _shapes(
             if is_told_by_size:
                 layout = form.layout(size)
             else:
-                layout = _layout_after(steps, partial(parse, _content(records, source, start, size)))
+                layout = _layout_after(steps, partial(parse, record_content(source, records, number)))
             numbers.append(layouts.setdefault(layout_to_text(layout), len(layouts)))
         except BadValue as error:
             numbers.append(ABSENT if isinstance(error, Absent) else NONE)
@@ -100,7 +100,9 @@ def _layout_after(steps: tuple[Operation, ...], parse: Callable[[], Any]) -> Lay
     raise CutError("it is neither an array nor a list, so it has no rows or windows")
 
 
-def _content(records: Records, source: Source, start: int, size: int) -> bytes:
+def record_content(source: Source, records: Records, number: int) -> bytes:
+    """Read one of the records that `source` has located. It must not be null."""
+    start, size = records.starts.item(number), records.sizes.item(number)
     if records.stream is None or not size:
         return source.file.read(start, size)
     return bytes(bytes_of(np.ascontiguousarray(source.read((), rows_holding(records.stream, start, size)))))
