@@ -82,7 +82,7 @@ def test_a_pipe_that_torch_cannot_follow_still_runs():
     class Calling(IterDataPipe):
         def __init__(self):
             self.functions = [lambda: 7]
-            self.spent = (item for item in ())  # where dill is installed, torch can follow a lambda
+            self.spent = [(item for item in ())]  # where dill is installed, torch can follow a lambda
 
         def __iter__(self):
             return (function() for function in self.functions)
