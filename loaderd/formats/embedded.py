@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from loaderd.arrays.casting import delivered
-from loaderd.arrays.extents import Extent
-from loaderd.arrays.lazy import LazyImage, lazily
 from loaderd.errors import DataError
 from loaderd.formats.opening import open_source, reading
 from loaderd.formats.records import Absent, BadValue
@@ -27,17 +25,8 @@ class EmbeddedFile:
         call = partial(_call, how.format, file)
         source = call(open_source, how.format, NAME, how.options, file)
         stored = call(source.locate_existing, ())
-        layout, offset = stored.layout, stored.offset
-        self.rate, self.warnings = layout.rate, source.warnings
-        self.value: Any
-        if stored.inlined is not None:
-            self.value = stored.inlined
-        elif offset is not None:
-            self.value = lazily(lambda region: Extent.of(layout, offset, region).read(file), layout)
-        elif source.max_reduction is None:
-            self.value = lazily(partial(call, source.read, ()), layout)
-        else:
-            self.value = LazyImage(partial(call, source.read_picture, ()), layout, source.max_reduction)
+        self.rate, self.warnings = stored.layout.rate, source.warnings
+        self.value = source.lazy_value(stored, partial(call, source.read, ()), partial(call, source.read_picture, ()))
 
 
 def _call(format: str, file: MemoryFile, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region, span
+from loaderd.arrays.lazy import LazyImage, ReadRegion, lazily
 from loaderd.errors import DataError
 from loaderd.formats.records import RecordForm, Records, decoded_text
 from loaderd.formats.tables import TypedTable
@@ -121,6 +123,17 @@ class Source(ABC):
     def table(self, wanted: Collection[str]) -> TypedTable:
         """Load the file as a dataset's table: the `wanted` columns, and those of numbers, times and short texts."""
         raise NotImplementedError
+
+    def lazy_value(self, stored: Stored, read: ReadRegion, read_picture: Callable[[int], np.ndarray]) -> Any:
+        """Return a located value, as a lazy array if it is one. The two functions wrap the methods of their names."""
+        layout, offset = stored.layout, stored.offset
+        if stored.inlined is not None:
+            return stored.inlined
+        if offset is not None:
+            return lazily(lambda region: Extent.of(layout, offset, region).read(self.file), layout)
+        return (
+            lazily(read, layout) if self.max_reduction is None else LazyImage(read_picture, layout, self.max_reduction)
+        )
 
     def stored_ranges(self, key: Key, region: Region) -> Iterable[tuple[int, int]]:
         """List the offset and size of each range that `read` would need, as far as they are known, for prefetching."""

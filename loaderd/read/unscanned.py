@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout
-from loaderd.arrays.lazy import LazyImage, lazily
+from loaderd.arrays.lazy import LazyImage
 from loaderd.errors import LoaderError
 from loaderd.formats.opening import open_source
 from loaderd.formats.registry import is_folder_format
@@ -73,16 +72,9 @@ class UnscannedFiles:
 
     def _value(self, entry: int | None, source: Source, key: Key, stored: Stored) -> Any:
         """Return an open file's value. A picture is cached as this `entry` once it is decoded, if there is one."""
-        layout, offset = stored.layout, stored.offset
-        if stored.inlined is not None:
-            return stored.inlined
-        if offset is not None:
-            return lazily(lambda region: Extent.of(layout, offset, region).read(source.file), layout)
-        self._decoder.was_used = True
-        if source.max_reduction is None:
-            return lazily(partial(source.read, key), layout)
-        header = Header(layout, source.max_reduction, source.warnings)  # to which decoding may add
-        return LazyImage(partial(self._decode, entry, source, key, header), layout, source.max_reduction)
+        self._decoder.was_used |= stored.offset is None and stored.inlined is None
+        header = Header(stored.layout, source.max_reduction or 1, source.warnings)  # to which decoding may add
+        return source.lazy_value(stored, partial(source.read, key), partial(self._decode, entry, source, key, header))
 
     def _decode(self, entry: int | None, source: Source, key: Key, header: Header, reduction: int) -> np.ndarray:
         stat, pixels = source.file.stat, source.read_picture(key, reduction)
