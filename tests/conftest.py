@@ -8,6 +8,8 @@ import sys
 import time
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -44,6 +46,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--without-frameworks"):
         frameworks.leave_out()
+    if find_spec("numcodecs"):  # before a test writes with Blosc, which would start a resource tracker
+        import_module("loaderd.formats.zarr.compression")
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,7 @@ from loaderd.errors import DataError
 
 SMALL_FILE_BYTES = 4 * 2**20  # a library is likely to read all of a file up to this size
 CHECKSUM_END_BYTES = 8 * 2**10  # formats keep their headers and directories at a file's two ends
+STREAM_BUFFER_BYTES = 8 * 2**10  # Python 3.14 would read 128 KiB for each header that a parser seeks to
 _FINE_CLOCK_TICK_NS = 20_000_000
 _COARSE_CLOCK_TICK_NS = 2_000_000_000
 
@@ -137,7 +138,7 @@ class MemoryFile(File):
 
 def open_stream(read_into: Callable[[int, memoryview], None], size: int) -> io.BufferedReader:
     """Make a seekable file object over `size` bytes that `read_into(offset, out)` supplies."""
-    return io.BufferedReader(_Stream(read_into, size))
+    return io.BufferedReader(_Stream(read_into, size), STREAM_BUFFER_BYTES)
 
 
 class _Stream(io.RawIOBase):

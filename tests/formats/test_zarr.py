@@ -3,6 +3,8 @@
 import asyncio
 import json
 import shutil
+import subprocess
+import sys
 import threading
 from contextlib import closing
 
@@ -311,3 +313,19 @@ def test_a_packed_array_warns_unless_unpack_is_given(tmp_path, caplog, version):
     for key, changes in ("packed", "scale_factor, add_offset, _FillValue"), ("marked", "_FillValue"):
         assert_same(ld.dataset(x=ld.zarr(path, key))[0]["x"], zarr.open_array(path / key)[...])
         assert f"key '{key}': it arrives as stored, without regard to its {changes}." in caplog.text
+
+
+READ_AND_REPORT = """
+import multiprocessing, sys, psutil, loaderd as ld
+if sys.argv[1] != "None":
+    multiprocessing.set_start_method(sys.argv[1])
+value = ld.dataset(x=ld.zarr("data.zarr").rows())[99]["x"][0]
+print(value, multiprocessing.get_start_method(allow_none=True), psutil.Process().children())
+"""
+
+
+@pytest.mark.parametrize("method", ["None", "spawn"])
+def test_blosc_starts_no_process_and_leaves_the_start_method_alone(tmp_path, method):
+    zarr.create_array(tmp_path / "data.zarr", data=np.arange(10_000).reshape(100, 100), compressors=BloscCodec())
+    printed = subprocess.check_output([sys.executable, "-c", READ_AND_REPORT, method], cwd=tmp_path, text=True)
+    assert printed == f"9900 {method} []\n"

@@ -5,6 +5,7 @@ Each function takes the size of its result if that is known, and raises for anyt
 
 import bz2
 import lzma
+import multiprocessing
 import struct
 import zlib
 from collections.abc import Callable, Sequence
@@ -25,7 +26,24 @@ CRC_BYTES = 4
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_BLOCK_BYTES = 128 * 2**10  # the most that a block decodes to
 _BLOSC_HEADER = struct.Struct("<4xI4xI")  # the decoded size, and its own
-_ZSTD, _BLOSC, _LZ4 = numcodecs.Zstd(), numcodecs.Blosc(), numcodecs.LZ4()
+
+
+def _blosc_codec() -> Any:
+    """Return Blosc, once its first call has made its lock in a way that leaves nothing behind.
+
+    That would otherwise fix the program's start method. Under any but "fork", as from Python 3.14 on, it would also
+    start a process that tracks the lock, and complains when a worker is killed.
+    """
+    codec, chosen = numcodecs.Blosc(), multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        codec.encode(b"\1")
+    finally:
+        multiprocessing.set_start_method(chosen, force=True)
+    return codec
+
+
+_ZSTD, _BLOSC, _LZ4 = numcodecs.Zstd(), _blosc_codec(), numcodecs.LZ4()
 _ZSTD_ONE = _ZSTD.encode(b"\1")
 
 
