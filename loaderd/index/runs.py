@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loaderd.protocol.parcel import portable
+from loaderd.storage.byte_runs import end_to_end
 
 
 @portable
@@ -23,12 +24,12 @@ class Runs:
 
     @staticmethod
     def of(starts: Sequence[int] | np.ndarray, lengths: Sequence[int] | np.ndarray) -> Runs:
-        return Runs(np.asarray(starts, np.int64), np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+        return Runs(np.asarray(starts, np.int64), end_to_end(lengths))
 
     @staticmethod
     def end_to_end(lengths: Sequence[int] | np.ndarray) -> Runs:
         """Divide the numbers from 0 on into runs of these lengths."""
-        bounds = Runs.of([], lengths).bounds
+        bounds = end_to_end(lengths)
         return Runs(bounds[:-1], bounds)
 
     @property

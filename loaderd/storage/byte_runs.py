@@ -1,6 +1,6 @@
 """Find runs of neighbours in sorted arrays, and copy many runs of bytes with few calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def by_value(numbers: np.ndarray) -> Iterator[tuple[int, slice]]:
     return ((numbers.item(run.start), run) for run in run_slices(numbers[1:] == numbers[:-1]))
 
 
-def end_to_end(sizes: np.ndarray) -> np.ndarray:
+def end_to_end(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     """Return where runs of these sizes begin if they follow one another, and then where the last one ends."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 

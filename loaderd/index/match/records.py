@@ -14,6 +14,7 @@ from loaderd.index.model import NONE, RecordTable, Texts, layout_from_text, narr
 from loaderd.index.operations import steps_before_shapes
 from loaderd.index.scan.records import ABSENT, ScannedRecords
 from loaderd.protocol.declaration import Rows
+from loaderd.storage.byte_runs import end_to_end
 
 
 def with_records(entries: Entries, packed: dict[int, bytes], context: MatchContext) -> Entries:
@@ -27,7 +28,7 @@ def _table(scans: dict[int, ScannedRecords], files: int) -> RecordTable:
     counts, form, forms = np.zeros(files, np.int64), np.full(files, NONE), dict[RecordForm, int]()
     for file, scan in scans.items():
         counts[file], form[file] = len(scan.sizes), forms.setdefault(RecordForm(*scan.form), len(forms))
-    bounds = np.concatenate([[0], np.cumsum(counts)])
+    bounds = end_to_end(counts)
     starts = np.empty(bounds[-1], np.int64)
     for file, scan in scans.items():
         scan.write_starts(starts[bounds[file] : bounds[file + 1]])

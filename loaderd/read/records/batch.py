@@ -14,7 +14,6 @@ from loaderd.arrays.casting import cast, delivered
 from loaderd.arrays.layout import Layout
 from loaderd.arrays.ragged import Ragged
 from loaderd.formats.records import NULL, RecordForm
-from loaderd.formats.registry import source_type
 from loaderd.index.model import NONE, FileTable
 from loaderd.index.operations import row_slice
 from loaderd.protocol.declaration import Pick
@@ -53,7 +52,7 @@ def as_records(
     pieces = values.gatherer.pieces(numbers)
     if np.ptp(forms := records.form[pieces.files]):
         return None
-    form = values.forms[forms.item(0)]
+    form, parse = values.forms[forms.item(0)], values.parsers[forms.item(0)]
     match row_slice(spec.operations):
         case (_, []):
             pass
@@ -61,7 +60,6 @@ def as_records(
             pieces = pieces._replace(sizes=pieces.sizes.clip(0, min(most * form.step.nbytes, DECODED_LIMIT)))
         case _:
             return None
-    parse = source_type(spec.format).parser_of(form, spec.options)
     return BatchRecords(
         form, parse, spec.dtype, pieces, partial(values.gatherer.gather, buffer=buffer), values.gatherer.lend
     )

@@ -26,7 +26,7 @@ class RecordValues:
     def __init__(self, table: FileTable, records: RecordTable, gatherer: RecordGatherer, decoder: Decoder) -> None:
         self._table, self._records, self.gatherer, self._decoder = table, records, gatherer, decoder
         self.forms = [RecordForm(*form) for form in records.forms]
-        self._parsers = [source_type(table.spec.format).parser_of(form, table.spec.options) for form in self.forms]
+        self.parsers = [source_type(table.spec.format).parser_of(form, table.spec.options) for form in self.forms]
         self._held: dict[int, memoryview] = {}
 
     def are_in(self, group: int) -> bool:
@@ -43,7 +43,7 @@ class RecordValues:
         """Return the group's list, or its one record."""
         file, records = self._table.file.item(group), self._records
         numbers = range(records.bounds.item(file), records.bounds.item(file + 1))
-        fetch = partial(self._record, self._parsers[records.form.item(file)])
+        fetch = partial(self._record, self.parsers[records.form.item(file)])
         whole = LazyList(fetch, partial(self._list, group, fetch), numbers)
         return whole if records.row is None else whole[records.row.item(group)]
 

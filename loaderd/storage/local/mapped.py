@@ -9,7 +9,7 @@ import resource
 
 import numpy as np
 
-from loaderd.storage.byte_runs import copy_pieces
+from loaderd.storage.byte_runs import copy_pieces, end_to_end
 from loaderd.system.mapping import map_into, reserve_addresses
 
 ROW_BYTES_LIMIT = 256 * 2**10  # a row that has left the cache costs a wait for each of its pages
@@ -23,7 +23,7 @@ class MappedFiles:
     """Maps a field's files side by side in one stretch of addresses, so that one NumPy index reaches them all."""
 
     def __init__(self, sizes: np.ndarray) -> None:
-        self._bases = np.concatenate([[0], np.cumsum(-(-sizes // mmap.PAGESIZE) * mmap.PAGESIZE)])
+        self._bases = end_to_end(-(-sizes // mmap.PAGESIZE) * mmap.PAGESIZE)
         self._memory: np.ndarray | None = None
         self._is_mapped = np.zeros(len(sizes), bool)
         self._faults = 0
