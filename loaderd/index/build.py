@@ -17,7 +17,17 @@ from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, Recor
 from loaderd.index.scan.scanner import Executor
 from loaderd.index.selection import Selector
 from loaderd.order.epoch import choose_blocks
-from loaderd.protocol.declaration import ColumnField, Declaration, Null, Part, Rows, parts_of
+from loaderd.protocol.declaration import (
+    ColumnField,
+    Declaration,
+    Null,
+    Pack,
+    Part,
+    Rows,
+    WithLengths,
+    parts_of,
+    steps_of,
+)
 from loaderd.protocol.requests import Summary
 from loaderd.storage.archives.listing import DIRECTORIES
 
@@ -27,7 +37,9 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
     declared = parts_of(declaration)
     warnings: list[str] = []
     with DIRECTORIES.indexing():
-        parts, archives = with_members(list(_index_parts(declared, executor, warnings)), warnings)
+        parts, archives = with_members(
+            list(_index_parts(declared, _measured_fields(declaration), executor, warnings)), warnings
+        )
     selector = Selector(parts)
     selection = selector.select(declaration).merged()
     fingerprints = [part_fingerprint(part) for part in parts]
@@ -45,12 +57,25 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
     )
     pairs = zip(declared, parts, strict=True)
     optional = sorted({name for part, indexed in pairs for name in _giving_none(part, indexed)})
-    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts), optional, archives)
+    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts), optional, archives, [])
 
 
-def _index_parts(declared: Sequence[Part], executor: Executor, warnings: list[str]) -> Iterator[PartIndex]:
+def _measured_fields(declaration: Declaration) -> set[str]:
+    """Name the fields whose files must all be scanned, since some step needs to know each of their samples."""
+    names: set[str] = set()
+    for step in steps_of(declaration):
+        if isinstance(step, Pack):
+            names.update(parts_of(declaration)[0].fields)
+        elif isinstance(step, WithLengths):
+            names.update(step.fields)
+    return names
+
+
+def _index_parts(
+    declared: Sequence[Part], measured: set[str], executor: Executor, warnings: list[str]
+) -> Iterator[PartIndex]:
     """Index every part, then finish the column fields, whose class numbers span all parts."""
-    contexts = [MatchContext(part.root, table_of(part), executor) for part in declared]
+    contexts = [MatchContext(part.root, table_of(part), executor, measured) for part in declared]
     parts = list(map(index_part, declared, contexts))
     warnings += (text for context in contexts for text in (*context.table.warnings, *context.warnings))
     near_misses = {path: pattern for context in contexts for path, pattern in context.near_misses.items()}

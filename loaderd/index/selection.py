@@ -42,7 +42,7 @@ class Selector:
                 stack[-len(members) :] = [Runs.of(np.concatenate(starts), np.concatenate(lengths))]
             elif isinstance(step, Subset):
                 stack[-1] = stack[-1].take(subset_places(step, stack[-1].count)).merged()
-            else:
+            elif isinstance(step, Split):
                 stack[-1] = self._split(step, stack[-1]).merged()
         return stack.pop()
 

@@ -234,6 +234,16 @@ class Concat:
 
 @portable
 @dataclass(frozen=True)
+class Mix(Concat):
+    """The sources of `ld.mix`, of which an epoch draws `size` samples. None stands for the sum of their lengths."""
+
+    weights: tuple[float, ...]
+    size: int | None
+    has_source_field: bool
+
+
+@portable
+@dataclass(frozen=True)
 class Subset:
     """The samples that `subset` chose, as runs of consecutive ones. A negative start counts from the end."""
 
@@ -260,6 +270,28 @@ class Split:
 
 @portable
 @dataclass(frozen=True)
+class Pack:
+    """The rows of `length` that `pack` fills with samples. `pad` is a number, or a dict of one for each field."""
+
+    of: Declaration
+    length: int
+    split: bool
+    seed: int
+    pad: Any
+
+
+@portable
+@dataclass(frozen=True)
+class WithLengths:
+    """A dataset whose index must know the lengths of these `fields`. Those of `reported` go to the loader."""
+
+    of: Declaration
+    fields: tuple[str, ...]
+    reported: str | None
+
+
+@portable
+@dataclass(frozen=True)
 class Postfix:
     """A declaration as a flat list, since reading one that is nested hundreds deep would overflow the stack.
 
@@ -269,10 +301,12 @@ class Postfix:
     steps: tuple[Step, ...]
 
 
-Step = Part | Concat | Subset | Split
+Step = Part | Concat | Subset | Split | Pack | WithLengths
 Declaration = Step | Postfix
 OPERAND = Postfix(())
 NESTING_LIMIT = 32
+PACKING_FIELDS = SEGMENT_IDS, POSITIONS = "segment_ids", "positions"
+SOURCE_FIELD = "source"
 
 
 def url_scheme(path: str) -> str:
@@ -293,7 +327,7 @@ def steps_of(declaration: Declaration) -> list[Step]:
         return [declaration]
     if isinstance(declaration, Concat):
         steps = [step for member in declaration.members for step in steps_of(member)]
-        return [*steps, Concat((OPERAND,) * len(declaration.members))]
+        return [*steps, replace(declaration, members=(OPERAND,) * len(declaration.members))]
     return [*steps_of(declaration.of), replace(declaration, of=OPERAND)]
 
 
@@ -309,7 +343,7 @@ def map_parts(function: Callable[[Part], Part], declaration: Declaration) -> Dec
     if isinstance(declaration, Postfix):
         return Postfix(tuple(function(step) if isinstance(step, Part) else step for step in declaration.steps))
     if isinstance(declaration, Concat):
-        return Concat(tuple(map_parts(function, member) for member in declaration.members))
+        return replace(declaration, members=tuple(map_parts(function, member) for member in declaration.members))
     return replace(declaration, of=map_parts(function, declaration.of))
 
 

@@ -31,6 +31,8 @@ from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, dtype_to_text
 from loaderd.system.mapping import create_memfd, map_file
 
 ALIGNMENT = 64  # a cache line, and enough for every dtype and vector unit
+# Marks a field that a released portable class has gained. It travels only if set, so older peers read the others.
+ADDED = {"is_added": True}
 _HEADER = struct.Struct("<QQ")
 _NIL = msgpack.packb(None)
 _PLAIN: tuple[type[Any], ...] = (dict, list, str, bytes, float)  # their subclasses travel as these
@@ -257,8 +259,7 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
         if isinstance(value, ByteStrings):
             return tagged(_Tag.BYTE_STRINGS, dataclasses.replace(value.content, stays_numpy=True), value.sizes.tolist())
         if type(value) in _portable.values():
-            content = (getattr(value, field.name) for field in dataclasses.fields(value))
-            return tagged(_Tag.DATACLASS, type(value).__name__, *content)
+            return tagged(_Tag.DATACLASS, type(value).__name__, *_content_of(value))
         if isinstance(value, np.str_ | np.bytes_):
             return value.item()
         if isinstance(value, np.generic):
@@ -279,6 +280,14 @@ def _pack(tree: object, refer: Callable[[np.ndarray], Placed]) -> bytes:
         raise TypeError(f"this {type(value).__name__} cannot be passed between processes: {value!r:.80}")
 
     return msgpack.Packer(default=encode, strict_types=True, unicode_errors="surrogatepass").pack(tree)
+
+
+def _content_of(record: Any) -> list[Any]:
+    """List a portable record's values, less the last ones that were ADDED and have their defaults."""
+    fields = list(dataclasses.fields(record))
+    while fields and fields[-1].metadata == ADDED and getattr(record, fields[-1].name) is fields[-1].default:
+        fields.pop()
+    return [getattr(record, field.name) for field in fields]
 
 
 @lru_cache(maxsize=1024)  # slots are laid out alike from one batch to the next

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgpack
 
-from loaderd.protocol.parcel import portable
+from loaderd.protocol.parcel import ADDED, portable
 
 BATCH_LIMIT = 2**22  # samples; the bookkeeping of a larger batch would itself take gigabytes
 
@@ -23,6 +23,10 @@ class Settings:
     skip_errors: bool = False
     max_growth: int | None = None  # bytes by which a worker that runs user code may grow
     substitutes: bool = False  # a batch whose samples were all skipped is replaced, and not dropped
+    pad_multiple: int | None = field(default=None, metadata=ADDED)
+    ragged: str | dict[str, str] | None = field(default=None, metadata=ADDED)  # "concat", or that by field
+    # A sample may come twice in an epoch, so its random windows and crops go by its position.
+    repeats_samples: bool = field(default=False, metadata=ADDED)
 
 
 @portable

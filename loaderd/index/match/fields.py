@@ -37,7 +37,7 @@ def _match(name: str, spec: FileField, context: MatchContext) -> Entries:
     """
     query = FieldQuery.of(name, spec, context.table)
     entries = find_files(query, context)
-    if source_type(spec.format).scanned or query.needs_shapes:
+    if source_type(spec.format).scanned or query.needs_shapes or name in context.measured:
         entries = look_inside(entries, query, context, may_be_empty=False)
     entries = _with_stars_as_placeholders(entries, query, context)
     while entries.records is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from loaderd.formats.registry import source_type
@@ -20,6 +21,7 @@ class MatchContext:
     root: str
     table: Table
     executor: Executor
+    measured: Collection[str] = ()  # the fields of which the index must know every sample's shape
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     warnings: list[str] = field(default_factory=list)
     near_misses: dict[str, str] = field(default_factory=dict)  # paths, each with the pattern that passed over it
