@@ -6,6 +6,7 @@ Start with `model`, which defines the index, and then `build.build_index`. For e
 - `scan/` opens those files, where that is needed, to locate their values.
 - `join/` pairs the fields' values into groups of samples, which `operations` cuts out of them.
 
-`selection` then applies subsets and splits, `fingerprint` identifies the result, and `decoded_cache_layout` lays out
-the decoded cache. `runs` is the run-length arithmetic that they share.
+`selection` then applies subsets and splits, for which `splitting` draws the samples and `labels` looks up columns.
+`fingerprint` identifies the result, and `decoded_cache_layout` lays out the decoded cache. `runs` is the run-length
+arithmetic that they share.
 """

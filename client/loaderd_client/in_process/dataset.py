@@ -14,9 +14,11 @@ import numpy as np
 from loaderd.batch.seeding import current_pass
 from loaderd.errors import printable
 from loaderd.index.build import build_index
+from loaderd.index.labels import column_values
 from loaderd.index.model import Column, Index
 from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
-from loaderd.index.selection import Selector, groupings, subset_places
+from loaderd.index.selection import subset_places
+from loaderd.index.splitting import groupings
 from loaderd.protocol.declaration import Declaration, RandomFlip, RandomResizedCrop, Subset
 from loaderd.protocol.messages import Progress
 from loaderd.read.dataset_reader import DatasetReader
@@ -61,7 +63,7 @@ class IndexedDataset:
         return sample
 
     def column(self, name: str) -> np.ndarray:
-        values, runs = Selector(self.index.parts).values(self.index.selection, name)
+        values, runs = column_values(self.index.parts, self.index.selection, name)
         is_mixed = len(set(map(type, values))) > 1  # NumPy would turn numbers among text into text
         shapes = {getattr(value, "shape", ()) for value in values}
         is_ragged = len(shapes) > 1 or any(isinstance(value, list) for value in values)
