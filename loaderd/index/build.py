@@ -11,6 +11,7 @@ from loaderd.index.build_part import index_part, table_of
 from loaderd.index.decoded_cache_layout import plan_decoding
 from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
 from loaderd.index.join.columns import class_numbers, column_field
+from loaderd.index.lengths import FieldShapes
 from loaderd.index.match.near_misses import near_miss_warnings
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, RecordTable, layout_from_text
@@ -57,7 +58,9 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
     )
     pairs = zip(declared, parts, strict=True)
     optional = sorted({name for part, indexed in pairs for name in _giving_none(part, indexed)})
-    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts), optional, archives, [])
+    wanted = (name for step in steps_of(declaration) if isinstance(step, WithLengths) for name in step.fields)
+    one_length = [name for name in wanted if FieldShapes(parts, name).has_one_length]
+    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts), optional, archives, one_length)
 
 
 def _measured_fields(declaration: Declaration) -> set[str]:

@@ -105,6 +105,9 @@ class RecordTable:
     # Where later operations need each record's shape, a group is one record and no longer a whole list.
     row: np.ndarray | None = None  # for each group, its number in its file
     steps: tuple[Operation, ...] = ()  # what has been taken from the start of the field's operations for that
+    # For a measured field whose records' sizes do not tell their shapes: the distinct layouts, and each record's.
+    shapes: Texts | None = None
+    shape: np.ndarray | None = None
 
     @property
     def mean_bytes(self) -> int:
@@ -161,6 +164,10 @@ class FileTable:
     def holds_many(self) -> bool:
         """Whether a file holds many samples."""
         return bool(self.records or self.step.any() or 0 < len(self.stamps) < np.count_nonzero(self.file != NONE))
+
+    def samples_at(self, groups: np.ndarray, within: np.ndarray) -> np.ndarray:
+        """Map samples of the dataset, given by group and number within it, to this field's own rows or windows."""
+        return np.asarray(self.first[groups] + within // self.repeat[groups])
 
     def layout_of(self, group: int) -> Layout:
         """Return the layout of a group's whole value, or of its records' stream. It must have been located."""

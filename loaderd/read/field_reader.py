@@ -87,10 +87,8 @@ class FieldReader:
         return self.records.holding(self.records.gatherer.numbers(wanted), buffer) if self.records else nullcontext()
 
     def wanted(self, groups: np.ndarray, within: np.ndarray) -> FieldSamples:
-        """Map samples of the dataset, given by group and number within it, to this field's own rows or windows."""
-        if self._is_one_to_one:
-            return FieldSamples(groups, within)
-        return FieldSamples(groups, np.asarray(self.table.first[groups] + within // self.table.repeat[groups]))
+        """Return this field's own rows or windows for samples of the dataset."""
+        return FieldSamples(groups, within if self._is_one_to_one else self.table.samples_at(groups, within))
 
 
 def open_fields(index: Index, resources: Resources, names: list[str]) -> list[dict[str, FieldReader | Column]]:

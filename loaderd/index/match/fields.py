@@ -11,6 +11,7 @@ from loaderd.index.match.entries import LIST_ROW, STARS, Entries
 from loaderd.index.match.keys import look_inside
 from loaderd.index.match.paths import find_files
 from loaderd.index.match.query import FieldQuery, MatchContext, names_in
+from loaderd.index.match.records import steps_to_parse
 from loaderd.index.model import NONE, key_from_text
 from loaderd.protocol.declaration import FileField, Key, Pick, Rows, Windows
 
@@ -36,9 +37,11 @@ def _match(name: str, spec: FileField, context: MatchContext) -> Entries:
     An operation that steps into a dict or a list becomes part of the key, so the arrays there are located too.
     """
     query = FieldQuery.of(name, spec, context.table)
-    entries = find_files(query, context)
+    entries = files = find_files(query, context)
     if source_type(spec.format).scanned or query.needs_shapes or name in context.measured:
-        entries = look_inside(entries, query, context, may_be_empty=False)
+        entries = look_inside(files, query, context, may_be_empty=False)
+    if name in context.measured and (steps := steps_to_parse(entries)) is not None:
+        entries = look_inside(files, replace(query, row_steps=steps), context, may_be_empty=False)
     entries = _with_stars_as_placeholders(entries, query, context)
     while entries.records is None:
         containers = [layout for layout in entries.layouts.values() if layout.dtype is None]

@@ -122,11 +122,14 @@ def _scan(
     files: Texts, asked: Sequence[dict[Pattern, int]], query: FieldQuery, context: MatchContext
 ) -> list[ScannedFile]:
     spec, inlined_bytes = query.spec, max(INLINED_FIELD_BYTES // len(files), ALIGNMENT)
-    requests = [ScanRequest(spec, files[file], tuple(patterns), inlined_bytes) for file, patterns in enumerate(asked)]
+    requests = [
+        ScanRequest(spec, files[file], tuple(patterns), inlined_bytes, query.row_steps)
+        for file, patterns in enumerate(asked)
+    ]
     # Tables that name different keys of one file, as for training and validation, must not evict each other.
     listed_keys = [cells for name, cells in query.cells.items() if name in query.key.names]
     format = spec.format, FORMATS[spec.format].version
-    steps = spec.operations[:1], bool(row_slice(spec.operations)), steps_before_shapes(spec)
+    steps = spec.operations[:1], bool(row_slice(spec.operations)), steps_before_shapes(spec), query.row_steps
     identity = repr((context.root, format, spec.path, spec.key, spec.options, steps, listed_keys))
     return scan_files(requests, identity, context.executor, partial=bool(query.cells))
 

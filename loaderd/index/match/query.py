@@ -11,7 +11,7 @@ from loaderd.index.match.entries import Vocabulary
 from loaderd.index.match.table import Table
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.scan.scanner import Executor
-from loaderd.protocol.declaration import FileField, Rows, Windows
+from loaderd.protocol.declaration import FileField, Operation, Rows, Windows
 
 
 @dataclass
@@ -37,6 +37,7 @@ class FieldQuery:
     path: Pattern
     key: Pattern
     cells: dict[str, list[str]]  # for each placeholder that is a column of the table
+    row_steps: tuple[Operation, ...] | None = None  # if given, each record's shape after them is wanted
 
     @staticmethod
     def of(name: str, spec: FileField, table: Table) -> FieldQuery:

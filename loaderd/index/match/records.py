@@ -11,17 +11,31 @@ from loaderd.index.match.entries import LIST_ROW, Entries
 from loaderd.index.match.named_rows import named_rows
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE, RecordTable, Texts, layout_from_text, narrowed
-from loaderd.index.operations import steps_before_shapes
+from loaderd.index.operations import row_slice, steps_before_shapes
 from loaderd.index.scan.records import ABSENT, ScannedRecords
-from loaderd.protocol.declaration import Rows
+from loaderd.protocol.declaration import Operation, Rows
 from loaderd.storage.byte_runs import end_to_end
 
 
 def with_records(entries: Entries, packed: dict[int, bytes], context: MatchContext) -> Entries:
     """Add the records that scans have found, by file. Other files hold an array, or nothing."""
     scans = {file: ScannedRecords.unpack(packed[file]) for file in sorted(packed)}
-    entries = replace(entries, records=_table(scans, len(entries.files)))
-    return entries if steps_before_shapes(entries.spec) is None else _one_a_record(entries, scans, context)
+    entries = replace(entries, records=(table := _table(scans, len(entries.files))))
+    if steps_before_shapes(entries.spec) is not None:
+        return _one_a_record(entries, scans, context)
+    if any(len(scan.layout) for scan in scans.values()):
+        layouts, layout = _shapes(entries, scans, context)
+        return replace(entries, records=replace(table, shapes=Texts.of(layouts), shape=narrowed(layout)))
+    return entries
+
+
+def steps_to_parse(entries: Entries) -> tuple[Operation, ...] | None:
+    """If only parsing each record tells its sample's shape, return the operations that make it that sample."""
+    records, sliced = entries.records, row_slice(entries.spec.operations)
+    if records is None or records.steps or sliced is None:
+        return None
+    is_parsed = entries.spec.is_encoded or any(RecordForm(*form).kind == "parsed" for form in records.forms)
+    return tuple(sliced[1]) if is_parsed else None
 
 
 def _table(scans: dict[int, ScannedRecords], files: int) -> RecordTable:
@@ -48,11 +62,7 @@ def _one_a_record(lists: Entries, scans: dict[int, ScannedRecords], context: Mat
     table, (rows, *rest) = lists.records, lists.spec.operations
     steps = steps_before_shapes(lists.spec)
     assert table is not None and steps is not None and isinstance(rows, Rows)
-    layouts: dict[str, int] = {}
-    layout = np.concatenate([_renumbered(scan, layouts) for scan in scans.values()])
-    faults = [NONE] if lists.spec.missing is not None else [NONE, ABSENT]
-    _report_problems(lists, list(scans.values()), faults, context)
-
+    layouts, layout = _shapes(lists, scans, context)
     lists = lists.taken(np.flatnonzero(lists.file != NONE))
     owner, row, codes = named_rows(lists, np.diff(table.bounds)[lists.file], rows.name or LIST_ROW, context)
     items = lists.taken(owner)
@@ -62,10 +72,19 @@ def _one_a_record(lists: Entries, scans: dict[int, ScannedRecords], context: Mat
         spec=replace(lists.spec, operations=tuple(rest[len(steps) :])),
         codes=items.codes | codes,
         layouts={text: layout_from_text(text) for text in layouts},
-        file=items.file if ABSENT in faults else np.where(layout == ABSENT, NONE, items.file),
+        file=items.file if lists.spec.missing is None else np.where(layout == ABSENT, NONE, items.file),
         layout=np.maximum(layout, NONE),
         records=replace(table, row=row, steps=(rows, *steps)),
     )
+
+
+def _shapes(lists: Entries, scans: dict[int, ScannedRecords], context: MatchContext) -> tuple[list[str], np.ndarray]:
+    """Return the distinct layouts that the scans found, and the number of each record's."""
+    faults = [NONE] if lists.spec.missing is not None else [NONE, ABSENT]
+    _report_problems(lists, list(scans.values()), faults, context)
+    layouts: dict[str, int] = {}
+    numbers = np.concatenate([_renumbered(scan, layouts) for scan in scans.values()])
+    return list(layouts), numbers
 
 
 def _renumbered(scan: ScannedRecords, layouts: dict[str, int]) -> np.ndarray:

@@ -31,7 +31,7 @@ class ScannedRecords(NamedTuple):
     form: tuple[Any, ...]
     stream: str  # its layout, if there is one
     plan: Any
-    # Only if the field's operations need each record's shape:
+    # Only if each record's shape is needed:
     layouts: list[str]
     layout: np.ndarray  # for each record
     problems: dict[int, list[str]]  # of the first that is ABSENT, and of the first that is broken
@@ -47,14 +47,17 @@ class ScannedRecords(NamedTuple):
         np.cumsum(out, dtype=out.dtype, out=out)
 
 
-def pack_records(records: Records, source: Source, field: FileField) -> bytes:
-    """Return the ScannedRecords of a located list, packed."""
+def pack_records(records: Records, source: Source, field: FileField, row_steps: tuple[Operation, ...] | None) -> bytes:
+    """Return the ScannedRecords of a located list, packed.
+
+    It has each record's shape if the field's operations need that, or else after any `row_steps`.
+    """
     starts, sizes = records.starts.astype(np.int64, copy=False), narrowed(records.sizes)
     source.check_decoded_size(int(sizes.max(initial=0)))
     gaps = np.diff(starts)
     gaps -= sizes[:-1].clip(0)
     source.plan = records.plan
-    steps = steps_before_shapes(field)
+    steps = steps_before_shapes(field) if row_steps is None else row_steps
     shapes = ([], sizes[:0], {}) if steps is None else _shapes(records, source, field, steps)
     stream = layout_to_text(records.stream) if records.stream else ""
     places = int(starts[:1].sum()), narrowed(gaps), sizes
@@ -80,6 +83,8 @@ def _shapes(
                 layout = form.layout(size)
             else:
                 layout = _layout_after(steps, partial(parse, record_content(source, records, number)))
+                if layout == Layout(None) and steps_before_shapes(field) is not None:
+                    raise CutError("it is neither an array nor a list, so it has no rows or windows")
             numbers.append(layouts.setdefault(layout_to_text(layout), len(layouts)))
         except BadValue as error:
             numbers.append(ABSENT if isinstance(error, Absent) else NONE)
@@ -95,9 +100,7 @@ def _layout_after(steps: tuple[Operation, ...], parse: Callable[[], Any]) -> Lay
     cut = Cut(value, [(step, None) for step in steps], (), 0)
     if isinstance(cut.value, LazyArray | np.ndarray):
         return Layout(cut.value.dtype, cut.value.shape, rate=cut.embedded.rate if cut.embedded else 0)
-    if isinstance(cut.value, list):
-        return Layout(None, (len(cut.value),))
-    raise CutError("it is neither an array nor a list, so it has no rows or windows")
+    return Layout(None, (len(cut.value),) if isinstance(cut.value, list) else ())
 
 
 def record_content(source: Source, records: Records, number: int) -> bytes:

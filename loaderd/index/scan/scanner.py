@@ -25,7 +25,7 @@ from loaderd.index.patterns.namespaces import Keys
 from loaderd.index.patterns.syntax import Pattern
 from loaderd.index.patterns.walker import PatternWalker
 from loaderd.index.scan.records import pack_records
-from loaderd.protocol.declaration import FileField, Key
+from loaderd.protocol.declaration import FileField, Key, Operation
 from loaderd.protocol.dtypes import is_number
 from loaderd.storage.file import STAMP_LENGTH, File
 from loaderd.system.shortage import wait_out
@@ -46,6 +46,7 @@ class ScanRequest:
     path: str
     patterns: tuple[Pattern, ...]  # of keys
     inlined_bytes: int  # this file's share of INLINED_FIELD_BYTES
+    row_steps: tuple[Operation, ...] | None = None  # if given, each record's shape after them is wanted
 
 
 class Item(NamedTuple):
@@ -186,7 +187,7 @@ class _Scanner:
         field, records = self._request.field, stored.records
         if records is None and self._source.has_records and steps_before_shapes(field) is not None:
             records = Records.of_rows(stored.layout, stored.offset)
-        return pack_records(records, self._source, field) if records else None
+        return pack_records(records, self._source, field, self._request.row_steps) if records else None
 
     def _inline(self, key: Key, stored: Stored) -> bool:
         """Decide whether to inline a value. If so, note where it lies, or else decode it."""

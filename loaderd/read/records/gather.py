@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 
 from loaderd.arrays.extents import bytes_of
 from loaderd.arrays.layout import Layout, Region, rows_holding
 from loaderd.index.model import NONE, FileTable, RecordTable
-from loaderd.index.operations import row_slice
+from loaderd.index.record_numbers import RecordNumbers
 from loaderd.read.cache.block_cache import ReadBlocks
 from loaderd.read.cache.decoded import CachedValue
 from loaderd.read.decoder import Decoder
@@ -28,19 +27,11 @@ class RecordGatherer(InPlaceReader):
         self._is_decoded = np.diff(records.streams.bounds) > 0  # for each file
         self._group = np.zeros(len(table.files) + 1, np.int64)  # one of each file, since the decoder goes by groups
         self._group[table.file] = np.arange(len(table.file))
-        sliced = row_slice(records.steps + table.spec.operations)
-        self._is_by_rows = sliced is not None
-        taken = slice(None) if sliced is None else sliced[0]
-        self._step = taken.step or 1
-        firsts = [range(*bounds)[taken].start for bounds in pairwise(records.bounds.tolist())]
-        self._first = np.array([*firsts, NONE], np.int64)  # the record that is each file's first row
+        self._numbers = RecordNumbers(table, records)
 
     def numbers(self, wanted: FieldSamples) -> np.ndarray:
         """Return the number of the record that each sample is cut from, or NONE if there is no single one."""
-        records, files = self._records, self._table.file[wanted.groups]
-        rows = wanted.samples if records.row is None else records.row[wanted.groups]
-        are_records = self._is_by_rows & (files != NONE) & (records.form[files] != NONE)
-        return np.where(are_records, self._first[files] + self._step * rows.astype(np.int64), NONE)
+        return self._numbers.of(*wanted)
 
     def pieces(self, numbers: np.ndarray) -> Pieces:
         """Say where these records lie, in their files or streams. A null is empty."""
