@@ -6,6 +6,10 @@ PYTEST = pytest --numprocesses auto --maxprocesses 8
 # Failing calls, dying processes, scarce memory, slow disks and many ranks. These would take `make test` over ten minutes.
 STRESS = tests/storage/test_failing_calls.py tests/storage/test_beyond_memory.py tests/storage/test_slow_storage.py \
     tests/daemon/test_recovery.py tests/system/test_budgets.py tests/e2e/test_ranks.py tests/e2e/test_nodes.py
+# loaderd as users meet it: installed, in the examples, as a command and a service, under Keras and launchers, and beside
+# earlier releases. These would too.
+E2E = tests/e2e tests/cli tests/daemon/test_serve.py tests/daemon/test_bad_clients.py tests/daemon/test_deployment.py \
+    tests/client/test_keras.py tests/system/test_launchers.py tests/compat
 TORCHVISION = tests/integrations/test_torchvision.py
 # h5py has no wheel for 3.15 yet.
 NEWEST_PYTHON = 3.14.8
@@ -13,13 +17,16 @@ OLDEST_PYTHON = 3.11.0
 # Many containers set this. Each of the many processes that the tests start would then compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-stress test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
+.PHONY: demo test test-e2e test-stress test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
 
 demo: .venv-demo/ready
 	.venv-demo/bin/loaderd demo
 
 test: .venv/ready
-	.venv/bin/$(PYTEST) $(addprefix --ignore=,$(STRESS))
+	.venv/bin/$(PYTEST) $(addprefix --ignore=,$(E2E) $(STRESS))
+
+test-e2e: .venv/ready
+	.venv/bin/$(PYTEST) $(E2E) $(addprefix --ignore=,$(STRESS))
 
 test-stress: .venv/ready
 	.venv/bin/$(PYTEST) $(STRESS)
