@@ -9,7 +9,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from loaderd.system.paths import absolute
 from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.field_operations import Field
 from loaderd_client.fields import PathLike
+from loaderd_client.label_arguments import encoded_field, split_fractions
 from loaderd_client.table_input import plain_table
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class _FirstSight:
 class Dataset:
     """Samples that are declared by where their values lie. Make one with `ld.dataset`, and read it with `ld.Loader`.
 
-    `len`, `[]`, `repr` and `column` index the data in this process, once. A dataset can be pickled.
+    `len`, `[]`, `repr`, `column` and `classes` index the data in this process, once. A dataset can be pickled.
     """
 
     def __init__(self, declaration: Declaration, sights: Sequence[_FirstSight], *, selects: bool = False) -> None:
@@ -105,9 +106,21 @@ class Dataset:
         """Return one column's value for every sample, as an array.
 
         Args:
-            name: A placeholder, a column of the table, or an `ld.column` field.
+            name: A placeholder, a column of the table, or an `ld.column` field. A field from Parquet, Arrow, JSON or
+                text files is read, and gives its values. Any other field gives the paths of its files.
         """
         return self._local().column(name)
+
+    def classes(self, name: str) -> list[Any]:
+        """List an encoded column's values in the order of their codes, so that `classes[code]` names a sample's class.
+
+        A subset or a part of a split has all the classes of the dataset that it came from.
+
+        Args:
+            name: An `ld.column` field that has `encode=True` or `classes=`, or else the column that it encodes.
+        """
+        field_name, specs = encoded_field(parts_of(self._declaration), name)
+        return self._local().classes(field_name, specs)
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Dataset:
         """Return a dataset of the chosen samples.
@@ -120,19 +133,41 @@ class Dataset:
             self._view.check(subset)
         return Dataset(subset, self._sights, selects=True)
 
-    def split(self, fraction: float, seed: int = 0, by: str | Sequence[str] | None = None) -> tuple[Dataset, Dataset]:
-        """Split the samples at random into a fraction and the rest, each in its old order.
+    @overload
+    def split(
+        self, fraction: float, seed: int = 0, by: str | Sequence[str] | None = None, stratify: str | None = None
+    ) -> tuple[Dataset, Dataset]: ...
+
+    @overload
+    def split(
+        self,
+        fraction: Sequence[float] | np.ndarray,
+        seed: int = 0,
+        by: str | Sequence[str] | None = None,
+        stratify: str | None = None,
+    ) -> tuple[Dataset, ...]: ...
+
+    def split(
+        self,
+        fraction: float | Sequence[float] | np.ndarray,
+        seed: int = 0,
+        by: str | Sequence[str] | None = None,
+        stratify: str | None = None,
+    ) -> tuple[Dataset, ...]:
+        """Split the samples at random into parts, each in its old order.
+
+            train, validation, test = ds.split([0.8, 0.1, 0.1], stratify="label")
 
         Args:
-            fraction: The first dataset's part of the samples, between 0 and 1.
+            fraction: One fraction for each part, which sum to 1. A single number gives that fraction and the rest.
             seed: Decides the split.
-            by: One or more placeholders or columns. Samples that agree on them stay on one side, so the fraction is met
-                as nearly as whole groups allow. Overlapping windows can be split only this way.
+            by: One or more placeholders or columns. Samples that agree on them stay in one part, so the fractions are
+                met as nearly as whole groups allow. Overlapping windows can be split only this way.
+            stratify: A placeholder, a column or a field of labels. Each part keeps the shares of its classes.
         """
-        if np.ndim(fraction):
-            raise TypeError(f"split takes one fraction, not {fraction!r}. For three parts, split the rest again.")
-        if not 0 < fraction < 1:
-            raise ValueError(f"fraction must be between 0 and 1, not {fraction!r}")
+        first, *later = split_fractions(fraction)
+        if not isinstance(stratify, str | None):
+            raise TypeError(f"stratify takes the name of one column or field, not {stratify!r:.80}")
         names = () if by is None else (by,) if isinstance(by, str) else tuple(by)
         if not names and any(map(_has_overlapping_windows, parts_of(self._declaration))):
             raise ValueError(
@@ -140,9 +175,13 @@ class Dataset:
                 "Pass by= a placeholder that names their files, or take ranges with subset()."
             )
         seed = integer("seed", seed) % 2**64
-        sides = (Split(self._declaration, float(fraction), seed, names, is_rest) for is_rest in (False, True))
-        first, rest = (Dataset(side, self._sights, selects=True) for side in sides)
-        return first, rest
+        if not later:
+            return (self,)
+        steps = (
+            Split(self._declaration, first, seed, names, part > 0, stratify, tuple(later[:-1]), max(part - 1, 0))
+            for part in range(1 + len(later))
+        )
+        return tuple(Dataset(step, self._sights, selects=True) for step in steps)
 
     def _names(self) -> list[str]:
         """List the keys of a sample."""
@@ -176,7 +215,7 @@ class Dataset:
             from loaderd_client.in_process.dataset import IndexedDataset
 
             view = IndexedDataset(self._declaration)
-            self._confirm(view.index.summary, view.groupings)
+            self._confirm(view.index.summary, view.index.groupings)
             self._view = view
         return self._view
 

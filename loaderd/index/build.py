@@ -11,6 +11,7 @@ from loaderd.index.build_part import index_part, table_of
 from loaderd.index.decoded_cache_layout import plan_decoding
 from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
 from loaderd.index.join.columns import class_numbers, column_field
+from loaderd.index.labels import Labels, ReadField
 from loaderd.index.lengths import FieldShapes
 from loaderd.index.match.near_misses import near_miss_warnings
 from loaderd.index.match.query import MatchContext
@@ -33,15 +34,18 @@ from loaderd.protocol.requests import Summary
 from loaderd.storage.archives.listing import DIRECTORIES
 
 
-def build_index(declaration: Declaration, executor: Executor) -> Index:
-    """Index each part, select the dataset's samples and summarise them. `executor` runs the scans of files."""
+def build_index(declaration: Declaration, executor: Executor, read: ReadField) -> Index:
+    """Index each part, select the dataset's samples and summarise them.
+
+    `executor` runs the scans of files, and `read` reads a field that the samples are split by.
+    """
     declared = parts_of(declaration)
     warnings: list[str] = []
     with DIRECTORIES.indexing():
         parts, archives = with_members(
             list(_index_parts(declared, _measured_fields(declaration), executor, warnings)), warnings
         )
-    selector = Selector(parts)
+    selector = Selector(parts, labels := Labels(declaration, parts, read))
     selection = selector.select(declaration).merged()
     fingerprints = [part_fingerprint(part) for part in parts]
     tables = list(parts[0].tables.values())
@@ -60,7 +64,17 @@ def build_index(declaration: Declaration, executor: Executor) -> Index:
     optional = sorted({name for part, indexed in pairs for name in _giving_none(part, indexed)})
     wanted = (name for step in steps_of(declaration) if isinstance(step, WithLengths) for name in step.fields)
     one_length = [name for name in wanted if FieldShapes(parts, name).has_one_length]
-    return Index(parts, selector.part_runs, selection, summary, plan_decoding(parts), optional, archives, one_length)
+    return Index(
+        parts,
+        selector.part_runs,
+        selection,
+        summary,
+        plan_decoding(parts),
+        optional,
+        archives,
+        one_length,
+        labels.groupings(),
+    )
 
 
 def _measured_fields(declaration: Declaration) -> set[str]:

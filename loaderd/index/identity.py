@@ -15,7 +15,6 @@ from loaderd.errors import DataError
 from loaderd.formats.registry import is_folder_format
 from loaderd.index.fingerprint import common_folder, digest
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, Texts
-from loaderd.index.splitting import groupings
 from loaderd.protocol.declaration import Declaration, PathField, parts_of
 from loaderd.protocol.parcel import parcel_bytes
 from loaderd.protocol.requests import Identity
@@ -62,7 +61,7 @@ def identify(declaration: Declaration, index: Index) -> Identity:
         digest(sorted(contents)),
         values,
         {name: digest([values[name], *(_version(part.fields[name]) for part in index.parts)]) for name in names},
-        groupings(declaration, index.parts),
+        index.groupings,
     )
 
 

@@ -235,6 +235,7 @@ class Index:
     optional: list[str]  # the fields in which `missing=None` stands in for some value
     archives: list[Directory]  # of every archive that holds a field's file
     one_length: list[str]  # the measured fields whose samples all have the same length, or none
+    groupings: list[dict[str, str]]  # for each part, a digest of each column that it is split by
 
     def runs_by_part(self, samples: Runs) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """Cut runs of the dataset's samples where groups end.

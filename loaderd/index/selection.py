@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from loaderd.index.labels import Labels
 from loaderd.index.model import PartIndex
 from loaderd.index.runs import Runs
-from loaderd.index.splitting import split_side
+from loaderd.index.splitting import split_part
 from loaderd.protocol.declaration import Concat, Declaration, Part, Split, Subset, steps_of
 
 
@@ -16,8 +17,8 @@ class Selector:
     Samples are numbered through the parts laid end to end, and so are groups.
     """
 
-    def __init__(self, parts: Sequence[PartIndex]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[PartIndex], labels: Labels) -> None:
+        self._parts, self._labels = parts, labels
         self.part_runs = Runs.end_to_end([part.groups.count for part in parts])
 
     def select(self, declaration: Declaration) -> Runs:
@@ -35,7 +36,7 @@ class Selector:
             elif isinstance(step, Subset):
                 stack[-1] = stack[-1].take(subset_places(step, stack[-1].count)).merged()
             elif isinstance(step, Split):
-                stack[-1] = split_side(self._parts, step, stack[-1]).merged()
+                stack[-1] = split_part(step, stack[-1], self._labels).merged()
         return stack.pop()
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from loaderd.protocol.parcel import portable
+from loaderd.protocol.parcel import ADDED, portable
 
 _URL = re.compile(r"([a-z][a-z0-9+]*)://")
 
@@ -256,9 +256,9 @@ class Subset:
 @portable
 @dataclass(frozen=True)
 class Split:
-    """One side of a seeded random `split`: `fraction` of the samples, or with `rest` all the others.
+    """One part of a seeded random `split`: the first `fraction` of the samples, or with `rest` a later part.
 
-    Samples that agree in the columns `by` stay on the same side.
+    Samples that agree in the columns `by` stay in one part. Each part keeps the shares of the classes in `stratify`.
     """
 
     of: Declaration
@@ -266,6 +266,14 @@ class Split:
     seed: int
     by: tuple[str, ...]
     rest: bool
+    stratify: str | None = field(default=None, metadata=ADDED)
+    middle: tuple[float, ...] = field(default=(), metadata=ADDED)  # the fractions between the first and the last
+    within_rest: int = field(default=0, metadata=ADDED)  # which of the later parts this is
+
+    @property
+    def part(self) -> int:
+        """This part's number among all of them."""
+        return self.rest + self.within_rest
 
 
 @portable

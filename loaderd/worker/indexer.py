@@ -20,6 +20,7 @@ from loaderd.protocol.declaration import Declaration, FileField, parts_of
 from loaderd.protocol.messages import Progress, Reading, Refused, Resolved
 from loaderd.protocol.parcel import parcel_bytes, parcel_memfd, read_parcel
 from loaderd.read.cache.shuffle_buffer import shuffle_buffer_bytes
+from loaderd.read.whole_field import read_field
 from loaderd.storage.concurrent_calls import Stopwatch
 from loaderd.storage.local.confinement import is_confined
 from loaderd.system.descriptors import closing_fd
@@ -46,7 +47,7 @@ def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> No
     try:
         declaration = read_parcel(map_file(declaration_fd))
         _refuse_trust(declaration)
-        index = build_index(declaration, _FileScans(channel, trace_crashes))
+        index = build_index(declaration, _FileScans(channel, trace_crashes), read_field)
         identity = identify(declaration, index)
         index_fd = parcel_memfd(index)
     except ScannerDied:

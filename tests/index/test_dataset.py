@@ -282,8 +282,3 @@ def test_selections_may_be_nested_to_any_depth(tmp_path, address):
     for seed in range(100):
         pool, _ = pool.split(0.99, seed)
     assert 200 < len(pool) < 400 and {int(sample["x"]) for sample in pool} < set(expected)
-
-
-def test_split_names_a_list_of_fractions():
-    with pytest.raises(TypeError, match="one fraction"):
-        ld.dataset({"a": [1, 2, 3]}, a=ld.column("a")).split([0.8, 0.1, 0.1])

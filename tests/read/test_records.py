@@ -170,14 +170,13 @@ def test_records_are_exported_and_read_back(tmp_path):
     assert_same(list(ld.exported(tmp_path / "out")), list(data))
 
 
-def test_a_split_by_a_column_needs_it_as_a_table(tmp_path):
+def test_a_split_by_a_column_as_a_field_or_in_a_table(tmp_path):
     table = {"speaker": list("abcd") * 2, "n": [0] * 4 + [1] * 4, "row": [*range(4)] * 2}
     for shard in range(2):
         pq.write_table(pa.table({"speaker": list("abcd")}), tmp_path / f"{shard}.parquet")
     field = ld.parquet(tmp_path / "{n}.parquet", "speaker").rows(name="row")
-    with pytest.raises(ValueError, match="pair='position'"):
-        len(ld.dataset(speaker=field).split(0.5, by="speaker")[0])
     sides = ld.dataset(table, x=field).split(0.5, by="speaker")
+    assert list(ld.dataset(x=field).split(0.5, by="x")[0]) == list(sides[0])
     assert sorted(speaker for side in sides for speaker in {sample["x"] for sample in side}) == list("abcd")
 
 

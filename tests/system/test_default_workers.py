@@ -10,6 +10,7 @@ from PIL import Image
 import loaderd as ld
 from loaderd.index.build import build_index
 from loaderd.index.scan.scanner import scan_file
+from loaderd.read.whole_field import read_field
 from loaderd.system import limits
 from loaderd.worker.indexer import _needs_decoding
 from read.chunked import COUNT, compressed
@@ -52,7 +53,7 @@ def test_the_index_tells_what_needs_decoding(tmp_path):
     plain = ld.npy("a.npy"), ld.npy("a.npy").rows(), ld.npz("plain.npz", "x"), ld.npz("packed.npz", "label")
     decoded = ld.npz("packed.npz", "x"), ld.pickle("a.pkl"), ld.image("a.png")
     declarations = [ld.dataset(x=field, root=tmp_path)._declaration for field in plain + decoded]
-    indexes = [build_index(each, lambda requests, _: map(scan_file, requests)) for each in declarations]
+    indexes = [build_index(each, lambda requests, _: map(scan_file, requests), read_field) for each in declarations]
     assert list(map(_needs_decoding, indexes)) == [False] * len(plain) + [True] * len(decoded)
 
 

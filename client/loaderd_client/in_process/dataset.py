@@ -14,15 +14,16 @@ import numpy as np
 from loaderd.batch.seeding import current_pass
 from loaderd.errors import printable
 from loaderd.index.build import build_index
-from loaderd.index.labels import column_values
+from loaderd.index.join.columns import list_classes
+from loaderd.index.labels import Labels
 from loaderd.index.model import Column, Index
 from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
 from loaderd.index.selection import subset_places
-from loaderd.index.splitting import groupings
-from loaderd.protocol.declaration import Declaration, RandomFlip, RandomResizedCrop, Subset
+from loaderd.protocol.declaration import ColumnField, Declaration, RandomFlip, RandomResizedCrop, Subset
 from loaderd.protocol.messages import Progress
 from loaderd.read.dataset_reader import DatasetReader
 from loaderd.read.resources import Resources
+from loaderd.read.whole_field import read_field
 from loaderd.system.sizes import format_bytes
 from loaderd_client.progress import ProgressBar
 
@@ -37,7 +38,7 @@ class IndexedDataset:
 
     def __init__(self, declaration: Declaration) -> None:
         self.index = index_here(declaration)
-        self.groupings = groupings(declaration, self.index.parts)
+        self._declaration = declaration
         self._warned: set[str] = set()
         # Crops and flips follow the pass even behind a wrapper, such as torch's Subset. Released programs that have
         # only random windows get those of seed 0 and epoch 0.
@@ -63,12 +64,13 @@ class IndexedDataset:
         return sample
 
     def column(self, name: str) -> np.ndarray:
-        values, runs = column_values(self.index.parts, self.index.selection, name)
-        is_mixed = len(set(map(type, values))) > 1  # NumPy would turn numbers among text into text
-        shapes = {getattr(value, "shape", ()) for value in values}
-        is_ragged = len(shapes) > 1 or any(isinstance(value, list) for value in values)
-        array = np.fromiter(values, object) if is_mixed or is_ragged else np.array(values)
-        return np.repeat(array, runs.lengths, axis=0)
+        runs, codes, values = Labels(self._declaration, self.index.parts, read_field).over(self.index.selection, name)
+        return np.repeat((values if isinstance(values, np.ndarray) else _array_of(values))[codes], runs.lengths, axis=0)
+
+    def classes(self, name: str, specs: Sequence[ColumnField]) -> list[Any]:
+        """List the classes of an encoded field, given its declaration in each part."""
+        uses = [(spec, part.columns[spec.name]) for spec, part in zip(specs, self.index.parts, strict=True)]
+        return list_classes(name, uses)
 
     def check(self, subset: Subset) -> None:
         """Raise if the subset does not fit this dataset."""
@@ -91,6 +93,13 @@ class IndexedDataset:
         return "\n".join(map(printable, lines))
 
 
+def _array_of(values: list[Any]) -> np.ndarray:
+    is_mixed = len(set(map(type, values))) > 1  # NumPy would turn numbers among text into text
+    shapes = {getattr(value, "shape", ()) for value in values}
+    is_ragged = len(shapes) > 1 or any(isinstance(value, list) for value in values)
+    return np.fromiter(values, object) if is_mixed or is_ragged else np.array(values)
+
+
 def index_here(declaration: Declaration) -> Index:
     """Build a dataset's index in this process, with a progress bar, and log its warnings."""
 
@@ -100,7 +109,7 @@ def index_here(declaration: Declaration) -> Index:
             yield scan_file(request)
 
     with closing(ProgressBar()) as bar:
-        index = build_index(declaration, scan)
+        index = build_index(declaration, scan, read_field)
     for warning in index.summary.warnings:
         logger.warning("%s", warning)
     return index

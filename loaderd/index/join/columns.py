@@ -49,22 +49,28 @@ def distinct_values(column: Column) -> list[Any]:
     return list(values.tolist() if isinstance(values, np.ndarray) else values)
 
 
-def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]], warn: Callable[[str], None]) -> dict[Any, int]:
-    """Number the classes of an encoded field: in the order of `classes=`, or else sorted.
+def list_classes(name: str, uses: Sequence[tuple[ColumnField, Column]]) -> list[Any]:
+    """List the classes of an encoded field: in the order of `classes=`, or else sorted.
 
     `uses` holds the field of every part, so that their numbers agree.
     """
     classes = uses[0][0].classes
     if any(spec.classes != classes for spec, _ in uses):
         raise ValueError(f"the datasets that were added give '{name}' different classes; pass the same classes= to all")
-    if classes is None:
-        try:
-            classes = sorted({value for _, column in uses for value in distinct_values(column) if not is_blank(value)})
-        except TypeError as error:
-            raise ValueError(f"the values of '{name}' have no order to number them in ({error})") from None
-        if doubt := _doubt_about([label for label in classes if isinstance(label, str)]):
-            remedy = "Correct them, or list the classes in classes= if they are meant"
-            warn(printable(f"'{name}' has classes that may be mistakes: {doubt}. {remedy}."))
+    if classes is not None:
+        return list(classes)
+    try:
+        return sorted({value for _, column in uses for value in distinct_values(column) if not is_blank(value)})
+    except TypeError as error:
+        raise ValueError(f"the values of '{name}' have no order to number them in ({error})") from None
+
+
+def class_numbers(name: str, uses: Sequence[tuple[ColumnField, Column]], warn: Callable[[str], None]) -> dict[Any, int]:
+    """Map each class of an encoded field to its code, and warn of those that look like mistakes."""
+    classes = list_classes(name, uses)
+    if uses[0][0].classes is None and (doubt := _doubt_about([label for label in classes if isinstance(label, str)])):
+        remedy = "Correct them, or list the classes in classes= if they are meant"
+        warn(printable(f"'{name}' has classes that may be mistakes: {doubt}. {remedy}."))
     numbers = {value: number for number, value in enumerate(classes)}
     return {str(value): number for value, number in numbers.items()} | numbers  # CSV cells are text
 

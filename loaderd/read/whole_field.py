@@ -1,0 +1,52 @@
+"""Read a field's values for a whole part, as a split by its labels needs before there is an index."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loaderd.index.decoded_cache_layout import plan_decoding
+from loaderd.index.labels import Values, joined
+from loaderd.index.model import Column, Index, PartIndex
+from loaderd.index.runs import Runs
+from loaderd.protocol.requests import Summary
+from loaderd.read.dataset_reader import DatasetReader
+from loaderd.read.resources import Resources
+from loaderd.read.sinks import PrivateSink, Stacked
+
+SAMPLES_AT_ONCE = 2**18
+
+
+def read_field(part: PartIndex, samples: np.ndarray) -> Column:
+    """Read these samples of a part's only field, as a loader delivers them."""
+    [name], whole = part.fields, Runs.end_to_end([part.groups.count])
+    summary = Summary(whole.count, "", [], 0, 1, 1, [])
+    resources = Resources()
+    reader = DatasetReader(Index([part], whole, whole, summary, plan_decoding([part]), [], [], [], []), resources)
+    pieces: list[Values] = []
+    try:
+        for start in range(0, len(samples), SAMPLES_AT_ONCE):
+            located = reader.locate(samples[start : start + SAMPLES_AT_ONCE])
+            found = reader.read(located, PrivateSink(), may_lend=False)[name]
+            pieces.append(found.handle if isinstance(found, Stacked) else _stacked(found))
+    finally:
+        resources.close_files()
+    if isinstance(values := joined(pieces), np.ndarray):
+        return Column(np.arange(len(values)), values)
+    # Equal labels are kept once, so that nothing later has to go through them one by one.
+    numbers: dict[Any, int] = {}
+    keys = map(_key, values)
+    codes = np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.int64, len(values))
+    return Column(codes, [values[first] for first in np.unique(codes, return_index=True)[1].tolist()])
+
+
+def _stacked(values: Sequence[Any]) -> Values:
+    """Stack values that were read one by one if they are alike, so that the route makes no difference."""
+    kinds = {(value.dtype, value.shape) if isinstance(value, np.ndarray | np.generic) else None for value in values}
+    return np.array(values) if len(kinds) == 1 and None not in kinds else list(values)
+
+
+def _key(value: Any) -> object:
+    if isinstance(value, np.generic):
+        return value.dtype, value.tobytes()
+    return value if isinstance(value, str | bytes | None) else object()
