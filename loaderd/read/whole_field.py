@@ -7,10 +7,11 @@ import numpy as np
 
 from loaderd.index.decoded_cache_layout import plan_decoding
 from loaderd.index.labels import Values, joined
-from loaderd.index.model import Column, Index, PartIndex
+from loaderd.index.model import NONE, Column, Index, PartIndex
 from loaderd.index.runs import Runs
 from loaderd.protocol.requests import Summary
 from loaderd.read.dataset_reader import DatasetReader
+from loaderd.read.field_reader import FieldReader
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Stacked
 
@@ -24,20 +25,35 @@ def read_field(part: PartIndex, samples: np.ndarray) -> Column:
     resources = Resources()
     reader = DatasetReader(Index([part], whole, whole, summary, plan_decoding([part]), [], [], [], []), resources)
     pieces: list[Values] = []
+    codes, count = np.empty(len(samples), np.int64), 0
     try:
         for start in range(0, len(samples), SAMPLES_AT_ONCE):
-            located = reader.locate(samples[start : start + SAMPLES_AT_ONCE])
-            found = reader.read(located, PrivateSink(), may_lend=False)[name]
-            pieces.append(found.handle if isinstance(found, Stacked) else _stacked(found))
+            batch = samples[start : start + SAMPLES_AT_ONCE]
+            # One gap would have all of a batch read one by one. All gaps have the same value, so the first will do.
+            is_gap = _gaps(reader, name, batch)
+            for rows, read in ((~is_gap, batch[~is_gap]), (is_gap, batch[is_gap][:1])):
+                if len(read):
+                    found = reader.read(reader.locate(read), PrivateSink(), may_lend=False)[name]
+                    pieces.append(found.handle if isinstance(found, Stacked) else _stacked(found))
+                    codes[start : start + SAMPLES_AT_ONCE][rows] = count + np.arange(len(read))
+                    count += len(read)
     finally:
         resources.close_files()
     if isinstance(values := joined(pieces), np.ndarray):
-        return Column(np.arange(len(values)), values)
+        return Column(codes, values)
     # Equal labels are kept once, so that nothing later has to go through them one by one.
     numbers: dict[Any, int] = {}
-    keys = map(_key, values)
-    codes = np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.int64, len(values))
-    return Column(codes, [values[first] for first in np.unique(codes, return_index=True)[1].tolist()])
+    distinct = np.fromiter((numbers.setdefault(key, len(numbers)) for key in map(_key, values)), np.int64, count)
+    return Column(distinct[codes], [values[first] for first in np.unique(distinct, return_index=True)[1].tolist()])
+
+
+def _gaps(reader: DatasetReader, name: str, samples: np.ndarray) -> np.ndarray:
+    """Return a mask of the samples whose file is absent or whose record is null."""
+    [part] = reader.locate(samples).parts
+    field = part.fields[name]
+    assert isinstance(field, FieldReader)
+    is_gap: np.ndarray = field.table.file[part.groups] == NONE
+    return is_gap | field.records.are_null(field.wanted(part.groups, part.within)) if field.records else is_gap
 
 
 def _stacked(values: Sequence[Any]) -> Values:

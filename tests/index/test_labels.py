@@ -163,7 +163,8 @@ def test_classes_name_the_codes(animals):
         assert (classes := dataset.classes("y")) == ["ant", "cat", "dog"]
         assert all(classes[sample["y"]] == sample["name"] for sample in dataset)
     assert animals(["7", "10"], classes=[10, 9, 7]).classes("y") == [10, 9, 7]
-    assert animals([10, None, 9], encode=True, missing=-1).classes("y") == [9, 10]
+    assert animals([10, 9]).classes("y") == [9, 10]
+    assert animals(["10", "", "9"], encode=True, missing=-1).classes("y") == ["10", "9"]
 
 
 def test_classes_of_what_is_not_encoded(animals):
