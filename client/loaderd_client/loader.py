@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from loaderd.protocol.declaration import WithLengths
 from loaderd.protocol.requests import BATCH_LIMIT, Settings
 from loaderd.system.ranks import Ranks, local_ranks, torch_ranks
 from loaderd_client import loader_options as options
 from loaderd_client.argument_checks import integer, one_of
+from loaderd_client.batching_options import checked_batching, fields_to_measure
 from loaderd_client.iteration.iterator import LoaderIterator
 from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.pillow_settings import with_pillow_settings
@@ -59,6 +62,11 @@ class Loader:
         device: The torch device to deliver tensors on. Copies to a GPU are started ahead of their use.
         pad: Pad arrays to the batch's longest with this value, or with a dict of values by field. Each padded field
             gets a `<field>_length`. Without it, samples of different shapes are an error.
+        pad_multiple: With `pad`, round up the axes that vary to a multiple of this. A dict gives a number by field, or
+            one for each of its axes, such as `{"image": (1, 32, 32)}`.
+        ragged: "concat" joins fields along their first axis, and gives each a `<field>_offsets` of shape `(B + 1,)`:
+            declared fields whose length varies, and all arrays from your code. A dict such as `{"x": "concat"}`
+            chooses the fields.
         transform: A function from a sample to a sample, or a dict of functions by field, such as `{"x": augment}`. It
             runs in the workers. torchvision's transforms get an `ld.image` field in the form that they need.
         distributed: True divides the samples among the ranks that torch.distributed, torchrun, mpirun or srun report.
@@ -106,6 +114,8 @@ class Loader:
         framework: Literal["torch", "numpy"] = "torch",
         device: Any = None,
         pad: Any = None,
+        pad_multiple: int | dict[str, int | tuple[int, ...]] | None = None,
+        ragged: Literal["concat"] | dict[str, str] | None = None,
         transform: Transform = None,
         distributed: bool | None = None,
         rank: int | None = None,
@@ -140,7 +150,8 @@ class Loader:
         transform = checked_transform(transform, dataset)
         is_reworked = transform is not None or collate_fn is not None or batch_sampler is not None
         options.check_batched_twice(dataset, batch_size, is_loader=isinstance(dataset, Loader), is_reworked=is_reworked)
-        options.check_batching(dataset, is_batched, output, pad, transform, collate_fn)
+        batching = Settings(output, pad, is_batched, pad_multiple=pad_multiple, ragged=ragged)
+        batching = checked_batching(dataset, batching, transform, collate_fn)
 
         shards_itself = sampler is not None or batch_sampler is not None or kind == "iterable"
         ranks = options.choose_ranks(distributed, rank, world_size)
@@ -187,10 +198,13 @@ class Loader:
         # An iterable has no length to keep, so only other ranks need its steps.
         substitutes = skip_errors and shard.equal_steps and (shard.world_size > 1 or not is_stream)
         max_growth = options.choose_growth(max_worker_growth, workers, ranks_here)
+        declaration = with_pillow_settings(dataset._declaration) if kind == "declared" else None
+        if declaration and (measured := fields_to_measure(dataset, batching, transform)):
+            declaration = WithLengths(declaration, tuple(measured), None)
         job = JobSpec(
-            declaration=with_pillow_settings(dataset._declaration) if kind == "declared" else None,
+            declaration=declaration,
             code=code,
-            settings=Settings(output, pad, is_batched, skip_errors, max_growth, substitutes),
+            settings=replace(batching, skip_errors=skip_errors, max_growth=max_growth, substitutes=substitutes),
             batch_size=shard.batch_size,
             workers=workers,
             decoding_workers=decoding_workers,

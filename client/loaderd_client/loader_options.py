@@ -15,7 +15,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from loaderd.protocol.requests import output_names
 from loaderd.system.environment import variable
 from loaderd.system.extras import require
 from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, plain_workers, resident_bytes
@@ -259,26 +258,6 @@ def check_sampling(
         raise ValueError("a batch_sampler takes no batch_size, shuffle, sampler or drop_last")
     if batch_size is None and drop_last:
         raise ValueError("batch_size=None makes no batches, so it takes no drop_last")
-
-
-def check_batching(dataset: Any, is_batched: bool, output: Any, pad: Any, transform: Any, collate_fn: Any) -> None:
-    if collate_fn is not None and not callable(collate_fn):
-        raise TypeError(f"collate_fn must be callable, not a {type(collate_fn).__name__}")
-    if pad is not None and (collate_fn is not None or not is_batched):
-        raise ValueError("pad is part of the default collation, so it needs a batch_size and no collate_fn")
-    for fill in pad.values() if isinstance(pad, dict) else () if pad is None else (pad,):
-        if not isinstance(fill, int | float | complex | np.number | np.bool_):
-            raise TypeError(f"pad must be a number, or a dict of numbers by field, not {pad!r}")
-    wanted = [] if output is None else output_names(output)
-    if not isinstance(dataset, Dataset) or callable(transform):
-        return  # only the first sample will tell its names
-    names = dataset._names()
-    if isinstance(pad, dict) and (unknown := pad.keys() - {*names}):
-        raise ValueError(f"pad names {sorted(unknown)}, but the dataset's fields are {names}")
-    lengths = [f"{name}_length" for name in (pad if isinstance(pad, dict) else () if pad is None else names)]
-    for name in wanted:
-        if name not in names + lengths:
-            raise ValueError(f"output names {name!r}, but the dataset's fields are {names}")
 
 
 def warn_of_stored_generators(*owners: Any) -> None:

@@ -6,7 +6,9 @@ positions         turns a request's positions into dataset indices
 fetchers          reads the samples of declared and map-style datasets; `iterables` does so for iterables
 sample_loop       transforms each sample, and skips those that fail
 field_transforms  applies functions to single fields; `vision` fits torchvision's to images
-collate           joins samples into a batch, whose arrays `stacking` writes
+collate           joins samples into a batch, whose arrays `stacking` writes, or `uneven` if they are padded or joined
+length_rules      says which fields are padded or joined, and `rounding` to which shape
+structures        arranges a batch's fields
 pickling          carries user code's batches and exceptions from a worker to the trainer
 seeding           seeds user code's random generators, through `random_state`
 batch_stats       collects a batch's statistics

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from loaderd.batch.collate import like_mapping
+from loaderd.batch.structures import like_mapping
 
 
 class UnfitTransformError(TypeError):

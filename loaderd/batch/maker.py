@@ -7,11 +7,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from loaderd.batch.collate import Collator, select_output
+from loaderd.batch.collate import Collator
 from loaderd.batch.fetchers import BatchPlan, DeclaredFetcher, Fetcher, MapFetcher, describe_batch
 from loaderd.batch.iterables import IterableFetcher
+from loaderd.batch.length_rules import LengthRules
 from loaderd.batch.sample_loop import CrashTracer, Gatherer
 from loaderd.batch.seeding import IterableSeeder, Seeder, Stage, in_pass_of, seed_all, seed_at, worker_seed
+from loaderd.batch.structures import select_output
 from loaderd.batch.user_code import UserCode, note_origin
 from loaderd.batch.vision.guard import guarded
 from loaderd.errors import DataError
@@ -61,6 +63,7 @@ class BatchMaker:
         else:
             fetch_only = transform is None and not settings.skip_errors
             self.fetcher = MapFetcher(code.dataset, self._seeder, batched=settings.batched, fetch_only=fetch_only)
+        self._rules = LengthRules(settings, index.varying_axes if index else {}, self.fetcher.masks, self._transformed)
         seeder = self._seeder if code else None
         self._gatherer = Gatherer(self.fetcher, transform, seeder, self._skippable, substitutes=settings.substitutes)
 
@@ -85,7 +88,7 @@ class BatchMaker:
         if not indices:
             return None, plan.stats.report(0, 0, is_exhausted=not plan.stats.skipped)
         if self._collate_fn is None:
-            content = select_output(self._collate(indices, content, sink), self._settings.output)
+            content = select_output(self._collate(plan, indices, content, sink), self._settings.output)
             plan.stats.charge_collation()
         return content, plan.stats.report(len(indices), sink.nbytes)
 
@@ -99,8 +102,9 @@ class BatchMaker:
 
     def is_finished(self, plan: BatchPlan) -> bool:
         """Say whether `read_early` has left nothing to do, so that any batch split from the plan is just its rows."""
-        is_stacked = plan.columns is not None and all(isinstance(each, Stacked) for each in plan.columns.values())
-        return is_stacked and self._code is None and self._settings.batched and self._settings.pad is None
+        if plan.columns is None or self._code or not self._settings.batched or self._settings.pad is not None:
+            return False
+        return all(isinstance(each, Stacked) and not self._rules.of(name).joins for name, each in plan.columns.items())
 
     def _start_worker(self, code: UserCode, worker: int, request: Request, trace: CrashTracer | None) -> None:
         """Seed this worker and run `worker_init_fn`. This needs the first request, for its seed and epoch."""
@@ -117,7 +121,7 @@ class BatchMaker:
     def _read_in_place(self, plan: BatchPlan, sink: Sink) -> tuple[Any, Report]:
         """Read from the files straight into the batch, with no sample in between."""
         assert isinstance(self.fetcher, DeclaredFetcher)
-        batch = self._collator(plan.indices, sink).fields(self.fetcher.columns(plan, sink, may_lend=True))
+        batch = self._collator(plan, plan.indices, sink).fields(self.fetcher.columns(plan, sink, may_lend=True))
         plan.stats.charge_collation()
         return select_output(batch, self._settings.output), plan.stats.report(len(plan.indices), sink.nbytes)
 
@@ -143,8 +147,8 @@ class BatchMaker:
             note_origin(error, f"collate_fn for {describe_batch(indices)}")
             raise
 
-    def _collate(self, indices: list[Any], samples: Sequence[Any], sink: Sink) -> Any:
-        collator = self._collator(indices, sink)
+    def _collate(self, plan: BatchPlan, indices: list[Any], samples: Sequence[Any], sink: Sink) -> Any:
+        collator = self._collator(plan, indices, sink)
         try:
             if not self._settings.batched:
                 return collator.single(samples[0])
@@ -156,15 +160,15 @@ class BatchMaker:
             note_origin(error, f"collating {describe_batch(indices)}")
             raise
 
-    def _collator(self, indices: list[Any], sink: Sink) -> Collator:
+    def _collator(self, plan: BatchPlan, indices: list[Any], sink: Sink) -> Collator:
         def describe(row: int, name: str) -> str:
             return self.fetcher.describe(indices[row], name)
 
         return Collator(
             sink,
-            self._settings.pad,
+            self._rules,
             describe,
-            self.fetcher.masks,
+            lambda topic, text: plan.stats.warnings.append((topic, text)),
             self.fetcher.optional,
             self.fetcher.images,
             keeps_text_lists=self._is_declared,

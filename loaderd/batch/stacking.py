@@ -1,4 +1,4 @@
-"""Stack the arrays of a batch's samples into a sink, padded if the user asked for that."""
+"""Stack the arrays of a batch's samples into a sink, and say why if they are not alike."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.arrays.casting import CastError, cast
-from loaderd.arrays.ragged import Ragged
 from loaderd.errors import DataError
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_from_text, native
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
-from loaderd.storage.byte_runs import copy_pieces
 
 HUGE_PAGES_BYTES = 4 * 2**20  # from this size on, NumPy asks the kernel for them
 SHAPE_REMEDY = "Correct the sample, or pass pad= to pad each batch to its longest"
@@ -59,58 +56,11 @@ def _can_place(tensors: Sequence[Any]) -> bool:
     return first.dtype in _numpy_dtypes() and is_plain_tensor(first) and len({tensor.dtype for tensor in tensors}) == 1
 
 
-def stack_padded(arrays: Sequence[np.ndarray], fill: Any, sink: Sink, describe: Describe) -> tuple[Stacked, Stacked]:
-    """Stack arrays, each padded to the longest along every axis. Returns the batch, and each sample's own shape."""
-    first = next((row for row, array in enumerate(arrays) if array.shape != (0,)), 0)
-    ndim = arrays[first].ndim
-    arrays = [array.reshape((0,) * ndim) if ndim and array.shape == (0,) else array for array in arrays]  # as from []
-    for row, array in enumerate(arrays):
-        if array.ndim != ndim:
-            cause = f"its shape is {array.shape}, but that of {describe(first)} is {arrays[first].shape}"
-            raise DataError(describe(row), cause, "Padding needs the same number of axes in every sample")
-    shapes = np.array([array.shape for array in arrays], np.int64)
-    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or [arrays[0].dtype])  # [] has none
-    longest = tuple(shapes.max(axis=0).tolist())
-    stacked, out = sink.allocate(dtype, (len(arrays), *longest))
-    filler = fill_value(fill, dtype) if (shapes != longest).any() else np.zeros((), dtype)  # as for a `Stacked` column
-    for row, array in zip(out, arrays, strict=True):
-        inside: tuple[slice, ...] = ()
-        for length in array.shape:  # only the margins, so that no byte is written twice
-            row[(*inside, slice(length, None))] = filler
-            inside += (slice(length),)
-        row[inside] = array
-    return stacked, place_lengths(shapes, sink)
-
-
-def stack_ragged(arrays: Ragged, fill: Any, sink: Sink) -> Stacked:
-    """Stack arrays, padded to the longest if they differ, without making an object of each."""
-    step, lengths, longest = arrays.step, arrays.lengths, int(arrays.lengths.max())
-    assert step.dtype is not None
-    stacked, out = sink.allocate(step.dtype, (len(arrays), longest, *step.shape))
-    if lengths.min() < longest:
-        out.fill(fill_value(fill, step.dtype))
-    places = np.arange(len(arrays)) * longest * step.nbytes
-    copy_pieces(arrays.memory, arrays.offsets, out.reshape(-1).view(np.uint8), places, lengths * step.nbytes)
-    return stacked
-
-
-def place_lengths(shapes: np.ndarray, sink: Sink) -> Stacked:
-    """Copy the samples' shapes into the sink: one number each if they have one axis, and else one row each."""
-    return place(shapes[:, 0] if shapes.shape[1] == 1 else shapes, sink)
-
-
 def place(array: np.ndarray, sink: Sink) -> Stacked:
     """Copy an array into the sink, in the machine's byte order."""
     stacked, out = sink.allocate(native(array.dtype), array.shape)
     out[...] = array
     return stacked
-
-
-def fill_value(fill: Any, dtype: np.dtype) -> np.ndarray:
-    try:
-        return cast(np.asarray(fill), dtype)
-    except CastError as error:
-        raise ValueError(f"pad cannot be used: {error}. Give each field its own, as in pad={{'x': 0}}.") from None
 
 
 def check_shapes(shapes: Sequence[tuple[int, ...]], describe: Describe) -> None:
@@ -119,6 +69,14 @@ def check_shapes(shapes: Sequence[tuple[int, ...]], describe: Describe) -> None:
         odd, usual = odd_one_out(shapes)
         cause = f"its shape is {shapes[odd]}, but that of {describe(usual)} is {shapes[usual]}"
         raise DataError(describe(odd), cause, SHAPE_REMEDY)
+
+
+def check_dtypes(dtypes: Sequence[np.dtype], describe: Describe) -> None:
+    """Raise a `DataError` that names the odd sample, unless all dtypes are equal."""
+    if len(set(dtypes)) > 1:
+        odd, usual = odd_one_out(dtypes)
+        cause = f"its dtype is {dtypes[odd]}, but that of {describe(usual)} is {dtypes[usual]}"
+        raise DataError(describe(odd), cause, "Give the field a dtype= that holds both")
 
 
 def check_alike(alike: list[bool], what: str, describe: Describe) -> None:

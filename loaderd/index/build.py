@@ -12,12 +12,12 @@ from loaderd.index.decoded_cache_layout import plan_decoding
 from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
 from loaderd.index.join.columns import class_numbers, column_field
 from loaderd.index.labels import Labels, ReadField
-from loaderd.index.lengths import FieldShapes
 from loaderd.index.match.near_misses import near_miss_warnings
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, RecordTable, layout_from_text
 from loaderd.index.scan.scanner import Executor
 from loaderd.index.selection import Selector
+from loaderd.index.varying_axes import varying_axes
 from loaderd.order.epoch import choose_blocks
 from loaderd.protocol.declaration import (
     ColumnField,
@@ -62,8 +62,6 @@ def build_index(declaration: Declaration, executor: Executor, read: ReadField) -
     )
     pairs = zip(declared, parts, strict=True)
     optional = sorted({name for part, indexed in pairs for name in _giving_none(part, indexed)})
-    wanted = (name for step in steps_of(declaration) if isinstance(step, WithLengths) for name in step.fields)
-    one_length = [name for name in wanted if FieldShapes(parts, name).has_one_length]
     return Index(
         parts,
         selector.part_runs,
@@ -72,7 +70,7 @@ def build_index(declaration: Declaration, executor: Executor, read: ReadField) -
         plan_decoding(parts),
         optional,
         archives,
-        one_length,
+        varying_axes(declaration, parts),
         labels.groupings(),
     )
 

@@ -37,11 +37,6 @@ class FieldShapes:
         self._by_record = [self._of_records(part.fields[name]) for part in parts]
         self.layouts = list(self._numbers)
 
-    @property
-    def has_one_length(self) -> bool:
-        """Whether the samples of all parts agree in the size of their first axis, or have none."""
-        return len({layout.shape[:1] for layout in self.layouts}) <= 1
-
     def numbers(self, places: Runs) -> np.ndarray:
         """Return the number of the layout of each of these samples, among the parts laid end to end."""
         part_runs = Runs.end_to_end([part.groups.count for part in self._parts])

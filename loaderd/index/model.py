@@ -234,7 +234,7 @@ class Index:
     decoding: Decoding
     optional: list[str]  # the fields in which `missing=None` stands in for some value
     archives: list[Directory]  # of every archive that holds a field's file
-    one_length: list[str]  # the measured fields whose samples all have the same length, or none
+    varying_axes: dict[str, tuple[int, ...]]  # along which a field's samples differ, where that is known
     groupings: list[dict[str, str]]  # for each part, a digest of each column that it is split by
 
     def runs_by_part(self, samples: Runs) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:

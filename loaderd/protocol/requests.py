@@ -23,7 +23,7 @@ class Settings:
     skip_errors: bool = False
     max_growth: int | None = None  # bytes by which a worker that runs user code may grow
     substitutes: bool = False  # a batch whose samples were all skipped is replaced, and not dropped
-    pad_multiple: int | None = field(default=None, metadata=ADDED)
+    pad_multiple: Any = field(default=None, metadata=ADDED)  # a number, or by field one or a tuple for its axes
     ragged: str | dict[str, str] | None = field(default=None, metadata=ADDED)  # "concat", or that by field
     # A sample may come twice in an epoch, so its random windows and crops go by its position.
     repeats_samples: bool = field(default=False, metadata=ADDED)
@@ -141,6 +141,11 @@ class Report(NamedTuple):
 
 
 NO_WORK = Report(0, 0.0, 0.0, 0.0, 0, 0, [], [], False)
+
+
+def for_field(option: Any, name: Any) -> Any:
+    """Return one field's share of a setting such as `pad`, which is a value for all fields or a dict by field."""
+    return option.get(name) if isinstance(option, dict) else option
 
 
 def output_names(output: Any) -> list[str]:

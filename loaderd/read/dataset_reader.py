@@ -31,7 +31,7 @@ from loaderd.storage.ranges.prefetch import FAILURES
 class DatasetReader:
     """Reads batches of one indexed dataset: `locate` the samples, optionally `prefetch` them, then `read`.
 
-    `names` limits it to the fields that are wanted, themselves or for their masks and lengths.
+    `names` limits it to the fields that are wanted, themselves or for their masks, lengths and offsets.
     """
 
     def __init__(self, index: Index, resources: Resources, names: Collection[str] | None = None) -> None:
@@ -40,7 +40,7 @@ class DatasetReader:
         self.names = [
             name
             for name in index.parts[0].fields
-            if names is None or {name, f"{name}_mask", f"{name}_length"} & {*names}
+            if names is None or {name, f"{name}_mask", f"{name}_length", f"{name}_offsets"} & {*names}
         ]
         self._stackable = [name for name in self.names if name not in index.optional]
         self._warnings: dict[str, str] = {}

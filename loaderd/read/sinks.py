@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from loaderd.protocol.parcel import ParcelWriter
+from loaderd.protocol.parcel import ParcelWriter, Placed
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,11 @@ class Stacked:
     def __getitem__(self, rows: slice) -> "Stacked":
         """Return a run of its rows. `rows` must have a start and a stop within them."""
         return Stacked(self.handle[rows], (rows.stop - rows.start, *self.shape[1:]))
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Stacked":
+        """Return the same memory in another shape."""
+        is_placed = isinstance(self.handle, Placed)
+        return Stacked(replace(self.handle, shape=shape) if is_placed else self.handle.reshape(shape), shape)
 
     def widened(self, dtype: np.dtype) -> "Stacked":
         """Return this array of a slot, marked for the client to cast it to `dtype`."""

@@ -143,6 +143,29 @@ def test_the_padded_axis_may_be_the_last(tmp_path, feed):
     assert model.predict(mels, verbose=0).ravel().tolist() == list(range(COUNT))
 
 
+def test_rounded_batches_may_outgrow_the_probes(tmp_path, feed):
+    for number, length in enumerate([8] * 8 + list(range(4, 18))):
+        np.save(tmp_path / f"clip_{number}.npy", np.full((length, 3), number, "float32"))
+    clips = feed(ld.dataset(x=ld.npy("clip_{n}.npy"), root=tmp_path), pad=-1, pad_multiple=8, output="x")
+    assert clips[1].shape[1] % 8 == 0
+    model = model_of(keras.layers.GlobalMaxPooling1D(), keras.layers.Dense(3, kernel_initializer="identity"))
+    assert model.predict(clips, verbose=0).ravel().tolist() == list(range(COUNT))
+
+
+def test_joined_fields_beside_padded_ones(tmp_path, feed):
+    class FirstRows(keras.Model):
+        def call(self, inputs):
+            rows, offsets = inputs
+            assert rows.shape[1] == 3
+            return keras.ops.take(rows[:, 0], offsets[:-1])
+
+    for number, length in enumerate([3] * 8 + list(range(4, 18))):
+        np.save(tmp_path / f"clip_{number}.npy", np.full((length, 3), number, "float32"))
+    clips = ld.dataset(x=ld.npy("clip_{n}.npy"), root=tmp_path)
+    data = feed(clips, pad=-1, ragged={"x": "concat"}, output=(("x", "x_offsets"),))
+    assert FirstRows().predict(data, verbose=0).tolist() == list(range(COUNT))
+
+
 def test_keras_may_not_shard_as_well(feed, monkeypatch):
     sharding = SimpleNamespace(auto_shard_dataset=True, num_data_shards=2)
     monkeypatch.setattr(keras.distribution, "distribution", lambda: sharding)

@@ -37,7 +37,7 @@ def export(loader: Loader, folder: PathLike, batch_fn: Callable[[Any], Any] | No
         folder: A new or empty folder, or that of the export to continue. Each rank needs its own.
         batch_fn: Turns each batch into what is written, in this process. It returns an array or a tensor with a row for
             each sample, or a dict or tuple of those or of lists. A field with a `<field>_length` beside it is stored
-            unpadded. docs/export.md has the details.
+            unpadded, and one that `ragged` has joined is split again. docs/export.md has the details.
     """
     if not isinstance(loader, Loader):
         raise TypeError(f"export takes an ld.Loader, not a {type(loader).__module__}.{type(loader).__name__}")

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from loaderd.batch.stacking import is_tensor, tensor_values
 from loaderd.protocol.dtypes import dtype_to_text, is_array_type, native
-from loaderd.protocol.requests import output_names
+from loaderd.protocol.requests import Settings, for_field, output_names
 from loaderd_client.dataset import Dataset
 from loaderd_client.exporting.manifest import FieldSchema
 from loaderd_client.loader import Loader
@@ -45,9 +46,9 @@ class ColumnSplitter:
         self._output = settings.output if is_untouched else None
         # Where nothing can have padded, a field whose name ends in _length is just a field.
         self._may_be_padded = settings.batched and not (is_untouched and settings.pad is None)
-        names = [] if self._output is None or settings.pad is None else output_names(self._output)
-        if names and not any(name.endswith("_length") for name in names):
-            raise ValueError("output leaves out the `<field>_length` of pad, so the padding would be exported as data")
+        self._may_be_joined, self._pad_multiple = settings.ragged is not None, settings.pad_multiple
+        if self._output is not None:
+            _check_output(output_names(self._output), settings)
 
     def columns(self, batch: Any, count: int, known: Mapping[str, FieldSchema]) -> dict[str, ExportColumn]:
         """Split a batch of `count` samples. `known` holds earlier batches' fields. Empty if no sample is left."""
@@ -62,11 +63,14 @@ class ColumnSplitter:
             if name in values:
                 raise ValueError(f"two fields of a batch are both called {name!r}. Rename one.")
             values[name] = _rows(name, value if self._is_batched else [value])
-        if not _common_count(values, count):
+        if self._may_be_joined:
+            values = _unjoined(values, count)
+        if not _common_count(values, count, may_be_joined=self._may_be_joined):
             return {}
         for name in list(values) if self._may_be_padded else ():
             if isinstance(padded := values.get(name), np.ndarray) and padded.ndim > 1 and f"{name}_length" in values:
-                values[name] = _unpadded(name, padded, np.asarray(values.pop(f"{name}_length")))
+                lengths = np.asarray(values.pop(f"{name}_length"))
+                values[name] = _unpadded(name, padded, lengths, for_field(self._pad_multiple, name))
         return {name: _column(name, rows, known[name].type if name in known else None) for name, rows in values.items()}
 
     def _leaves(
@@ -107,6 +111,18 @@ class ColumnSplitter:
         )
 
 
+def _check_output(names: list[str], settings: Settings) -> None:
+    """Refuse an `output` without the fields that undo padding and joining."""
+    if settings.pad is not None and not any(name.endswith("_length") for name in names):
+        raise ValueError("output leaves out the `<field>_length` of pad, so the padding would be exported as data")
+    if isinstance(settings.ragged, dict):
+        is_lost = any(name in names and f"{name}_offsets" not in names for name in settings.ragged)
+    else:
+        is_lost = settings.ragged is not None and not any(name.endswith("_offsets") for name in names)
+    if is_lost:
+        raise ValueError("output leaves out the `<field>_offsets` of ragged, so samples could not be told apart")
+
+
 def _by_output(output: Any, batch: Any) -> Iterator[tuple[str, Any]]:
     """Undo the loader's `output`, so that fields keep their names."""
     if isinstance(output, str):
@@ -144,7 +160,7 @@ def _as_array(value: Any) -> np.ndarray:
     return tensor_values(value.detach()) if is_tensor(value) else np.asarray(value)
 
 
-def _common_count(values: Mapping[str, np.ndarray | list[Any]], given: int) -> int:
+def _common_count(values: Mapping[str, np.ndarray | list[Any]], given: int, *, may_be_joined: bool) -> int:
     """Count the samples that all fields hold, which `batch_fn` may have changed.
 
     A field with one plain value for each sample tells such a change from a wrong first axis.
@@ -158,10 +174,30 @@ def _common_count(values: Mapping[str, np.ndarray | list[Any]], given: int) -> i
     raise ValueError(
         f"the batch has {given} samples, but {found}. The first axis of every field must be the batch's. "
         "To drop or add samples, do so in every field, and include one with a single label or name for each."
+        + " A field that ragged has joined needs its `<field>_offsets` beside it."
+        * may_be_joined
     )
 
 
-def _unpadded(name: str, padded: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[Any]:
+def _unjoined(values: dict[str, Any], count: int) -> dict[str, Any]:
+    """Split each field that has a `<field>_offsets` beside it into its samples, and drop the offsets."""
+    split = dict(values)
+    for name, joined in values.items():
+        offsets = values.get(added := f"{name}_offsets")
+        if not (isinstance(joined, np.ndarray) and isinstance(offsets, np.ndarray)) or f"{added}_offsets" in values:
+            continue
+        are_bounds = offsets.ndim == 1 and offsets.dtype.kind in "iu" and offsets[:1].tolist() == [0]
+        if are_bounds and offsets[-1] == len(joined) and (offsets[:-1] <= offsets[1:]).all():
+            split[name] = [joined[start:stop] for start, stop in pairwise(split.pop(added).tolist())]
+        elif len(offsets) != count:  # with a row for each sample, it is a field like any other
+            raise ValueError(
+                f"'{added}' must be integers that rise from 0 to the {len(joined)} rows of '{name}'. "
+                "A batch_fn that changes a field's length must change these to match."
+            )
+    return split
+
+
+def _unpadded(name: str, padded: np.ndarray, lengths: np.ndarray, multiple: Any) -> np.ndarray | list[Any]:
     room = padded.shape[1:]
     shapes = lengths.reshape(len(lengths), -1)
     if lengths.dtype.kind not in "iu" or shapes.shape[1] not in (1, len(room)):
@@ -176,7 +212,8 @@ def _unpadded(name: str, padded: np.ndarray, lengths: np.ndarray) -> np.ndarray 
             "A batch_fn that changes a field's length must change these to match, and for any axis but the first "
             "give each sample's whole shape."
         )
-    if len(longest) == 1 and longest[0] != room[0] and longest[0] in room[1:] and padded.size:
+    rounded = longest[0] + -longest[0] % (multiple if isinstance(multiple, int) else 1)
+    if len(longest) == 1 and room[0] not in (longest[0], rounded) and longest[0] in room[1:] and padded.size:
         raise ValueError(
             f"'{name}_length' would cut the first axis of samples of shape {room}, but its largest, {longest[0]}, "
             "is the length of another. Give each sample's whole shape instead."

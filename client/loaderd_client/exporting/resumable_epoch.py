@@ -22,6 +22,7 @@ from loaderd_client.sampling.plans import IterablePlan, SamplerPlan, Shard, Shar
 
 _FIELDS = "the digest of the fields"
 _VALUES = "the values of {}"
+_ADDED_SETTINGS = {"pad_multiple": "None", "ragged": "None"}  # what a manifest without them was begun with
 _OTHER_FOLDER = "Export to another folder, or delete this one."
 
 
@@ -60,7 +61,7 @@ class ResumableEpoch:
         self.start, self._folder = manifest.position, printable(str(folder))
         digest = _fields_digest(self._loader.dataset, manifest.version)
         for name, value in (self._required | {_FIELDS: str(digest)}).items():
-            if (saved := manifest.settings.get(name, value)) != value:
+            if (saved := (_ADDED_SETTINGS | manifest.settings).get(name, value)) != value:
                 raise StateError(
                     f"{self._folder} was begun with other settings: {name} was {saved}, and is now {value}. "
                     + _OTHER_FOLDER
@@ -128,6 +129,8 @@ def _settings(loader: Loader, shard: Shard) -> dict[str, str]:
         "rank": f"{shard.rank} of {shard.world_size}",
         "output": job.settings.output,
         "pad": job.settings.pad,
+        "pad_multiple": job.settings.pad_multiple,
+        "ragged": job.settings.ragged,
         "transform": "given" if job.code and job.code.transform else None,
         "collate_fn": "given" if loader.collate_fn else None,
         _FIELDS: _fields_digest(loader.dataset, VERSION),

@@ -26,6 +26,7 @@ import keras
 import numpy as np
 
 from loaderd.errors import LoaderError
+from loaderd.protocol.requests import for_field
 from loaderd_client.argument_checks import integer
 from loaderd_client.iteration.iterator import LoaderIterator
 from loaderd_client.iteration.loader_state import LoaderState, Position
@@ -177,11 +178,15 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         settings = self._state.job.settings
 
         def lengthened(name: str, other: Any, array: Any) -> Any:
-            fill = settings.pad.get(name) if isinstance(settings.pad, dict) else settings.pad
+            fill, multiple = for_field(settings.pad, name), for_field(settings.pad_multiple, name) or 1
             if fill is None or name.endswith(("_length", "_mask")) or getattr(array, "ndim", 0) < 2:
                 return array
-            padded = _padded_axes(other, fill) | _padded_axes(array, fill) or {1}
-            more = [(0, int(axis in padded and size == other.shape[axis])) for axis, size in enumerate(array.shape)]
+            if isinstance(settings.ragged, dict) and name in settings.ragged:  # only its first axis varies
+                return array
+            steps = [0, *([multiple] * (array.ndim - 1) if isinstance(multiple, int) else multiple)]
+            named = set() if isinstance(multiple, int) else {axis for axis, step in enumerate(steps) if step > 1}
+            padded = _padded_axes(other, fill) | _padded_axes(array, fill) | named or {1}
+            more = [(0, steps[at] * (at in padded and size == other.shape[at])) for at, size in enumerate(array.shape)]
             return np.pad(array, more, constant_values=fill)
 
         names = {name: name for name in second} if settings.output is None else settings.output

@@ -1,5 +1,6 @@
 """An interrupted export goes on where it stopped, and only with the same settings."""
 
+import json
 import os
 import time
 
@@ -133,6 +134,7 @@ def test_other_settings_are_refused(tmp_path, out, finished):
         local(data, shuffle=True),
         local(data, drop_last=True),
         local(data, pad=0),
+        local(data, ragged="concat"),
         local(data, output="x"),
         local(data, transform=dict),
         local(data.subset(range(11, -1, -1))),
@@ -141,6 +143,17 @@ def test_other_settings_are_refused(tmp_path, out, finished):
         with pytest.raises(ld.LoaderError, match="other settings"):
             ld.export(loader, out, unchanged)
     assert {file: file.read_bytes() for file in out.iterdir()} == before
+
+
+def test_a_manifest_from_before_an_option_was_begun_without_it(out):
+    interrupted(local(rows(12), pad=0), out, 1)
+    manifest = json.loads((out / "export.json").read_text())
+    del manifest["settings"]["pad_multiple"], manifest["settings"]["ragged"]
+    (out / "export.json").write_text(json.dumps(manifest))
+    with pytest.raises(ld.LoaderError, match="pad_multiple was None, and is now 8"):
+        ld.export(local(rows(12), pad=0, pad_multiple=8), out, unchanged)
+    ld.export(local(rows(12), pad=0), out, unchanged)
+    assert len(ld.exported(out)) == 12
 
 
 def test_a_batch_fn_cannot_be_added_or_removed(tmp_path):

@@ -184,3 +184,37 @@ def test_a_list_of_samples_stays_one_beside_a_transformed_field(tmp_path, out):
     data = ld.dataset(x=ld.npz("{n}.npz", "x"), maybe=ld.npz("{n}.npz", "maybe", missing=None), root=tmp_path)
     ld.export(local(data, 2, transform={"x": lambda x: (x, -x)}), out)
     assert plain(ld.exported(out)[1]) == {"x.0": 1, "x.1": -1, "maybe": [1, 7]}
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"ragged": "concat"},
+        {"ragged": {"x": "concat"}, "output": ("x", "x_offsets", "id")},
+        {"pad": 0, "pad_multiple": 8},
+    ],
+)
+def test_joining_and_rounding_are_undone(tmp_path, out, keywords):
+    # The first batch has as many rows as samples.
+    data, arrays = ragged(tmp_path / "data", [(length, 2) for length in (0, 2, 1, 1, 3, 3, 5, 5, 4)])
+    ld.export(local(data, 4, **keywords), out)
+    assert list(map(plain, ld.exported(out))) == [{"x": a.tolist(), "id": str(i)} for i, a in enumerate(arrays)]
+
+
+def test_a_batch_fn_keeps_the_offsets_of_what_stays_joined(tmp_path):
+    data, arrays = ragged(tmp_path / "data", [(length, 2) for length in (3, 2, 4, 1, 5)])
+    loader = local(data, 2, ragged="concat")
+    ld.export(loader, tmp_path / "a", lambda batch: {"first": batch["x"][:, 0], "first_offsets": batch["x_offsets"]})
+    assert list(map(plain, ld.exported(tmp_path / "a"))) == [{"first": array[:, 0].tolist()} for array in arrays]
+    with pytest.raises(ValueError, match="needs its `<field>_offsets`"):
+        ld.export(loader, tmp_path / "b", lambda batch: {"x": batch["x"], "id": batch["id"]})
+    with pytest.raises(ValueError, match="rise from 0 to the 3 rows of 'x'"):
+        ld.export(loader, tmp_path / "c", lambda batch: batch | {"x": batch["x"][::2]})
+    with pytest.raises(ValueError, match="output leaves out the `<field>_offsets`"):
+        ld.export(local(data, 2, ragged="concat", output="x"), tmp_path / "d")
+
+
+def test_rounded_lengths_may_equal_another_axis(tmp_path, out):
+    data, arrays = ragged(tmp_path / "data", [(3, 5), (5, 5)])
+    ld.export(local(data, 2, pad=0, pad_multiple=8), out, lambda batch: batch | {"x_length": batch["x_length"][:, 0]})
+    assert [sample["x"].tolist() for sample in ld.exported(out)] == [array.tolist() for array in arrays]

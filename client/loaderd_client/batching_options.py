@@ -1,0 +1,109 @@
+"""Check the Loader's arguments that shape a batch: `output`, `pad`, `pad_multiple`, `ragged` and `collate_fn`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from loaderd.protocol.declaration import FileField, parts_of
+from loaderd.protocol.requests import Settings, for_field, output_names
+from loaderd_client.argument_checks import integer, one_of
+from loaderd_client.dataset import Dataset
+
+MULTIPLE_LIMIT = 2**24
+_ADDED_BY = {"pad": "length", "ragged": "offsets"}
+
+
+def checked_batching(dataset: Any, settings: Settings, transform: Any, collate_fn: Any) -> Settings:
+    """Check these settings against each other and against a declared dataset's fields. Returns them in plain types."""
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f"collate_fn must be callable, not a {type(collate_fn).__name__}")
+    for keyword in _ADDED_BY:
+        if getattr(settings, keyword) is not None and (collate_fn is not None or not settings.batched):
+            raise ValueError(f"{keyword} is part of the default collation, so it needs a batch_size and no collate_fn")
+    for fill in _values(settings.pad):
+        if not isinstance(fill, int | float | complex | np.number | np.bool_):
+            raise TypeError(f"pad must be a number, or a dict of numbers by field, not {settings.pad!r}")
+    _check_ragged(settings.ragged, settings.pad)
+    settings = replace(settings, pad_multiple=_checked_multiple(settings))
+    wanted = [] if settings.output is None else output_names(settings.output)
+    if isinstance(dataset, Dataset) and not callable(transform):  # else only the first sample will tell its names
+        _check_names(dataset._names(), wanted, settings)
+    return settings
+
+
+def fields_to_measure(dataset: Dataset, settings: Settings, transform: Any) -> list[str]:
+    """List the fields of which the index must find out which axes vary. That scans all of their files."""
+    parts = parts_of(dataset._declaration)
+    wanted = None if settings.output is None or callable(transform) else {*output_names(settings.output)}
+
+    def is_needed(name: str) -> bool:
+        if wanted is not None and wanted.isdisjoint([name, *(f"{name}_{added}" for added in _ADDED_BY.values())]):
+            return False
+        if all(isinstance(spec := part.fields[name], FileField) and _needs_no_scan(spec) for part in parts):
+            return False
+        if for_field(settings.pad, name) is None:
+            return isinstance(settings.ragged, str)
+        return isinstance(for_field(settings.pad_multiple, name), int) and name not in _named(settings.ragged)
+
+    return list(filter(is_needed, parts[0].fields))
+
+
+def _needs_no_scan(spec: FileField) -> bool:
+    return spec.has_picture_size or (spec.decoding.format in ("binary", "text") and spec.dtype is None)
+
+
+def _check_ragged(ragged: Any, pad: Any) -> None:
+    for how in _values(ragged):
+        one_of("ragged", how, ("concat",))
+    if isinstance(ragged, str) and pad is not None and not isinstance(pad, dict):
+        raise ValueError(
+            "pad and ragged would both apply to every field. Name the fields of one of them, as in pad={'y': 0} or "
+            "ragged={'x': 'concat'}, and the other takes the rest."
+        )
+    if both := _named(ragged) & _named(pad):
+        raise ValueError(f"both pad and ragged name {sorted(both)}, but a field is either padded or joined")
+
+
+def _checked_multiple(settings: Settings) -> Any:
+    def checked(value: Any) -> int:
+        return integer("pad_multiple", value, least=1, most=MULTIPLE_LIMIT)
+
+    if (multiple := settings.pad_multiple) is None:
+        return None
+    if settings.pad is None:
+        raise ValueError("pad_multiple rounds up the axes that pad fills, so it needs a fill value, such as pad=0")
+    if isinstance(multiple, tuple | list):
+        raise TypeError(f"a number for each axis goes with a field's name, as in pad_multiple={{'x': {multiple}}}")
+    if not isinstance(multiple, dict):
+        return checked(multiple)
+    joined = _named(settings.ragged)
+    if unpadded := [name for name in multiple if for_field(settings.pad, name) is None or name in joined]:
+        raise ValueError(f"pad_multiple names {unpadded}, which pad leaves out")
+    return {
+        name: tuple(map(checked, own)) if isinstance(own, tuple | list) else checked(own)
+        for name, own in multiple.items()
+    }
+
+
+def _check_names(names: list[str], wanted: list[str], settings: Settings) -> None:
+    for keyword in ("pad", "pad_multiple", "ragged"):
+        if unknown := _named(getattr(settings, keyword)) - {*names}:
+            raise ValueError(f"{keyword} names {sorted(unknown)}, but the dataset's fields are {names}")
+    added = [
+        f"{name}_{suffix}"
+        for keyword, suffix in _ADDED_BY.items()
+        for name in names
+        if for_field(getattr(settings, keyword), name) is not None
+    ]
+    for name in wanted:
+        if name not in names + added:
+            raise ValueError(f"output names {name!r}, but the dataset's fields are {names}")
+
+
+def _values(option: Any) -> list[Any]:
+    return list(option.values()) if isinstance(option, dict) else [] if option is None else [option]
+
+
+def _named(option: Any) -> set[Any]:
+    return set(option) if isinstance(option, dict) else set()

@@ -1,0 +1,38 @@
+"""Find the axes along which a field's samples differ, so that every batch can treat the field alike."""
+
+from collections.abc import Sequence
+
+from loaderd.index.lengths import FieldShapes
+from loaderd.index.model import FileTable, PartIndex
+from loaderd.protocol.declaration import PACKING_FIELDS, Declaration, Pack, WithLengths, steps_of
+
+Axes = tuple[int, ...]
+
+
+def varying_axes(declaration: Declaration, parts: Sequence[PartIndex]) -> dict[str, Axes]:
+    """Return the axes that vary, for the fields that have been measured or whose size the declaration fixes."""
+    steps, names = steps_of(declaration), parts[0].fields
+    if rows := {step.length for step in steps if isinstance(step, Pack)}:
+        return dict.fromkeys([*names, *PACKING_FIELDS], (0,) * (len(rows) > 1))
+    measured = {name for step in steps if isinstance(step, WithLengths) for name in step.fields}
+    found = {name: _of_measured(parts, name) if name in measured else _of_pictures(parts, name) for name in names}
+    return {name: axes for name, axes in found.items() if axes is not None}
+
+
+def _of_pictures(parts: Sequence[PartIndex], name: str) -> Axes | None:
+    fields = (part.fields[name] for part in parts)
+    return () if all(isinstance(field, FileTable) and field.spec.has_picture_size for field in fields) else None
+
+
+def _of_measured(parts: Sequence[PartIndex], name: str) -> Axes | None:
+    """Returns None for values that the index does not look into, such as dicts."""
+    layouts = FieldShapes(parts, name).layouts
+    if all(layout.dtype is None for layout in layouts):
+        if not any(layout.shape for layout in layouts):
+            return None
+        if all(isinstance(field := part.fields[name], FileTable) and field.records for part in parts):
+            return ()  # records' lists of numbers are arrays, so these hold text or the like
+    shapes = {layout.shape for layout in layouts}
+    filled = shapes - {(0,)}  # [] does not say along which axis it is empty
+    axes = tuple(axis for axis, sizes in enumerate(zip(*filled, strict=False)) if len(set(sizes)) > 1)
+    return axes or (0,) * (len(shapes) > 1)
