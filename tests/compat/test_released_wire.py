@@ -67,8 +67,8 @@ def test_todays_daemon_serves_a_released_client(release, checkout, daemon, root)
 @pytest.mark.parametrize("release", [Release("1")], ids="1")
 def test_a_daemon_that_lacks_an_operation_says_so(release, checkout, root, tmp_path_factory):
     data = ld.dataset(x=ld.image("{n}.jpg").random_flip(), root=root)
-    with (
-        serving(root, tmp_path_factory.mktemp("old"), checkout) as old,
-        pytest.raises(ld.DaemonError, match="older than this client.*RandomFlip"),
-    ):
-        ld.Loader(data, framework="numpy", address=old.address)
+    part = ld.dataset({"y": [0, 1] * 4}, y=ld.column("y"), root=root).split(0.5, stratify="y")[0]
+    with serving(root, tmp_path_factory.mktemp("old"), checkout) as old:
+        for dataset, unknown in (data, "RandomFlip"), (part, "Split"):
+            with pytest.raises(ld.DaemonError, match=f"older than this client.*{unknown}"):
+                ld.Loader(dataset, framework="numpy", address=old.address)

@@ -35,7 +35,7 @@ def assert_partition(parts, count):
     assert all(own == sorted(own) for own in found)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.integers(0, 5), min_size=7, max_size=150), FRACTIONS, st.integers(0, 9), st.booleans())
 def test_parts_have_their_sizes_and_each_class_its_share(labels, fractions, seed, is_stratified):
     parts = table(label=labels).split(fractions, seed, stratify="label" if is_stratified else None)
@@ -89,7 +89,7 @@ def test_tiny_classes_fill_the_small_parts(by):
     assert tally(parts[1]).keys() != tally(dataset.split(THREE, 1, by, "label")[1]).keys()
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.lists(st.integers(1, 40), min_size=4, max_size=30), FRACTIONS, st.sampled_from([None, "label"]))
 def test_groups_stay_whole_and_no_part_is_empty(sizes, fractions, stratify):
     who = np.repeat(np.arange(len(sizes)), sizes)

@@ -314,11 +314,12 @@ class DaemonFeed:
 
 @contextmanager
 def _explaining_an_older_daemon() -> Iterator[None]:
-    """Give the cause where a daemon fails to look up one of a declaration's classes."""
+    """Give the cause where a daemon lacks one of a declaration's classes, or a field that one has gained."""
     try:
         yield
-    except DaemonError as error:
-        if not (unknown := re.search(r"KeyError: '(\w+)'$", str(error))) or not is_portable(unknown[1]):
+    except (DaemonError, TypeError) as error:
+        unknown = re.search(r"KeyError: '(\w+)'$", str(error)) or re.match(r"(\w+)\.__init__\(\) takes", str(error))
+        if not unknown or not is_portable(unknown[1]):
             raise
         raise DaemonError(
             f"the daemon is older than this client, and does not know the dataset's {unknown[1]}. "
