@@ -23,7 +23,7 @@ def read_field(part: PartIndex, samples: np.ndarray) -> Column:
     [name], whole = part.fields, Runs.end_to_end([part.groups.count])
     summary = Summary(whole.count, "", [], 0, 1, 1, [])
     resources = Resources()
-    reader = DatasetReader(Index([part], whole, whole, summary, plan_decoding([part]), [], [], [], []), resources)
+    reader = DatasetReader(Index([part], whole, whole, summary, plan_decoding([part]), [], [], {}, []), resources)
     pieces: list[Values] = []
     codes, count = np.empty(len(samples), np.int64), 0
     try:
