@@ -88,7 +88,7 @@ class Collator:
         to_pad = {}
         for name, column in columns.items():
             collate = self._collate_default if name in transformed else usual
-            rule, own = outer or self._rules.of(name), field or str(name)
+            rule, own = outer._replace(is_named=False) if outer else self._rules.of(name), field or str(name)
             if isinstance(column, ByteStrings):
                 batch[name] = column
             elif name in self._optional and not field and (collate == self._collate_stored or _has_none(column)):
@@ -104,11 +104,14 @@ class Collator:
                 batch[name] = column.handle if isinstance(column, Stacked) else self._stack(collate, column, rule, own)
         if outer is None:
             self._rules.check_joined(batch)
-        return batch | self._pad(to_pad, columns) if to_pad else batch
+        if to_pad:
+            is_flat = outer is None and not any(isinstance(value, Mapping) for value in batch.values())
+            batch |= self._pad(to_pad, columns, are_all=is_flat)
+        return batch
 
-    def _pad(self, fields: dict[Any, Unpadded], columns: Mapping[Any, Any]) -> dict[Any, Any]:
+    def _pad(self, fields: dict[Any, Unpadded], columns: Mapping[Any, Any], *, are_all: bool) -> dict[Any, Any]:
         """Pad these fields. A mask among the `columns` is rounded up with its field, even if `pad` leaves it out."""
-        shapes = padded_shapes(fields, self._warn)
+        shapes = padded_shapes(fields, self._warn, are_all=are_all)
         for name, own in list(fields.items()):
             if (mask := f"{name}_mask") not in self._rules.masks or mask not in columns or shapes[name] == own.longest:
                 continue

@@ -85,6 +85,11 @@ class LengthRules:
         """Say what to do about samples of a stacked field that differ in shape."""
         if self._settings.ragged is None:
             return usual
+        if (varying := self._varying_axes.get(name)) and 0 not in varying:
+            return (
+                f"Only a first axis can be joined. Pad the field, as in pad={{{name!r}: 0}}, or have a transform move "
+                f"axis {varying[0]} to the front and pass ragged={{{name!r}: 'concat'}}"
+            )
         return (
             f"Correct the sample. To join the field along its first axis, name it as in ragged={{{name!r}: 'concat'}}; "
             f"to pad it, as in pad={{{name!r}: 0}}"

@@ -25,12 +25,15 @@ class Unpadded(NamedTuple):
         return tuple(self.shapes.max(axis=0).tolist())
 
 
-def padded_shapes(columns: Mapping[Any, Unpadded], warn: Warn) -> dict[Any, Shape]:
-    """Return the shape that each column's samples are padded to."""
+def padded_shapes(columns: Mapping[Any, Unpadded], warn: Warn, *, are_all: bool) -> dict[Any, Shape]:
+    """Return the shape that each column's samples are padded to. `are_all` says that the batch pads no others."""
     rounded = {name: column for name, column in columns.items() if column.rule.multiple}
     lengths = [column.longest[0] for column in rounded.values() if column.rule.varying != ()]
+    if are_all and len(lengths) == 1:  # then pad_multiple can mean no other
+        rounded = {name: own._replace(rule=own.rule._replace(is_named=True)) for name, own in rounded.items()}
     return {
-        name: _rounded(column, lengths, warn) if name in rounded else column.longest for name, column in columns.items()
+        name: _rounded(rounded[name], lengths, warn) if name in rounded else column.longest
+        for name, column in columns.items()
     }
 
 
@@ -65,11 +68,11 @@ def _differing_axes(shapes: np.ndarray) -> list[int]:
 
 def _guessed_axes(column: Unpadded, lengths: list[int], warn: Warn) -> set[int]:
     """Guess for samples that are all alike, and warn unless it is clear. In doubt, they keep their size."""
-    shape, field, is_meant = column.longest, column.field, column.rule.is_named or len(lengths) == 1
+    shape, field, is_meant = column.longest, column.field, column.rule.is_named
     if is_meant and len(shape) == 1:
         return {0}
     is_sequence = len(shape) == 1 or (len(shape) == 2 and shape[0] > MOST_CHANNELS)
-    varies = is_sequence and (is_meant or len(set(lengths)) == 1)
+    varies = is_sequence and (is_meant or (len(lengths) > 1 and len(set(lengths)) == 1))
     example = (*[1] * (len(shape) - 1), column.rule.multiple)[:: -1 if varies else 1]
     warn(
         f"pad_multiple {field}",

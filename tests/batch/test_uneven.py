@@ -182,6 +182,13 @@ def test_a_guess_is_never_silent(sample, expected):
     assert sum("cannot tell which axes vary" in str(each.message) for each in caught) == len(sample)
 
 
+def test_a_member_of_a_dict_is_not_taken_for_the_only_field():
+    samples = [{"inner": {"vector": sample["vector"]}, "ids": sample["ids"]} for sample in SAMPLES[:2]]
+    with pytest.warns(RuntimeWarning, match="in 'inner'.*rounds up none"):
+        [batch] = batches(samples, pad=0, pad_multiple=4)
+    assert (batch["ids"].shape, batch["inner"]["vector"].shape) == ((2, 12), (2, 5))
+
+
 def test_a_transform_may_move_the_axis_that_varies(tmp_path):
     dataset = declared(tmp_path, "mel", "vector").subset([0, 1])
     for transform in ({"mel": np.transpose}, lambda sample: sample | {"mel": sample["mel"].T}):
@@ -195,6 +202,14 @@ def test_declared_fields_are_joined_if_their_length_varies_anywhere(tmp_path, wh
     assert {tuple(batch) for batch in found} == {names} and set(shapes(found, "vector")) == {(5,)}
     assert unjoined(found, "ids") == listed("ids") and unjoined(found, "mel") == listed("mel")
     assert_padded(found, "stereo", -1)
+
+
+def test_a_later_axis_must_be_moved_to_be_joined(tmp_path):
+    dataset = declared(tmp_path, "stereo")
+    with pytest.raises(ld.DataError, match="move axis 1 to the front"):
+        batches(dataset, ragged="concat")
+    found = batches(dataset, ragged={"stereo": "concat"}, transform={"stereo": np.transpose})
+    assert unjoined(found, "stereo") == [sample["stereo"].T.tolist() for sample in SAMPLES]
 
 
 def test_output_may_name_only_the_offsets(tmp_path):
