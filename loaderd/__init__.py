@@ -1,8 +1,8 @@
 """Feed PyTorch and Keras from the files you already have, at the disk's speed.
 
 Declare where the data lies with `dataset` and fields such as `npy`, `h5` and `column`, then iterate over a `Loader`,
-which also takes any PyTorch dataset. `keras` feeds Keras, and `export` and `exported` write a dataset out and read it
-back.
+which also takes any PyTorch dataset. `mix` draws from several datasets, `keras` feeds Keras, and `export` and
+`exported` write a dataset out and read it back.
 
 These names come from `loaderd_client`. The subpackages here are internal: `daemon` schedules batches, `worker` makes
 them, and `protocol` defines what the processes say to each other.
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     )
     from loaderd_client.keras.factory import keras
     from loaderd_client.loader import Loader
+    from loaderd_client.mixture import mix
     from loaderd_client.stats import Stats
     from loaderd_client.table_input import csv
 
@@ -60,6 +61,7 @@ __all__ = [
     "json",
     "jsonl",
     "keras",
+    "mix",
     "npy",
     "npz",
     "parquet",
@@ -78,6 +80,7 @@ _HOMES = {
     "loaderd_client.exporting": ("export", "exported"),
     "loaderd_client.keras.factory": ("keras",),
     "loaderd_client.loader": ("Loader",),
+    "loaderd_client.mixture": ("mix",),
     "loaderd_client.stats": ("Stats",),
     "loaderd_client.table_input": ("csv",),
 }

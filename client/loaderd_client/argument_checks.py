@@ -6,6 +6,8 @@ from collections.abc import Collection
 from numbers import Real
 from typing import Any, TypeVar
 
+import numpy as np
+
 from loaderd.system.sizes import parse_bytes
 
 _Choice = TypeVar("_Choice")
@@ -44,3 +46,22 @@ def one_of(name: str, value: _Choice, choices: Collection[_Choice]) -> _Choice:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def shares(name: str, values: Any) -> np.ndarray:
+    """Return a copy of the values as floats, which must be finite, not negative, and not all zero."""
+    if (given := np.asarray(values)).ndim != 1 or given.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be a sequence of numbers, not {values!r:.80}")
+    numbers = given.astype(np.float64)
+    for at in np.flatnonzero(~np.isfinite(numbers) | (numbers < 0))[:1]:
+        raise ValueError(f"{name} must be finite and not negative, but {name}[{at}] is {numbers[at]}")
+    if not numbers.any():
+        raise ValueError(f"{name} are all zero, so nothing can be drawn")
+    return numbers
+
+
+def check_fills(pad: Any) -> None:
+    """Raise unless `pad` is a number, or a dict of numbers by field."""
+    for fill in pad.values() if isinstance(pad, dict) else (pad,):
+        if not isinstance(fill, int | float | complex | np.number | np.bool_):
+            raise TypeError(f"pad must be a number, or a dict of numbers by field, not {pad!r}")

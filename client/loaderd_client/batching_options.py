@@ -3,11 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from loaderd.protocol.declaration import FileField, parts_of
 from loaderd.protocol.requests import Settings, for_field, output_names
-from loaderd_client.argument_checks import integer, one_of
+from loaderd_client.argument_checks import check_fills, integer, one_of
 from loaderd_client.dataset import Dataset
 
 MULTIPLE_LIMIT = 2**24
@@ -21,9 +19,8 @@ def checked_batching(dataset: Any, settings: Settings, transform: Any, collate_f
     for keyword in _ADDED_BY:
         if getattr(settings, keyword) is not None and (collate_fn is not None or not settings.batched):
             raise ValueError(f"{keyword} is part of the default collation, so it needs a batch_size and no collate_fn")
-    for fill in _values(settings.pad):
-        if not isinstance(fill, int | float | complex | np.number | np.bool_):
-            raise TypeError(f"pad must be a number, or a dict of numbers by field, not {settings.pad!r}")
+    if settings.pad is not None:
+        check_fills(settings.pad)
     _check_ragged(settings.ragged, settings.pad)
     settings = replace(settings, pad_multiple=_checked_multiple(settings))
     wanted = [] if settings.output is None else output_names(settings.output)

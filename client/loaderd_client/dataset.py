@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
@@ -15,22 +16,26 @@ import numpy as np
 
 from loaderd.errors import DataError, LoaderError
 from loaderd.protocol.declaration import (
+    PACKING_FIELDS,
     ColumnField,
     Concat,
     Declaration,
     FileField,
+    Pack,
     Part,
     PathField,
     Split,
     Subset,
     Windows,
+    WithLengths,
     parts_of,
     shallow,
+    steps_of,
     url_scheme,
 )
 from loaderd.protocol.requests import Summary
 from loaderd.system.paths import absolute
-from loaderd_client.argument_checks import integer, one_of
+from loaderd_client.argument_checks import check_fills, integer, one_of
 from loaderd_client.field_operations import Field
 from loaderd_client.fields import PathLike
 from loaderd_client.label_arguments import encoded_field, split_fractions
@@ -38,6 +43,8 @@ from loaderd_client.table_input import plain_table
 
 if TYPE_CHECKING:
     from loaderd_client.in_process.dataset import IndexedDataset
+
+ROW_LIMIT = 2**31 - 1  # what `positions` can count
 
 
 @dataclass
@@ -51,7 +58,7 @@ class _FirstSight:
 class Dataset:
     """Samples that are declared by where their values lie. Make one with `ld.dataset`, and read it with `ld.Loader`.
 
-    `len`, `[]`, `repr`, `column` and `classes` index the data in this process, once. A dataset can be pickled.
+    `len`, `[]`, `repr`, `column`, `classes` and `lengths` index the data in this process. A dataset can be pickled.
     """
 
     def __init__(self, declaration: Declaration, sights: Sequence[_FirstSight], *, selects: bool = False) -> None:
@@ -68,6 +75,7 @@ class Dataset:
         Args:
             index: The sample's number. A negative one counts from the end.
         """
+        self._require_numbered("indexed")
         if isinstance(index, slice | list):
             raise TypeError("a dataset takes one index; use subset() for several")
         view = self._local()
@@ -76,6 +84,7 @@ class Dataset:
         return view.sample(number % len(self))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        self._require_numbered("iterated without a Loader")
         return map(self.__getitem__, range(self._local().index.summary.count))
 
     def __repr__(self) -> str:
@@ -93,8 +102,7 @@ class Dataset:
         """
         if not isinstance(other, Dataset):
             return NotImplemented
-        if set(self._names()) != set(other._names()):
-            raise ValueError(f"added datasets need the same fields, not {self._names()} and {other._names()}")
+        self._check_joinable(other, "added")
         sides = (self._declaration, other._declaration)
         members = tuple(member for side in sides for member in (side.members if isinstance(side, Concat) else (side,)))
         return Dataset(Concat(members), self._sights + other._sights, selects=self._selects or other._selects)
@@ -109,6 +117,7 @@ class Dataset:
             name: A placeholder, a column of the table, or an `ld.column` field. A field from Parquet, Arrow, JSON or
                 text files is read, and gives its values. Any other field gives the paths of its files.
         """
+        self._require_unpacked("asked for a column")
         return self._local().column(name)
 
     def classes(self, name: str) -> list[Any]:
@@ -122,12 +131,49 @@ class Dataset:
         field_name, specs = encoded_field(parts_of(self._declaration), name)
         return self._local().classes(field_name, specs)
 
+    def lengths(self, field: str) -> np.ndarray:
+        """Return each sample's size along a field's first axis, without decoding it. An unreadable one has 0.
+
+        Args:
+            field: The name of a field of arrays or lists. For audio, the size is in frames.
+        """
+        self._require_numbered("asked for lengths")
+        self._check_measurable(field)
+        if packed := self._pack_step():
+            return np.full(len(self), packed.length)
+        return self._indexed(WithLengths(self._declaration, (field,), field)).lengths(field)
+
+    def pack(self, length: int, *, split: bool = True, seed: int = 0, pad: Any = 0) -> Dataset:
+        """Return a dataset of rows of one length, filled with these samples in a shuffled order.
+
+        All fields are packed alike, along their first axes. A row also has `segment_ids`, which number its samples from
+        1 and are 0 in its padding, and `positions`, which count from 0 in each segment.
+
+        Args:
+            length: The length of a row.
+            split: Cut a sample where a row ends. False keeps each whole, and refuses one that is longer than a row.
+            seed: Decides which samples share a row.
+            pad: What fills the rest of a row: a number, or a dict of them by field, in which 0 is the default.
+        """
+        self._require_unpacked("packed")
+        if taken := {*self._names()} & {*PACKING_FIELDS}:
+            raise ValueError(f"pack adds the field '{taken.pop()}', so no field can have that name")
+        if (names := self._names()) != list(parts_of(self._declaration)[0].fields):
+            raise ValueError("padded windows have one length and a mask, so they cannot be packed. Pack whole arrays.")
+        check_fills(pad)
+        if isinstance(pad, dict) and (unknown := pad.keys() - {*names}):
+            raise ValueError(f"pad names {sorted(unknown)}, but the dataset's fields are {names}")
+        length, seed = integer("length", length, least=1, most=ROW_LIMIT), integer("seed", seed) % 2**64
+        packed = Pack(self._declaration, length, bool(split), seed, copy(pad))
+        return Dataset(packed, self._sights, selects=self._selects)
+
     def subset(self, indices: Sequence[int] | np.ndarray) -> Dataset:
         """Return a dataset of the chosen samples.
 
         Args:
             indices: Sample numbers, in the wanted order; a `range`; or a boolean mask.
         """
+        self._require_numbered("subset")
         subset = _subset(self._declaration, indices)
         if self._view is not None:
             self._view.check(subset)
@@ -165,6 +211,9 @@ class Dataset:
                 met as nearly as whole groups allow. Overlapping windows can be split only this way.
             stratify: A placeholder, a column or a field of labels. Each part keeps the shares of its classes.
         """
+        self._require_numbered("split")
+        if by is not None or stratify is not None:
+            self._require_unpacked("split by a column")
         first, *later = split_fractions(fraction)
         if not isinstance(stratify, str | None):
             raise TypeError(f"stratify takes the name of one column or field, not {stratify!r:.80}")
@@ -187,7 +236,32 @@ class Dataset:
         """List the keys of a sample."""
         fields = parts_of(self._declaration)[0].fields
         masks = (f"{name}_mask" for name, spec in fields.items() if isinstance(spec, FileField) and spec.masked)
-        return [*fields, *masks]
+        return [*fields, *masks, *(PACKING_FIELDS if self._pack_step() else ())]
+
+    def _pack_step(self) -> Pack | None:
+        """Return a step that packs the dataset, if one does. Any others have the same `length` and `pad`."""
+        return next((step for step in steps_of(self._declaration) if isinstance(step, Pack)), None)
+
+    def _require_numbered(self, action: str) -> None:
+        """Raise if the samples have no fixed numbers, as in a mixture."""
+
+    def _require_unpacked(self, action: str) -> None:
+        self._require_numbered(action)
+        if self._pack_step():
+            raise ValueError(f"a packed dataset cannot be {action}, since a row holds several samples. Do that first.")
+
+    def _check_joinable(self, other: Dataset, action: str) -> None:
+        """Raise unless the other dataset's samples can stand beside these."""
+        for each in self, other:
+            each._require_numbered(action)
+        if len(packings := {_packing_of(each._pack_step()) for each in (self, other)}) > 1:
+            raise ValueError(f"{action} datasets must be packed alike, but one is {' and one '.join(sorted(packings))}")
+        if set(self._names()) != set(other._names()):
+            raise ValueError(f"{action} datasets need the same fields, not {self._names()} and {other._names()}")
+
+    def _check_measurable(self, name: str) -> None:
+        if name not in (fields := parts_of(self._declaration)[0].fields):
+            raise ValueError(f"there is no field {name!r} to take lengths from; there are: {', '.join(fields)}")
 
     def _confirm(self, summary: Summary, groupings: Sequence[dict[str, str]]) -> None:
         """Note what indexing found, and refuse a selection whose samples have shifted.
@@ -211,13 +285,15 @@ class Dataset:
         self._count = summary.count
 
     def _local(self) -> IndexedDataset:
-        if self._view is None:
-            from loaderd_client.in_process.dataset import IndexedDataset
-
-            view = IndexedDataset(self._declaration)
-            self._confirm(view.index.summary, view.index.groupings)
-            self._view = view
+        self._view = self._view or self._indexed(self._declaration)
         return self._view
+
+    def _indexed(self, declaration: Declaration) -> IndexedDataset:
+        from loaderd_client.in_process.dataset import IndexedDataset
+
+        view = IndexedDataset(declaration)
+        self._confirm(view.index.summary, view.index.groupings)
+        return view
 
 
 def dataset(
@@ -274,6 +350,13 @@ def _subset(of: Declaration, indices: Sequence[int] | np.ndarray) -> Subset:
     is_mask = given.dtype == bool
     starts = np.flatnonzero(given) if is_mask else given.astype(np.int64)
     return Subset(of, starts, np.ones(len(starts), np.int8), len(given) if is_mask else None)
+
+
+def _packing_of(step: Pack | None) -> str:
+    if step is None:
+        return "not packed"
+    pad = dict(sorted(step.pad.items())) if isinstance(step.pad, dict) else step.pad
+    return f"in rows of {step.length:,} with pad={pad}"
 
 
 def _has_overlapping_windows(part: Part) -> bool:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from loaderd.protocol.declaration import WithLengths
-from loaderd.protocol.requests import BATCH_LIMIT, Settings
+from loaderd.protocol.declaration import Declaration, WithLengths
+from loaderd.protocol.requests import BATCH_LIMIT, Outline, Settings
 from loaderd.system.ranks import Ranks, local_ranks, torch_ranks
 from loaderd_client import loader_options as options
 from loaderd_client.argument_checks import integer, one_of
@@ -18,9 +18,11 @@ from loaderd_client.batching_options import checked_batching, fields_to_measure
 from loaderd_client.iteration.iterator import LoaderIterator
 from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.pillow_settings import with_pillow_settings
-from loaderd_client.sampling.plans import IterablePlan, Plan, SamplerPlan, Shard, ShardedPlan
+from loaderd_client.sampling.own_order import OwnOrder
+from loaderd_client.sampling.plan import Plan, Shard
 from loaderd_client.sampling.sampler_view import EpochSetter, SamplerView
 from loaderd_client.sampling.self_sharding import ShardingCheck
+from loaderd_client.sampling.user_plans import IterablePlan, SamplerPlan
 from loaderd_client.stats import Stats
 from loaderd_client.transform_option import Transform, checked_transform, functions_in, sample_transform
 from loaderd_client.transport.feed import JobSpec
@@ -47,11 +49,16 @@ class Loader:
     last reference to it, or with the program.
 
     Args:
-        dataset: An `ld.dataset(...)`, a map-style dataset, an IterableDataset or a generator function.
+        dataset: An `ld.dataset(...)` or `ld.mix(...)`, a map-style dataset, an IterableDataset or a generator function.
         batch_size: The samples in a batch, on each rank. None gives single samples, without collation.
         shuffle: True permutes the whole dataset anew in each epoch. "blocks" shuffles blocks of neighbours and mixes
             those, which is quicker for small rows on a disk. For an IterDataPipe, True and False turn its own
             shuffles on and off.
+        weights: A number for each sample. An epoch is then `len(dataset)` draws with replacement, in their proportions.
+        bucket_by: Make batches of similar length, by a declared field's name or by an array of each sample's length.
+            They come in a shuffled order, or with `shuffle=False` from the longest to the shortest.
+        max_tokens: With `bucket_by`, the most that a batch's count times its longest length may be. `batch_size` is
+            then the most samples.
         seed: Decides the order and seeds your code. By default it is drawn from `generator`, or else from torch's
             global generator (NumPy's if torch is not imported); it is 0 when distributed.
         num_workers: The worker processes. By default one for each of this rank's CPUs, and at least 2 on a node; at
@@ -108,6 +115,9 @@ class Loader:
         batch_size: int | None = 1,
         shuffle: bool | Literal["blocks"] | None = options.SHUFFLE_LEFT_OUT,
         *,
+        weights: Any = None,
+        bucket_by: Any = None,
+        max_tokens: int | None = None,
         seed: int | None = None,
         num_workers: int | None = None,
         output: Any = None,
@@ -147,13 +157,21 @@ class Loader:
         if is_pipe and is_stream and shuffle != "blocks":
             source, shuffle = options.with_shuffle(dataset, shuffle), False
         options.check_sampling(is_stream, batch_size, shuffle, drop_last, sampler, batch_sampler)
+        has_sampler = sampler is not None or batch_sampler is not None
+        own_order = OwnOrder.checked(dataset, weights, bucket_by, max_tokens)
+        own_order.check_with(batch_size, shuffle, has_other_order=has_sampler or is_stream)
+        if weights is not None or (own_order.has_buckets and (shuffle is None or shuffle is options.SHUFFLE_LEFT_OUT)):
+            shuffle = True
+        if not (has_sampler or is_stream):
+            options.check_indexable(dataset)
         transform = checked_transform(transform, dataset)
         is_reworked = transform is not None or collate_fn is not None or batch_sampler is not None
         options.check_batched_twice(dataset, batch_size, is_loader=isinstance(dataset, Loader), is_reworked=is_reworked)
-        batching = Settings(output, pad, is_batched, pad_multiple=pad_multiple, ragged=ragged)
+        repeats = own_order.repeats_samples and kind == "declared"
+        batching = Settings(output, pad, is_batched, pad_multiple=pad_multiple, ragged=ragged, repeats_samples=repeats)
         batching = checked_batching(dataset, batching, transform, collate_fn)
 
-        shards_itself = sampler is not None or batch_sampler is not None or kind == "iterable"
+        shards_itself = has_sampler or kind == "iterable"
         ranks = options.choose_ranks(distributed, rank, world_size)
         self._assumes_one_rank = ranks is None and distributed is None and not shards_itself
         if self._assumes_one_rank:
@@ -175,16 +193,7 @@ class Loader:
         if kind == "iterable" and num_workers is None and not persistent_workers:
             options.warn_of_lost_progress(dataset)
 
-        self._shard = shard = Shard(_checked_batch_size(batch_size), self.drop_last, *own_ranks, bool(equal_steps))
-        plan = self._choose_plan(kind, shard)
-        if ranks and shard.world_size > 1 and isinstance(plan, SamplerPlan) and not plan.shards_itself():
-            warnings.warn(
-                "a sampler is never divided among ranks, and this one has no num_replicas, so every rank may get the "
-                "same samples. Use a DistributedSampler, or shuffle= in place of the sampler. If it does shard, give "
-                "it a num_replicas attribute.",
-                stacklevel=2,
-            )
-
+        shard = Shard(_checked_batch_size(batch_size), self.drop_last, *own_ranks, bool(equal_steps))
         code = self._user_code(kind, source, transform, shard.rank, ranks) if has_code else None
         if code and is_pipe:
             from loaderd.batch.datapipes import PipeSettings
@@ -198,19 +207,17 @@ class Loader:
         # An iterable has no length to keep, so only other ranks need its steps.
         substitutes = skip_errors and shard.equal_steps and (shard.world_size > 1 or not is_stream)
         max_growth = options.choose_growth(max_worker_growth, workers, ranks_here)
-        declaration = with_pillow_settings(dataset._declaration) if kind == "declared" else None
-        if declaration and (measured := fields_to_measure(dataset, batching, transform)):
-            declaration = WithLengths(declaration, tuple(measured), None)
+        measured = fields_to_measure(dataset, batching, transform) if kind == "declared" else []
         job = JobSpec(
-            declaration=declaration,
+            declaration=_declaration(dataset, measured, own_order.field) if kind == "declared" else None,
             code=code,
             settings=replace(batching, skip_errors=skip_errors, max_growth=max_growth, substitutes=substitutes),
-            batch_size=shard.batch_size,
+            batch_size=1 if max_tokens else shard.batch_size,  # for the memory that a batch is sure to need
             workers=workers,
             decoding_workers=decoding_workers,
             world_size=shard.world_size,
             prefetch=self.prefetch_factor,
-            may_bundle=not is_stream and (prefetch_factor is None or not (has_code or isinstance(plan, SamplerPlan))),
+            may_bundle=not is_stream and (prefetch_factor is None or not (has_code or has_sampler)),
             timeout_s=self.timeout,
             address=options.choose_address(address, has_code=has_code, workers=workers),
             cache_bytes=options.choose_cache(cache),
@@ -219,7 +226,10 @@ class Loader:
             start_method=options.start_method(multiprocessing_context),
         )
         make_delivery = partial(options.choose_delivery, framework, device, pin_memory)
-        state = LoaderState(dataset, job, plan, shuffle or False, seed, make_delivery)
+        make_plan = partial(self._make_plan, kind, shard, own_order, job.settings)
+        state = LoaderState(dataset, job, make_plan, shuffle or False, seed, make_delivery)
+        if ranks and shard.world_size > 1 and not state.plan.divides_samples():
+            options.warn_of_undivided_sampler()
         if num_workers is None:  # the daemon has chosen, now that it knows the data
             self.num_workers = state.open_feed().workers
         self._state = state
@@ -259,10 +269,7 @@ class Loader:
         """The user's sampler, or else a view of the loader's own order that has `set_epoch`."""
         if self._sampler is not None:
             return self._sampler
-        if isinstance(self._state.plan, IterablePlan):
-            return EpochSetter(self.set_epoch)
-        shard = self._shard if self.batch_sampler is None else Shard(1, False, 0, 1, True)  # as under DataLoader
-        return SamplerView(self.set_epoch, self._state, shard)
+        return EpochSetter(self.set_epoch) if self._state.plan.is_stream else SamplerView(self.set_epoch, self._state)
 
     def set_epoch(self, epoch: int, *, skip_batches: int | None = None) -> None:
         """Set the epoch of the next pass, and pass it on to the sampler or the iterable.
@@ -293,7 +300,7 @@ class Loader:
         """
         with self._state.lock:
             saved, plan = self._state.restore(state), self._state.plan
-        if saved.cursor and isinstance(plan, SamplerPlan) and plan.is_unrepeatable():
+        if saved.cursor and plan.is_unrepeatable():
             warnings.warn(
                 "the sampler draws a new order each time, so the rest of this epoch may repeat or miss samples. "
                 "Use shuffle=True, or a sampler whose order follows from set_epoch.",
@@ -308,17 +315,16 @@ class Loader:
         """End the workers and any private daemon. Batches that were handed out stay valid."""
         self._state.close()
 
-    def _choose_plan(self, kind: options.Kind, shard: Shard) -> Plan:
+    def _make_plan(
+        self, kind: options.Kind, shard: Shard, own_order: OwnOrder, settings: Settings, size: int, outline: Outline
+    ) -> Plan:
         if self.batch_sampler is not None:
             return SamplerPlan(shard, self.batch_sampler, is_batched=True, needs_integers=kind == "declared")
         if self._sampler is not None:
             return SamplerPlan(shard, self._sampler, is_batched=False, needs_integers=kind == "declared")
         if kind in ("iterable", "generator"):
             return IterablePlan(shard, max(1, self.num_workers), self.dataset)
-        options.refuse_columns(self.dataset)
-        if not isinstance(self.dataset, Sized):
-            raise TypeError(f"a {type(self.dataset).__name__} has no __len__, so it needs a sampler")
-        return ShardedPlan(shard)
+        return own_order.plan(shard, settings.pad_multiple, size, outline)
 
     def _user_code(self, kind: options.Kind, source: Any, transform: Any, rank: int, ranks: Ranks | None) -> UserCode:
         from loaderd.batch.user_code import UserCode
@@ -329,6 +335,13 @@ class Loader:
             options.warn_of_stored_generators(self.dataset, *functions_in(transform), self.collate_fn)
         shard = options.generator_keywords(self.dataset, ranks) if kind == "generator" else {}
         return UserCode(kind, source, *callables, self.num_workers, rank, shard, self.drop_last, channels_first)
+
+
+def _declaration(dataset: Any, measured: list[str], reported: str | None) -> Declaration:
+    """Return what the daemon is to index, with the fields whose lengths it must find and the one to report."""
+    declaration = with_pillow_settings(dataset._declaration)
+    fields = tuple(dict.fromkeys(measured if reported is None else [*measured, reported]))
+    return WithLengths(declaration, fields, reported) if fields else declaration
 
 
 def _checked_batch_size(batch_size: int | None) -> int:

@@ -7,7 +7,7 @@ import random
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import cycle
 from pathlib import PurePath
@@ -71,8 +71,10 @@ def kind_of(dataset: Any) -> Kind:
     )
 
 
-def refuse_columns(dataset: Any) -> None:
-    """Raise if a dataset that is to be indexed from 0 is a mapping of names, such as a dict of arrays or of splits."""
+def check_indexable(dataset: Any) -> None:
+    """Raise if a dataset that is to be indexed from 0 has no length, or is a mapping of names, as of splits."""
+    if not isinstance(dataset, Sized):
+        raise TypeError(f"a {type(dataset).__name__} has no __len__, so it needs a sampler")
     if isinstance(dataset, Mapping) and isinstance(name := next(iter(dataset), None), str):
         try:
             dataset[0]
@@ -155,6 +157,15 @@ def warn_of_several_tasks() -> None:
     """Warn if srun or mpirun has started several tasks. That is no error, since each may be a run of its own."""
     if not torch_ranks() and (run := task_ranks()) and run[1] > 1:
         warnings.warn(f"this is one of {run[1]} tasks, and each gets every sample. {_SAY_HOW_TO_DIVIDE}", stacklevel=3)
+
+
+def warn_of_undivided_sampler() -> None:
+    warnings.warn(
+        "a sampler is never divided among ranks, and this one has no num_replicas, so every rank may get the same "
+        "samples. Use a DistributedSampler, or shuffle= in place of the sampler. If it does shard, give it a "
+        "num_replicas attribute.",
+        stacklevel=3,
+    )
 
 
 def choose_seed(seed: int | None, generator: Any, *, is_distributed: bool) -> int:

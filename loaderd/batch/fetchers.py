@@ -7,10 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import repeat
 from numbers import Integral
-from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -18,14 +16,17 @@ import numpy as np
 from loaderd.batch.batch_stats import BatchStats
 from loaderd.batch.positions import IndexResolver
 from loaderd.batch.seeding import Seeder, Stage, sample_seeds, seed_at
+from loaderd.batch.stacking import place
 from loaderd.batch.user_code import note_origin
 from loaderd.errors import ShortageError, examples
 from loaderd.index.model import Index
+from loaderd.order.epoch import samples_at
+from loaderd.protocol.declaration import SOURCE_FIELD
 from loaderd.protocol.parcel import ByteStrings
-from loaderd.protocol.requests import Request
-from loaderd.read.dataset_reader import DatasetReader
+from loaderd.protocol.requests import Bundle, Request
+from loaderd.read.dataset_reader import DatasetReader, is_wanted
 from loaderd.read.limit import UNLIMITED, ReadLimit
-from loaderd.read.located import Located
+from loaderd.read.packed_reader import open_reader
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
 from loaderd.system.shortage import naming_shortages
@@ -40,13 +41,12 @@ class BatchPlan:
 
     request: Request
     indices: list[Any]
-    located: Located | None = None
+    located: Any = None  # by the fetcher's reader
     stats: BatchStats = field(default_factory=BatchStats)
     columns: Columns | None = None  # its fields, if they have been read early
 
-    def part(self, request: Request) -> BatchPlan:
-        """Return the plan for one of the requests that were joined to make this one. The first gets its statistics."""
-        first = (request.start - self.request.start) // request.step
+    def part(self, request: Request, first: int) -> BatchPlan:
+        """Return the plan for the one of a bundle's requests that begins at this row. The first gets the statistics."""
         rows = slice(first, first + len(request.positions))
         columns = self.columns and {name: column[rows] for name, column in self.columns.items()}
         return BatchPlan(request, self.indices[rows], None, BatchStats() if first else self.stats, columns)
@@ -62,15 +62,15 @@ class Fetcher(ABC):
     images: frozenset[str] = frozenset()  # those of `ld.image`
 
     @abstractmethod
-    def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
-        """Work out a request's indices. With `read_ahead`, also ask the disk for their data, where that can be done."""
+    def plan(self, bundle: Bundle, *, read_ahead: bool) -> BatchPlan:
+        """Work out a bundle's indices. With `read_ahead`, also ask the disk for their data, where that can be done."""
 
     @abstractmethod
     def fetch_batch(self, plan: BatchPlan) -> Sequence[Any] | None:
         """Return all of the plan's samples at once, or None if they are to be fetched one by one."""
 
-    def sample_getter(self, plan: BatchPlan) -> Callable[[Any], Any]:
-        """Return the function from an index to its sample. An iterable has none."""
+    def sample_getter(self, plan: BatchPlan) -> Callable[[int], Any]:
+        """Return the function from a row of the plan to its sample. An iterable has none."""
         raise NotImplementedError
 
     def sample_id(self, index: Any) -> int | str:
@@ -83,24 +83,29 @@ class Fetcher(ABC):
 
 
 class DeclaredFetcher(Fetcher):
-    """Reads a declared dataset's files through its index: the fields in `names`, or all of them if that is None."""
+    """Reads a declared dataset's files through its index: the fields in `names`, or all of them if that is None.
 
-    def __init__(self, index: Index, resources: Resources, names: list[str] | None) -> None:
-        self._reader = DatasetReader(index, resources, names)
-        self._has_checked_amplification = False
-        self._count, self._resolver = index.summary.count, IndexResolver(may_unpickle=False)
+    With `repeats_samples`, random windows and crops go by position, so that each repeat gets its own.
+    """
+
+    def __init__(self, index: Index, resources: Resources, names: list[str] | None, *, repeats_samples: bool) -> None:
+        self._reader, self._repeats_samples = open_reader(index, resources, names), repeats_samples
+        self._has_checked_amplification, self._is_packed = False, index.packing is not None
+        self._epoch_size, self._count = index.summary.count, index.samples.count
+        self._resolver = IndexResolver(index.mixture.samples_at if index.mixture else samples_at, may_unpickle=False)
+        self._sources = index.mixture if index.has_source_field and is_wanted(SOURCE_FIELD, names) else None
         self.masks = frozenset(f"{name}_mask" for name, table in index.parts[0].tables.items() if table.spec.masked)
-        self.optional = frozenset(index.optional)
+        self.optional = frozenset(() if index.packing else index.optional)
         self.images = frozenset(
             name for name, table in index.parts[0].tables.items() if table.spec.decoding.format == "image"
         )
 
-    def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
-        if request.order.size != self._count:
-            raise ValueError(f"a request for a dataset of {request.order.size:,} samples, which has {self._count:,}")
+    def plan(self, bundle: Bundle, *, read_ahead: bool) -> BatchPlan:
+        if (size := (request := bundle.joined()).order.size) != self._epoch_size:
+            raise ValueError(f"a request for a dataset of {size:,} samples, which has {self._epoch_size:,}")
         (stats := BatchStats()).resume()
         indices = self._checked(self._resolver.indices(request))
-        located = self._reader.locate(indices, request.order.seed, request.epoch)
+        located = self._locate(indices, bundle.requests)
         if read_ahead:
             with suppress(ShortageError), naming_shortages("nothing is read ahead"):  # reading needs none of this
                 self._read_ahead(located, request, stats)
@@ -118,9 +123,10 @@ class DeclaredFetcher(Fetcher):
             sink.nbytes += sum(column.handle.nbytes for column in columns.values() if isinstance(column, Stacked))
             sink.nbytes += sum(column.content.nbytes for column in columns.values() if isinstance(column, ByteStrings))
             return columns
-        request = plan.request
-        located = plan.located or self._reader.locate(np.array(plan.indices), request.order.seed, request.epoch)
+        located = plan.located or self._locate(np.array(plan.indices), [plan.request])
         columns = self._reader.read(located, sink, may_lend=may_lend, limit=limit)
+        if self._sources:
+            columns[SOURCE_FIELD] = place(self._sources.sources_of(located.indices), sink)
         self._account(plan.stats)
         return columns
 
@@ -129,10 +135,14 @@ class DeclaredFetcher(Fetcher):
         listed = [column.handle if isinstance(column, Stacked) else column for column in columns.values()]
         return list(map(dict, map(zip, repeat(list(columns)), zip(*listed, strict=True))))
 
-    def sample_getter(self, plan: BatchPlan) -> Callable[[Any], Any]:
-        def read(index: int) -> Any:
+    def sample_getter(self, plan: BatchPlan) -> Callable[[int], Any]:
+        def read(row: int) -> Any:
             plan.stats.charge_user_code()
-            sample = self._reader.sample(index, plan.request.order.seed, plan.request.epoch)
+            request, index = plan.request, plan.indices[row]
+            key = request.positions[row] if self._repeats_samples else None
+            sample = self._reader.sample(index, request.order.seed, request.epoch, key)
+            if self._sources:
+                sample[SOURCE_FIELD] = self._sources.sources_of(np.array([index]))[0]
             self._account(plan.stats)
             return sample
 
@@ -141,16 +151,23 @@ class DeclaredFetcher(Fetcher):
     def describe(self, index: int, name: str = "") -> str:
         return self._reader.describe(index, name)
 
+    def _locate(self, indices: np.ndarray, requests: list[Request]) -> Any:
+        keys = None
+        if self._repeats_samples:
+            keys = np.concatenate([np.arange(each.start, each.stop, each.step) for each in requests])
+        return self._reader.locate(indices, requests[0].order.seed, requests[0].epoch, keys)
+
     def _account(self, stats: BatchStats) -> None:
         stats.charge_reading(decoded=self._reader.used_library())
         stats.warnings += self._reader.take_warnings()
 
-    def _read_ahead(self, located: Located, request: Request, stats: BatchStats) -> None:
-        if request.is_in_blocks:
-            self._reader.prefetch_blocks(located, self._resolver.new_blocks(request, located.indices), request)
+    def _read_ahead(self, located: Any, request: Request, stats: BatchStats) -> None:
+        if request.is_in_blocks and isinstance(self._reader, DatasetReader):
+            blocks = self._resolver.new_blocks(request, located.indices, self._count)
+            self._reader.prefetch_blocks(located, blocks, request)
         else:
             self._reader.prefetch(located)
-        if request.order.shuffle and not self._has_checked_amplification:
+        if (request.order.shuffle or self._is_packed) and not self._has_checked_amplification:
             stats.warnings = list(self._reader.amplification_warnings(located, request))
             self._has_checked_amplification = True
 
@@ -174,8 +191,8 @@ class MapFetcher(Fetcher):
         self._getitems = _find_getitems(dataset) if batched else None
         self.has_getitems, self._fetch_only = self._getitems is not None, fetch_only
 
-    def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
-        indices = self._resolver.indices(request)
+    def plan(self, bundle: Bundle, *, read_ahead: bool) -> BatchPlan:
+        indices = self._resolver.indices(request := bundle.joined())
         return BatchPlan(request, indices if isinstance(indices, list) else indices.tolist())
 
     def fetch_batch(self, plan: BatchPlan) -> Sequence[Any] | None:
@@ -188,8 +205,8 @@ class MapFetcher(Fetcher):
             note_origin(error, f"__getitems__ for {describe_batch(plan.indices)}")
             raise
 
-    def sample_getter(self, plan: BatchPlan) -> Callable[[Any], Any]:
-        return partial(getitem, self._dataset)
+    def sample_getter(self, plan: BatchPlan) -> Callable[[int], Any]:
+        return lambda row: self._dataset[plan.indices[row]]
 
     def _fetch_each(self, plan: BatchPlan) -> list[Any]:
         """Seed and fetch each sample in a bare loop, since the gatherer's costs more than a tiny sample does."""

@@ -8,7 +8,7 @@ from loaderd.batch.fetchers import BatchPlan, Fetcher
 from loaderd.batch.seeding import seed_all, worker_seed
 from loaderd.batch.user_code import UserCode, note_origin
 from loaderd.errors import DaemonError
-from loaderd.protocol.requests import Order, Request
+from loaderd.protocol.requests import Bundle, Order, Request
 
 
 class IterableFetcher(Fetcher):
@@ -26,8 +26,8 @@ class IterableFetcher(Fetcher):
         self._stream: Iterator[Any] = iter(())
         self._expected: tuple[Order, int, int] | None = None  # the order, epoch and start of the request that follows
 
-    def plan(self, request: Request, *, read_ahead: bool) -> BatchPlan:
-        return BatchPlan(request, list(request.positions))
+    def plan(self, bundle: Bundle, *, read_ahead: bool) -> BatchPlan:
+        return BatchPlan(request := bundle.joined(), list(request.positions))
 
     def fetch_batch(self, plan: BatchPlan) -> Sequence[Any]:
         """Take the next samples. At the iterable's end, the plan is shortened to those that there are."""

@@ -55,7 +55,7 @@ class BatchMaker:
             names = None
             if settings.output is not None and self._transformed is not None:
                 names = output_names(settings.output) + self._transformed
-            self.fetcher = DeclaredFetcher(index, resources, names)
+            self.fetcher = DeclaredFetcher(index, resources, names, repeats_samples=settings.repeats_samples)
         elif code is None:
             raise ValueError("a job needs a declared dataset or user code")
         elif code.is_stream:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from loaderd.index.runs import Runs
-from loaderd.order.epoch import samples_at
+from loaderd.order.epoch import SamplesAt, samples_at
 from loaderd.protocol.requests import BATCH_LIMIT, Order, Request
 
 # Computing the order has a fixed cost of some hundred NumPy calls, so small requests share a longer chunk of it.
@@ -22,8 +22,8 @@ class IndexResolver:
     `may_unpickle` allows a sampler's indices to come pickled. Only workers that run the user's code may do that.
     """
 
-    def __init__(self, *, may_unpickle: bool) -> None:
-        self._may_unpickle = may_unpickle
+    def __init__(self, order_of: SamplesAt = samples_at, *, may_unpickle: bool) -> None:
+        self._samples_at, self._may_unpickle = order_of, may_unpickle
         self._epoch: tuple[Order, int] | None = None
         self._start, self._step, self._samples = 0, 1, _NONE  # a chunk of the epoch's order
         self._blocks_seen: np.ndarray | None = None
@@ -42,15 +42,15 @@ class IndexResolver:
             ahead = len(range(start, order.size, step)[:CHUNK_POSITIONS]) if count < SMALL_REQUEST else 0
             self._samples = _NONE  # an interrupt must not leave the old chunk at the new start
             self._start, self._step, first = start, step, 0
-            self._samples = samples_at(order, epoch, np.arange(start, start + max(count, ahead) * step, step))
+            self._samples = self._samples_at(order, epoch, np.arange(start, start + max(count, ahead) * step, step))
         return self._samples[first : first + count]
 
-    def new_blocks(self, request: Request, indices: np.ndarray) -> Runs:
-        """Return the blocks of these samples that this worker has not yet met in their epoch."""
+    def new_blocks(self, request: Request, indices: np.ndarray, count: int) -> Runs:
+        """Return the blocks of these samples, among `count` in all, that this worker has not yet met in their epoch."""
         if self._blocks_seen is None:
             self._blocks_seen = np.full(_REMEMBERED_BLOCKS, -1)
         length = request.order.block_length
         blocks = indices // length
         new = np.unique(blocks[self._blocks_seen[blocks % _REMEMBERED_BLOCKS] != blocks])
         self._blocks_seen[new % _REMEMBERED_BLOCKS] = new
-        return Runs.of(new * length, np.minimum(length, request.order.size - new * length))
+        return Runs.of(new * length, np.minimum(length, count - new * length))

@@ -8,7 +8,7 @@ from loaderd.batch.field_transforms import UnfitTransformError
 from loaderd.batch.seeding import Seeder, sample_seeds
 from loaderd.batch.user_code import note_origin
 from loaderd.errors import LoaderError
-from loaderd.protocol.requests import Request
+from loaderd.protocol.requests import Bundle, Request
 from loaderd.system.shortage import shortage_behind
 
 SUBSTITUTE_ATTEMPTS = 1000
@@ -45,7 +45,7 @@ class Gatherer:
         if read is not None and self._transform is None:
             return plan.indices, read
         indices, samples = self._fetch_samples(plan, read, trace)
-        # A sampler may have left samples out on purpose, so only its loader can choose a substitute.
+        # A sampler or weights may have left samples out on purpose, so only its loader can choose a substitute.
         if indices or not self._substitutes or plan.request.indices is not None:
             return indices, samples
         return self._substitute(plan, trace)
@@ -72,7 +72,7 @@ class Gatherer:
         reseed = self._seeder.for_batch() if self._seeder else None
         traces_crashes = trace is not None or bool(request.fatal)
         indices, samples, seeds, position = [], [], sample_seeds(request), request.start - request.step
-        for index, item in zip(plan.indices, plan.indices if read is None else read, strict=True):
+        for index, item in zip(plan.indices, range(len(plan.indices)) if read is None else read, strict=True):
             position, seed = position + request.step, next(seeds)
             if traces_crashes and not self._may_try(plan, index, position, trace):
                 continue
@@ -106,7 +106,7 @@ class Gatherer:
         for offset in range(0, size, max(1, size // SUBSTITUTE_ATTEMPTS)):
             position = (request.stop + offset) % size
             other = Request(request.order, request.epoch, position, position + 1, 1, fatal=request.fatal)
-            indices, samples = self._fetch_samples(self._fetcher.plan(other, read_ahead=False), None, trace)
+            indices, samples = self._fetch_samples(self._fetcher.plan(Bundle([other]), read_ahead=False), None, trace)
             if indices:
                 plan.stats.substitute(self._fetcher.sample_id(indices[0]))
                 return indices, samples

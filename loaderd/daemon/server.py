@@ -193,7 +193,7 @@ class Daemon:
             client.indexing = Indexing(declaration_fd, self._fork_servers.pool, partial(self._on_indexing, job))
 
     def _on_indexing(self, job: Job, message: m.Message, fd: int | None) -> None:
-        """Admit the job once its index is built, and pass progress and errors on to the client."""
+        """Admit the job once its index is built, and pass anything else on to the client."""
         if isinstance(message, m.Resolved) and fd is not None:
             # Each job is indexed afresh, since files may have changed. Only then is an equal index used in its place.
             known = (other.index for other in self._jobs.values() if other.index)
@@ -202,7 +202,7 @@ class Daemon:
             job.identity = message.identity
             self._admit(job, message)
             return
-        job.peer.send(message)
+        job.peer.send(message, fd)
         if isinstance(message, m.Refused):
             job.peer.close_soon()
 

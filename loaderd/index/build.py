@@ -9,28 +9,29 @@ from loaderd.formats.records import NULL, RecordForm
 from loaderd.index.archives import with_members
 from loaderd.index.build_part import index_part, table_of
 from loaderd.index.decoded_cache_layout import plan_decoding
-from loaderd.index.fingerprint import dataset_fingerprint, part_fingerprint
 from loaderd.index.join.columns import class_numbers, column_field
 from loaderd.index.labels import Labels, ReadField
+from loaderd.index.lengths import field_lengths
 from loaderd.index.match.near_misses import near_miss_warnings
 from loaderd.index.match.query import MatchContext
-from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, RecordTable, layout_from_text
+from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, RecordTable
+from loaderd.index.runs import Runs
 from loaderd.index.scan.scanner import Executor
-from loaderd.index.selection import Selector
+from loaderd.index.selection import select
+from loaderd.index.summary import summarise
 from loaderd.index.varying_axes import varying_axes
-from loaderd.order.epoch import choose_blocks
 from loaderd.protocol.declaration import (
     ColumnField,
     Declaration,
+    Mix,
     Null,
     Pack,
     Part,
-    Rows,
     WithLengths,
     parts_of,
     steps_of,
 )
-from loaderd.protocol.requests import Summary
+from loaderd.protocol.requests import Outline
 from loaderd.storage.archives.listing import DIRECTORIES
 
 
@@ -45,42 +46,43 @@ def build_index(declaration: Declaration, executor: Executor, read: ReadField) -
         parts, archives = with_members(
             list(_index_parts(declared, _measured_fields(declaration), executor, warnings)), warnings
         )
-    selector = Selector(parts, labels := Labels(declaration, parts, read))
-    selection = selector.select(declaration).merged()
-    fingerprints = [part_fingerprint(part) for part in parts]
-    tables = list(parts[0].tables.values())
-    stored_bytes = sum(map(_bytes_per_sample, tables))
-    summary = Summary(
-        selection.count,
-        dataset_fingerprint(fingerprints, selection),
-        fingerprints,
-        sum(table.delivered.nbytes or _record_bytes(table) for table in tables),
-        *choose_blocks(
-            selection.count, stored_bytes, _chunk_length(max(tables, key=_bytes_per_sample)) if tables else 1
-        ),
-        warnings=list(dict.fromkeys(warnings)),
-    )
+    labels = Labels(declaration, parts, read)
+    steps, selection = steps_of(declaration), select(declaration, parts, labels)
+    mix = next((step for step in steps if isinstance(step, Mix)), None)
     pairs = zip(declared, parts, strict=True)
     optional = sorted({name for part, indexed in pairs for name in _giving_none(part, indexed)})
     return Index(
         parts,
-        selector.part_runs,
-        selection,
-        summary,
+        Runs.end_to_end([part.groups.count for part in parts]),
+        selection.samples,
+        summarise(parts, selection, mix.size if mix else None, warnings),
         plan_decoding(parts),
         optional,
         archives,
         varying_axes(declaration, parts),
         labels.groupings(),
+        selection.packing,
+        selection.mixture,
+        has_source_field=bool(mix and mix.has_source_field),
     )
+
+
+def outline_of(declaration: Declaration, index: Index) -> Outline | None:
+    """Return what the declaration's loader needs to work out its order, or None if the Summary is enough."""
+    reported = next((step.reported for step in steps_of(declaration) if isinstance(step, WithLengths)), None)
+    if reported is None and index.mixture is None:
+        return None
+    lengths = None if reported is None else field_lengths(index.parts, reported, index.selection)
+    return Outline(np.diff(index.mixture.bounds) if index.mixture else None, lengths)
 
 
 def _measured_fields(declaration: Declaration) -> set[str]:
     """Name the fields whose files must all be scanned, since some step needs to know each of their samples."""
     names: set[str] = set()
+    fields = parts_of(declaration)[0].fields
     for step in steps_of(declaration):
         if isinstance(step, Pack):
-            names.update(parts_of(declaration)[0].fields)
+            names.update(fields)
         elif isinstance(step, WithLengths):
             names.update(step.fields)
     return names
@@ -125,24 +127,3 @@ def _giving_none(part: Part, indexed: PartIndex) -> Iterator[str]:
 def _may_be_absent(records: RecordTable) -> bool:
     """Whether some record is null, or may prove to be once it is parsed."""
     return any(RecordForm(*form).kind == "parsed" for form in records.forms) or NULL in records.sizes
-
-
-def _record_bytes(table: FileTable) -> int:
-    return table.records.mean_bytes if table.records else 0
-
-
-def _bytes_per_sample(table: FileTable) -> int:
-    """Return how far apart neighbouring samples lie, which for overlapping windows is less than their size."""
-    return int(table.step.max()) or layout_from_text(table.example).nbytes or _record_bytes(table)
-
-
-def _chunk_length(table: FileTable) -> int:
-    """How many neighbouring samples are decoded together."""
-    if records := table.records:
-        file = int(np.argmax(np.diff(records.bounds) > 0))
-        if not (stream := records.stream_of(file)):
-            return 1
-        return int(np.count_nonzero(records.starts[: records.bounds[file + 1]] < stream.chunk_bytes)) or 1
-    first, located = next(iter(table.spec.operations), None), table.layout[table.layout != NONE]
-    chunks = layout_from_text(table.layouts[located.item(0)]).chunks if located.size else None
-    return chunks[first.axis] if chunks and isinstance(first, Rows) else 1

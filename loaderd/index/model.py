@@ -19,6 +19,7 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout
 from loaderd.index.runs import Runs
+from loaderd.order.mixing import Mixture
 from loaderd.protocol.declaration import FileField, Key, Operation
 from loaderd.protocol.dtypes import dtype_from_text, dtype_to_text
 from loaderd.protocol.parcel import portable
@@ -224,8 +225,27 @@ class Decoding:
 
 @portable
 @dataclass(frozen=True)
+class Packing:
+    """How the selected samples fill rows of `length`. A place counts through the rows laid end to end."""
+
+    length: int
+    rows: Runs  # those that the dataset holds, in its order
+    # For each sample that is not empty, in the order of their places:
+    samples: np.ndarray
+    places: np.ndarray
+    lengths: np.ndarray
+    # For each field:
+    steps: dict[str, str]  # the layout of one step along its first axis
+    fills: dict[str, np.ndarray]
+
+
+@portable
+@dataclass(frozen=True)
 class Index:
-    """A whole dataset's index: its parts, and which of their samples it selects, in order."""
+    """A whole dataset's index: its parts, and which of their samples it selects, in order.
+
+    With `packing`, the dataset holds the rows that those fill. A `mixture` divides what it holds into sources.
+    """
 
     parts: list[PartIndex]
     part_runs: Runs  # the parts laid end to end
@@ -236,6 +256,14 @@ class Index:
     archives: list[Directory]  # of every archive that holds a field's file
     varying_axes: dict[str, tuple[int, ...]]  # along which a field's samples differ, where that is known
     groupings: list[dict[str, str]]  # for each part, a digest of each column that it is split by
+    packing: Packing | None = None
+    mixture: Mixture | None = None
+    has_source_field: bool = False
+
+    @property
+    def samples(self) -> Runs:
+        """What the dataset's indices stand for: selected samples, or packed rows."""
+        return self.packing.rows if self.packing else self.selection
 
     def runs_by_part(self, samples: Runs) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """Cut runs of the dataset's samples where groups end.

@@ -32,6 +32,12 @@ class Runs:
         bounds = end_to_end(lengths)
         return Runs(bounds[:-1], bounds)
 
+    @staticmethod
+    def joined(sequences: Sequence[Runs]) -> Runs:
+        """Lay several sequences end to end."""
+        starts, lengths = zip(*((each.starts, each.lengths) for each in sequences), strict=True)
+        return Runs.of(np.concatenate(starts), np.concatenate(lengths))
+
     @property
     def count(self) -> int:
         return int(self.bounds[-1])

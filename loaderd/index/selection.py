@@ -1,43 +1,52 @@
-"""Which of the parts' samples a dataset holds after `+`, `subset` and `split`."""
+"""Which of the parts' samples a dataset holds after `+`, `subset`, `split`, `pack` and `ld.mix`."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from loaderd.index.labels import Labels
-from loaderd.index.model import PartIndex
+from loaderd.index.model import Packing, PartIndex
+from loaderd.index.packing import Packer
 from loaderd.index.runs import Runs
+from loaderd.index.sources import mixture_of
 from loaderd.index.splitting import split_part
-from loaderd.protocol.declaration import Concat, Declaration, Part, Split, Subset, steps_of
+from loaderd.order.mixing import Mixture
+from loaderd.protocol.declaration import Concat, Declaration, Mix, Pack, Part, Split, Subset, steps_of
+from loaderd.storage.byte_runs import end_to_end
 
 
-class Selector:
-    """Evaluates `+`, `subset` and `split` to runs of sample numbers.
+class Selection(NamedTuple):
+    """What a declaration holds, as the fields of its Index."""
 
-    Samples are numbered through the parts laid end to end, and so are groups.
-    """
+    samples: Runs  # among the parts laid end to end
+    packing: Packing | None
+    mixture: Mixture | None
 
-    def __init__(self, parts: Sequence[PartIndex], labels: Labels) -> None:
-        self._parts, self._labels = parts, labels
-        self.part_runs = Runs.end_to_end([part.groups.count for part in parts])
 
-    def select(self, declaration: Declaration) -> Runs:
-        """Return the samples that a declaration holds, in its order."""
-        stack: list[Runs] = []
-        whole_parts = zip(self.part_runs.starts, self.part_runs.lengths, strict=True)
-        for step in steps_of(declaration):
-            if isinstance(step, Part):
-                start, count = next(whole_parts)
-                stack.append(Runs.of([start], [count]))
-            elif isinstance(step, Concat):
-                members = stack[-len(step.members) :]
-                starts, lengths = zip(*((member.starts, member.lengths) for member in members), strict=True)
-                stack[-len(members) :] = [Runs.of(np.concatenate(starts), np.concatenate(lengths))]
-            elif isinstance(step, Subset):
-                stack[-1] = stack[-1].take(subset_places(step, stack[-1].count)).merged()
-            elif isinstance(step, Split):
-                stack[-1] = split_part(step, stack[-1], self._labels).merged()
-        return stack.pop()
+def select(declaration: Declaration, parts: Sequence[PartIndex], labels: Labels) -> Selection:
+    """Evaluate a declaration's steps to runs of numbers: those of samples, and after `pack` those of rows."""
+    steps, whole_parts = steps_of(declaration), iter(pairwise(end_to_end([part.groups.count for part in parts])))
+    stack: list[Runs] = []
+    packer = mixture = None
+    for step in steps:
+        if isinstance(step, Part):
+            start, stop = next(whole_parts)
+            stack.append(Runs.of([start], [stop - start]))
+        elif isinstance(step, Concat):
+            members = stack[-len(step.members) :]
+            mixture = mixture_of(step, members, parts) if isinstance(step, Mix) else None
+            stack[-len(members) :] = [Runs.joined(members)]
+        elif isinstance(step, Subset):
+            stack[-1] = stack[-1].take(subset_places(step, stack[-1].count)).merged()
+        elif isinstance(step, Split):
+            stack[-1] = split_part(step, stack[-1], labels).merged()
+        elif isinstance(step, Pack):
+            packer = packer or Packer(parts, step)
+            stack[-1] = packer.add(step, stack[-1])
+    held = stack.pop().merged()
+    return Selection(packer.selection, packer.finish(held), mixture) if packer else Selection(held, None, mixture)
 
 
 def subset_places(subset: Subset, count: int) -> Runs:

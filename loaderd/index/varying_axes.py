@@ -12,8 +12,8 @@ Axes = tuple[int, ...]
 def varying_axes(declaration: Declaration, parts: Sequence[PartIndex]) -> dict[str, Axes]:
     """Return the axes that vary, for the fields that have been measured or whose size the declaration fixes."""
     steps, names = steps_of(declaration), parts[0].fields
-    if rows := {step.length for step in steps if isinstance(step, Pack)}:
-        return dict.fromkeys([*names, *PACKING_FIELDS], (0,) * (len(rows) > 1))
+    if any(isinstance(step, Pack) for step in steps):
+        return dict.fromkeys([*names, *PACKING_FIELDS], ())
     measured = {name for step in steps if isinstance(step, WithLengths) for name in step.fields}
     found = {name: _of_measured(parts, name) if name in measured else _of_pictures(parts, name) for name in names}
     return {name: axes for name, axes in found.items() if axes is not None}

@@ -1,13 +1,13 @@
 """Every control message. None holds sample bytes, and each is a flat record that is checked when it arrives.
 
     client ──channel──► daemon      Hello, Open, Reserve, Adopt, Dismiss, AskStatus
-    client ◄─channel─── daemon      Welcome, Progress, Opened, Adopted, Refused, Buffer, Status, Pong
+    client ◄─channel─── daemon      Welcome, Progress, Outlined, Opened, Adopted, Refused, Buffer, Status, Pong
     client ──ZeroMQ───► daemon      Fill, Cancel, Pace, Ping
     client ◄─ZeroMQ──── daemon      Filled, Failed, Cancelled
     daemon ──channel──► fork server Spawn, Reap
     daemon ◄─channel─── fork server Reaped
     daemon ──channel──► worker      Resolve, Share, Serve, Task, Forget
-    daemon ◄─channel─── worker      Started, Progress, Reading, Resolved, Done, Refused, Starved
+    daemon ◄─channel─── worker      Started, Progress, Reading, Outlined, Resolved, Done, Refused, Starved
 
 "+fd" marks a message that carries a descriptor.
 """
@@ -111,6 +111,10 @@ class Progress(Message):
     label: str
     done: int
     total: int
+
+
+class Outlined(Message):
+    """Indexer to daemon, and on to a client that has declared a mixture or asked for lengths. +fd: their Outline."""
 
 
 class Opened(Message):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgpack
+import numpy as np
 
 from loaderd.protocol.parcel import ADDED, portable
 
@@ -58,6 +59,13 @@ class Identity(NamedTuple):
     groupings: list[dict[str, str]]
 
 
+class Outline(NamedTuple):
+    """What a loader needs to know of its dataset to work out an order. Unlike a Summary, it may be large."""
+
+    source_lengths: np.ndarray | None = None  # of a mixture
+    sample_lengths: np.ndarray | None = None  # of the field that is to be reported
+
+
 class Order(NamedTuple):
     """The parameters of a sample order. With an epoch, they decide which sample stands at which position."""
 
@@ -80,7 +88,7 @@ class Request(NamedTuple):
     start: int
     stop: int
     step: int
-    indices: list[int] | bytes | None = None  # a sampler's choice instead of the order; pickled unless they are ints
+    indices: list[int] | bytes | None = None  # the client's choice instead of the order; pickled unless they are ints
     fatal: tuple[int, ...] = ()  # positions that killed workers, and are skipped
 
     @property
@@ -107,12 +115,14 @@ class Bundle(NamedTuple):
     client_widens: bool = False  # a `dtype=` that only widens may be left to the client
 
     def joined(self) -> Request:
-        """Return one request for the samples of all."""
+        """Return one request for the samples of all. Its positions are theirs only if they follow one another."""
         first = self.requests[0]
         if len(self.requests) == 1:
             return first
-        indices = None if first.indices is None else [index for each in self.requests for index in each.indices or ()]
-        return first._replace(stop=self.requests[-1].stop, indices=indices)
+        if first.indices is None:
+            return first._replace(stop=self.requests[-1].stop)
+        indices = [index for each in self.requests for index in each.indices or ()]
+        return first._replace(stop=first.start + len(indices) * first.step, indices=indices)
 
     def to_bytes(self) -> bytes:
         """Encode it. A plain single request goes bare, which is all that a daemon of the first release reads."""

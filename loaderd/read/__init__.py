@@ -10,5 +10,5 @@ three routes:
 All use `decoder` for values that need their format's library, and `loaderd.storage` for plain bytes. `unscanned` opens
 the files that the index has not. `resources` holds what a process's readers share, and `cache/` what the workers share.
 `residency` decides how much stays in the page cache, `amplification` warns of layouts that shuffle badly, and `limit`
-stops a bundle that overruns.
+stops a bundle that overruns. `packed_reader` fills packed rows with a DatasetReader's samples.
 """

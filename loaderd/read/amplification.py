@@ -22,6 +22,7 @@ class BlockOrder(NamedTuple):
     """What block order does for a field, or would do."""
 
     is_on: bool
+    is_possible: bool  # not with packing, weights or buckets
     samples_per_load: int  # that one decoding serves, given a shuffle buffer
     buffer_places: Callable[[float], int]  # that it gets if this share of the samples is in no cache
 
@@ -49,23 +50,24 @@ def amplification_warning(name: str, field: FieldReader, ref: SampleRef, count: 
         return None
     if cost.is_decoded and _is_decoded_once(field, ref[0]):
         return None
-    could_buffer = not is_buffered and blocks.samples_per_load >= FACTOR_MATTERS
+    could_buffer = blocks.is_possible and not is_buffered and blocks.samples_per_load >= FACTOR_MATTERS
     order, verb = "block order" if blocks.is_on else "an exact shuffle", "decodes" if cost.is_decoded else "reads"
     return (
         f"{order} of the field '{name}' {verb} {spent / cost.used:,.0f} times the bytes that it uses: a sample of "
         f"{format_bytes(cost.used)} in {field.one_by_one.path(ref[0])} costs {format_bytes(cost.spent)}. "
-        f"{_remedy(cost, in_blocks=blocks.is_on, could_buffer=could_buffer)}. "
+        f"{_remedy(cost, blocks, could_buffer=could_buffer)}. "
         "Block order and the cache need num_workers above 0."
     )
 
 
-def _remedy(cost: _Cost, *, in_blocks: bool, could_buffer: bool) -> str:
+def _remedy(cost: _Cost, blocks: BlockOrder, *, could_buffer: bool) -> str:
     if not cost.is_decoded:
-        return "Pass shuffle='blocks', or store each sample's bytes together"
+        other = "Pass shuffle='blocks'" if blocks.is_possible else "Write packed rows out once with ld.export"
+        return f"{other}, or store each sample's bytes together"
     room = "cache= (and a shared daemon's --cache) room for all of it, or store a sample in each chunk"
     if not could_buffer:
         return f"Give {room}"
-    if in_blocks:
+    if blocks.is_on:
         return f"Give {room}. Memory for the shuffle buffer would also help (a shared daemon's --memory)"
     return f"Pass shuffle='blocks', give {room}"
 

@@ -25,6 +25,7 @@ from loaderd.read.records.batch import read_records
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import Sink, Stacked
 from loaderd.read.staleness import StalenessWatch, stale_labels, stale_table
+from loaderd.read.value_reader import Value
 from loaderd.storage.ranges.prefetch import FAILURES
 
 
@@ -37,11 +38,7 @@ class DatasetReader:
     def __init__(self, index: Index, resources: Resources, names: Collection[str] | None = None) -> None:
         resources.close_files()  # a file that an earlier index saw may have been replaced, even keeping its stamp
         self._index = index
-        self.names = [
-            name
-            for name in index.parts[0].fields
-            if names is None or {name, f"{name}_mask", f"{name}_length", f"{name}_offsets"} & {*names}
-        ]
+        self.names = [name for name in index.parts[0].fields if is_wanted(name, names)]
         self._stackable = [name for name in self.names if name not in index.optional]
         self._warnings: dict[str, str] = {}
         self._staleness_watch = StalenessWatch()
@@ -51,14 +48,17 @@ class DatasetReader:
             {} if resources.shuffle_buffer_fd is None else open_shuffle_buffers(index, resources.shuffle_buffer_fd)
         )
 
-    def locate(self, indices: np.ndarray, seed: int = 0, epoch: int = 0) -> Located:
-        """Find each sample's part and group, without any I/O. `seed` and `epoch` decide its random operations."""
-        places = self._index.selection.at(indices)
+    def locate(self, indices: np.ndarray, seed: int = 0, epoch: int = 0, keys: np.ndarray | None = None) -> Located:
+        """Find each sample's part and group, without any I/O.
+
+        Its random operations follow from `seed`, `epoch` and its key, which by default is its index.
+        """
+        places, draws = self._index.selection.at(indices), (seed, epoch, indices if keys is None else keys)
         if len(self._parts) == 1:
-            return Located(indices, [self._in_part(0, np.arange(len(places)), places)], seed, epoch)
+            return Located(indices, [self._in_part(0, np.arange(len(places)), places)], *draws)
         parts, places = self._index.part_runs.locate(places)
         rows = {number: np.flatnonzero(parts == number) for number in np.unique(parts).tolist()}
-        return Located(indices, [self._in_part(number, own, places[own]) for number, own in rows.items()], seed, epoch)
+        return Located(indices, [self._in_part(number, own, places[own]) for number, own in rows.items()], *draws)
 
     def prefetch(self, located: Located, *, in_blocks: bool = False) -> None:
         """Start bringing in what `read` will need."""
@@ -107,7 +107,7 @@ class DatasetReader:
         With `may_lend`, the result is only for collating. Arrays in a list may be read-only views of the decoded cache,
         and records may come as `Ragged` or `ByteStrings`.
         """
-        self._watch_staleness(located)
+        self.watch_staleness(located)
         columns: dict[str, Stacked | Sequence[Any]] = {}
         forms = {name: form for name in self._stackable if (form := common_form(name, located))}
         rows = len(located.indices)
@@ -126,11 +126,24 @@ class DatasetReader:
                 columns |= self._read_values(name, located, may_lend, limit)
         return columns
 
-    def sample(self, index: int, seed: int, epoch: int) -> dict[str, Any]:
+    def sample(self, index: int, seed: int, epoch: int, key: int | None = None) -> dict[str, Any]:
         """Read one sample, as a dict of its fields and their masks."""
-        self._watch_staleness(located := self.locate(np.array([index]), seed, epoch))
+        located = self.locate(np.array([index]), seed, epoch, None if key is None else np.array([key]))
+        self.watch_staleness(located)
         columns = (self._read_values(name, located, may_lend=False) for name in self.names)
-        return {key: values[0] for column in columns for key, values in column.items()}
+        return {name: values[0] for column in columns for name, values in column.items()}
+
+    def read_part(
+        self, name: str, located: Located, part: PartSamples, *, may_lend: bool, limit: ReadLimit
+    ) -> dict[int, Value]:
+        """Read a field of one part's samples one by one. Returns their values and masks, by their rows in the batch."""
+        if isinstance(reader := part.fields[name], Column):
+            values = ((delivered(value), None) for value in reader.take(part.groups))
+            return dict(zip(part.rows.tolist(), values, strict=True))
+        rows, refs = located.sample_refs(part, reader)
+        with reader.holding(reader.wanted(part.groups, part.within), self._chunk_buffer(name, located, part)):
+            read = reader.one_by_one.read(refs, part.snapshots.pop(name, {}), may_lend=may_lend, limit=limit)
+        return dict(zip(rows, read, strict=True))
 
     def describe(self, index: int, name: str) -> str:
         """Say which file a sample's field comes from, for an error message.
@@ -150,15 +163,24 @@ class DatasetReader:
 
     def amplification_warnings(self, located: Located, request: Request) -> Iterator[tuple[str, str]]:
         """Yield a topic and a warning for each field where scattered samples like these cost many times their size."""
-        part, count = located.parts[0], self._index.summary.count
+        part, count = located.parts[0], self._index.selection.count
         for name, reader in self._file_fields(part.fields):
             _, [ref] = located.sample_refs(part, reader, slice(1))
             per_load = samples_per_load(self._index, name, stored_form(part, name))
-            blocks = BlockOrder(
-                request.is_in_blocks, per_load, partial(self._buffer_places, name, located, request.step)
-            )
+            places = partial(self._buffer_places, name, located, request.step)
+            is_possible = request.indices is None and not self._index.packing
+            blocks = BlockOrder(request.is_in_blocks, is_possible, per_load, places)
             if text := amplification_warning(name, reader, ref, count, blocks):
                 yield f"amplification {name}", text
+
+    def watch_staleness(self, located: Located) -> None:
+        """Now and then, warn if the table or the labels of these samples have changed since they were indexed."""
+        if not self._staleness_watch.is_due(located.epoch):
+            return
+        for part in located.parts:
+            self._warnings.update(stale_table(part.indexed))
+            for name, reader in self._file_fields(part.fields):
+                self._warnings.update(stale_labels(name, reader.table, part.groups))
 
     def take_warnings(self) -> list[tuple[str, str]]:
         """Return each topic and warning that reading has raised since the last call."""
@@ -183,14 +205,6 @@ class DatasetReader:
 
     def _file_fields(self, fields: dict[str, FieldReader | Column]) -> Iterator[tuple[str, FieldReader]]:
         return ((name, reader) for name in self.names if isinstance(reader := fields[name], FieldReader))
-
-    def _watch_staleness(self, located: Located) -> None:
-        if not self._staleness_watch.is_due(located.epoch):
-            return
-        for part in located.parts:
-            self._warnings.update(stale_table(part.indexed))
-            for name, reader in self._file_fields(part.fields):
-                self._warnings.update(stale_labels(name, reader.table, part.groups))
 
     def _buffer_places(self, name: str, located: Located, step: int, bypass_share: float) -> int:
         """Count the shuffle-buffer places that this field needs. Returns 0 if these samples cannot use the buffer."""
@@ -271,13 +285,11 @@ class DatasetReader:
         values: list[Any] = [None] * len(located.indices)
         masks = values.copy()
         for part in located.parts:
-            if isinstance(reader := part.fields[name], Column):
-                for row, value in zip(part.rows.tolist(), reader.take(part.groups), strict=True):
-                    values[row] = delivered(value)
-            else:
-                rows, refs = located.sample_refs(part, reader)
-                with reader.holding(reader.wanted(part.groups, part.within), self._chunk_buffer(name, located, part)):
-                    read = reader.one_by_one.read(refs, part.snapshots.pop(name, {}), may_lend=may_lend, limit=limit)
-                for row, (value, mask) in zip(rows, read, strict=True):
-                    values[row], masks[row] = value, mask
+            for row, read in self.read_part(name, located, part, may_lend=may_lend, limit=limit).items():
+                values[row], masks[row] = read
         return {name: values} if masks[0] is None else {name: values, f"{name}_mask": masks}
+
+
+def is_wanted(name: str, names: Collection[str] | None) -> bool:
+    """Whether a batch of these `names` needs the field, itself or for what is derived from it. None wants all."""
+    return names is None or not {name, f"{name}_mask", f"{name}_length", f"{name}_offsets"}.isdisjoint(names)

@@ -82,6 +82,13 @@ class FieldReader:
             return as_records(self.table, self.records, wanted, buffer)
         return self.in_place.as_records(wanted) if isinstance(self.in_place, WholeRecords) else None
 
+    def array_records(self, wanted: FieldSamples) -> BatchRecords | None:
+        """Describe these samples as arrays of which any part can be read alone, if they are."""
+        if isinstance(self.in_place, ByteRangeReader):
+            return self.in_place.as_records(wanted)
+        records = self.batch_records(wanted, None)
+        return records if records and records.form.kind == "array" else None
+
     def holding(self, wanted: FieldSamples, buffer: ReadBlocks | None) -> AbstractContextManager[None]:
         """Read any records of these samples together, for `one_by_one` to make their values during a block."""
         return self.records.holding(self.records.gatherer.numbers(wanted), buffer) if self.records else nullcontext()

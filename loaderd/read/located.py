@@ -41,6 +41,7 @@ class Located:
     parts: list[PartSamples]
     seed: int
     epoch: int
+    keys: np.ndarray  # with those two, each decides its sample's random windows and crops
     buffer_places: dict[str, int] = field(default_factory=dict)  # for the fields that use their shuffle buffers
     samples_left: int = 0  # in the epoch, from these on; known only in block order
 
@@ -52,7 +53,7 @@ class Located:
         Both are in the order of the files, so that a decoded chunk serves its neighbours.
         """
         rows, (groups, samples) = part.rows[chosen], reader.wanted(part.groups[chosen], part.within[chosen])
-        draws = derive(Purpose.WINDOW, self.seed, self.epoch, self.indices[rows])
+        draws = derive(Purpose.WINDOW, self.seed, self.epoch, self.keys[rows])
         order = np.lexsort((samples, groups))
         return rows[order].tolist(), list(zip(*(a[order].tolist() for a in (groups, samples, draws)), strict=True))
 

@@ -10,14 +10,14 @@ from contextlib import suppress
 
 from loaderd.errors import DaemonError, error_to_wire
 from loaderd.formats.registry import FORMATS
-from loaderd.index.build import build_index
+from loaderd.index.build import build_index, outline_of
 from loaderd.index.decoded_cache_layout import reachable_bytes
 from loaderd.index.identity import identify
 from loaderd.index.model import NONE, Index
 from loaderd.index.scan.scanner import Overdue, ScanRequest, ScanResult, scan_file
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.declaration import Declaration, FileField, parts_of
-from loaderd.protocol.messages import Progress, Reading, Refused, Resolved
+from loaderd.protocol.messages import Outlined, Progress, Reading, Refused, Resolved
 from loaderd.protocol.parcel import parcel_bytes, parcel_memfd, read_parcel
 from loaderd.read.cache.shuffle_buffer import shuffle_buffer_bytes
 from loaderd.read.whole_field import read_field
@@ -49,6 +49,9 @@ def resolve(channel: Channel, declaration_fd: int, *, trace_crashes: bool) -> No
         _refuse_trust(declaration)
         index = build_index(declaration, _FileScans(channel, trace_crashes), read_field)
         identity = identify(declaration, index)
+        if outline := outline_of(declaration, index):
+            with closing_fd(outline_fd := parcel_memfd(outline)):
+                channel.send(Outlined(), outline_fd)
         index_fd = parcel_memfd(index)
     except ScannerDied:
         os._exit(1)  # a file crashed its library; the daemon tries again with crash tracing

@@ -148,7 +148,7 @@ class Worker:
             bundle = Bundle.from_bytes(task.request)
             if task.traces_crashes and len(bundle.requests) > 1:
                 raise DaemonError("a crash is traced one batch at a time")  # the client then asks for them singly
-            return job, bundle, job.filler.maker.fetcher.plan(bundle.joined(), read_ahead=not task.traces_crashes)
+            return job, bundle, job.filler.maker.fetcher.plan(bundle, read_ahead=not task.traces_crashes)
         except Exception as error:
             return error
 

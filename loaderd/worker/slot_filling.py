@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from itertools import groupby
+from itertools import accumulate, groupby
 from time import perf_counter
 from typing import Any
 
@@ -64,11 +64,11 @@ class SlotFiller:
             self.maker.read_early(whole, SlotSink(writer, client_widens=bundle.client_widens), limit)
         except Exception:
             writer.end = start
-        if not self.maker.is_finished(whole):
-            return [(whole.part(request), 0) for request in bundle.requests]
-        first, *rest = bundle.requests  # the first one's report is its own
-        runs = [[first], *(list(run) for _, run in groupby(rest, lambda request: len(request.positions)))]
-        return [(whole.part(run[0]), len(run) - 1) for run in runs]
+        runs = [[request] for request in bundle.requests]
+        if self.maker.is_finished(whole):  # the first one's report is its own
+            runs[1:] = (list(run) for _, run in groupby(bundle.requests[1:], lambda request: len(request.positions)))
+        rows = accumulate((len(run) * len(run[0].positions) for run in runs), initial=0)
+        return [(whole.part(run[0], row), len(run) - 1) for run, row in zip(runs, rows, strict=False)]
 
     def _make(
         self, bundle: Bundle, plan: BatchPlan, writer: ParcelWriter, trace: CrashTracer | None

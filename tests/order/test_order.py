@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from loaderd.order.epoch import LANES, MIXED_BLOCKS, choose_blocks, samples_at
 from loaderd.order.permutation import TABLE_SIDE, derive, permute
 from loaderd.protocol.requests import Order
-from loaderd_client.sampling.plans import Shard, ShardedPlan
+from loaderd_client.sampling.plan import Shard
+from loaderd_client.sampling.sharded_plan import ShardedPlan
 
 BILLION = 10**9 + 7
 seeds, epochs = st.integers(0, 2**64 - 1), st.integers(0, 10**6)
@@ -118,7 +119,7 @@ def test_dealing_covers_what_is_left(size, cursor, batch_size, world, drop_last,
     plans = [ShardedPlan(Shard(batch_size, drop_last, rank, world, equal_steps)) for rank in range(world)]
     shares = [positions_of(plan.requests(order, 0, cursor)) for plan in plans]
     dealt = sorted(position for share in shares for batch in share for position in batch)
-    assert [plan.length(order) for plan in plans] == [len(list(plan.requests(order, 0, 0))) for plan in plans]
+    assert [plan.length(order, 0) for plan in plans] == [len(list(plan.requests(order, 0, 0))) for plan in plans]
     if equal_steps:
         assert len({tuple(map(len, share)) for share in shares}) == 1
         count = left - left % (batch_size * world) if drop_last else left + -left % world
@@ -135,10 +136,10 @@ def test_1024_ranks_share_a_billion_samples(order):
     """The dealt positions are checked to be whole, and the samples at the epoch's start, middle and end distinct."""
     world, batch_size = 1024, 64
     plans = [ShardedPlan(Shard(batch_size, False, rank, world, False)) for rank in range(world)]
-    last = plans[0].length(order) - 1
+    last = plans[0].length(order, 0) - 1
     samples = []
     for step in (0, 1, last // 2, last - 1, last):
-        cursor = plans[0].cursor_after(step)
+        cursor = plans[0].cursor_after(order, 0, step)
         batches = [batch for plan in plans for batch in positions_of(islice(plan.requests(order, 0, cursor), 1))]
         positions = np.concatenate([np.arange(batch.start, batch.stop, batch.step) for batch in batches])
         assert (np.sort(positions) == np.arange(cursor, min(cursor + world * batch_size, BILLION))).all()

@@ -5,7 +5,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Generator, Iterable
-from itertools import islice, tee
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -18,7 +18,7 @@ from loaderd_client.exporting.manifest import VERSION, ExportPosition, Manifest
 from loaderd_client.iteration.iterator import LoaderIterator
 from loaderd_client.iteration.state_dict import StateError
 from loaderd_client.loader import Loader
-from loaderd_client.sampling.plans import IterablePlan, SamplerPlan, Shard, ShardedPlan
+from loaderd_client.sampling.plan import Shard
 
 _FIELDS = "the digest of the fields"
 _VALUES = "the values of {}"
@@ -38,8 +38,8 @@ class ResumableEpoch:
     """The one epoch that an export writes, with the settings that a continued export must share."""
 
     def __init__(self, loader: Loader, *, has_batch_fn: bool) -> None:
-        self._loader, self._plan = loader, cast(ShardedPlan | SamplerPlan | IterablePlan, loader._state.plan)
-        if isinstance(self._plan, ShardedPlan) and self._plan.shard.world_size > 1 and self._plan.shard.equal_steps:
+        self._loader, self._plan = loader, loader._state.plan
+        if self._plan.is_pure and self._plan.shard.world_size > 1 and self._plan.shard.equal_steps:
             raise ValueError(
                 "to give ranks equal steps this loader repeats or drops samples. "
                 "Pass equal_steps=False, and export each rank to a folder of its own."
@@ -86,10 +86,8 @@ class ResumableEpoch:
 
     def batches(self) -> Generator[ExportBatch, None, None]:
         """Yield the rest of the epoch. Raises StateError if a sampler does not repeat its earlier draws."""
-        plan, draws = self._plan, _DrawsDigest(())
-        if isinstance(plan, SamplerPlan):  # it is drawn from once, for both the pass and the digest
-            for_pass, for_digest = tee(map(list, plan.sampler) if plan.is_batched else islice(plan.sampler, None))
-            plan, draws = dataclasses.replace(plan, sampler=for_pass), _DrawsDigest(for_digest)
+        plan, drawn = self._plan.with_draws()  # a sampler is drawn from once, for both the pass and the digest
+        draws = _DrawsDigest(drawn)
         if draws.digest(self.start.state["cursor"]) != self.start.draws:
             raise StateError(
                 f"{self._folder} was begun with a sampler that drew other indices, so samples would be lost or "

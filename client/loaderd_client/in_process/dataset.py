@@ -16,12 +16,13 @@ from loaderd.errors import printable
 from loaderd.index.build import build_index
 from loaderd.index.join.columns import list_classes
 from loaderd.index.labels import Labels
-from loaderd.index.model import Column, Index
+from loaderd.index.lengths import field_lengths
+from loaderd.index.model import Column, Index, layout_from_text
 from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
 from loaderd.index.selection import subset_places
 from loaderd.protocol.declaration import ColumnField, Declaration, RandomFlip, RandomResizedCrop, Subset
 from loaderd.protocol.messages import Progress
-from loaderd.read.dataset_reader import DatasetReader
+from loaderd.read.packed_reader import open_reader
 from loaderd.read.resources import Resources
 from loaderd.read.whole_field import read_field
 from loaderd.system.sizes import format_bytes
@@ -51,7 +52,7 @@ class IndexedDataset:
         # Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it.
         resources = Resources()
         try:
-            sample = (reader := DatasetReader(self.index, resources)).sample(number, seed, epoch)
+            sample = (reader := open_reader(self.index, resources)).sample(number, seed, epoch)
         finally:
             resources.close_files()
         found = reader.take_warnings()
@@ -72,24 +73,33 @@ class IndexedDataset:
         uses = [(spec, part.columns[spec.name]) for spec, part in zip(specs, self.index.parts, strict=True)]
         return list_classes(name, uses)
 
+    def lengths(self, name: str) -> np.ndarray:
+        return field_lengths(self.index.parts, name, self.index.selection).astype(np.int64)
+
     def check(self, subset: Subset) -> None:
         """Raise if the subset does not fit this dataset."""
         subset_places(subset, self.index.summary.count)
 
     def describe(self) -> str:
         summary, fields = self.index.summary, self.index.parts[0].fields
-        size = format_bytes(summary.count * summary.sample_bytes)
-        lines = [f"loaderd.Dataset of {summary.count} samples, about {size}"]
+        count, packing, mixture = self.index.samples.count, self.index.packing, self.index.mixture
+        size = format_bytes(count * summary.sample_bytes)
+        lines = [f"loaderd.Dataset of {count} {'packed rows' if packing else 'samples'}, about {size}"]
+        if mixture:
+            lines[0] += f", in {len(mixture.bounds) - 1} source(s) from which an epoch draws {summary.count}"
         for name, field in fields.items():
-            if isinstance(field, Column):
+            if packing:
+                step = layout_from_text(packing.steps[name])
+                lines.append(f"  {name}: {step.dtype} {(packing.length, *step.shape)}")
+            elif isinstance(field, Column):
                 form = f"{field.values.dtype} {field.values.shape[1:]}" if isinstance(field.values, np.ndarray) else ""
                 lines.append(f"  {name}: {form or 'text'}")
             else:
                 example = field.delivered
                 form = "objects" if example.dtype is None else f"{example.dtype.name} {example.shape}"
                 lines.append(f"  {name}: {form} from {len(field.files)} file(s), {field.spec.path}")
-        reader = DatasetReader(self.index, Resources())
-        lines += [f"  {reader.describe(number, '')}" for number in range(min(SAMPLES_SHOWN, summary.count))]
+        reader = open_reader(self.index, Resources())
+        lines += [f"  {reader.describe(number, '')}" for number in range(min(SAMPLES_SHOWN, count))]
         return "\n".join(map(printable, lines))
 
 

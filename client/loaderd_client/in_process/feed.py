@@ -5,8 +5,9 @@ from typing import Any
 
 from loaderd.batch import stacking
 from loaderd.batch.maker import BatchMaker
+from loaderd.index.build import outline_of
 from loaderd.index.identity import identify
-from loaderd.protocol.requests import Report
+from loaderd.protocol.requests import Bundle, Outline, Report
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink
 from loaderd_client.devices.host import Delivery, TorchDelivery
@@ -24,12 +25,13 @@ class InProcessFeed:
         index = None if job.declaration is None else index_here(job.declaration)
         self.summary = None if index is None else index.summary
         self.identity = identify(job.declaration, index) if index and job.declaration else None
+        self.outline = (index and job.declaration and outline_of(job.declaration, index)) or Outline()
         self._delivery, self._resources = delivery, Resources()
         self._converts_tensors = job.code is not None and not isinstance(delivery, TorchDelivery)
         self._maker = BatchMaker(job.settings, index, job.code, self._resources, worker=None)
 
     def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]:
-        plan = self._maker.fetcher.plan(head.request, read_ahead=True)
+        plan = self._maker.fetcher.plan(Bundle([head.request]), read_ahead=True)
         batch, report = self._maker.make(plan, PrivateSink(self._delivery.wrap))
         if self._converts_tensors and "torch" in sys.modules:
             from loaderd_client.devices.map_tensors import map_tensors

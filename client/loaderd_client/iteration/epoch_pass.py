@@ -9,7 +9,7 @@ from loaderd.errors import DaemonError, LoaderError, ShortageError
 from loaderd.protocol.requests import NO_WORK, Report
 from loaderd.system.shortage import shortage_behind
 from loaderd_client.iteration.loader_state import LoaderState, Position
-from loaderd_client.sampling.plans import Plan
+from loaderd_client.sampling.plan import Plan
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport.feed import RetryableError
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 from loaderd.protocol.requests import Report
 from loaderd_client.iteration.epoch_pass import IterablePass, Pass
 from loaderd_client.iteration.loader_state import LoaderState, Position
-from loaderd_client.sampling.plans import IterablePlan
 
 
 class LoaderIterator:
@@ -54,11 +52,11 @@ class LoaderIterator:
                     state.close()
 
     def _begin(self) -> Pass:
-        state, plan, kind = self._state, self.plan, Pass
+        state, plan = self._state, self.plan
         self._start = start = self._start or state.begin_pass(self)  # once, even if Ctrl-C interrupts what follows
         if code := state.job.code:
             code.begin_pass(state.dataset_epoch.begin_pass(start.epoch) if state.dataset_epoch else None)
-            if isinstance(plan, IterablePlan):
-                plan, kind = replace(plan, source_epoch=code.epoch), IterablePass
+            plan = plan.for_pass(code.epoch)
+        kind = IterablePass if plan.is_stream else Pass
         self._pass = kind(state, plan, start, read_ahead=self._read_ahead, ends_pass=self._ends_pass)
         return self._pass

@@ -3,17 +3,17 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from itertools import chain, count
 from typing import Any, Literal, NamedTuple
 
-from loaderd.protocol.requests import Order
+from loaderd.protocol.requests import Order, Outline
 from loaderd_client.devices.host import Delivery
 from loaderd_client.iteration.state_dict import IDENTITY_FIELDS, SavedState, StateError
 from loaderd_client.iteration.worker_overlap import OverlapCheck
 from loaderd_client.sampling.dataset_epoch import DatasetEpoch, takes_an_epoch
-from loaderd_client.sampling.plans import IterablePlan, Plan, ShardedPlan
-from loaderd_client.sampling.request_queue import RequestQueue
+from loaderd_client.sampling.plan import Plan
+from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.stats import Stats, StatsRecorder
 from loaderd_client.transport.feed import DaemonFeed, Feed, JobSpec
 
@@ -40,29 +40,35 @@ class LoaderState:
         self,
         dataset: Any,
         job: JobSpec,
-        plan: Plan,
+        make_plan: Callable[[int, Outline], Plan],
         shuffle: bool | Literal["blocks"],
         seed: int,
         make_delivery: Callable[[], Delivery],
     ) -> None:
-        self.job, self.plan, self.shuffle, self.recorder = job, plan, shuffle, StatsRecorder()
+        """Open the feed, and then make the plan from the size of an epoch and the dataset's outline."""
+        self.job, self.shuffle, self.recorder = job, shuffle, StatsRecorder()
         self._dataset, self._seed, self._make_delivery = dataset, seed, make_delivery
         self._saved_blocks: tuple[int, int] | None = None  # a loaded state's, which outrank this release's choice
         self._next_start = Position(0, 0)
         self.leftover_queue: RequestQueue | None = None  # a finished pass's, which may reach into the next epoch
         self.position: tuple[int, int] = self._next_start
         self._latest_pass: weakref.ref[object] | None = None  # the latest to begin; only it moves the position
-        is_iterable = isinstance(plan, IterablePlan)
+        is_iterable = bool(job.code and job.code.is_stream)
         self.dataset_epoch = DatasetEpoch(dataset, is_iterable=is_iterable) if takes_an_epoch(dataset) else None
         self.overlap = OverlapCheck(dataset, job.workers)
         self._is_closed = self.is_close_due = False
         self._enter_process()
         self._feed: Feed | None = None
         self._close_feed: Callable[[], object] | None = None
-        self.open_feed()
+        outline = self.open_feed().outline
+        try:
+            self.plan = make_plan(self.order().size, outline)
+        except BaseException:
+            self.close()
+            raise
 
     def __len__(self) -> int:
-        return self.plan.length(self.order())
+        return self.plan.length(self.order(), self.position[0])
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle without the feed: a copy in another process starts a daemon of its own."""
@@ -140,17 +146,17 @@ class LoaderState:
         if queue and not cursor and (head := queue.peek(0)) and head.request[:2] == (order, epoch):
             return queue
         # Only declared data is read on into later epochs. User code and samplers may be changed before those begin.
-        later = count(epoch + 1) if not self.job.code and isinstance(plan, ShardedPlan) and plan.length(order) else ()
-        later_requests = (planned for number in later for planned in plan.requests(order, number, 0))
-        return RequestQueue(chain(plan.requests(order, epoch, cursor, exhausted), later_requests))
+        later = _epochs_from(plan, order, epoch + 1) if plan.is_pure and not self.job.code else ()
+        return RequestQueue(chain(plan.requests(order, epoch, cursor, exhausted), later))
 
     def set_epoch(self, epoch: int) -> None:
         self._start_at(self._next_start if epoch == self._next_start.epoch else Position(epoch, 0))
 
     def skip_to(self, epoch: int, batches: int) -> None:
-        cursor = self.plan.cursor_after(batches)
-        is_sharded = isinstance(self.plan, ShardedPlan)
-        self._start_at(Position(epoch, min(cursor, self.order().size) if is_sharded else cursor))
+        self._start_at(self.position_after(epoch, batches))
+
+    def position_after(self, epoch: int, batches: int) -> Position:
+        return Position(epoch, self.plan.cursor_after(self.order(), epoch, batches))
 
     def saved_state(self) -> SavedState:
         order, feed = self.order(), self._feed or self.open_feed()
@@ -174,6 +180,8 @@ class LoaderState:
     def restore(self, saved: Mapping[str, Any]) -> SavedState:
         """Check a saved state and go to its position. One that is refused changes nothing."""
         state = (before := self.saved_state()).continued_from(saved)
+        if self.plan.is_pure and state.cursor > state.samples:
+            raise StateError(f"the state is damaged: its cursor is {state.cursor:,} of {state.samples:,} samples")
         self.plan.set_sampler_epoch(state.sampler_epoch)  # a sampler's length may depend on it
         try:
             state.check_sampler(self.plan.sampler_signature())
@@ -198,6 +206,15 @@ class LoaderState:
         from loaderd_client.in_process.feed import InProcessFeed
 
         return InProcessFeed(self.job, self._make_delivery())
+
+
+def _epochs_from(plan: Plan, order: Order, first: int) -> Iterator[PlannedRequest]:
+    """Yield the requests of every epoch from `first` on, up to one that has none."""
+    for epoch in count(first):
+        if (head := next(requests := plan.requests(order, epoch, 0), None)) is None:
+            return
+        yield head
+        yield from requests
 
 
 def _renew_locks() -> None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from loaderd.errors import LoaderError
-from loaderd_client.sampling.plans import SamplerSignature
+from loaderd_client.sampling.plan import SamplerSignature
 
 VERSION = 2
 IDENTITY_FIELDS = "placement", "folders", "contents", "unordered_contents"  # version 1 has none of them
@@ -24,7 +24,7 @@ class SavedState:
 
     dataset: str  # its fingerprint
     samples: int
-    order: str  # what the cursor counts in: "sequential", "shuffle", "blocks", "sampler", ...
+    order: str  # what the cursor counts in: "sequential", "shuffle", "blocks", "sampler", ..., with digests of weights
     seed: int
     block_length: int
     lane_blocks: int
@@ -78,8 +78,6 @@ class SavedState:
                 f"the state is a position in the order '{state.order}', but this loader's is '{self.order}'. "
                 "Build the loader as the saved one was, or start an epoch afresh with set_epoch."
             )
-        if state.order in ("sequential", "shuffle", "blocks") and state.cursor > state.samples:
-            raise StateError(f"the state is damaged: its cursor is {state.cursor:,} of {state.samples:,} samples")
         return state
 
     def check_sampler(self, signature: SamplerSignature) -> None:
@@ -95,7 +93,7 @@ class SavedState:
             )
 
     def _difference_from(self, other: SavedState) -> str:
-        remedy = "Files, fields or the selection differ"
+        remedy = "Files, fields, the selection or the packing differ"
         if self.samples == other.samples != 0:
             return f" with as many samples: {self.dataset}, not {other.dataset}. {remedy}"
         saved, own = (one.dataset + f" with {one.samples:,} samples" * bool(one.samples) for one in (self, other))

@@ -29,7 +29,7 @@ from loaderd.errors import LoaderError
 from loaderd.protocol.requests import for_field
 from loaderd_client.argument_checks import integer
 from loaderd_client.iteration.iterator import LoaderIterator
-from loaderd_client.iteration.loader_state import LoaderState, Position
+from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.keras.sources import Hooks
 from loaderd_client.keras.stream import Stream
 from loaderd_client.stats import Stats
@@ -166,7 +166,7 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         is_in_turn = number in (0, self._next_number)
         batches = self._pass if number == self._next_number else None
         if batches is None:
-            start = Position(self._epoch, self._state.plan.cursor_after(number))
+            start = self._state.position_after(self._epoch, number)
             batches = LoaderIterator(self._state, start, read_ahead=is_in_turn)
         self._pass, self._next_number = batches if is_in_turn else None, number + 1
         if (batch := next(batches, _ENDED)) is _ENDED:

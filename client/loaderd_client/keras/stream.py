@@ -100,6 +100,6 @@ class Stream:
         if not (self._has_begun and self._state.job.persistent_workers):
             self._check.note_new_workers()
         self._has_begun = True
-        start = Position(place.epoch, self._state.plan.cursor_after(place.cursor))
+        start = self._state.position_after(*place)
         self._pass, self._place = LoaderIterator(self._state, start), place
         return self._pass

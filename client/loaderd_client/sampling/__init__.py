@@ -1,5 +1,6 @@
 """Which batches this rank asks for, and in what order. No data is read here.
 
-Start at `plans.py`, which turns an epoch into requests. They wait in the queue of `request_queue.py`.
+Start at `plan.py`: a plan turns an epoch into requests, which wait in the queue of `request_queue.py`. `own_order.py`
+chooses between `sharded_plan.py` and `bucket_plan.py`, and `user_plans.py` follows a sampler or an iterable.
 `dataset_epoch.py` calls an iterable's `set_epoch`, and `self_sharding.py` guesses whether it minds its rank.
 """

@@ -90,7 +90,7 @@ class Bundler:
 
 
 def _neighbours(queue: RequestQueue, at: int, most_batches: int, most_samples: float) -> list[PlannedRequest]:
-    """Return the request at place `at`, and those that take up its epoch's positions after it, within the limits.
+    """Return the request at place `at`, and those that follow it in its epoch, within the limits.
 
     A request is looked at only if it is likely to fit, since that draws from the sampler.
     """
@@ -101,7 +101,8 @@ def _neighbours(queue: RequestQueue, at: int, most_batches: int, most_samples: f
         if samples + samples / count > most_samples or (planned := queue.peek(at + count)) is None:
             break
         request = planned.request
-        if request[:3] != (order, epoch, start + samples * step) or not planned.may_bundle:
+        follows = request.indices is not None or request.start == start + samples * step
+        if request[:2] != (order, epoch) or not (follows and planned.may_bundle):
             break
         run.append(planned)
         samples += len(request.positions)
@@ -109,4 +110,6 @@ def _neighbours(queue: RequestQueue, at: int, most_batches: int, most_samples: f
 
 
 def _count_samples(run: Sequence[PlannedRequest]) -> int:
+    if run[0].request.indices is not None:  # their positions may lie anywhere
+        return sum([len(planned.request.positions) for planned in run])
     return len(range(run[0].request.start, run[-1].request.stop, run[0].request.step))

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -19,9 +20,10 @@ from loaderd.errors import DaemonError, DataError, ShortageError, error_from_wir
 from loaderd.protocol import messages
 from loaderd.protocol.declaration import Declaration, FileField, parts_of
 from loaderd.protocol.messages import SHORTAGE, Failed, Filled
-from loaderd.protocol.parcel import from_parcel_bytes, is_portable, parcel_bytes, parcel_memfd
-from loaderd.protocol.requests import Identity, Report, Request, Settings, Summary
+from loaderd.protocol.parcel import from_parcel_bytes, is_portable, parcel_bytes, parcel_memfd, read_parcel
+from loaderd.protocol.requests import Identity, Outline, Report, Request, Settings, Summary
 from loaderd.system.descriptors import closing_fd
+from loaderd.system.mapping import map_file
 from loaderd.system.shortage import shortage_behind, wait_out
 from loaderd_client.devices.host import Delivery
 from loaderd_client.progress import ProgressBar
@@ -86,6 +88,10 @@ class Feed(Protocol):
         """What tells the dataset from others. None if it is not declared, or the daemon is of the first release."""
 
     @property
+    def outline(self) -> Outline:
+        """The lengths of a mixture's sources, and of the samples if the declaration asks for them."""
+
+    @property
     def workers(self) -> int:
         """How many workers make its batches."""
 
@@ -111,6 +117,7 @@ class DaemonFeed:
         self._daemon_name = f"the daemon at {job.address}" if job.address else "the private daemon"
         self.summary: Summary | None = None
         self.identity: Identity | None = None
+        self.outline = Outline()
         self.workers = self.worker_restarts = self._earlier_restarts = 0
         self._link: tuple[Connection, Ring] | None = None
         self._fork_server: ForkServer | None = None
@@ -256,11 +263,17 @@ class DaemonFeed:
         with closing_fd(fd := None if job.declaration is None else parcel_memfd(job.declaration)):
             connection.tell(request, fd)
         with closing(ProgressBar()) as bar, _explaining_an_older_daemon():
-            while isinstance(message := connection.hear()[0], messages.Progress):
-                bar.show(message)
-        if not isinstance(message, messages.Opened):
-            raise DaemonError(f"the daemon answered a job with {type(message).__name__}")
-        return message
+            while True:
+                match connection.hear():
+                    case messages.Progress() as progress, _:
+                        bar.show(progress)
+                    case messages.Outlined(), int(outline_fd):
+                        with closing_fd(outline_fd):
+                            self.outline = Outline(*deepcopy(read_parcel(map_file(outline_fd))))
+                    case messages.Opened() as opened, _:
+                        return opened
+                    case other, _:
+                        raise DaemonError(f"the daemon answered a job with {type(other).__name__}")
 
     def _reserve_bundles(self, connection: Connection, slots: int) -> tuple[dict[str, Any], int]:
         """Return the daemon's status, and the bytes that it sets aside for a bundle: 0 if batches must go singly."""

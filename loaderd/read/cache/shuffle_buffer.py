@@ -39,6 +39,8 @@ class _Need(NamedTuple):
     is_extra: bool = False  # it gets only the memory that the other fields leave
 
     def places(self, index: Index, lanes: int = LANES, bypass_share: float = 1) -> int:
+        if index.mixture:  # every rank takes from every lane of every source
+            lanes = LANES * (len(index.mixture.bounds) - 1)
         blocks = SLACK * lanes * index.summary.lane_blocks * bypass_share
         return min(self.units, int(blocks * self.units_per_block) + SPARE_PLACES)
 
@@ -110,7 +112,7 @@ class ShuffleBuffer:
             samples, into = (
                 np.add.outer(first, range(self._length)) for first in (blocks * self._length, starts // size)
             )
-            exists = samples < self._index.summary.count
+            exists = samples < self._index.selection.count
             return load(
                 samples[exists], np.ndarray((len(memory) // size, *layout.shape), layout.dtype, memory), into[exists]
             )
@@ -135,7 +137,7 @@ def _needs(index: Index) -> Iterator[tuple[str, _Need]]:
 
     Their samples are arrays that follow each other in a file and do not overlap too much, or records that are decoded.
     """
-    length, count = index.summary.block_length, index.summary.count
+    length, count = index.summary.block_length, index.selection.count
     for name, table in index.parts[0].tables.items() if length > 1 else ():
         layout = layout_from_text(table.example)
         if table.records:

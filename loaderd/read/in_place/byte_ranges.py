@@ -5,12 +5,15 @@ from functools import lru_cache
 import numpy as np
 
 from loaderd.arrays.layout import Layout
+from loaderd.formats.records import ANY_LENGTH, RecordForm
+from loaderd.formats.source import Source
 from loaderd.index.model import NONE, FileTable, layout_from_text
-from loaderd.protocol.dtypes import is_array_type
+from loaderd.protocol.dtypes import dtype_to_text, is_array_type
 from loaderd.read.in_place.base import FieldSamples, InPlaceReader, Prefetched, bytes_and_places
-from loaderd.storage.byte_runs import copy_runs
+from loaderd.read.records.batch import BatchRecords
+from loaderd.storage.byte_runs import copy_pieces, copy_runs
 from loaderd.storage.ranges.prefetch import Prefetch
-from loaderd.storage.ranges.reader import ByteRanges, RangeReader
+from loaderd.storage.ranges.reader import ByteRanges, Pieces, RangeReader
 
 LAYOUTS_CACHED = 1024
 
@@ -63,6 +66,26 @@ class ByteRangeReader(InPlaceReader):
     def read_bypassing(self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray) -> bool:
         rest = self._copy_inlined(wanted, out, rows)
         return rest is None or self._storage.read_bypassing(*rest)
+
+    def as_records(self, wanted: FieldSamples) -> BatchRecords | None:
+        """Describe arrays that differ at most in length as records. Returns None for any others."""
+        table, (forms, form_of) = self._table, np.unique(self._table.form[wanted.groups], return_inverse=True)
+        layouts = [] if NONE in forms else list(map(self._layout, forms.tolist()))
+        if len(steps := {(layout.dtype, layout.shape[1:]) for layout in layouts}) != 1:
+            return None
+        (dtype, shape), is_inlined = steps.pop(), table.is_inlined[wanted.groups]
+
+        def gather(pieces: Pieces, out: np.ndarray, places: np.ndarray) -> bool:
+            copy_pieces(table.inlined, pieces.offsets[is_inlined], out, places[is_inlined], pieces.sizes[is_inlined])
+            return is_inlined.all() or self._storage.read_pieces(pieces.select(~is_inlined), out, places[~is_inlined])
+
+        def prefetch(pieces: Pieces) -> None:
+            self._storage.hint(*pieces.select(~is_inlined))
+
+        form = RecordForm("array", dtype_to_text(dtype), (ANY_LENGTH, *shape))
+        sizes = np.array([layout.nbytes for layout in layouts])[form_of]
+        pieces = Pieces(table.file[wanted.groups], self._offsets(wanted), sizes)
+        return BatchRecords(form, Source.parser_of(form, {}), table.spec.dtype, pieces, gather, prefetch=prefetch)
 
     def _copy_inlined(
         self, wanted: FieldSamples, out: np.ndarray, rows: np.ndarray

@@ -40,6 +40,7 @@ class BatchRecords(NamedTuple):
     pieces: Pieces
     gather: Callable[[Pieces, np.ndarray, np.ndarray], bool]
     lend: Callable[[Pieces], tuple[np.ndarray, np.ndarray] | None] = lambda _: None
+    prefetch: Callable[[Pieces], None] = lambda _: None
 
 
 def as_records(
@@ -60,9 +61,9 @@ def as_records(
             pieces = pieces._replace(sizes=pieces.sizes.clip(0, min(most * form.step.nbytes, DECODED_LIMIT)))
         case _:
             return None
-    return BatchRecords(
-        form, parse, spec.dtype, pieces, partial(values.gatherer.gather, buffer=buffer), values.gatherer.lend
-    )
+    gatherer = values.gatherer
+    gather = partial(gatherer.gather, buffer=buffer)
+    return BatchRecords(form, parse, spec.dtype, pieces, gather, gatherer.lend, gatherer.prefetch_pieces)
 
 
 def read_records(

@@ -42,9 +42,12 @@ class RecordGatherer(InPlaceReader):
     def prefetch(self, wanted: FieldSamples, *, in_blocks: bool) -> Prefetched:
         numbers = self.numbers(wanted)
         if not in_blocks:
-            self._storage.hint(*self._plain(pieces := self.pieces(numbers[numbers != NONE])))
-            self._prefetch_streams(pieces)
+            self.prefetch_pieces(self.pieces(numbers[numbers != NONE]))
         return Prefetched([], numbers == NONE)
+
+    def prefetch_pieces(self, pieces: Pieces) -> None:
+        self._storage.hint(*self._plain(pieces))
+        self._prefetch_streams(pieces)
 
     def prefetch_runs(self, firsts: FieldSamples, lasts: np.ndarray, *, is_buffered: bool) -> None:
         numbers = self.numbers(firsts), self.numbers(FieldSamples(firsts.groups, lasts))

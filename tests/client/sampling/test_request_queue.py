@@ -9,7 +9,7 @@ import pytest
 import loaderd as ld
 from loaderd.protocol.messages import Cancel, Fill
 from loaderd.protocol.requests import Bundle
-from loaderd_client.sampling.plans import ShardedPlan
+from loaderd_client.sampling.sharded_plan import ShardedPlan
 from loaderd_client.transport import bundling
 from loaderd_client.transport.connection import Connection
 from loaderd_client.transport.feed import DaemonFeed
