@@ -5,7 +5,8 @@ PIP = -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAI
 PYTEST = pytest --numprocesses auto --maxprocesses 8
 # Failing calls, dying processes, scarce memory, slow disks and many ranks. These would take `make test` over ten minutes.
 STRESS = tests/storage/test_failing_calls.py tests/storage/test_beyond_memory.py tests/storage/test_slow_storage.py \
-    tests/daemon/test_recovery.py tests/system/test_budgets.py tests/e2e/test_ranks.py tests/e2e/test_nodes.py
+    tests/daemon/test_recovery.py tests/system/test_budgets.py tests/e2e/test_ranks.py tests/e2e/test_nodes.py \
+    tests/e2e/test_resumed_example.py
 # loaderd as users meet it: installed, in the examples, as a command and a service, under Keras and launchers, and beside
 # earlier releases. These would too.
 E2E = tests/e2e tests/cli tests/daemon/test_serve.py tests/daemon/test_bad_clients.py tests/daemon/test_deployment.py \

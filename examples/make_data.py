@@ -61,17 +61,32 @@ def pickles(folder):
         (folder / f"batch_{batch}.pkl").write_bytes(pickle.dumps({"data": pixels, "labels": labels.tolist()}))
 
 
+PITCHES = {"alto": 330, "bass": 110, "soprano": 660}
+
+
 def audio(folder):
     """60 clips by three speakers, each of whom hums at a pitch of their own."""
-    import soundfile  # only this layout needs the audio extra
+    import soundfile  # only the layouts with sound need the audio extra
 
-    for speaker, pitch in {"alto": 330, "bass": 110, "soprano": 660}.items():
+    for speaker, pitch in PITCHES.items():
         (folder / speaker).mkdir()
         for clip in range(20):
             rate, channels = random.choice([16000, 22050, 44100]), random.choice([1, 2])
             time = np.arange(int(rate * random.uniform(0.2, 0.6)))[:, None] / rate
             wave = 0.4 * np.sin(2 * np.pi * pitch * time) + 0.02 * noise(len(time), channels)
             soundfile.write(folder / speaker / f"{clip}.{random.choice(['wav', 'flac'])}", wave, rate)
+
+
+def speech(folder):
+    """300 clips by the same speakers. Most last under a second, and a few several: their lengths are log-normal."""
+    import soundfile
+
+    for speaker, pitch in PITCHES.items():
+        (folder / speaker).mkdir()
+        for clip, seconds in enumerate(random.lognormal(np.log(0.5), 0.7, size=100).clip(0.1, 4)):
+            time = np.arange(int(16000 * seconds)) / 16000
+            wave = 0.4 * np.sin(2 * np.pi * pitch * time) + 0.02 * noise(len(time))
+            soundfile.write(folder / speaker / f"{clip}.flac", wave, 16000)
 
 
 STRIPES = {"checked": (1, 1), "level": (1, 0), "upright": (0, 1)}
@@ -111,7 +126,7 @@ def webdataset(folder):
 
 def hugging_face(folder):
     """300 JPEGs and their labels in three Parquet shards of one class each, stored as `datasets` stores images."""
-    import pyarrow as pa  # only this layout needs the parquet extra
+    import pyarrow as pa  # only the layouts with Parquet files need that extra
     import pyarrow.parquet as pq
 
     (folder / "data").mkdir()
@@ -125,6 +140,24 @@ def tokens(folder):
     """500 windows of tokens, each token a small step up from the one before."""
     steps = random.integers(1, 4, size=500 * 64 + 1)
     (steps.cumsum() % 256).astype(np.uint16).tofile(folder / "train.bin")
+
+
+def corpora(folder):
+    """600 documents in two Parquet files, and 100 in an .npy file each. Each corpus has half of the vocabulary."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def documents(count, first_token):
+        for length in random.lognormal(np.log(30), 0.8, size=count).astype(int) + 2:
+            steps = random.integers(1, 4, size=length)
+            yield (first_token + (random.integers(128) + steps.cumsum()) % 128).astype(np.uint16)
+
+    (folder / "web").mkdir()
+    (folder / "code").mkdir()
+    for part in range(2):
+        pq.write_table(pa.table({"input_ids": list(documents(300, 0))}), folder / f"web/part-{part}.parquet")
+    for number, document in enumerate(documents(100, 128)):
+        np.save(folder / f"code/{number}.npy", document)
 
 
 def episodes(folder):
@@ -157,10 +190,12 @@ LAYOUTS = {
         npy_shards,
         pickles,
         audio,
+        speech,
         images,
         webdataset,
         hugging_face,
         tokens,
+        corpora,
         episodes,
         weather,
     )

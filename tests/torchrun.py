@@ -29,7 +29,12 @@ def rank_environment(interface, init_method):
     }
 
 
+def meeting_place():
+    """The keywords for `init_process_group` in a rank that was started with those variables."""
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return {"init_method": os.environ["RANKS_MEET_AT"], "rank": rank, "world_size": world_size}
+
+
 def join_ranks():
     """For the script to call, in place of `init_process_group`."""
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", os.environ["RANKS_MEET_AT"], rank=rank, world_size=world_size)
+    dist.init_process_group("gloo", **meeting_place())
