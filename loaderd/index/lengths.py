@@ -36,6 +36,8 @@ class FieldShapes:
         self._by_group = [self._of_groups(part.fields[name]) for part in parts]
         self._by_record = [self._of_records(part.fields[name]) for part in parts]
         self.layouts = list(self._numbers)
+        is_audio = any(name in part.tables and part.tables[name].spec.decoding.format == "audio" for part in parts)
+        self.axis = -1 if is_audio else 0  # along which a sample's length runs
 
     def numbers(self, places: Runs) -> np.ndarray:
         """Return the number of the layout of each of these samples, among the parts laid end to end."""
@@ -50,8 +52,8 @@ class FieldShapes:
         return numbers
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:
-        """Return the size of these layouts' first axes, and 0 for NONE. Raises ValueError if they have no such axis."""
-        sizes = narrowed(np.array([*(layout.shape[0] if layout.shape else NONE for layout in self.layouts), 0]))
+        """Return these layouts' sizes along `axis`, and 0 for NONE. Raises ValueError if they have no axis."""
+        sizes = narrowed(np.array([*(each.shape[self.axis] if each.shape else NONE for each in self.layouts), 0]))
         if NONE in (lengths := sizes[numbers]):
             raise ValueError(
                 f"the field '{self._name}' has no lengths: its sample {np.argmin(lengths):,} is a number, a text or "
@@ -112,7 +114,7 @@ class FieldShapes:
 
 
 def field_lengths(parts: Sequence[PartIndex], name: str, places: Runs) -> np.ndarray:
-    """Return the size of each of these samples along the field's first axis. One that cannot be read has 0."""
+    """Return each of these samples' size along its first axis, or its frames. One that cannot be read has 0."""
     shapes = FieldShapes(parts, name)
     return shapes.lengths(shapes.numbers(places))
 
@@ -138,7 +140,7 @@ def _missing_layout(table: FileTable) -> Layout | None:
     if (missing := table.spec.missing) is None:
         return None
     if isinstance(missing, Null):
-        return Layout(None, (0,)) if table.delivered.shape else _NO_ARRAY
+        return Layout(None, (0,))
     return Layout(table.delivered.dtype, _layout_of(missing).shape or table.delivered.shape)
 
 

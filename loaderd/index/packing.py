@@ -80,6 +80,10 @@ class Packer:
 
     def _lengths(self, name: str, operand: Runs) -> np.ndarray:
         shapes = self._shapes[name]
+        if shapes.axis and any(len(layout.shape) > 1 for layout in shapes.layouts):
+            raise ValueError(
+                f"pack joins samples along their first axis, and that of '{name}' is channels. Pass mono=True."
+            )
         numbers = shapes.numbers(operand)
         for sample in np.flatnonzero(numbers == NONE)[:1]:
             cause = f"sample {sample:,} of '{name}' cannot be read, so the rows cannot be laid out"

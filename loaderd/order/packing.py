@@ -10,7 +10,8 @@ from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive, permute
 
 WINDOW_ROWS = 1024  # whole samples are fitted among so many rows' worth. Half a row of each window stays empty
-_ROW_BITS = 24  # a window has fewer rows than this can number
+_ROW_BITS = 12  # number a window's rows, of which at most one is under half full
+_SHUFFLED_AT_ONCE = 2**14  # which stay in the processor's cache
 
 
 class Packed(NamedTuple):
@@ -24,7 +25,7 @@ class Packed(NamedTuple):
 def pack(lengths: np.ndarray, row_length: int, seed: int, *, split: bool) -> Packed:
     """Shuffle samples of these lengths into rows. Without `split` each stays whole, so it must fit one."""
     samples = np.flatnonzero(lengths)
-    samples = samples[permute(np.arange(len(samples)), len(samples), derive(Purpose.PACKING, seed))]
+    samples = samples[_shuffle(len(samples), derive(Purpose.PACKING, seed))]
     lengths = lengths[samples].astype(np.int64)
     places = np.cumsum(lengths) - lengths
     if split:
@@ -41,6 +42,11 @@ def pack(lengths: np.ndarray, row_length: int, seed: int, *, split: bool) -> Pac
     return Packed(samples, places, rows)
 
 
+def _shuffle(count: int, key: np.ndarray) -> np.ndarray:
+    chunks = np.split(np.arange(count), range(_SHUFFLED_AT_ONCE, count, _SHUFFLED_AT_ONCE))
+    return np.concatenate([permute(chunk, count, key) for chunk in chunks])
+
+
 def _best_fit(lengths: np.ndarray, row_length: int) -> tuple[np.ndarray, np.ndarray]:
     """Put each sample in turn into the fullest row that has room for it. Returns their rows and offsets."""
     # A row is one integer, its room and then its number, so that sorting finds the best. The last one is always empty.
@@ -49,6 +55,6 @@ def _best_fit(lengths: np.ndarray, row_length: int) -> tuple[np.ndarray, np.ndar
         chosen.append(room := rooms.pop(at := bisect_left(rooms, needed)))
         if at == len(rooms):
             rooms.append(room + 1)
-        insort(rooms, room - needed)
-    room_before, rows = np.divmod(chosen, 1 << _ROW_BITS)
+        insort(rooms, room - needed, 0, at)
+    room_before, rows = np.divmod(np.fromiter(chosen, np.int64, len(chosen)), 1 << _ROW_BITS)
     return rows, row_length - room_before

@@ -72,3 +72,7 @@ def test_a_daemon_that_lacks_an_operation_says_so(release, checkout, root, tmp_p
         for dataset, unknown in (data, "RandomFlip"), (part, "Split"):
             with pytest.raises(ld.DaemonError, match=f"older than this client.*{unknown}"):
                 ld.Loader(dataset, framework="numpy", address=old.address)
+        plain = ld.dataset({"y": [0, 1]}, y=ld.column("y"), root=root)
+        loader = ld.Loader(plain, weights=[1, 2], framework="numpy", address=old.address)
+        with loader, pytest.raises(ld.DaemonError, match="older than this client.*Settings"):
+            list(loader)

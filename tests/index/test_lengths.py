@@ -15,9 +15,9 @@ LENGTHS = [5, 1, 30, 12, 12, 300, 2, 9, 17]
 DOCUMENTS = [np.arange(length) for length in LENGTHS]
 
 
-def assert_as_delivered(dataset, name="x"):
+def assert_as_delivered(dataset, name="x", axis=0):
     lengths = dataset.lengths(name)
-    assert lengths.dtype == np.int64 and lengths.tolist() == [len(sample[name]) for sample in dataset]
+    assert lengths.dtype == np.int64 and lengths.tolist() == [np.shape(sample[name])[axis] for sample in dataset]
     return lengths.tolist()
 
 
@@ -32,7 +32,9 @@ def test_every_way_of_saving_with_operations_and_selections(tmp_path, way):
 
 @pytest.mark.parametrize("way", ["npy", "parquet", "jsonl"])
 def test_windows(tmp_path, way):
-    assert set(assert_as_delivered(save_documents(tmp_path, way, DOCUMENTS, lambda field: field.windows(4)))) == {4}
+    assert set(
+        assert_as_delivered(save_documents(tmp_path, way, DOCUMENTS, lambda field: field.windows(4, stride=3)))
+    ) == {4}
 
 
 def test_audio_counts_frames_at_the_delivered_rate(tmp_path):
@@ -40,8 +42,13 @@ def test_audio_counts_frames_at_the_delivered_rate(tmp_path):
         soundfile.write(tmp_path / f"{number}.flac", np.zeros((frames, 2)), 8000)
     pq.write_table(pa.table({"a": [(tmp_path / f"{n}.flac").read_bytes() for n in range(3)]}), tmp_path / "a.parquet")
     for path in "{n}.flac", ld.parquet("a.parquet", "a").rows():
-        assert assert_as_delivered(ld.dataset(x=ld.audio(path), root=tmp_path)) == [800, 1234, 77]
-        assert assert_as_delivered(ld.dataset(x=ld.audio(path, rate=16000), root=tmp_path)) == [1600, 2468, 154]
+        stereo, mono = (
+            ld.dataset(x=field, root=tmp_path) for field in (ld.audio(path), ld.audio(path, rate=16000, mono=True))
+        )
+        assert assert_as_delivered(stereo, axis=1) == [800, 1234, 77]
+        assert assert_as_delivered(mono) == [1600, 2468, 154] and len(list(mono.pack(1000))) == 5
+        with pytest.raises(ValueError, match="mono=True"):
+            len(stereo.pack(1000))
 
 
 def test_lists_nested_lists_and_cells_of_a_table(tmp_path):

@@ -120,7 +120,7 @@ def test_a_state_refuses_another_packing(tmp_path):
 def test_a_file_that_changes_is_an_error_and_never_other_tokens(tmp_path, way):
     with ld.Loader(save_documents(tmp_path, way, DOCUMENTS).pack(16), 12, **HERE) as loader:
         save_documents(tmp_path, way, DOCUMENTS[::-1])
-        with pytest.raises(ld.DataError, match="changed"):
+        with pytest.raises(ld.DataError, match="since it was indexed"):
             next(iter(loader))
 
 
@@ -158,7 +158,7 @@ def test_what_cannot_be_packed_is_refused_before_the_first_batch(tmp_path, addre
         (lambda data: data.pack(4) + data.pack(8), "packed alike"),
         (lambda data: data.pack(4) + data.pack(4, pad=1), "packed alike"),
         (lambda _: ld.dataset(positions=ld.npy("{n}.npy")).pack(4), "adds the field 'positions'"),
-        (lambda _: ld.dataset(x=ld.npy("{n}.npy").windows(4, edge="zero")).pack(4), "padded windows"),
+        (lambda _: ld.dataset(x=ld.npy("{n}.npy").windows(4, stride=4, edge="zero")).pack(4), "padded windows"),
     ],
 )
 def test_what_does_not_combine_is_refused_at_once(make, words):

@@ -6,7 +6,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
 from loaderd.index.selection import subset_places
 from loaderd.protocol.declaration import ColumnField, Declaration, RandomFlip, RandomResizedCrop, Subset
 from loaderd.protocol.messages import Progress
-from loaderd.read.packed_reader import open_reader
+from loaderd.read.dataset_reader import DatasetReader
+from loaderd.read.packed_reader import PackedReader, open_reader
 from loaderd.read.resources import Resources
 from loaderd.read.whole_field import read_field
 from loaderd.system.sizes import format_bytes
@@ -49,12 +50,8 @@ class IndexedDataset:
     def sample(self, number: int) -> dict[str, Any]:
         known_pass = current_pass.get() if self._follows_pass else (0, 0)
         seed, epoch = known_pass or (0, 0)
-        # Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it.
-        resources = Resources()
-        try:
-            sample = (reader := open_reader(self.index, resources)).sample(number, seed, epoch)
-        finally:
-            resources.close_files()
+        with self._reader() as reader:
+            sample = reader.sample(number, seed, epoch)
         found = reader.take_warnings()
         if known_pass is None and (data := sys.modules.get("torch.utils.data")) and data.get_worker_info():
             found.append(("frozen", _FROZEN_DRAWS))
@@ -98,9 +95,18 @@ class IndexedDataset:
                 example = field.delivered
                 form = "objects" if example.dtype is None else f"{example.dtype.name} {example.shape}"
                 lines.append(f"  {name}: {form} from {len(field.files)} file(s), {field.spec.path}")
-        reader = open_reader(self.index, Resources())
-        lines += [f"  {reader.describe(number, '')}" for number in range(min(SAMPLES_SHOWN, count))]
+        with self._reader() as reader:
+            lines += [f"  {reader.describe(number, '')}" for number in range(min(SAMPLES_SHOWN, count))]
         return "\n".join(map(printable, lines))
+
+    @contextmanager
+    def _reader(self) -> Iterator[DatasetReader | PackedReader]:
+        """Lend a reader. Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it."""
+        resources = Resources()
+        try:
+            yield open_reader(self.index, resources)
+        finally:
+            resources.close_files()
 
 
 def _array_of(values: list[Any]) -> np.ndarray:

@@ -132,7 +132,8 @@ class DaemonFeed:
             raise RetryableError(error) from None
         if isinstance(received, Failed):
             failure = error_from_wire(received.error)
-            raise ShortageError(*failure.args) if received.fatal_position == SHORTAGE else failure
+            with _explaining_an_older_daemon():  # it reads the settings only now
+                raise ShortageError(*failure.args) if received.fatal_position == SHORTAGE else failure
         batch, report = received
         return batch.load() if self._job.code else batch, report
 
@@ -327,7 +328,7 @@ class DaemonFeed:
 
 @contextmanager
 def _explaining_an_older_daemon() -> Iterator[None]:
-    """Give the cause where a daemon lacks one of a declaration's classes, or a field that one has gained."""
+    """Give the cause where a daemon lacks one of a job's classes, or a field that one has gained."""
     try:
         yield
     except (DaemonError, TypeError) as error:
@@ -335,7 +336,7 @@ def _explaining_an_older_daemon() -> Iterator[None]:
         if not unknown or not is_portable(unknown[1]):
             raise
         raise DaemonError(
-            f"the daemon is older than this client, and does not know the dataset's {unknown[1]}. "
+            f"the daemon is older than this client, and does not know this job's {unknown[1]}. "
             "Upgrade it, or leave out address= and LOADERD_ADDRESS to use a private one."
         ) from None
 

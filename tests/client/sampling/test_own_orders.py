@@ -6,11 +6,13 @@ import random
 from collections import Counter
 from itertools import islice
 
+import h5py
 import numpy as np
 import pytest
 
 import loaderd as ld
 from loaderd.protocol.requests import Bundle
+from loaderd.read.cache.shuffle_buffer import ShuffleBuffer
 from sequences import save_documents
 from support import numbered, numbers_in
 from watching import spy
@@ -155,10 +157,6 @@ def test_a_trillion_positions_resume_late(tmp_path, address):
 
 
 def test_block_order_reads_a_mixture_through_the_shuffle_buffer(tmp_path, monkeypatch, forked):
-    import h5py
-
-    from loaderd.read.cache.shuffle_buffer import ShuffleBuffer
-
     for name, numbers in ("a", np.arange(3001)), ("b", np.arange(3001, 8000)):
         with h5py.File(tmp_path / f"{name}.h5", "w") as file:
             file.create_dataset("x", data=numbers[:, None].repeat(32, 1), chunks=(10, 32), compression="gzip")
@@ -211,8 +209,8 @@ def test_a_map_style_dataset_takes_weights_and_lengths():
 
 @pytest.mark.parametrize("name", ["mixture", "weights", "buckets", "packed"])
 def test_skipping_keeps_the_steps_and_loses_only_the_broken(tmp_path, name):
-    data = save_documents(tmp_path, "npy", [np.full(8, number) for number in range(12)])
-    dataset = {"mixture": ld.mix([data], [1]), "packed": data.pack(8)}.get(name, data)
+    data = save_documents(tmp_path, "npy", [np.full(20, number) for number in range(12)])
+    dataset = {"mixture": ld.mix([data], [1]), "packed": data.pack(20)}.get(name, data)
     keywords = {"weights": {"weights": np.arange(12) % 2}, "buckets": {"bucket_by": "x"}}.get(name, {})
     with ld.Loader(dataset, 1, on_error="skip", seed=0, **keywords, **HERE) as loader:
         planned = firsts(loader)
