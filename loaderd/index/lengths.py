@@ -21,6 +21,7 @@ from loaderd.index.scan.records import ABSENT
 from loaderd.protocol.declaration import Null
 from loaderd.protocol.dtypes import dtype_from_text, native
 
+SAMPLES_LIMIT = 2**31  # each takes some tens of bytes while its length is found
 _NO_ARRAY = Layout(None)
 
 
@@ -41,6 +42,8 @@ class FieldShapes:
 
     def numbers(self, places: Runs) -> np.ndarray:
         """Return the number of the layout of each of these samples, among the parts laid end to end."""
+        if places.count > SAMPLES_LIMIT:
+            raise ValueError(f"lengths are found for at most {SAMPLES_LIMIT:,} samples, not for {places.count:,}")
         part_runs = Runs.end_to_end([part.groups.count for part in self._parts])
         pieces = part_runs.take(places)
         parts, starts = part_runs.locate(pieces.starts)

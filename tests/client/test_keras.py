@@ -93,6 +93,24 @@ def test_fit_sees_the_loaders_epochs_and_validates_on_every_sample(dataset, feed
     assert len({tuple(order) for order in orders_in(history)}) == 3
 
 
+@pytest.mark.parametrize("kind", ["mixture", "weights", "buckets"])
+def test_fit_follows_a_mixture_weights_and_buckets(dataset, feed, kind):
+    if kind == "mixture":
+        dataset = ld.mix([dataset.subset(range(5)), dataset.subset(range(5, COUNT))], [1, 1])
+    options = {"weights": {"weights": range(COUNT)}, "buckets": {"bucket_by": range(COUNT), "max_tokens": 45}}
+    keywords = {"shuffle": True, "seed": 1} | options.get(kind, {})
+    history = fit(feed(dataset, **keywords), epochs=2)
+    with ld.Loader(dataset, BATCH, output="y", framework="numpy", num_workers=0, **keywords) as loader:
+        assert history["totals"] == [np.bincount(np.concatenate(list(loader)), None, COUNT).tolist() for _ in range(2)]
+
+
+def test_epochs_that_differ_in_length_need_steps(dataset, feed):
+    keywords = {"weights": range(COUNT), "bucket_by": range(COUNT), "max_tokens": 45}
+    with pytest.raises(ValueError, match="Pass steps="):
+        feed(**keywords)
+    assert fit(feed(steps=3, **keywords), epochs=2)["loss"] == [0, 0]
+
+
 def test_fit_on_unshuffled_data_sees_every_sample(feed):
     assert fit(feed(), epochs=2)["totals"] == [EVERY_SAMPLE_ONCE] * 2
 

@@ -81,3 +81,11 @@ def test_what_has_no_axis_is_refused(tmp_path):
     for name in "text", "label", "line", "path":
         with pytest.raises(ValueError, match=f"'{name}' has no lengths"):
             data.lengths(name)
+
+
+def test_too_many_samples_are_refused(tmp_path):
+    with open(tmp_path / "tokens.bin", "wb") as file:
+        file.truncate(2**32)
+    windows = ld.dataset(x=ld.raw("tokens.bin", "uint8").windows(8, stride=1), root=tmp_path)
+    with pytest.raises(ValueError, match="at most 2,147,483,648 samples"):
+        windows.lengths("x")

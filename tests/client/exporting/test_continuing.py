@@ -27,6 +27,15 @@ def test_it_continues_from_every_batch_with_its_first_seed_and_epoch(tmp_path, o
     assert numbers_in(redone) == expected[4 * (call + 1) :]
 
 
+@pytest.mark.parametrize("keywords", [{}, {"bucket_by": range(18), "max_tokens": 40}])
+def test_a_mixture_and_buckets_continue(tmp_path, out, keywords):
+    data = numbered(tmp_path, 18)
+    mixture = ld.mix([data.subset(range(4)), data.subset(range(4, 18))], [1, 1])
+    interrupted(local(mixture, shuffle=True, seed=1, **keywords), out, 2)
+    ld.export(local(mixture, shuffle=True, **keywords), out, lambda batch: batch)
+    assert written(out) == numbers_in(local(mixture, shuffle=True, seed=1, **keywords))
+
+
 def generate():
     yield from rows(18)
 
