@@ -22,10 +22,19 @@ def checked_batching(dataset: Any, settings: Settings, transform: Any, collate_f
     if settings.pad is not None:
         check_fills(settings.pad)
     _check_ragged(settings.ragged, settings.pad)
-    settings = replace(settings, pad_multiple=_checked_multiple(settings))
+    if settings.pad_multiple is not None:
+        if settings.pad is None:
+            raise ValueError("pad_multiple rounds up the axes that pad fills, so it needs a fill value, such as pad=0")
+        multiple = integer("pad_multiple", settings.pad_multiple, least=1, most=MULTIPLE_LIMIT)
+        settings = replace(settings, pad_multiple=multiple)
     wanted = [] if settings.output is None else output_names(settings.output)
     if isinstance(dataset, Dataset) and not callable(transform):  # else only the first sample will tell its names
         _check_names(dataset._names(), wanted, settings)
+        if (packed := dataset._pack_step()) and packed.length % (settings.pad_multiple or 1):
+            raise ValueError(
+                f"packed rows all have the length {packed.length:,}, which is no multiple of {settings.pad_multiple}. "
+                "Give pack a length that is, and leave out pad_multiple."
+            )
     return settings
 
 
@@ -41,7 +50,7 @@ def fields_to_measure(dataset: Dataset, settings: Settings, transform: Any) -> l
             return False
         if for_field(settings.pad, name) is None:
             return isinstance(settings.ragged, str)
-        return isinstance(for_field(settings.pad_multiple, name), int) and name not in _named(settings.ragged)
+        return settings.pad_multiple is not None and name not in _named(settings.ragged)
 
     return list(filter(is_needed, parts[0].fields))
 
@@ -51,7 +60,9 @@ def _needs_no_scan(spec: FileField) -> bool:
 
 
 def _check_ragged(ragged: Any, pad: Any) -> None:
-    for how in _values(ragged):
+    if ragged is None:
+        return
+    for how in ragged.values() if isinstance(ragged, dict) else [ragged]:
         one_of("ragged", how, ("concat",))
     if isinstance(ragged, str) and pad is not None and not isinstance(pad, dict):
         raise ValueError(
@@ -62,29 +73,8 @@ def _check_ragged(ragged: Any, pad: Any) -> None:
         raise ValueError(f"both pad and ragged name {sorted(both)}, but a field is either padded or joined")
 
 
-def _checked_multiple(settings: Settings) -> Any:
-    def checked(value: Any) -> int:
-        return integer("pad_multiple", value, least=1, most=MULTIPLE_LIMIT)
-
-    if (multiple := settings.pad_multiple) is None:
-        return None
-    if settings.pad is None:
-        raise ValueError("pad_multiple rounds up the axes that pad fills, so it needs a fill value, such as pad=0")
-    if isinstance(multiple, tuple | list):
-        raise TypeError(f"a number for each axis goes with a field's name, as in pad_multiple={{'x': {multiple}}}")
-    if not isinstance(multiple, dict):
-        return checked(multiple)
-    joined = _named(settings.ragged)
-    if unpadded := [name for name in multiple if for_field(settings.pad, name) is None or name in joined]:
-        raise ValueError(f"pad_multiple names {unpadded}, which pad leaves out")
-    return {
-        name: tuple(map(checked, own)) if isinstance(own, tuple | list) else checked(own)
-        for name, own in multiple.items()
-    }
-
-
 def _check_names(names: list[str], wanted: list[str], settings: Settings) -> None:
-    for keyword in ("pad", "pad_multiple", "ragged"):
+    for keyword in _ADDED_BY:
         if unknown := _named(getattr(settings, keyword)) - {*names}:
             raise ValueError(f"{keyword} names {sorted(unknown)}, but the dataset's fields are {names}")
     added = [
@@ -96,10 +86,6 @@ def _check_names(names: list[str], wanted: list[str], settings: Settings) -> Non
     for name in wanted:
         if name not in names + added:
             raise ValueError(f"output names {name!r}, but the dataset's fields are {names}")
-
-
-def _values(option: Any) -> list[Any]:
-    return list(option.values()) if isinstance(option, dict) else [] if option is None else [option]
 
 
 def _named(option: Any) -> set[Any]:

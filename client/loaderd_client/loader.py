@@ -69,8 +69,7 @@ class Loader:
         device: The torch device to deliver tensors on. Copies to a GPU are started ahead of their use.
         pad: Pad arrays to the batch's longest with this value, or with a dict of values by field. Each padded field
             gets a `<field>_length`. Without it, samples of different shapes are an error.
-        pad_multiple: With `pad`, round up the axes that vary to a multiple of this. A dict gives a number by field, or
-            one for each of its axes, such as `{"image": (1, 32, 32)}`.
+        pad_multiple: With `pad`, round up to a multiple of this: a field's only axis, or its axes that vary.
         ragged: "concat" joins fields along their first axis, and gives each a `<field>_offsets` of shape `(B + 1,)`:
             declared fields whose length varies, and all arrays from your code. A dict such as `{"x": "concat"}`
             chooses the fields.
@@ -124,7 +123,7 @@ class Loader:
         framework: Literal["torch", "numpy"] = "torch",
         device: Any = None,
         pad: Any = None,
-        pad_multiple: int | dict[str, int | tuple[int, ...]] | None = None,
+        pad_multiple: int | None = None,
         ragged: Literal["concat"] | dict[str, str] | None = None,
         transform: Transform = None,
         distributed: bool | None = None,

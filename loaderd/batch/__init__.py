@@ -7,7 +7,7 @@ fetchers          reads the samples of declared and map-style datasets; `iterabl
 sample_loop       transforms each sample, and skips those that fail
 field_transforms  applies functions to single fields; `vision` fits torchvision's to images
 collate           joins samples into a batch, whose arrays `stacking` writes, or `uneven` if they are padded or joined
-length_rules      says which fields are padded or joined, and `rounding` to which shape
+length_rules      says which fields are padded or joined, and to which shape
 structures        arranges a batch's fields
 pickling          carries user code's batches and exceptions from a worker to the trainer
 seeding           seeds user code's random generators, through `random_state`

@@ -10,7 +10,6 @@ import numpy as np
 from loaderd.arrays.ragged import Ragged
 from loaderd.batch import stacking, uneven
 from loaderd.batch.length_rules import STACK, LengthRules, Rule
-from loaderd.batch.rounding import Unpadded, mask_shape, padded_shapes
 from loaderd.batch.structures import is_sequence, like_mapping, like_sequence
 from loaderd.errors import DataError
 from loaderd.protocol.dtypes import is_array_type
@@ -33,7 +32,6 @@ class Collator:
         sink: Where the batch's arrays are allocated.
         rules: Which fields are padded or joined.
         describe: `describe(row, field)` names a sample's field for an error message.
-        warn: `warn(topic, text)` gives the user a warning, once for each topic.
         optional: The fields that may be None. They are lists, unless a transform has replaced every None.
         images: The fields that hold pictures, whose unequal sizes have further remedies.
         keeps_text_lists: Leave each sample's list of strings whole, where `default_collate` would transpose it.
@@ -44,13 +42,12 @@ class Collator:
         sink: Sink,
         rules: LengthRules,
         describe: Callable[[int, str], str],
-        warn: Callable[[str, str], None],
         optional: Collection[str],
         images: Collection[str],
         *,
         keeps_text_lists: bool,
     ) -> None:
-        self._sink, self._rules, self._describe, self._warn, self._images = sink, rules, describe, warn, images
+        self._sink, self._rules, self._describe, self._images = sink, rules, describe, images
         self._optional, self._keeps_text_lists = optional, keeps_text_lists
 
     def fields(self, columns: Mapping[str, Stacked | Sequence[Any]], transformed: Collection[str] = ()) -> Any:
@@ -85,10 +82,9 @@ class Collator:
     ) -> dict[Any, Any]:
         """Join or pad a dict's columns, or collate them in the `usual` way. A nested dict has its field's rule."""
         batch: dict[Any, Any] = {}
-        to_pad = {}
         for name, column in columns.items():
             collate = self._collate_default if name in transformed else usual
-            rule, own = outer._replace(is_named=False) if outer else self._rules.of(name), field or str(name)
+            rule, own = outer or self._rules.of(name), field or str(name)
             if isinstance(column, ByteStrings):
                 batch[name] = column
             elif name in self._optional and not field and (collate == self._collate_stored or _has_none(column)):
@@ -97,31 +93,15 @@ class Collator:
                 joined, offsets = uneven.join(arrays, self._sink)
                 batch[name], batch[_added("ragged", f"{name}_offsets", columns)] = joined.handle, offsets.handle
             elif rule.fill is not None and (arrays := uneven.to_pad(column, partial(self._describe_field, own))):
-                batch[name], to_pad[name] = None, Unpadded(arrays, shapes := uneven.shapes_of(arrays), rule, own)
+                shapes = uneven.shapes_of(arrays)
+                batch[name] = uneven.pad(arrays, rule.padded_shape(shapes), rule.fill, self._sink).handle
                 if rule.has_length:
                     batch[_added("pad", f"{name}_length", columns)] = uneven.place_lengths(shapes, self._sink).handle
             else:
                 batch[name] = column.handle if isinstance(column, Stacked) else self._stack(collate, column, rule, own)
         if outer is None:
             self._rules.check_joined(batch)
-        if to_pad:
-            is_flat = outer is None and not any(isinstance(value, Mapping) for value in batch.values())
-            batch |= self._pad(to_pad, columns, are_all=is_flat)
         return batch
-
-    def _pad(self, fields: dict[Any, Unpadded], columns: Mapping[Any, Any], *, are_all: bool) -> dict[Any, Any]:
-        """Pad these fields. A mask among the `columns` is rounded up with its field, even if `pad` leaves it out."""
-        shapes = padded_shapes(fields, self._warn, are_all=are_all)
-        for name, own in list(fields.items()):
-            if (mask := f"{name}_mask") not in self._rules.masks or mask not in columns or shapes[name] == own.longest:
-                continue
-            if mask not in fields and (arrays := uneven.to_pad(columns[mask], partial(self._describe_field, mask))):
-                fields[mask] = Unpadded(arrays, uneven.shapes_of(arrays), Rule(fill=False), mask)
-            if mask in fields:
-                shapes[mask] = mask_shape(fields[mask].longest, own.longest, shapes[name])
-        return {
-            name: uneven.pad(own.arrays, shapes[name], own.rule.fill, self._sink).handle for name, own in fields.items()
-        }
 
     def _stack(self, collate: Collate, column: Sequence[Any], rule: Rule, field: str) -> Any:
         try:

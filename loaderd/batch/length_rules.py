@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from loaderd.protocol.requests import Settings, for_field
 
 Shape = tuple[int, ...]
@@ -13,10 +15,25 @@ class Rule(NamedTuple):
 
     joins: bool = False  # end to end, along the first axis
     fill: Any = None  # to pad with
-    multiple: int | Shape | None = None  # for the axes that vary, or one for each axis
-    varying: Shape | None = None  # those axes, if the index knows them
-    is_named: bool = False  # the user has singled it out for padding
     has_length: bool = True  # padding adds a `<field>_length`
+    multiple: int = 1  # to round up to
+    varying: Shape | None = None  # the axes along which the dataset's samples differ, if the index knows them
+
+    def padded_shape(self, shapes: np.ndarray) -> Shape:
+        """Return the shape that samples of these `shapes`, one to a row, are padded to."""
+        longest = shapes.max(axis=0)
+        if self.multiple > 1:
+            axes = self._rounded_axes(shapes)
+            longest[axes] += -longest[axes] % self.multiple
+        return tuple(longest.tolist())
+
+    def _rounded_axes(self, shapes: np.ndarray) -> list[int]:
+        if shapes.shape[1] == 1:
+            return [0]
+        if self.varying is not None:
+            return [axis for axis in self.varying if axis < shapes.shape[1]]
+        shapes = shapes[shapes.any(axis=1)]  # [] does not say along which axis it is empty
+        return list(np.flatnonzero((shapes != shapes[:1]).any(axis=0)))
 
 
 STACK = Rule()
@@ -39,30 +56,30 @@ class LengthRules:
         masks: Collection[str],
         transformed: Collection[Any] | None,
     ) -> None:
-        self._options = {"pad": settings.pad, "pad_multiple": settings.pad_multiple, "ragged": settings.ragged}
-        self._settings, self.masks, self._transformed = settings, masks, transformed
-        self._varying_axes = {**varying_axes, **dict.fromkeys(masks, ())}
+        self._settings, self._varying_axes, self._masks, self._transformed = settings, varying_axes, masks, transformed
 
     def of(self, name: Any) -> Rule:
         """Return a field's rule. An option that names the field goes before one that is for all."""
-        settings = self._settings
-        if settings.pad is None and settings.ragged is None:
-            return STACK
-        fill, multiple, ragged = (for_field(option, name) for option in self._options.values())
-        varying, is_named = self._varying_axes.get(name), isinstance(settings.pad, dict)
-        if ragged and isinstance(settings.ragged, dict):
+        pad, ragged = self._settings.pad, self._settings.ragged
+        if isinstance(ragged, dict) and name in ragged:
             return Rule(joins=True)
-        if fill is None:
-            return Rule(joins=bool(ragged) and (varying is None or 0 in varying))
-        if name in self.masks and not is_named:
-            return Rule(fill=False, varying=(), has_length=False)
-        if varying and (self._transformed is None or name in self._transformed):
-            varying = None  # it may have been cropped, or its axes moved
-        return Rule(False, fill, multiple, varying, is_named or isinstance(settings.pad_multiple, dict))
+        if (fill := for_field(pad, name)) is None:
+            if not isinstance(ragged, str) or name in self._masks:
+                return STACK
+            return Rule(joins=0 in self._varying_axes.get(name, (0,)))
+        if name in self._masks:
+            return Rule(fill=fill) if isinstance(pad, dict) else Rule(fill=False, has_length=False)
+        is_as_stored = self._transformed is not None and name not in self._transformed
+        varying = self._varying_axes.get(name) if is_as_stored else None
+        # Such as a one-hot label, which `pad` covers only because other fields need it.
+        is_bystander = varying == () and not isinstance(pad, dict) and any(self._varying_axes.values())
+        if is_bystander or f"{name}_mask" in self._masks:  # windows stay as long as their mask
+            return Rule(fill=fill)
+        return Rule(fill=fill, multiple=self._settings.pad_multiple or 1, varying=varying)
 
     def check_sample(self, sample: Any) -> None:
         """Raise unless user code's sample has the fields that the options go by."""
-        for keyword, option in self._options.items():
+        for keyword, option in ("pad", self._settings.pad), ("ragged", self._settings.ragged):
             if option is not None and not isinstance(sample, Mapping):
                 added, verb = ("offsets", "join them") if keyword == "ragged" else ("lengths", "pad")
                 raise TypeError(

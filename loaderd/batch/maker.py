@@ -88,7 +88,7 @@ class BatchMaker:
         if not indices:
             return None, plan.stats.report(0, 0, is_exhausted=not plan.stats.skipped)
         if self._collate_fn is None:
-            content = select_output(self._collate(plan, indices, content, sink), self._settings.output)
+            content = select_output(self._collate(indices, content, sink), self._settings.output)
             plan.stats.charge_collation()
         return content, plan.stats.report(len(indices), sink.nbytes)
 
@@ -121,7 +121,7 @@ class BatchMaker:
     def _read_in_place(self, plan: BatchPlan, sink: Sink) -> tuple[Any, Report]:
         """Read from the files straight into the batch, with no sample in between."""
         assert isinstance(self.fetcher, DeclaredFetcher)
-        batch = self._collator(plan, plan.indices, sink).fields(self.fetcher.columns(plan, sink, may_lend=True))
+        batch = self._collator(plan.indices, sink).fields(self.fetcher.columns(plan, sink, may_lend=True))
         plan.stats.charge_collation()
         return select_output(batch, self._settings.output), plan.stats.report(len(plan.indices), sink.nbytes)
 
@@ -147,8 +147,8 @@ class BatchMaker:
             note_origin(error, f"collate_fn for {describe_batch(indices)}")
             raise
 
-    def _collate(self, plan: BatchPlan, indices: list[Any], samples: Sequence[Any], sink: Sink) -> Any:
-        collator = self._collator(plan, indices, sink)
+    def _collate(self, indices: list[Any], samples: Sequence[Any], sink: Sink) -> Any:
+        collator = self._collator(indices, sink)
         try:
             if not self._settings.batched:
                 return collator.single(samples[0])
@@ -160,7 +160,7 @@ class BatchMaker:
             note_origin(error, f"collating {describe_batch(indices)}")
             raise
 
-    def _collator(self, plan: BatchPlan, indices: list[Any], sink: Sink) -> Collator:
+    def _collator(self, indices: list[Any], sink: Sink) -> Collator:
         def describe(row: int, name: str) -> str:
             return self.fetcher.describe(indices[row], name)
 
@@ -168,7 +168,6 @@ class BatchMaker:
             sink,
             self._rules,
             describe,
-            lambda topic, text: plan.stats.warnings.append((topic, text)),
             self.fetcher.optional,
             self.fetcher.images,
             keeps_text_lists=self._is_declared,

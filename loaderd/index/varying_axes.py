@@ -26,13 +26,15 @@ def _of_pictures(parts: Sequence[PartIndex], name: str) -> Axes | None:
 
 def _of_measured(parts: Sequence[PartIndex], name: str) -> Axes | None:
     """Returns None for values that the index does not look into, such as dicts."""
-    layouts = FieldShapes(parts, name).layouts
+    layouts = (measured := FieldShapes(parts, name)).layouts
     if all(layout.dtype is None for layout in layouts):
         if not any(layout.shape for layout in layouts):
             return None
         if all(isinstance(field := part.fields[name], FileTable) and field.records for part in parts):
             return ()  # records' lists of numbers are arrays, so these hold text or the like
     shapes = {layout.shape for layout in layouts}
+    if measured.axis:  # sounds: a mix of mono and stereo is no reason to round or join their channels
+        shapes = {(1, shape[1]) if len(shape) == 2 else shape for shape in shapes}
     filled = shapes - {(0,)}  # [] does not say along which axis it is empty
     axes = tuple(axis for axis, sizes in enumerate(zip(*filled, strict=False)) if len(set(sizes)) > 1)
     return axes or (0,) * (len(shapes) > 1)

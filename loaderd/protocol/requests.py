@@ -24,7 +24,7 @@ class Settings:
     skip_errors: bool = False
     max_growth: int | None = None  # bytes by which a worker that runs user code may grow
     substitutes: bool = False  # a batch whose samples were all skipped is replaced, and not dropped
-    pad_multiple: Any = field(default=None, metadata=ADDED)  # a number, or by field one or a tuple for its axes
+    pad_multiple: int | None = field(default=None, metadata=ADDED)
     ragged: str | dict[str, str] | None = field(default=None, metadata=ADDED)  # "concat", or that by field
     # A sample may come twice in an epoch, so its random windows and crops go by its position.
     repeats_samples: bool = field(default=False, metadata=ADDED)

@@ -1,7 +1,7 @@
 """Samples that differ in size: `pad_multiple` and `ragged`."""
 
 import json
-import warnings
+import wave
 from itertools import pairwise
 
 import numpy as np
@@ -12,8 +12,6 @@ from PIL import Image
 
 import loaderd as ld
 from every_route import save
-
-pytestmark = pytest.mark.filterwarnings("error:.*pad_multiple")
 
 LENGTHS = [3, 9, 5, 5, 8, 8, 0, 2, 7]  # in twos: unequal, equal, a multiple already, one that is empty, and one alone
 
@@ -95,14 +93,14 @@ def test_parts_that_each_have_one_length_vary_together(tmp_path):
     assert list(batches(first, ragged="concat")[0]) == ["x"]
 
 
-@pytest.mark.parametrize("keywords", [{"ragged": {"x": "concat"}}, {"pad": -1, "pad_multiple": {"x": (4, 1)}}])
-def test_bundled_rows(tmp_path, address, keywords):
-    save(tmp_path, {"x.npy": (values := counted(301, 3, 2, dtype="uint8"))})
+@pytest.mark.parametrize("keywords", [{"ragged": {"x": "concat"}}, {"pad": -1, "pad_multiple": 4}])
+def test_bundled_rows_of_one_length(tmp_path, address, keywords):
+    save(tmp_path, {"x.npy": (values := counted(301, 3, dtype="uint8"))})
     found = batches(ld.dataset(x=ld.npy("x.npy", dtype="int64").rows(), root=tmp_path), address=address, **keywords)
     if "ragged" in keywords:
         assert unjoined(found, "x") == values.tolist()
     else:
-        assert set(shapes(found, "x")) == {(4, 2)}
+        assert set(shapes(found, "x")) == {(4,)}
         assert_padded(found, "x", -1, [{"x": row.astype("int64")} for row in values])
 
 
@@ -119,19 +117,44 @@ def test_records(tmp_path, where, format):
     assert {tuple(batch) for batch in found} == {("ids", "ids_offsets", "pair", "tags")}
     assert unjoined(found, "ids") == listed("ids")
     found = batches(dataset, pad={"ids": -1, "pair": 0}, pad_multiple=4, **where)
-    assert shapes(found, "ids") == [(12,), (8,), (8,), (4,), (8,)] and set(shapes(found, "pair")) == {(3,)}
+    assert shapes(found, "ids") == [(12,), (8,), (8,), (4,), (8,)] and set(shapes(found, "pair")) == {(4,)}
     assert_padded(found, "ids", -1)
 
 
 @pytest.mark.parametrize("pad", [-1, {"x": -1}])
-def test_a_mask_follows_its_field(tmp_path, pad):
-    save(tmp_path, {"x.npy": counted(2, 7)})
-    dataset = ld.dataset(x=ld.npy("x.npy").windows(5, stride=5, axis=1, edge="zero"), root=tmp_path)
+def test_windows_stay_as_long_as_their_mask(tmp_path, pad):
+    save(tmp_path, {"x.npy": counted(7)})
+    dataset = ld.dataset(x=ld.npy("x.npy").windows(5, stride=5, edge="zero"), root=tmp_path)
     [batch] = batches(dataset, pad=pad, pad_multiple=4)
-    assert (batch["x"].shape, batch["x_mask"].shape) == ((2, 2, 5), (2, 5))
-    [batch] = batches(dataset, pad=pad, pad_multiple={"x": (1, 4)})
-    assert list(batch) == ["x", "x_length", "x_mask"] and batch["x"].shape == (2, 2, 8)
-    assert batch["x_mask"].tolist() == [[True] * 5 + [False] * 3, [True] * 2 + [False] * 6]
+    assert batch["x"].shape == batch["x_mask"].shape == (2, 5)
+
+
+def test_packed_rows_are_not_rounded(tmp_path):
+    dataset = declared(tmp_path, "ids")
+    assert set(shapes(batches(dataset.pack(8), pad=-1, pad_multiple=4), "segment_ids")) == {(8,)}
+    with pytest.raises(ValueError, match="Give pack a length that is"):
+        batches(dataset.pack(10), pad=-1, pad_multiple=4)
+
+
+def test_buckets_of_a_mixture(tmp_path):
+    parts = declared(tmp_path, "ids", "mel", "label").split([0.5, 0.5])
+    mixture, order = ld.mix(dict(enumerate(parts)), [1, 1], size=30), {"bucket_by": "ids", "max_tokens": 24, "seed": 1}
+    for batch in batches(mixture, 8, pad=0, pad_multiple=4, **order):
+        assert batch["ids"].size <= 24 and batch["ids"].shape[1] % 4 == 0
+        assert batch["mel"].shape == (*batch["ids"].shape, 6)
+    found = batches(mixture, 8, ragged="concat", **order)
+    assert unjoined(found, "ids") == [listed("ids")[label - 1] for batch in found for label in batch["label"]]
+
+
+def test_the_channels_of_sounds_are_neither_rounded_nor_joined(tmp_path):
+    for name, (channels, frames) in {"a0": (1, 10), "a1": (2, 10), "b": (2, 21)}.items():
+        with wave.open(str(tmp_path / f"{name}.wav"), "wb") as file:
+            file.setparams((channels, 2, 8000, frames, "NONE", ""))
+            file.writeframes(counted(frames, channels).tobytes())
+    found = batches(ld.dataset(x=ld.audio("*.wav"), root=tmp_path), pad=0, pad_multiple=8)
+    assert shapes(found, "x") == [(2, 16), (2, 24)]
+    with pytest.raises(ld.DataError, match=r"its shape is \(2, 10\)"):
+        batches(ld.dataset(x=ld.audio("a*.wav"), root=tmp_path), ragged="concat")
 
 
 def test_pictures(tmp_path):
@@ -151,49 +174,22 @@ def test_user_code_is_rounded_where_its_samples_differ():
     assert batch["mel"].shape == (3, 8, 6)
 
 
-@pytest.mark.parametrize(
-    ("names", "keywords", "expected"),
-    [
-        (["ids", "label"], {"pad": 0, "pad_multiple": 4}, [(8,), ()]),
-        (["ids", "vector"], {"pad": {"ids": 0}, "pad_multiple": 4}, [(8,), (5,)]),
-        (["ids", "vector"], {"pad": 0, "pad_multiple": {"ids": 4}}, [(8,), (5,)]),
-        (["stereo", "mel"], {"pad": 0, "pad_multiple": {"stereo": (1, 4), "mel": [4, 1]}}, [(2, 8), (8, 6)]),
-    ],
-)
-def test_a_single_sample_of_user_code_is_rounded_where_that_is_clear(names, keywords, expected):
-    [batch] = batches(own(*names)[-1:], **keywords)
-    assert [batch[name].shape[1:] for name in names] == expected
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_one_axis_of_user_code_is_always_rounded():
+    samples = [each | {"inner": {"ids": each["ids"].tolist()}} for each in own("ids", "vector", "stereo")]
+    found = batches(samples, pad=0, pad_multiple=4)
+    assert shapes(found, "ids") == shapes([batch["inner"] for batch in found], "ids") == [(12,), (8,), (8,), (4,), (8,)]
+    assert set(shapes(found, "vector")) == {(8,)} and shapes(found, "stereo")[-1] == (2, 7)
+    [batch] = batches(own("ids", "vector")[-1:], pad={"ids": 0}, pad_multiple=4)
+    assert (batch["ids"].shape, batch["vector"].shape) == ((1, 8), (1, 5))
 
 
-@pytest.mark.parametrize(
-    ("sample", "expected"),
-    [
-        ({"ids": (7,), "mel": (7, 6)}, [(8,), (8, 6)]),
-        ({"ids": (7,), "vector": (5,)}, [(7,), (5,)]),
-        ({"stereo": (2, 7)}, [(2, 7)]),
-        ({"crop": (6, 6, 3)}, [(6, 6, 3)]),
-    ],
-)
-def test_a_guess_is_never_silent(sample, expected):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        found = batches([{name: counted(*shape) for name, shape in sample.items()}] * 2, 1, pad=0, pad_multiple=4)
-    assert [found[1][name].shape[1:] for name in sample] == expected
-    assert sum("cannot tell which axes vary" in str(each.message) for each in caught) == len(sample)
-
-
-def test_a_member_of_a_dict_is_not_taken_for_the_only_field():
-    samples = [{"inner": {"vector": sample["vector"]}, "ids": sample["ids"]} for sample in SAMPLES[:2]]
-    with pytest.warns(RuntimeWarning, match="in 'inner'.*rounds up none"):
-        [batch] = batches(samples, pad=0, pad_multiple=4)
-    assert (batch["ids"].shape, batch["inner"]["vector"].shape) == ((2, 12), (2, 5))
-
-
-def test_a_transform_may_move_the_axis_that_varies(tmp_path):
+def test_a_transform_may_change_what_varies(tmp_path):
     dataset = declared(tmp_path, "mel", "vector").subset([0, 1])
-    for transform in ({"mel": np.transpose}, lambda sample: sample | {"mel": sample["mel"].T}):
-        [batch] = batches(dataset, pad=0, pad_multiple=4, transform=transform)
-        assert (batch["mel"].shape, batch["vector"].shape) == ((2, 6, 12), (2, 5))
+    [batch] = batches(dataset, pad=0, pad_multiple=4, transform={"mel": np.transpose})
+    assert (batch["mel"].shape, batch["vector"].shape) == ((2, 6, 12), (2, 5))
+    [batch] = batches(dataset, pad=0, pad_multiple=4, transform=lambda sample: sample | {"vector": np.ones(3)})
+    assert (batch["mel"].shape, batch["vector"].shape) == ((2, 12, 6), (2, 4))
 
 
 def test_declared_fields_are_joined_if_their_length_varies_anywhere(tmp_path, where):
@@ -298,10 +294,7 @@ def test_what_cannot_be_joined_is_named(tmp_path, odd, cause):
         ({"pad": 0, "pad_multiple": 0}, ValueError, "at least 1"),
         ({"pad": 0, "pad_multiple": 2**40}, ValueError, "at most"),
         ({"pad": 0, "pad_multiple": 8.0}, TypeError, "must be an integer"),
-        ({"pad": 0, "pad_multiple": (1, 8)}, TypeError, "goes with a field's name"),
-        ({"pad": 0, "pad_multiple": {"ids": (1, 8)}}, ValueError, "one number for each axis"),
-        ({"pad": 0, "pad_multiple": {"other": 8}}, ValueError, r"pad_multiple names \['other'\]"),
-        ({"pad": {"ids": 0}, "pad_multiple": {"label": 8}}, ValueError, "which pad leaves out"),
+        ({"pad": 0, "pad_multiple": {"ids": 8}}, TypeError, "must be an integer"),
         ({"pad": 0.5, "pad_multiple": 8, "batch_size": 1}, ValueError, "pad cannot be used"),
         ({"ragged": True}, ValueError, "must be one of 'concat'"),
         ({"ragged": {"ids": "pad"}}, ValueError, "must be one of 'concat'"),

@@ -10,7 +10,7 @@ import numpy as np
 
 from loaderd.batch.stacking import is_tensor, tensor_values
 from loaderd.protocol.dtypes import dtype_to_text, is_array_type, native
-from loaderd.protocol.requests import Settings, for_field, output_names
+from loaderd.protocol.requests import Settings, output_names
 from loaderd_client.dataset import Dataset
 from loaderd_client.exporting.manifest import FieldSchema
 from loaderd_client.loader import Loader
@@ -46,7 +46,7 @@ class ColumnSplitter:
         self._output = settings.output if is_untouched else None
         # Where nothing can have padded, a field whose name ends in _length is just a field.
         self._may_be_padded = settings.batched and not (is_untouched and settings.pad is None)
-        self._may_be_joined, self._pad_multiple = settings.ragged is not None, settings.pad_multiple
+        self._may_be_joined, self._pad_multiple = settings.ragged is not None, settings.pad_multiple or 1
         if self._output is not None:
             _check_output(output_names(self._output), settings)
 
@@ -70,7 +70,7 @@ class ColumnSplitter:
         for name in list(values) if self._may_be_padded else ():
             if isinstance(padded := values.get(name), np.ndarray) and padded.ndim > 1 and f"{name}_length" in values:
                 lengths = np.asarray(values.pop(f"{name}_length"))
-                values[name] = _unpadded(name, padded, lengths, for_field(self._pad_multiple, name))
+                values[name] = _unpadded(name, padded, lengths, self._pad_multiple)
         return {name: _column(name, rows, known[name].type if name in known else None) for name, rows in values.items()}
 
     def _leaves(
@@ -174,8 +174,7 @@ def _common_count(values: Mapping[str, np.ndarray | list[Any]], given: int, *, m
     raise ValueError(
         f"the batch has {given} samples, but {found}. The first axis of every field must be the batch's. "
         "To drop or add samples, do so in every field, and include one with a single label or name for each."
-        + " A field that ragged has joined needs its `<field>_offsets` beside it."
-        * may_be_joined
+        + (" A field that ragged has joined needs its `<field>_offsets` beside it." if may_be_joined else "")
     )
 
 
@@ -197,7 +196,7 @@ def _unjoined(values: dict[str, Any], count: int) -> dict[str, Any]:
     return split
 
 
-def _unpadded(name: str, padded: np.ndarray, lengths: np.ndarray, multiple: Any) -> np.ndarray | list[Any]:
+def _unpadded(name: str, padded: np.ndarray, lengths: np.ndarray, multiple: int) -> np.ndarray | list[Any]:
     room = padded.shape[1:]
     shapes = lengths.reshape(len(lengths), -1)
     if lengths.dtype.kind not in "iu" or shapes.shape[1] not in (1, len(room)):
@@ -212,7 +211,7 @@ def _unpadded(name: str, padded: np.ndarray, lengths: np.ndarray, multiple: Any)
             "A batch_fn that changes a field's length must change these to match, and for any axis but the first "
             "give each sample's whole shape."
         )
-    rounded = longest[0] + -longest[0] % (multiple if isinstance(multiple, int) else 1)
+    rounded = longest[0] + -longest[0] % multiple
     if len(longest) == 1 and room[0] not in (longest[0], rounded) and longest[0] in room[1:] and padded.size:
         raise ValueError(
             f"'{name}_length' would cut the first axis of samples of shape {room}, but its largest, {longest[0]}, "

@@ -178,15 +178,13 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         settings = self._state.job.settings
 
         def lengthened(name: str, other: Any, array: Any) -> Any:
-            fill, multiple = for_field(settings.pad, name), for_field(settings.pad_multiple, name) or 1
+            fill, step = for_field(settings.pad, name), settings.pad_multiple or 1
             if fill is None or name.endswith(("_length", "_mask")) or getattr(array, "ndim", 0) < 2:
                 return array
             if isinstance(settings.ragged, dict) and name in settings.ragged:  # only its first axis varies
                 return array
-            steps = [0, *([multiple] * (array.ndim - 1) if isinstance(multiple, int) else multiple)]
-            named = set() if isinstance(multiple, int) else {axis for axis, step in enumerate(steps) if step > 1}
-            padded = _padded_axes(other, fill) | _padded_axes(array, fill) | named or {1}
-            more = [(0, steps[at] * (at in padded and size == other.shape[at])) for at, size in enumerate(array.shape)]
+            padded = _padded_axes(other, fill) | _padded_axes(array, fill) or {1}
+            more = [(0, step * (axis in padded and size == other.shape[axis])) for axis, size in enumerate(array.shape)]
             return np.pad(array, more, constant_values=fill)
 
         names = {name: name for name in second} if settings.output is None else settings.output
