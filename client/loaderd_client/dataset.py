@@ -38,7 +38,7 @@ from loaderd.system.paths import absolute
 from loaderd_client.argument_checks import check_fills, integer, one_of
 from loaderd_client.field_operations import Field
 from loaderd_client.fields import PathLike
-from loaderd_client.label_arguments import encoded_field, split_fractions
+from loaderd_client.label_arguments import find_encoded, split_fractions
 from loaderd_client.table_input import plain_table
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class Dataset:
         Args:
             name: An `ld.column` field that has `encode=True` or `classes=`, or else the column that it encodes.
         """
-        field_name, specs = encoded_field(parts_of(self._declaration), name)
+        field_name, specs = find_encoded(parts_of(self._declaration), name)
         return self._local().classes(field_name, specs)
 
     def lengths(self, field: str) -> np.ndarray:

@@ -29,7 +29,7 @@ def split_fractions(given: Any) -> list[float]:
     return fractions
 
 
-def encoded_field(parts: Sequence[Part], name: str) -> tuple[str, list[ColumnField]]:
+def find_encoded(parts: Sequence[Part], name: str) -> tuple[str, list[ColumnField]]:
     """Find an encoded field by its own name, or else by its column's. Returns its name, and its spec in each part."""
     encoded: dict[str, list[ColumnField]] = {}
     for part in parts:

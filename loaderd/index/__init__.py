@@ -7,6 +7,6 @@ Start with `model`, which defines the index, and then `build.build_index`. For e
 - `join/` pairs the fields' values into groups of samples, which `operations` cuts out of them.
 
 `selection` then applies subsets and splits, for which `splitting` draws the samples and `labels` looks up columns.
-`fingerprint` identifies the result, and `decoded_cache_layout` lays out the decoded cache. `runs` is the run-length
-arithmetic that they share.
+`class_codes` numbers the classes of encoded fields across the parts. `fingerprint` identifies the result, and
+`decoded_cache_layout` lays out the decoded cache. `runs` is the run-length arithmetic that they share.
 """

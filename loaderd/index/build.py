@@ -8,13 +8,14 @@ import numpy as np
 from loaderd.formats.records import NULL, RecordForm
 from loaderd.index.archives import with_members
 from loaderd.index.build_part import index_part, table_of
+from loaderd.index.class_codes import class_codes
 from loaderd.index.decoded_cache_layout import plan_decoding
-from loaderd.index.join.columns import class_numbers, column_field
+from loaderd.index.join.columns import column_field
 from loaderd.index.labels import Labels, ReadField
 from loaderd.index.lengths import field_lengths
 from loaderd.index.match.near_misses import near_miss_warnings
 from loaderd.index.match.query import MatchContext
-from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, RecordTable
+from loaderd.index.model import NONE, FileTable, Index, PartIndex, RecordTable
 from loaderd.index.runs import Runs
 from loaderd.index.scan.scanner import Executor
 from loaderd.index.selection import select
@@ -55,7 +56,7 @@ def build_index(declaration: Declaration, executor: Executor, read: ReadField) -
         parts,
         Runs.end_to_end([part.groups.count for part in parts]),
         selection.samples,
-        summarise(parts, selection, mix.size if mix else None, warnings),
+        summarise(declared, parts, selection, mix.size if mix else None, warnings),
         plan_decoding(parts),
         optional,
         archives,
@@ -97,12 +98,7 @@ def _index_parts(
     warnings += (text for context in contexts for text in (*context.table.warnings, *context.warnings))
     near_misses = {path: pattern for context in contexts for path, pattern in context.near_misses.items()}
     warnings += near_miss_warnings(near_misses, (table.files for part in parts for table in part.tables.values()))
-    uses: dict[str, list[tuple[ColumnField, Column]]] = {}
-    for part, indexed in zip(declared, parts, strict=True):
-        for name, spec in part.fields.items():
-            if isinstance(spec, ColumnField) and spec.encode:
-                uses.setdefault(name, []).append((spec, indexed.columns[spec.name]))
-    classes = {name: class_numbers(name, field_uses, warnings.append) for name, field_uses in uses.items()}
+    classes = class_codes(declared, parts, warnings.append)
     for part, context, indexed in zip(declared, contexts, parts, strict=True):
         finished = {
             name: column_field(spec, indexed.columns[spec.name], classes[name] if spec.encode else None, context.table)

@@ -13,7 +13,7 @@ import numpy as np
 
 from loaderd.errors import DataError
 from loaderd.formats.registry import is_folder_format
-from loaderd.index.fingerprint import common_folder, digest
+from loaderd.index.fingerprint import common_folder, digest, part_fingerprint
 from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, Texts
 from loaderd.protocol.declaration import Declaration, PathField, parts_of
 from loaderd.protocol.parcel import parcel_bytes
@@ -39,8 +39,8 @@ def identify(declaration: Declaration, index: Index) -> Identity:
     """
     declared, names = parts_of(declaration), index.parts[0].fields
     roots = [part.root for part in declared]
-    placements = [
-        digest([fingerprint, *_placement(part)])
+    placements = [  # a part without files goes by its codes in this dataset, and not by those that it has alone
+        digest([fingerprint if part.tables else part_fingerprint(part), *_placement(part)])
         for fingerprint, part in zip(index.summary.part_fingerprints, index.parts, strict=True)
     ]
     folders = [_folder(table.files) for part in index.parts for _, table in sorted(part.tables.items())]

@@ -1,13 +1,15 @@
 """Look up a named column over a dataset's samples: a placeholder, a column of the table, or a field's values."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from loaderd.formats.registry import FORMATS
+from loaderd.index.class_codes import encoded_alone, encoded_fields
 from loaderd.index.fingerprint import digest
 from loaderd.index.model import Column, FileTable, PartIndex, Texts
 from loaderd.index.runs import Runs, expand
@@ -38,10 +40,19 @@ class Labels:
     """Finds the columns of a declaration's parts by name. It reads a field that lies in files once, and all of it."""
 
     def __init__(self, declaration: Declaration, parts: Sequence[PartIndex], read: ReadField) -> None:
-        self._declaration, self._parts, self._read = declaration, parts, read
-        self._specs = [part.fields for part in parts_of(declaration)]
+        self._declaration, self._declared, self._parts, self._read = declaration, parts_of(declaration), parts, read
         self._part_runs = Runs.end_to_end([part.groups.count for part in parts])
         self._fields_read: list[dict[str, tuple[np.ndarray, Column]]] = [{} for _ in parts]
+
+    def for_split(self, split: Split, operand: slice) -> Self:
+        """Return labels in which the `operand`, the parts that are split, has the class codes that it has alone."""
+        declared = self._declared[operand]
+        if all(encoded_fields(part).keys().isdisjoint(split.by) for part in declared):
+            return self
+        labels, parts = copy(self), list(self._parts)
+        parts[operand] = encoded_alone(declared, parts[operand])
+        labels._parts = parts
+        return labels
 
     def over(self, selection: Runs, name: str, *, as_classes: bool = False) -> Labelled:
         """Look up `name` for the selected samples. A placeholder or a table's column comes before a field.
@@ -67,9 +78,10 @@ class Labels:
         splits = [step for step in steps_of(self._declaration) if isinstance(step, Split)]
         names = {name for split in splits for name in (*split.by, split.stratify)}
         found = []
-        for specs, part, read in zip(self._specs, self._parts, self._fields_read, strict=True):
+        for declared, part, read in zip(self._declared, self._parts, self._fields_read, strict=True):
             # A field's own column, since its class numbers depend on the other parts.
-            own = (spec.name for name, spec in specs.items() if name in names and isinstance(spec, ColumnField))
+            specs = declared.fields.items()
+            own = (spec.name for name, spec in specs if name in names and isinstance(spec, ColumnField))
             used = sorted(part.columns.keys() & {*names, *own})
             columns = {name: digest([parcel_bytes(part.columns[name])]) for name in used}
             found.append(columns | {name: digest(_contents(column)) for name, (_, column) in read.items()})
@@ -77,7 +89,7 @@ class Labels:
 
     def _column(self, number: int, name: str, as_classes: bool) -> tuple[np.ndarray, Column]:
         """Divide a part into runs of samples. Returns their lengths, and a Column with a value for each."""
-        part, spec, read = self._parts[number], self._specs[number].get(name), self._fields_read[number]
+        part, spec, read = self._parts[number], self._declared[number].fields.get(name), self._fields_read[number]
         if as_classes and name not in part.columns and isinstance(spec, ColumnField) and spec.encode:
             name = spec.name
         found = part.columns.get(name) or part.fields.get(name)

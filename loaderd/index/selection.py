@@ -1,7 +1,6 @@
 """Which of the parts' samples a dataset holds after `+`, `subset`, `split`, `pack` and `ld.mix`."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -27,21 +26,24 @@ class Selection(NamedTuple):
 
 def select(declaration: Declaration, parts: Sequence[PartIndex], labels: Labels) -> Selection:
     """Evaluate a declaration's steps to runs of numbers: those of samples, and after `pack` those of rows."""
-    steps, whole_parts = steps_of(declaration), iter(pairwise(end_to_end([part.groups.count for part in parts])))
+    bounds = end_to_end([part.groups.count for part in parts])
     stack: list[Runs] = []
-    packer = mixture = None
-    for step in steps:
+    first_parts: list[int] = []  # of each entry of the stack. The last entry has all that have been seen from there on
+    packer, mixture, seen = None, None, 0
+    for step in steps_of(declaration):
         if isinstance(step, Part):
-            start, stop = next(whole_parts)
-            stack.append(Runs.of([start], [stop - start]))
+            stack.append(Runs.of([bounds[seen]], [parts[seen].groups.count]))
+            first_parts.append(seen)
+            seen += 1
         elif isinstance(step, Concat):
             members = stack[-len(step.members) :]
             mixture = mixture_of(step, members, parts) if isinstance(step, Mix) else None
             stack[-len(members) :] = [Runs.joined(members)]
+            del first_parts[len(stack) :]
         elif isinstance(step, Subset):
             stack[-1] = stack[-1].take(subset_places(step, stack[-1].count)).merged()
         elif isinstance(step, Split):
-            stack[-1] = split_part(step, stack[-1], labels).merged()
+            stack[-1] = split_part(step, stack[-1], labels.for_split(step, slice(first_parts[-1], seen))).merged()
         elif isinstance(step, Pack):
             packer = packer or Packer(parts, step)
             stack[-1] = packer.add(step, stack[-1])

@@ -4,19 +4,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from loaderd.index.class_codes import encoded_alone
 from loaderd.index.fingerprint import dataset_fingerprint, digest, part_fingerprint
 from loaderd.index.model import NONE, FileTable, PartIndex, layout_from_text
 from loaderd.index.selection import Selection
 from loaderd.order.epoch import choose_blocks
-from loaderd.protocol.declaration import PACKING_FIELDS, Rows
+from loaderd.protocol.declaration import PACKING_FIELDS, Part, Rows
 from loaderd.protocol.requests import Summary
 
 
-def summarise(parts: Sequence[PartIndex], selection: Selection, size: int | None, warnings: list[str]) -> Summary:
+def summarise(
+    declared: Sequence[Part], parts: Sequence[PartIndex], selection: Selection, size: int | None, warnings: list[str]
+) -> Summary:
     """Summarise what is selected of these parts. An epoch takes `size` samples, or by default as many as there are."""
     samples, packing, mixture = selection
     fingerprints = [part_fingerprint(part) for part in parts]
     fingerprint = dataset_fingerprint(fingerprints, samples)
+    # A part is recognised by the fingerprint that it has alone. Without files, that covers codes, which others shift.
+    for number, part in enumerate(parts):
+        if not part.tables and len(parts) > 1:
+            fingerprints[number] = part_fingerprint(*encoded_alone([declared[number]], [part]))
     # Added datasets go by the first, since the released orders do.
     largest = max(parts if mixture else parts[:1], key=_stored_bytes)
     tables = list(largest.tables.values())

@@ -37,7 +37,7 @@ class Summary:
 
     count: int
     fingerprint: str
-    part_fingerprints: list[str]
+    part_fingerprints: list[str]  # as each part has it alone
     sample_bytes: int  # of the first sample
     block_length: int
     lane_blocks: int

@@ -130,14 +130,30 @@ def test_a_class_is_the_same_however_it_is_stored():
     assert members((first + second + third).split(THREE, stratify="label")) == members(plain)
 
 
-def test_a_part_keeps_its_samples_when_another_dataset_shifts_the_codes(tmp_path):
-    def encoded(labels):
-        cells = {"n": np.arange(len(labels)), "c": labels}
-        return ld.dataset(cells, x=ld.npy("x.npy").rows(name="n"), y=ld.column("c", encode=True), root=tmp_path)
+@pytest.mark.parametrize("options", [{"stratify": "y"}, {"by": "y"}, {"by": ("y", "c")}])
+def test_a_part_keeps_its_samples_when_another_dataset_shifts_the_codes(options):
+    def encoded(labels, first):
+        cells = {"n": first + np.arange(len(labels)), "c": list(labels)}
+        return ld.dataset(cells, n=ld.column("n"), y=ld.column("c", encode=True, missing=-1))
 
-    save(tmp_path, {"x.npy": np.arange(36)})
-    train, _ = encoded(list("bcdefghijklm") * 3).split(0.5, stratify="y")
-    assert members([train + encoded(["a"])]) == [[*members([train])[0], 0]]
+    train, _ = (encoded("bcdefghi" * 3, 0) + encoded([*"ghijklm", ""] * 3, 24)).split(0.5, **options)
+    [expected], other = members([train]), encoded("a", 99)
+    assert members([train + other, other + train]) == [[*expected, 99], [99, *expected]]
+    with ld.Loader(ld.mix([other, train], [1, 1], size=100), 100, num_workers=0, framework="numpy") as loader:
+        assert set(next(iter(loader))["n"].tolist()) == {99, *expected}
+
+
+def test_a_table_that_changes_is_still_noticed_beside_another(tmp_path):
+    def encoded(name, cells):
+        (tmp_path / name).write_text("c\n" + "\n".join(cells))
+        return ld.dataset(name, y=ld.column("c", encode=True), root=tmp_path)
+
+    train, test = encoded("first.csv", "bcbc").split(0.5)
+    other = encoded("other.csv", "a")
+    assert len(train + other) == len(test) + 1 == 3
+    encoded("first.csv", "cbbc")
+    with pytest.raises(ld.DataError, match="selection has shifted"):
+        len(test + other)
 
 
 def test_a_dataset_without_the_column_can_be_added_to_a_part():
