@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from loaderd.protocol.declaration import Declaration, WithLengths
-from loaderd.protocol.requests import BATCH_LIMIT, Outline, Settings
+from loaderd.protocol.requests import BATCH_LIMIT, Order, Outline, Settings
 from loaderd.system.ranks import Ranks, local_ranks, torch_ranks
 from loaderd_client import loader_options as options
 from loaderd_client.argument_checks import integer, one_of
@@ -22,6 +22,7 @@ from loaderd_client.sampling.own_order import OwnOrder
 from loaderd_client.sampling.plan import Plan, Shard
 from loaderd_client.sampling.sampler_view import EpochSetter, SamplerView
 from loaderd_client.sampling.self_sharding import ShardingCheck
+from loaderd_client.sampling.sharded_plan import ShardedPlan
 from loaderd_client.sampling.user_plans import IterablePlan, SamplerPlan
 from loaderd_client.stats import Stats
 from loaderd_client.transform_option import Transform, checked_transform, functions_in, sample_transform
@@ -225,7 +226,7 @@ class Loader:
             start_method=options.start_method(multiprocessing_context),
         )
         make_delivery = partial(options.choose_delivery, framework, device, pin_memory)
-        make_plan = partial(self._make_plan, kind, shard, own_order, job.settings)
+        make_plan = partial(self._make_plan, kind, shard, own_order, job.settings.pad_multiple)
         state = LoaderState(dataset, job, make_plan, shuffle or False, seed, make_delivery)
         if ranks and shard.world_size > 1 and not state.plan.divides_samples():
             options.warn_of_undivided_sampler()
@@ -315,7 +316,13 @@ class Loader:
         self._state.close()
 
     def _make_plan(
-        self, kind: options.Kind, shard: Shard, own_order: OwnOrder, settings: Settings, size: int, outline: Outline
+        self,
+        kind: options.Kind,
+        shard: Shard,
+        own_order: OwnOrder,
+        pad_multiple: int | None,
+        order: Callable[[], Order],
+        outline: Outline,
     ) -> Plan:
         if self.batch_sampler is not None:
             return SamplerPlan(shard, self.batch_sampler, is_batched=True, needs_integers=kind == "declared")
@@ -323,7 +330,9 @@ class Loader:
             return SamplerPlan(shard, self._sampler, is_batched=False, needs_integers=kind == "declared")
         if kind in ("iterable", "generator"):
             return IterablePlan(shard, max(1, self.num_workers), self.dataset)
-        return own_order.plan(shard, settings.pad_multiple, size, outline)
+        if own_order.is_plain:  # a map-style dataset may have no length until it is used
+            return ShardedPlan(shard)
+        return own_order.plan(shard, pad_multiple, order().size, outline)
 
     def _user_code(self, kind: options.Kind, source: Any, transform: Any, rank: int, ranks: Ranks | None) -> UserCode:
         from loaderd.batch.user_code import UserCode

@@ -16,15 +16,15 @@ class ProgressBar:
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._bar: Any = None
-        self._label = ""
+        self._label: str | None = None
 
     def show(self, progress: Progress) -> None:
-        if time.monotonic() - self._began < QUIET_S:
-            return
         if progress.label != self._label:
+            if time.monotonic() - self._began < QUIET_S:  # so many short scans do not each leave a line
+                return
             self.close()
             self._bar = bar(f"indexing {progress.label}", progress.total, "file", progress.done)
-            self._label = progress.label
+            self._label, self._began = progress.label, time.monotonic()
         self._bar.update(progress.done - self._bar.n)
 
     def close(self) -> None:

@@ -33,20 +33,21 @@ class FieldShapes:
 
     def __init__(self, parts: Sequence[PartIndex], name: str) -> None:
         self._parts, self._name = parts, name
+        self._part_runs = Runs.end_to_end([part.groups.count for part in parts])
         self._numbers: dict[Layout, int] = {}
         self._by_group = [self._of_groups(part.fields[name]) for part in parts]
         self._by_record = [self._of_records(part.fields[name]) for part in parts]
         self.layouts = list(self._numbers)
         is_audio = any(name in part.tables and part.tables[name].spec.decoding.format == "audio" for part in parts)
         self.axis = -1 if is_audio else 0  # along which a sample's length runs
+        self._sizes = narrowed(np.array([*(each.shape[self.axis] if each.shape else NONE for each in self.layouts), 0]))
 
     def numbers(self, places: Runs) -> np.ndarray:
         """Return the number of the layout of each of these samples, among the parts laid end to end."""
         if places.count > SAMPLES_LIMIT:
             raise ValueError(f"lengths are found for at most {SAMPLES_LIMIT:,} samples, not for {places.count:,}")
-        part_runs = Runs.end_to_end([part.groups.count for part in self._parts])
-        pieces = part_runs.take(places)
-        parts, starts = part_runs.locate(pieces.starts)
+        pieces = self._part_runs.take(places)
+        parts, starts = self._part_runs.locate(pieces.starts)
         numbers = np.empty(pieces.count, np.int32)
         for part in np.unique(parts).tolist():
             own = np.flatnonzero(parts == part)
@@ -56,11 +57,10 @@ class FieldShapes:
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:
         """Return these layouts' sizes along `axis`, and 0 for NONE. Raises ValueError if they have no axis."""
-        sizes = narrowed(np.array([*(each.shape[self.axis] if each.shape else NONE for each in self.layouts), 0]))
-        if NONE in (lengths := sizes[numbers]):
+        if NONE in (lengths := self._sizes[numbers]):
             raise ValueError(
-                f"the field '{self._name}' has no lengths: its sample {np.argmin(lengths):,} is a number, a text or "
-                "another value without an axis."
+                f"the field '{self._name}' has no lengths: its sample {np.argmin(lengths):,} is a number, a text, or "
+                "a value whose shape only reading tells."
             )
         return np.asarray(lengths)
 

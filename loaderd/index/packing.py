@@ -97,11 +97,9 @@ class Packer:
             raise ValueError(f"{error} pack needs arrays: tokenise text first, and leave labels out.") from None
         sample_with = np.full(len(shapes.layouts), NONE)
         sample_with[numbers] = np.arange(len(numbers))
-        found = {
-            Layout(layout.dtype, layout.shape[1:]): sample
-            for layout, sample in zip(shapes.layouts, sample_with.tolist(), strict=True)
-            if sample != NONE and layout.shape[0]
-        }
+        used = np.flatnonzero(sample_with != NONE)
+        layouts = zip(map(shapes.layouts.__getitem__, used.tolist()), sample_with[used].tolist(), strict=True)
+        found = {Layout(layout.dtype, layout.shape[1:]): sample for layout, sample in layouts if layout.shape[0]}
         for layout, sample in found.items():
             self._check_step(name, _Step(layout, int(operand.at(np.array(sample)))))
         return lengths

@@ -50,16 +50,17 @@ class BucketOrder:
         self._window = max(1, window // batch_size) * batch_size if draw else max(1, len(lengths))
         self._kept: dict[object, _Sorted] = {}
         self._counts: dict[tuple[Order, int], int] = {}
+        self.is_drawn = draw is not None
         self.has_one_count = draw is None or max_tokens is None  # of batches, in every epoch
 
     def count(self, order: Order, epoch: int) -> int:
         """Count an epoch's batches. Unless it `has_one_count`, that sorts all of the epoch."""
         if self.max_tokens is None:
             return -(-order.size // self._batch_size)
-        if (order, epoch) not in self._counts:
+        if (count := self._counts.get((order, epoch))) is None:
             windows = (self._sorted(order, epoch, start) for start in range(0, order.size, self._window))
-            self._counts = {(order, epoch): sum(len(window.sizes) for window in windows)}
-        return self._counts[order, epoch]
+            self._counts = {(order, epoch): (count := sum(len(window.sizes) for window in windows))}
+        return count
 
     def cursor_after(self, order: Order, epoch: int, batches: int) -> int:
         """Return the cursor after so many of an epoch's batches."""
@@ -100,11 +101,12 @@ class BucketOrder:
         return samples
 
     def _sorted(self, order: Order, epoch: int, start: int) -> _Sorted:
-        if (key := (order, epoch, start) if self._draw else None) not in self._kept:
+        """Return the window that begins at `start`. Another thread may be counting, so `_kept` is only replaced."""
+        if (window := self._kept.get(key := (order, epoch, start) if self._draw else None)) is None:
             samples = np.arange(start, min(start + self._window, order.size))
-            self._kept = dict(list(self._kept.items())[1 - WINDOWS_KEPT :])
-            self._kept[key] = self._sort(self._draw(order, epoch, samples) if self._draw else samples)
-        return self._kept[key]
+            window = self._sort(self._draw(order, epoch, samples) if self._draw else samples)
+            self._kept = dict([*self._kept.items(), (key, window)][-WINDOWS_KEPT:])
+        return window
 
     def _sort(self, samples: np.ndarray) -> _Sorted:
         fractions, exponents = np.frexp(lengths := self._lengths[samples].astype(np.float64))  # both are exact

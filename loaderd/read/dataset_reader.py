@@ -43,6 +43,7 @@ class DatasetReader:
         self._warnings: dict[str, str] = {}
         self._staleness_watch = StalenessWatch()
         self._parts = open_fields(index, replace(resources, warnings=self._warnings), self.names)
+        self._decoders = [reader.decoder for fields in self._parts for _, reader in self._file_fields(fields)]
         self._group_lengths = [part.groups.usual_length for part in index.parts]
         self._buffers = (
             {} if resources.shuffle_buffer_fd is None else open_shuffle_buffers(index, resources.shuffle_buffer_fd)
@@ -190,11 +191,10 @@ class DatasetReader:
 
     def used_library(self) -> bool:
         """Return whether a format's library has decoded anything since the last call."""
-        decoders = [reader.decoder for fields in self._parts for _, reader in self._file_fields(fields)]
-        used = any(decoder.was_used for decoder in decoders)
-        for decoder in decoders:
+        used = [decoder for decoder in self._decoders if decoder.was_used]
+        for decoder in used:
             decoder.was_used = False
-        return used
+        return bool(used)
 
     def _in_part(self, number: int, rows: np.ndarray, places: np.ndarray) -> PartSamples:
         indexed = self._index.parts[number]

@@ -40,12 +40,12 @@ class LoaderState:
         self,
         dataset: Any,
         job: JobSpec,
-        make_plan: Callable[[int, Outline], Plan],
+        make_plan: Callable[[Callable[[], Order], Outline], Plan],
         shuffle: bool | Literal["blocks"],
         seed: int,
         make_delivery: Callable[[], Delivery],
     ) -> None:
-        """Open the feed, and then make the plan from the size of an epoch and the dataset's outline."""
+        """Open the feed, and then make the plan from `order` and the dataset's outline."""
         self.job, self.shuffle, self.recorder = job, shuffle, StatsRecorder()
         self._dataset, self._seed, self._make_delivery = dataset, seed, make_delivery
         self._saved_blocks: tuple[int, int] | None = None  # a loaded state's, which outrank this release's choice
@@ -62,7 +62,7 @@ class LoaderState:
         self._close_feed: Callable[[], object] | None = None
         outline = self.open_feed().outline
         try:
-            self.plan = make_plan(self.order().size, outline)
+            self.plan = make_plan(self.order, outline)
         except BaseException:
             self.close()
             raise

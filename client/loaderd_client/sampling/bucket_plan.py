@@ -32,11 +32,8 @@ class BucketPlan(Plan):
         return f"{'shuffle' if shuffle else 'sorted'}, {self.samples.name}"
 
     def length(self, order: Order, epoch: int) -> int:
-        if not self.has_one_length() and order.size > COUNTED_LIMIT:
-            raise TypeError(
-                f"this loader has no length, since max_tokens makes that depend on all of an epoch's {order.size:,} "
-                f"draws, and at most {COUNTED_LIMIT:,} are counted"
-            )
+        if not self.has_one_length():
+            _check_countable("this loader", order)
         shard, batches = self.shard, self.buckets.count(order, epoch)
         batches -= self._drops_incomplete and order.size % shard.batch_size > 0
         if not shard.equal_steps:
@@ -50,6 +47,8 @@ class BucketPlan(Plan):
         return (index for each in self.requests(order, epoch, 0) for index in cast(list[int], each.request.indices))
 
     def index_count(self, order: Order, epoch: int) -> int:
+        if self.buckets.is_drawn:
+            _check_countable("this loader's sampler", order)
         return sum(len(each.request.positions) for each in self._by_position(order, epoch, 0))
 
     @property
@@ -66,6 +65,14 @@ class BucketPlan(Plan):
                 shares = [] if shard.drop_last else _divided(shares, shard.world_size)
             for own in shares[shard.rank : shard.rank + 1]:
                 yield PlannedRequest(Request(order, epoch, own.start, own.stop, 1), step[-1].cursor, may_bundle=True)
+
+
+def _check_countable(what: str, order: Order) -> None:
+    if order.size > COUNTED_LIMIT:
+        raise TypeError(
+            f"{what} has no length, since that depends on how all of an epoch's {order.size:,} draws fall into "
+            f"buckets, and at most {COUNTED_LIMIT:,} are counted"
+        )
 
 
 def _divided(batches: list[range], ranks: int) -> list[range]:

@@ -59,6 +59,10 @@ class OwnOrder:
     def repeats_samples(self) -> bool:
         return self.weights is not None or self.source_weights is not None
 
+    @property
+    def is_plain(self) -> bool:
+        return not (self.has_buckets or self.repeats_samples)
+
     def check_with(self, batch_size: int | None, shuffle: object, *, has_other_order: bool) -> None:
         """Refuse what does not combine with the Loader's other arguments."""
         name = "bucket_by" if self.has_buckets else "weights" if self.weights is not None else ""

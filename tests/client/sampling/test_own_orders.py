@@ -207,6 +207,23 @@ def test_a_map_style_dataset_takes_weights_and_lengths():
             list(loader)
 
 
+def test_max_tokens_counts_the_padding_of_pad_multiple(corpora):
+    for lengths in "x", LENGTHS:
+        with loader_for("buckets", corpora, bucket_by=lengths, max_tokens=100, pad_multiple=16) as loader:
+            shapes = {batch["x"].shape for batch in loader}
+        assert {(6, 16), (3, 32), (2, 48)} <= shapes and max(map(np.prod, shapes)) == 96
+
+
+def test_a_plain_order_does_not_ask_for_the_length_until_it_is_used():
+    class Late(list):
+        def __len__(self):
+            return self.size
+
+    with ld.Loader(data := Late([5, 6, 7]), 2, **HERE) as loader:
+        data.size = 3
+        assert [batch.tolist() for batch in loader] == [[5, 6], [7]]
+
+
 @pytest.mark.parametrize("name", ["mixture", "weights", "buckets", "packed"])
 def test_skipping_keeps_the_steps_and_loses_only_the_broken(tmp_path, name):
     data = save_documents(tmp_path, "npy", [np.full(20, number) for number in range(12)])
@@ -278,7 +295,10 @@ def test_what_only_the_index_shows_is_refused_before_the_first_batch(tmp_path, c
 
 def test_a_length_that_would_take_long_to_count_is_refused(corpora):
     mixture = ld.mix(corpora, [1, 1], size=10**12)
-    assert len(ld.Loader(mixture, 8, bucket_by="x", **HERE)) == 10**12 // 8
+    with ld.Loader(mixture, 8, bucket_by="x", **HERE) as loader:
+        assert len(loader) == 10**12 // 8
+        with pytest.raises(TypeError, match="sampler has no length"):
+            len(loader.sampler)
     with ld.Loader(mixture, 8, bucket_by="x", max_tokens=100, pad=0, **HERE) as loader:
         with pytest.raises(TypeError, match="has no length"):
             len(loader)
