@@ -1,9 +1,10 @@
 """Check the Loader's arguments that shape a batch: `output`, `pad`, `pad_multiple`, `ragged` and `collate_fn`."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
-from loaderd.protocol.declaration import FileField, parts_of
+from loaderd.protocol.declaration import FileField, Pack, parts_of
 from loaderd.protocol.requests import Settings, for_field, output_names
 from loaderd_client.argument_checks import check_fills, integer, one_of
 from loaderd_client.dataset import Dataset
@@ -30,11 +31,8 @@ def checked_batching(dataset: Any, settings: Settings, transform: Any, collate_f
     wanted = [] if settings.output is None else output_names(settings.output)
     if isinstance(dataset, Dataset) and not callable(transform):  # else only the first sample will tell its names
         _check_names(dataset._names(), wanted, settings)
-        if (packed := dataset._pack_step()) and packed.length % (settings.pad_multiple or 1):
-            raise ValueError(
-                f"packed rows all have the length {packed.length:,}, which is no multiple of {settings.pad_multiple}. "
-                "Give pack a length that is, and leave out pad_multiple."
-            )
+        if packed := dataset._pack_step():
+            _check_packed(packed, list(parts_of(dataset._declaration)[0].fields), settings)
     return settings
 
 
@@ -57,6 +55,19 @@ def fields_to_measure(dataset: Dataset, settings: Settings, transform: Any) -> l
 
 def _needs_no_scan(spec: FileField) -> bool:
     return spec.has_picture_size or (spec.decoding.format in ("binary", "text") and spec.dtype is None)
+
+
+def _check_packed(packed: Pack, names: list[str], settings: Settings) -> None:
+    """Packed rows have one length, so the Loader's padding does nothing to them."""
+    if packed.length % (settings.pad_multiple or 1):
+        raise ValueError(
+            f"packed rows all have the length {packed.length:,}, which is no multiple of {settings.pad_multiple}. "
+            "Give pack a length that is, and leave out pad_multiple."
+        )
+    if unused := [
+        name for name in names if for_field(settings.pad, name) not in (None, for_field(packed.pad, name) or 0)
+    ]:
+        warnings.warn(f"pack has already padded {unused} with another value. Give pad= to pack instead.", stacklevel=4)
 
 
 def _check_ragged(ragged: Any, pad: Any) -> None:

@@ -255,7 +255,10 @@ class Dataset:
         for each in self, other:
             each._require_numbered(action)
         if len(packings := {_packing_of(each._pack_step()) for each in (self, other)}) > 1:
-            raise ValueError(f"{action} datasets must be packed alike, but one is {' and one '.join(sorted(packings))}")
+            raise ValueError(
+                f"{action} datasets must be packed alike, but one is {' and one '.join(sorted(packings))}. "
+                "Call pack on each with the same length and pad, even on one whose samples have that length."
+            )
         if set(self._names()) != set(other._names()):
             raise ValueError(f"{action} datasets need the same fields, not {self._names()} and {other._names()}")
 

@@ -63,8 +63,8 @@ def mix(
     for source in sources:
         if not isinstance(source, Dataset):
             raise ValueError(
-                f"only declared datasets can be mixed, not a {type(source).__name__}. Join others with torch's "
-                "ConcatDataset, and give the Loader weights=."
+                f"only declared datasets can be mixed, not a {type(source).__module__}.{type(source).__name__}. "
+                "Declare its files, as with ld.arrow or ld.parquet. Or use a ConcatDataset and weights=."
             )
         sources[0]._check_joinable(source, "mixed")
     if keys and SOURCE_FIELD in sources[0]._names():

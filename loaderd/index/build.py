@@ -12,13 +12,14 @@ from loaderd.index.class_codes import class_codes
 from loaderd.index.decoded_cache_layout import plan_decoding
 from loaderd.index.join.columns import column_field
 from loaderd.index.labels import Labels, ReadField
-from loaderd.index.lengths import field_lengths
+from loaderd.index.lengths import FieldShapes
 from loaderd.index.match.near_misses import near_miss_warnings
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE, FileTable, Index, PartIndex, RecordTable
 from loaderd.index.runs import Runs
 from loaderd.index.scan.scanner import Executor
 from loaderd.index.selection import select
+from loaderd.index.sources import rate_mismatches
 from loaderd.index.summary import summarise
 from loaderd.index.varying_axes import varying_axes
 from loaderd.protocol.declaration import (
@@ -50,6 +51,10 @@ def build_index(declaration: Declaration, executor: Executor, read: ReadField) -
     labels = Labels(declaration, parts, read)
     steps, selection = steps_of(declaration), select(declaration, parts, labels)
     mix = next((step for step in steps if isinstance(step, Mix)), None)
+    for mismatch in rate_mismatches(parts):
+        if mix or selection.packing:
+            raise ValueError(mismatch)
+        warnings.append(mismatch)  # released programs may add such datasets on purpose
     pairs = zip(declared, parts, strict=True)
     optional = sorted({name for part, indexed in pairs for name in _giving_none(part, indexed)})
     return Index(
@@ -73,8 +78,22 @@ def outline_of(declaration: Declaration, index: Index) -> Outline | None:
     reported = next((step.reported for step in steps_of(declaration) if isinstance(step, WithLengths)), None)
     if reported is None and index.mixture is None:
         return None
-    lengths = None if reported is None else field_lengths(index.parts, reported, index.selection)
+    lengths = None if reported is None else _bucket_lengths(index, reported)
     return Outline(np.diff(index.mixture.bounds) if index.mixture else None, lengths)
+
+
+def _bucket_lengths(index: Index, name: str) -> np.ndarray:
+    """Return the lengths to bucket by. Raises ValueError if the field has none, or varies only along other axes."""
+    shapes, varying = FieldShapes(index.parts, name), index.varying_axes.get(name)
+    if varying and shapes.axis not in (*varying, -1):
+        raise ValueError(
+            f"bucket_by goes by the first axis, but '{name}' varies only along axis {varying[0]}. "
+            "Give it an array of those lengths, or index the other axes away, as with [0]."
+        )
+    try:
+        return shapes.lengths(shapes.numbers(index.selection))
+    except ValueError as error:
+        raise ValueError(f"{error} Give bucket_by an array of lengths, such as ds.column(name) gives.") from None
 
 
 def _measured_fields(declaration: Declaration) -> set[str]:

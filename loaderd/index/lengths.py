@@ -116,12 +116,6 @@ class FieldShapes:
         return np.array([NONE if each is None else known.setdefault(each, len(known)) for each in layouts], np.int32)
 
 
-def field_lengths(parts: Sequence[PartIndex], name: str, places: Runs) -> np.ndarray:
-    """Return each of these samples' size along its first axis, or its frames. One that cannot be read has 0."""
-    shapes = FieldShapes(parts, name)
-    return shapes.lengths(shapes.numbers(places))
-
-
 def _listed_records(table: FileTable) -> RecordTable | None:
     """Return the field's records if each is one sample, and a group holds a whole list of them."""
     records = table.records

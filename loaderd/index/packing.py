@@ -32,6 +32,8 @@ class Packer:
     def __init__(self, parts: Sequence[PartIndex], first: Pack) -> None:
         self._length, self._pad = first.length, first.pad
         self._parts, self._shapes = parts, {name: FieldShapes(parts, name) for name in parts[0].fields}
+        for name, shapes in self._shapes.items():
+            _check_packable(name, shapes, parts)
         self._steps: dict[str, _Step] = {}
         self._operands: list[Runs] = []
         self._placed: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # samples, places and lengths
@@ -80,10 +82,6 @@ class Packer:
 
     def _lengths(self, name: str, operand: Runs) -> np.ndarray:
         shapes = self._shapes[name]
-        if shapes.axis and any(len(layout.shape) > 1 for layout in shapes.layouts):
-            raise ValueError(
-                f"pack joins samples along their first axis, and that of '{name}' is channels. Pass mono=True."
-            )
         numbers = shapes.numbers(operand)
         for sample in np.flatnonzero(numbers == NONE)[:1]:
             cause = f"sample {sample:,} of '{name}' cannot be read, so the rows cannot be laid out"
@@ -91,10 +89,7 @@ class Packer:
                 f"Read ds[{sample}] for the reason, or leave such samples out with ds.subset(ds.lengths(field) > 0)"
             )
             raise DataError(self._path(name, operand.at(sample)), cause, remedy)
-        try:
-            lengths = shapes.lengths(numbers)
-        except ValueError as error:
-            raise ValueError(f"{error} pack needs arrays: tokenise text first, and leave labels out.") from None
+        lengths = shapes.lengths(numbers)
         sample_with = np.full(len(shapes.layouts), NONE)
         sample_with[numbers] = np.arange(len(numbers))
         used = np.flatnonzero(sample_with != NONE)
@@ -113,7 +108,9 @@ class Packer:
         if step.layout != usual.layout:
             own, other = (f"{each.layout.dtype} {each.layout.shape}" for each in (step, usual))
             cause = f"each step of '{name}' is {own}, but in {self._path(name, usual.place)} it is {other}"
-            remedy = "Only the first axis may differ. Give the field a dtype= that holds both"
+            remedy = "Give the field a dtype= that holds both"
+            if step.layout.shape != usual.layout.shape:
+                remedy = "Only the first axis may differ. If that is a spare one, take it away with [0]"
             raise DataError(self._path(name, step.place), cause, remedy)
 
     def _path(self, name: str, place: int | np.ndarray) -> str:
@@ -125,9 +122,27 @@ class Packer:
         return "the table"
 
 
+def _check_packable(name: str, shapes: FieldShapes, parts: Sequence[PartIndex]) -> None:
+    """Raise ValueError if the field is declared in a way that gives no sequences."""
+    for table in (part.tables[name] for part in parts if name in part.tables):
+        if table.records and not table.spec.operations:
+            raise ValueError(f"each sample of '{name}' is a whole file's rows. Add .rows() to pack those.")
+    if shapes.axis and any(len(layout.shape) > 1 for layout in shapes.layouts):
+        raise ValueError(
+            f"pack joins samples along their first axis, and that of '{name}' is channels. Pass mono=True."
+        )
+    if not any(layout.shape for layout in shapes.layouts):
+        raise ValueError(
+            f"pack needs sequences of numbers, but each sample of '{name}' is one number, a text or an object. "
+            "Leave the field out, or tokenise it first. A flat file of tokens is packed without .rows()."
+        )
+
+
 def _fill(name: str, pad: object, step: Layout) -> np.ndarray:
     assert step.dtype is not None
     try:
         return cast(np.asarray(pad.get(name, 0) if isinstance(pad, dict) else pad), step.dtype)
     except CastError as error:
-        raise ValueError(f"pad cannot be used for '{name}': {error}. Give it a dict of values by field.") from None
+        raise ValueError(
+            f"pad cannot be used for '{name}': {error}. Give the field a wider dtype=, or its own pad."
+        ) from None

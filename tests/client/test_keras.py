@@ -104,11 +104,14 @@ def test_fit_follows_a_mixture_weights_and_buckets(dataset, feed, kind):
         assert history["totals"] == [np.bincount(np.concatenate(list(loader)), None, COUNT).tolist() for _ in range(2)]
 
 
-def test_epochs_that_differ_in_length_need_steps(dataset, feed):
-    keywords = {"weights": range(COUNT), "bucket_by": range(COUNT), "max_tokens": 45}
-    with pytest.raises(ValueError, match="Pass steps="):
-        feed(**keywords)
-    assert fit(feed(steps=3, **keywords), epochs=2)["loss"] == [0, 0]
+def test_epochs_that_differ_in_length_all_take_the_first_ones_steps(dataset, feed):
+    keywords = {"weights": range(COUNT), "bucket_by": range(COUNT), "max_tokens": 45, "seed": 1}
+    with ld.Loader(dataset, BATCH, output="y", framework="numpy", num_workers=0, **keywords) as loader:
+        epochs = [list(loader) for _ in range(4)]
+    steps = len(epochs[0])
+    assert min(map(len, epochs)) < steps
+    expected = [np.bincount(np.concatenate((epoch * 2)[:steps]), None, COUNT).tolist() for epoch in epochs]
+    assert fit(feed(**keywords), epochs=4)["totals"] == expected
 
 
 def test_fit_on_unshuffled_data_sees_every_sample(feed):

@@ -51,6 +51,16 @@ def test_audio_counts_frames_at_the_delivered_rate(tmp_path):
             len(stereo.pack(1000))
 
 
+def test_other_sample_rates_are_refused_in_a_mixture_or_a_row_and_warned_of_in_a_sum(tmp_path, caplog):
+    for rate in 8000, 16000:
+        soundfile.write(tmp_path / f"{rate}.wav", np.zeros(100), rate)
+    slow, fast = (ld.dataset(x=ld.audio(f"{rate}.wav", mono=True), root=tmp_path) for rate in (8000, 16000))
+    for dataset in ld.mix([slow, fast], [1, 1]), (slow + fast).pack(10):
+        with pytest.raises(ValueError, match=r"8000 Hz in .*8000\.wav.* and 16000 Hz"):
+            len(dataset)
+    assert len(slow + fast) == 2 and "Pass rate=" in caplog.text
+
+
 def test_lists_nested_lists_and_cells_of_a_table(tmp_path):
     columns = {"words": [["a", "b"], [], ["c"]], "frames": [[[1.0, 2.0]] * 3, [[3.0, 4.0]], [[5.0, 6.0]] * 2]}
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")

@@ -99,6 +99,12 @@ def test_output_reads_only_what_it_names(tmp_path, monkeypatch):
     assert not reads.read()
 
 
+def test_a_loaders_other_pad_is_warned_of(tmp_path):
+    packed = save_documents(tmp_path, "parquet", DOCUMENTS).pack(16)
+    with pytest.warns(UserWarning, match=r"already padded \['x'\]"):
+        ld.Loader(packed, pad={"x": -100}, **HERE).close()
+
+
 def test_packed_rows_are_exported(tmp_path):
     packed = save_documents(tmp_path, "parquet", DOCUMENTS).pack(16)
     ld.export(ld.Loader(packed, 5, **HERE), tmp_path / "out")
@@ -135,7 +141,8 @@ def test_what_cannot_be_packed_is_refused_before_the_first_batch(tmp_path, addre
     for packed, error, words in [
         (declared("x").pack(1, split=False), ValueError, "longer than a row of 1; the first is sample 0 with 2"),
         (declared("x", "short").pack(4), ValueError, "in sample 0 'x' has the length 2 and 'short' has 1"),
-        (declared("x", "text").pack(4), ValueError, "'text' has no lengths.*tokenise"),
+        (declared("x", "text").pack(4), ValueError, "'text' is one number, a text.*tokenise"),
+        (ld.dataset(x=ld.parquet("a.parquet", "x"), root=tmp_path).pack(4), ValueError, r"Add \.rows"),
         (declared("words").pack(4), ld.DataError, r"a\.parquet.*other things than numbers"),
         (declared("null").pack(4), ld.DataError, r"a\.parquet: sample 1 of 'null' cannot be read"),
         (declared("none").pack(4), ValueError, "nothing to pack"),

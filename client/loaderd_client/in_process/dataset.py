@@ -16,7 +16,7 @@ from loaderd.errors import printable
 from loaderd.index.build import build_index
 from loaderd.index.join.columns import list_classes
 from loaderd.index.labels import Labels
-from loaderd.index.lengths import field_lengths
+from loaderd.index.lengths import FieldShapes
 from loaderd.index.model import Column, Index, layout_from_text
 from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
 from loaderd.index.selection import subset_places
@@ -71,7 +71,8 @@ class IndexedDataset:
         return list_classes(name, uses)
 
     def lengths(self, name: str) -> np.ndarray:
-        return field_lengths(self.index.parts, name, self.index.selection).astype(np.int64)
+        shapes = FieldShapes(self.index.parts, name)
+        return shapes.lengths(shapes.numbers(self.index.selection)).astype(np.int64)
 
     def check(self, subset: Subset) -> None:
         """Raise if the subset does not fit this dataset."""

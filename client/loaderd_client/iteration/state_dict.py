@@ -94,6 +94,8 @@ class SavedState:
 
     def _difference_from(self, other: SavedState) -> str:
         remedy = "Files, fields, the selection or the packing differ"
+        if self.dataset == other.dataset and self.placement:  # one fingerprint, so only a mixture's size can differ
+            return f": a mixture with size={self.samples:,}, not {other.samples:,}"
         if self.samples == other.samples != 0:
             return f" with as many samples: {self.dataset}, not {other.dataset}. {remedy}"
         saved, own = (one.dataset + f" with {one.samples:,} samples" * bool(one.samples) for one in (self, other))

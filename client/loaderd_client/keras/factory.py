@@ -58,11 +58,6 @@ def keras(dataset: Any, batch_size: int | None, *, output: Any, steps: int | Non
 
 def _choose_steps(state: LoaderState, steps: int | None) -> tuple[int, bool]:
     """Return the batches in an epoch, and whether the source has a length of its own."""
-    if steps is None and not state.plan.has_one_length():
-        raise ValueError(
-            "with max_tokens, a mixture or weights give each epoch another number of batches, and Keras needs one. "
-            "Pass steps=, a little below what an epoch has."
-        )
     try:
         batches = len(state)
     except TypeError as error:

@@ -29,7 +29,7 @@ from loaderd.errors import LoaderError
 from loaderd.protocol.requests import for_field
 from loaderd_client.argument_checks import integer
 from loaderd_client.iteration.iterator import LoaderIterator
-from loaderd_client.iteration.loader_state import LoaderState
+from loaderd_client.iteration.loader_state import LoaderState, Position
 from loaderd_client.keras.sources import Hooks
 from loaderd_client.keras.stream import Stream
 from loaderd_client.stats import Stats
@@ -169,7 +169,10 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
             start = self._state.position_after(self._epoch, number)
             batches = LoaderIterator(self._state, start, read_ahead=is_in_turn)
         self._pass, self._next_number = batches if is_in_turn else None, number + 1
-        if (batch := next(batches, _ENDED)) is _ENDED:
+        if (batch := next(batches, _ENDED)) is _ENDED and number and not self._state.plan.has_one_length():
+            self._pass = LoaderIterator(self._state, Position(self._epoch, 0))  # a short epoch's first batches fill it
+            batch = next(self._pass, _ENDED)
+        if batch is _ENDED:
             raise LoaderError(f"the data ended after {number} of an epoch's {self._steps} batches. Lower steps=.")
         return batch
 

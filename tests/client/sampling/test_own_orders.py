@@ -127,9 +127,11 @@ def test_a_state_refuses_another_mixture_but_not_scaled_weights(corpora):
     state = ld.Loader(ld.mix(halves, [7, 3]), 4, **HERE).state_dict()
     ld.Loader(ld.mix(halves, [0.7, 0.3]), 9, **HERE).load_state_dict(state)
     moved = a.subset(range(20)), a.subset(range(20, 60))
-    for other in ld.mix(halves, [3, 7]), ld.mix(halves, [7, 3], size=61), ld.mix(moved, [7, 3]), a:
+    for other in ld.mix(halves, [3, 7]), ld.mix(moved, [7, 3]), a:
         with pytest.raises(ValueError, match="the state"):
             ld.Loader(other, 4, **HERE).load_state_dict(state)
+    with pytest.raises(ValueError, match="size=60, not 61"):
+        ld.Loader(ld.mix(halves, [7, 3], size=61), 4, **HERE).load_state_dict(state)
     state = ld.Loader(b, 4, bucket_by="x", **HERE).state_dict()
     with pytest.raises(ValueError, match=r"batch_size=4.*batch_size=5"):
         ld.Loader(b, 5, bucket_by="x", **HERE).load_state_dict(state)
@@ -284,6 +286,11 @@ def test_what_only_the_index_shows_is_refused_before_the_first_batch(tmp_path, c
     for dataset, keywords, words in [
         (ld.mix([a, b.subset([])], [1, 1]), {}, "source 1 .* has no samples"),
         (ld.mix([a, floats], [1, 1]), {}, "holds int64 in .* and float32 in"),
+        (
+            save_documents(tmp_path / "mels", "npy", [np.ones((2, 3)), np.ones((2, 5))]),
+            {"bucket_by": "x"},
+            "only along axis 1",
+        ),
         (a, {"weights": [1, 2]}, "each of 60 samples, but has 2"),
         (ld.mix([a, b], [1, 1], size=60), {"bucket_by": LENGTHS[:60]}, "each of 90 samples"),
         (a, {"bucket_by": "x", "max_tokens": 38}, f"longer than max_tokens=38; the first is sample {LENGTHS.argmax()}"),
