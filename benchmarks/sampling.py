@@ -26,7 +26,7 @@ def main():
     parser.add_argument("--size", type=int, default=10**12, help="of the mixture")
     parser.add_argument("--world", type=int, default=64, help="the largest world size in which shares are counted")
     parser.add_argument("--documents", type=int, default=10_000_000, help="whose packing is planned")
-    parser.add_argument("--tokens", type=int, default=50_000_000, help="in each of the corpora that are read")
+    parser.add_argument("--tokens", type=int, default=32_000_000, help="in each of the corpora that are read")
     parser.add_argument("--format", choices=["parquet", "arrow"], default="parquet", help="of those corpora")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

@@ -105,14 +105,14 @@ def listed(data, count, rank, world_size):
 
 
 def deviation_over_worlds(sources, weights, size, largest_world):
-    """The largest that any rank sees. Ranks take turns at one order, which spares indexing for each of them."""
+    """The largest that a world's first or last rank sees. Ranks take turns at one order, so it is listed once."""
     data, shares = ld.mix(sources, weights, size=size), weights / weights.sum()
     order = listed(data, LISTED * largest_world, 0, 1)
     if not np.array_equal(
         listed(data, LISTED, largest_world - 1, largest_world), order[largest_world - 1 :: largest_world]
     ):
         raise ValueError("a rank's samples are not its turns at the order")
-    ranks = (order[rank::world][:LISTED] for world in range(1, largest_world + 1) for rank in range(world))
+    ranks = (order[rank::world][:LISTED] for world in range(1, largest_world + 1) for rank in {0, world - 1})
     return max(largest_deviation(drawn, shares, WINDOW) for drawn in ranks)
 
 

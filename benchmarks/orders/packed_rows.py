@@ -16,15 +16,15 @@ from .measuring import afresh, heading, medians, seconds_since, show, take_turns
 
 BATCH_SIZE, ENDLESS = 32, 10**6  # rows; epochs
 WAYS = {"with cuts": True, "whole": False}
-WARM_UP = 2  # times what is measured. The first epoch decodes the files, which Grain has done before its clock starts
+# In times what is measured. loaderd's first epoch decodes the files, which Grain has done before its first batch.
+WARM_UPS = {"Grain": 0.5, "loaderd": 2}
 CHECKED_TOKENS = 2_000_000
 RESUMES = {"early": 0.01, "late": 0.99}  # shares of the epoch
+# Reading threads are far slower than any of these, and more workers than CPUs no faster.
 GRAIN_SETTINGS = {
-    "MapDataset, threads": {"threads": CPUS},
-    "MapDataset, workers": {"threads": 0, "workers": CPUS},
+    f"MapDataset, {CPUS} workers": {"threads": 0, "workers": CPUS},
     "written source": {},
     f"written source, {CPUS} workers": {"workers": CPUS},
-    f"written source, {CPUS + 1} workers": {"workers": CPUS + 1},
 }
 
 
@@ -85,17 +85,17 @@ def rows_per_second(contestant, documents, split, warm_up_s, seconds):
 def race(documents, few, split, options):
     """Grain tries each setting once, and takes turns with loaderd in its fastest. Both are checked on `few`."""
 
-    def turn(contestant, warm_up_s=WARM_UP * options.seconds):
-        return partial(rows_per_second, contestant, documents, split, warm_up_s, options.seconds)
+    def turn(name, contestant):
+        return partial(rows_per_second, contestant, documents, split, WARM_UPS[name] * options.seconds, options.seconds)
 
     tuned = {name: partial(grain_rows, **setting) for name, setting in GRAIN_SETTINGS.items()}
-    trials = {name: afresh(turn(contestant, options.seconds / 2)) for name, contestant in tuned.items()}
+    trials = {name: afresh(turn("Grain", contestant)) for name, contestant in tuned.items()}
     for name, rate in trials.items():
         show(f"  a trial of Grain: {name}", rate, form=",.0f")
     contestants = {"Grain": tuned[max(trials, key=trials.get)], "loaderd": LoaderdRows}
     for contestant in contestants.values():
         afresh(check_an_epoch, contestant, few, split)
-    return take_turns({name: turn(contestant) for name, contestant in contestants.items()}, options.rounds)
+    return take_turns({name: turn(name, contestant) for name, contestant in contestants.items()}, options.rounds)
 
 
 def report_rates(folder, corpora, options):
