@@ -86,21 +86,21 @@ class PackedReader:
         """Read every field, each as one array in `sink`."""
         self._samples.watch_staleness(located.samples)
         segments, shape = located.segments, (len(located.indices), self._packing.length)
+        gaps = _gaps(segments, steps := shape[0] * shape[1])
         step_bytes = sum(step.nbytes for step in self._steps.values()) + len(self._counters) * _COUNTER.itemsize
-        limit.add_bytes(size := shape[0] * shape[1] * step_bytes)
+        limit.add_bytes(size := steps * step_bytes)
         sink.expect(size)
         columns: dict[str, Stacked | Sequence[Any]] = {}
-        is_padded = segments.lengths.sum() < shape[0] * shape[1]
         for name, step in self._steps.items():
             assert step.dtype is not None
             columns[name], out = sink.allocate(step.dtype, (*shape, *step.shape))
-            if is_padded:
-                out[...] = self._packing.fills[name]
+            _pad(out := out.reshape(steps, *step.shape), gaps, self._packing.fills[name])
             for part in located.samples.parts:
-                self._fill(name, located, part, out.reshape(shape[0] * shape[1], *step.shape), limit)
+                self._fill(name, located, part, out, limit)
         for name in self._counters:
             columns[name], out = sink.allocate(_COUNTER, shape)
-            (_write_ids if name == SEGMENT_IDS else _write_positions)(segments, out.reshape(-1))
+            out[...] = _spread(segments.ids, segments, shape) if name == SEGMENT_IDS else _positions(segments, shape)
+            _pad(out.reshape(steps), gaps, 0)
         return columns
 
     def sample(self, index: int, seed: int, epoch: int, key: int | None = None) -> dict[str, Any]:
@@ -173,13 +173,23 @@ def _gather(records: BatchRecords, out: np.ndarray, places: np.ndarray) -> bool:
     return False
 
 
-def _write_ids(segments: Segments, out: np.ndarray) -> None:
-    gaps = np.append(segments.places[1:], len(out)) - segments.places - segments.lengths
-    ids, lengths = np.stack([segments.ids, 0 * gaps], 1).astype(_COUNTER), np.stack([segments.lengths, gaps], 1)
-    out[...] = np.repeat(ids.reshape(-1), lengths.reshape(-1))
+def _gaps(segments: Segments, steps: int) -> list[slice]:
+    """List the stretches of a batch of so many steps that no segment fills."""
+    starts, stops = segments.places + segments.lengths, np.append(segments.places[1:], steps)
+    return list(map(slice, starts[starts < stops].tolist(), stops[starts < stops].tolist()))
 
 
-def _write_positions(segments: Segments, out: np.ndarray) -> None:
-    out[...] = 0
-    ramp, size = np.arange(segments.lengths.max(), dtype=_COUNTER).view(np.uint8), _COUNTER.itemsize
-    copy_pieces(ramp, 0 * segments.places, out.view(np.uint8), segments.places * size, segments.lengths * size)
+def _pad(out: np.ndarray, gaps: list[slice], fill: Any) -> None:
+    for gap in gaps:
+        out[gap] = fill
+
+
+def _spread(values: np.ndarray, segments: Segments, shape: tuple[int, int]) -> np.ndarray:
+    """Repeat each segment's value up to the next segment, in the narrowest type that holds a row's length."""
+    counts = np.diff(segments.places, append=shape[0] * shape[1])
+    return values.astype(np.min_scalar_type(shape[1])).repeat(counts).reshape(shape)
+
+
+def _positions(segments: Segments, shape: tuple[int, int]) -> np.ndarray:
+    starts = _spread(segments.places % shape[1], segments, shape)
+    return np.asarray(np.subtract(np.arange(shape[1], dtype=starts.dtype), starts, out=starts))

@@ -39,8 +39,8 @@ class CacheFile:
         content = data[DIGEST_BYTES:]
         return content if data[:DIGEST_BYTES] == digest(content) else None
 
-    def save(self, content: bytes, *, prune: bool = True) -> None:
-        """Replace the file atomically, and `prune` those of its kind that are unused. A failure only logs a warning."""
+    def save(self, content: bytes) -> None:
+        """Replace the file atomically, and remove those of its kind that are unused. A failure only logs a warning."""
         if self._path is None:
             _warn_uncached("this user has no home folder")
             return
@@ -49,8 +49,7 @@ class CacheFile:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft.write_bytes(digest(content) + content)
             draft.replace(self._path)
-            if prune:
-                _prune(self._path.parent)
+            _prune(self._path.parent)
         except OSError as error:
             _warn_uncached(f"{self._path.parent}: {error.strerror}")
             with suppress(OSError):
@@ -61,6 +60,7 @@ def digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=DIGEST_BYTES).digest()
 
 
+@cache  # once in a process, since a thousand sources would each look at the files of all
 def _prune(folder: Path) -> None:
     for file in folder.iterdir():
         with suppress(FileNotFoundError):

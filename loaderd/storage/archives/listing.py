@@ -47,7 +47,7 @@ class Directories:
             with self._locks.setdefault(path, threading.Lock()):
                 if (directory := self._current(path, stat)) is None:
                     with open_archive() as archive:
-                        directory = _load(path, archive, self._known.get(path), prune=not self._known)
+                        directory = _load(path, archive, self._known.get(path))
                     self._remember(directory)
             self._locks.pop(path, None)
         return directory
@@ -83,7 +83,7 @@ class Directories:
 DIRECTORIES = Directories()
 
 
-def _load(path: str, archive: File, known: Directory | None, *, prune: bool) -> Directory:
+def _load(path: str, archive: File, known: Directory | None) -> Directory:
     file, start = (archive.archive, archive.entry.offset) if isinstance(archive, Member) else (archive, 0)
     while not file.stat.is_settled:  # a write after the listing must show in the Stat
         time.sleep(SETTLING_POLL_S)
@@ -100,7 +100,7 @@ def _load(path: str, archive: File, known: Directory | None, *, prune: bool) -> 
     except (OSError, EOFError) as error:
         unreadable = DataError(path, f"it cannot be read: {error}", "Check its disk and its file system")
         raise shortage_behind(error, f"{path} cannot be listed") or unreadable from None
-    cached.save(parcel_bytes(list(vars(directory).values())), prune=prune)
+    cached.save(parcel_bytes(list(vars(directory).values())))
     return directory
 
 
