@@ -62,8 +62,9 @@ def amplification_warning(name: str, field: FieldReader, ref: SampleRef, count: 
 
 def _remedy(cost: _Cost, blocks: BlockOrder, *, could_buffer: bool) -> str:
     if not cost.is_decoded:
-        other = "Pass shuffle='blocks'" if blocks.is_possible else "Write packed rows out once with ld.export"
-        return f"{other}, or store each sample's bytes together"
+        if not blocks.is_possible:
+            return "Store each sample's bytes together. For packed rows, ld.export does that"
+        return "Pass shuffle='blocks', or store each sample's bytes together"
     room = "cache= (and a shared daemon's --cache) room for all of it, or store a sample in each chunk"
     if not could_buffer:
         return f"Give {room}"
