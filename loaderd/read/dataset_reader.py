@@ -135,15 +135,25 @@ class DatasetReader:
         return {name: values[0] for column in columns for name, values in column.items()}
 
     def read_part(
-        self, name: str, located: Located, part: PartSamples, *, may_lend: bool, limit: ReadLimit
+        self,
+        name: str,
+        located: Located,
+        part: PartSamples,
+        may_lend: bool,
+        limit: ReadLimit,
+        spans: dict[int, slice] | None = None,
     ) -> dict[int, Value]:
-        """Read a field of one part's samples one by one. Returns their values and masks, by their rows in the batch."""
+        """Read a field of one part's samples one by one: all of each, or its span along the first axis.
+
+        Returns their values and masks. Those and `spans` go by the samples' rows in the batch.
+        """
         if isinstance(reader := part.fields[name], Column):
-            values = ((delivered(value), None) for value in reader.take(part.groups))
-            return dict(zip(part.rows.tolist(), values, strict=True))
+            cells = zip(part.rows.tolist(), reader.take(part.groups), strict=True)
+            return {row: (delivered(cell[spans[row]] if spans else cell), None) for row, cell in cells}
         rows, refs = located.sample_refs(part, reader)
+        snapshots, own = part.snapshots.pop(name, {}), [spans[row] for row in rows] if spans else None
         with reader.holding(reader.wanted(part.groups, part.within), self._chunk_buffer(name, located, part)):
-            read = reader.one_by_one.read(refs, part.snapshots.pop(name, {}), may_lend=may_lend, limit=limit)
+            read = reader.one_by_one.read(refs, snapshots, may_lend=may_lend, limit=limit, spans=own)
         return dict(zip(rows, read, strict=True))
 
     def describe(self, index: int, name: str) -> str:
@@ -285,7 +295,7 @@ class DatasetReader:
         values: list[Any] = [None] * len(located.indices)
         masks = values.copy()
         for part in located.parts:
-            for row, read in self.read_part(name, located, part, may_lend=may_lend, limit=limit).items():
+            for row, read in self.read_part(name, located, part, may_lend, limit).items():
                 values[row], masks[row] = read
         return {name: values} if masks[0] is None else {name: values, f"{name}_mask": masks}
 

@@ -1,4 +1,4 @@
-"""Read the rows of a packed dataset. Where the index has a sample's bytes, only the part that a row holds is read."""
+"""Read the rows of a packed dataset. Of each sample, only the part that a row holds is read."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from loaderd.read.sinks import PrivateSink, Sink, Stacked
 from loaderd.storage.byte_runs import copy_pieces, end_to_end
 from loaderd.storage.ranges.reader import Pieces
 
+PREFETCHED_ROWS = 16  # the one-by-one route prefetches whole samples, so it leaves out those longer than this
 _COUNTER = np.dtype(np.int32)
 
 
@@ -78,7 +79,9 @@ class PackedReader:
                 if ranges := located.ranges[name, part.number]:
                     ranges.prefetch(ranges.pieces)
                 elif isinstance(reader := part.fields[name], FieldReader):
-                    part.snapshots[name] = reader.one_by_one.prefetch(located.samples.sample_refs(part, reader)[1])
+                    is_short = located.segments.sample_lengths[part.rows] <= PREFETCHED_ROWS * self._packing.length
+                    _, refs = located.samples.sample_refs(part, reader, is_short)
+                    part.snapshots[name] = reader.one_by_one.prefetch(refs)
 
     def read(
         self, located: LocatedRows, sink: Sink, *, may_lend: bool, limit: ReadLimit = UNLIMITED
@@ -117,36 +120,31 @@ class PackedReader:
         return self._samples.amplification_warnings(located.samples, request)
 
     def _fill(self, name: str, located: LocatedRows, part: PartSamples, out: np.ndarray, limit: ReadLimit) -> None:
-        """Read one part's segments to their places in `out`: by range, or else by cutting its whole samples."""
-        skipped, lengths, places, _, sample_lengths = (each[part.rows] for each in located.segments)
-        if (ranges := located.ranges[name, part.number]) and _gather(ranges, out, places):
+        """Read one part's segments to their places in `out`: all at once by their bytes, or else one by one."""
+        skipped, lengths, places, _, _ = located.segments
+        if (ranges := located.ranges[name, part.number]) and _gather(ranges, out, places[part.rows]):
             return
-        values = self._samples.read_part(name, located.samples, part, may_lend=True, limit=limit)
-        spans = zip(skipped.tolist(), lengths.tolist(), places.tolist(), sample_lengths.tolist(), strict=True)
-        for row, (start, length, place, expected) in zip(part.rows.tolist(), spans, strict=True):
-            value = np.asarray(values[row][0])
-            if (value.dtype, value.shape) != (out.dtype, (expected, *out.shape[1:])):
-                cause = (
-                    f"it holds {value.dtype} {value.shape}, but was packed as {out.dtype} of the length {expected:,}"
-                )
+        spans = {row: slice(start := skipped.item(row), start + lengths.item(row)) for row in part.rows.tolist()}
+        for row, (value, _) in self._samples.read_part(name, located.samples, part, True, limit, spans).items():
+            given, into = np.asarray(value), out[places[row] : places[row] + lengths[row]]
+            if (given.dtype, given.shape) != (into.dtype, into.shape):
+                cause = f"it gives {given.dtype} {given.shape} where {into.dtype} {into.shape} was packed"
                 where = self._samples.describe(located.samples.indices.item(row), name)
                 raise DataError(where, cause, "If it has changed, make a new Loader")
-            out[place : place + length] = value[start : start + length]
+            into[...] = given
 
 
 def open_reader(
     index: Index, resources: Resources, names: Collection[str] | None = None
 ) -> DatasetReader | PackedReader:
     """Return the reader of what the dataset's indices stand for."""
-    return (
-        PackedReader(index, index.packing, resources, names)
-        if index.packing
-        else DatasetReader(index, resources, names)
-    )
+    if index.packing:
+        return PackedReader(index, index.packing, resources, names)
+    return DatasetReader(index, resources, names)
 
 
 def _ranges(part: PartSamples, name: str, segments: Segments) -> BatchRecords | None:
-    """Return the bytes of a part's segments, or None if its samples must be read whole."""
+    """Return the bytes of a part's segments, or None if the index does not have them."""
     if not isinstance(reader := part.fields[name], FieldReader):
         return None
     if (records := reader.array_records(reader.wanted(part.groups, part.within))) is None:
@@ -164,10 +162,8 @@ def _gather(records: BatchRecords, out: np.ndarray, places: np.ndarray) -> bool:
     bounds = end_to_end(pieces.sizes)
     if records.gather(pieces, stored := np.empty(bounds[-1], np.uint8), bounds[:-1]):
         with suppress(CastError):  # reading one by one names the file
-            converted, bounds = (
-                cast(stored.view(dtype_from_text(records.form.dtype)), out.dtype),
-                bounds // step.nbytes * size,
-            )
+            converted = cast(stored.view(dtype_from_text(records.form.dtype)), out.dtype)
+            bounds = bounds // step.nbytes * size
             copy_pieces(converted.view(np.uint8), bounds[:-1], memory, places * size, np.diff(bounds))
             return True
     return False

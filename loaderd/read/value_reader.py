@@ -85,14 +85,23 @@ class ValueReader:
         return snapshots
 
     def read(
-        self, refs: list[SampleRef], snapshots: Snapshots, *, may_lend: bool = False, limit: ReadLimit = UNLIMITED
+        self,
+        refs: list[SampleRef],
+        snapshots: Snapshots,
+        *,
+        may_lend: bool = False,
+        limit: ReadLimit = UNLIMITED,
+        spans: list[slice] | None = None,
     ) -> list[Value]:
-        """Return each sample's value and mask. With `may_lend`, arrays may be read-only views of the decoded cache."""
+        """Return each sample's value and mask. With `may_lend`, arrays may be read-only views of the decoded cache.
+
+        With `spans`, only that stretch of each sample's first axis is read.
+        """
         values: list[Value] = [(None, None)] * len(refs)
-        finish = partial(self._finish, may_lend=may_lend)
         for at, snapshot in self._in_turn(refs, snapshots):
-            is_absent = self._table.file[refs[at][0]] == NONE
-            values[at] = (None if is_absent else self._read(refs[at], snapshot, finish)) or self._missing()
+            is_absent, span = self._table.file[refs[at][0]] == NONE, spans[at] if spans else None
+            finish = partial(self._finish, may_lend, span)
+            values[at] = (None if is_absent else self._read(refs[at], snapshot, finish)) or self._missing(span)
             limit.add_value(values[at][0])
         return values
 
@@ -266,14 +275,14 @@ class ValueReader:
         counts = self._counts(layout) if self._steps and layout != NONE else ()
         return [sample // math.prod(counts[level + 1 :]) % max(1, count) for level, count in enumerate(counts)]
 
-    def _finish(self, cut: Cut, may_lend: bool) -> Value:
-        value = loaded(cut.value)
+    def _finish(self, may_lend: bool, span: slice | None, cut: Cut) -> Value:
+        value = loaded(cut.value[span] if span else cut.value)
         is_lent = may_lend and self.dtype is None and _is_deliverable(value)
         return value if is_lent else delivered(value, self.dtype), cut.mask() if self._spec.masked else None
 
-    def _missing(self) -> Value:
+    def _missing(self, span: slice | None) -> Value:
         value, mask = self._missing_value
-        return delivered(deepcopy(value)), deepcopy(mask)
+        return delivered(deepcopy(value[span] if span else value)), deepcopy(mask)
 
     @cached_property
     def _missing_value(self) -> Value:

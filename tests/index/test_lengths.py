@@ -39,14 +39,16 @@ def test_windows(tmp_path, way):
 
 def test_audio_counts_frames_at_the_delivered_rate(tmp_path):
     for number, frames in enumerate([800, 1234, 77]):
-        soundfile.write(tmp_path / f"{number}.flac", np.zeros((frames, 2)), 8000)
+        soundfile.write(tmp_path / f"{number}.flac", np.sin(np.arange(2 * frames)).reshape(-1, 2) / 2, 8000)
     pq.write_table(pa.table({"a": [(tmp_path / f"{n}.flac").read_bytes() for n in range(3)]}), tmp_path / "a.parquet")
     for path in "{n}.flac", ld.parquet("a.parquet", "a").rows():
         stereo, mono = (
             ld.dataset(x=field, root=tmp_path) for field in (ld.audio(path), ld.audio(path, rate=16000, mono=True))
         )
         assert assert_as_delivered(stereo, axis=1) == [800, 1234, 77]
-        assert assert_as_delivered(mono) == [1600, 2468, 154] and len(list(mono.pack(1000))) == 5
+        assert assert_as_delivered(mono) == [1600, 2468, 154]
+        rows = np.concatenate([row["x"] for row in mono.subset([1]).pack(1000)])
+        assert rows[:2468] == pytest.approx(mono[1]["x"], abs=1e-6) and rows.any()
         with pytest.raises(ValueError, match="mono=True"):
             len(stereo.pack(1000))
 

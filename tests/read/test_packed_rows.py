@@ -1,5 +1,6 @@
 """Packed rows hold the right tokens, by every route and from every format."""
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,6 +8,7 @@ import pytest
 
 import loaderd as ld
 from every_route import check
+from loaderd.read.decoder import Decoder
 from loaderd.read.value_reader import ValueReader
 from sequences import WAYS, save_documents
 from watching import spy
@@ -64,6 +66,22 @@ def test_only_ranges_are_read(tmp_path, monkeypatch, way):
     monkeypatch.setattr(ValueReader, "read", refuse)
     packed = save_documents(tmp_path, way, DOCUMENTS, lambda field: field[:20], dtype="int32").pack(16)
     assert sum((batch["x"] > 0).sum() for batch in ld.Loader(packed, 4, **HERE)) == np.minimum(LENGTHS, 20).sum()
+
+
+def test_of_a_long_compressed_sample_only_a_rows_part_is_decoded(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(10_000, dtype="uint16"), chunks=(100,), compression="gzip")
+    regions = spy(monkeypatch, tmp_path, Decoder, "decode", lambda _, group, region, *rest: region[0])
+    packed = ld.dataset(x=ld.h5("a.h5", "x", dtype="int64"), root=tmp_path).pack(64)
+    assert packed[3]["x"].tolist() == list(range(192, 256)) and regions.read() == ["slice(192, 256, 1)"]
+
+
+def test_stand_ins_and_cells_of_a_table_are_cut_too(tmp_path, address):
+    first, second = DOCUMENTS[2], DOCUMENTS[4]
+    pq.write_table(pa.table({"x": [first, None]}), tmp_path / "a.parquet")
+    filled = ld.dataset(x=ld.parquet("a.parquet", "x", missing=second).rows(), root=tmp_path)
+    for data in filled, ld.dataset({"x": [first, second]}, x=ld.column("x"), root=tmp_path):
+        check(packed := data.pack(8), address, **expected_rows(order_of(packed), 8))
 
 
 def test_all_fields_are_packed_alike_and_whole(tmp_path, forked):
