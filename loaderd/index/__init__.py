@@ -6,7 +6,8 @@ Start with `model`, which defines the index, and then `build.build_index`. For e
 - `scan/` opens those files, where that is needed, to locate their values.
 - `join/` pairs the fields' values into groups of samples, which `operations` cuts out of them.
 
-`selection` then applies subsets and splits, for which `splitting` draws the samples and `labels` looks up columns.
-`class_codes` numbers the classes of encoded fields across the parts. `fingerprint` identifies the result, and
-`decoded_cache_layout` lays out the decoded cache. `runs` is the run-length arithmetic that they share.
+`select/` then applies subsets, splits, packing and mixing. `class_codes` numbers the classes of encoded fields across
+the parts, and `lengths` and `varying_axes` find the samples' shapes. `fingerprint` identifies the result, `summary`
+sums it up for the loader, and `decoded_cache_layout` lays out the decoded cache. `runs` is the run-length arithmetic
+that they share.
 """

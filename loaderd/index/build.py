@@ -11,15 +11,15 @@ from loaderd.index.build_part import index_part, table_of
 from loaderd.index.class_codes import class_codes
 from loaderd.index.decoded_cache_layout import plan_decoding
 from loaderd.index.join.columns import column_field
-from loaderd.index.labels import Labels, ReadField
 from loaderd.index.lengths import FieldShapes
 from loaderd.index.match.near_misses import near_miss_warnings
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE, FileTable, Index, PartIndex, RecordTable
 from loaderd.index.runs import Runs
 from loaderd.index.scan.scanner import Executor
-from loaderd.index.selection import select
-from loaderd.index.sources import rate_mismatches
+from loaderd.index.select.labels import Labels, ReadField
+from loaderd.index.select.sources import rate_mismatches
+from loaderd.index.select.steps import select
 from loaderd.index.summary import summarise
 from loaderd.index.varying_axes import varying_axes
 from loaderd.protocol.declaration import (

@@ -7,7 +7,7 @@ import numpy as np
 from loaderd.index.class_codes import encoded_alone
 from loaderd.index.fingerprint import dataset_fingerprint, digest, part_fingerprint
 from loaderd.index.model import NONE, FileTable, PartIndex, layout_from_text
-from loaderd.index.selection import Selection
+from loaderd.index.select.steps import Selection
 from loaderd.order.epoch import choose_blocks
 from loaderd.protocol.declaration import PACKING_FIELDS, Part, Rows
 from loaderd.protocol.requests import Summary

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from loaderd.index.decoded_cache_layout import plan_decoding
-from loaderd.index.labels import Values, joined
 from loaderd.index.model import NONE, Column, Index, PartIndex
 from loaderd.index.runs import Runs
+from loaderd.index.select.labels import Values, joined
 from loaderd.protocol.requests import Summary
 from loaderd.read.dataset_reader import DatasetReader
 from loaderd.read.field_reader import FieldReader

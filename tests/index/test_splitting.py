@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import loaderd as ld
 from every_route import save
-from loaderd.index import splitting
+from loaderd.index.select import splitting
 
 THREE = [0.8, 0.1, 0.1]
 FRACTIONS = st.lists(st.integers(1, 20), min_size=2, max_size=4).map(lambda parts: np.divide(parts, sum(parts)))

@@ -15,11 +15,11 @@ from loaderd.batch.seeding import current_pass
 from loaderd.errors import printable
 from loaderd.index.build import build_index
 from loaderd.index.join.columns import list_classes
-from loaderd.index.labels import Labels
 from loaderd.index.lengths import FieldShapes
 from loaderd.index.model import Column, Index, layout_from_text
 from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
-from loaderd.index.selection import subset_places
+from loaderd.index.select.labels import Labels
+from loaderd.index.select.steps import subset_places
 from loaderd.protocol.declaration import ColumnField, Declaration, RandomFlip, RandomResizedCrop, Subset
 from loaderd.protocol.messages import Progress
 from loaderd.read.dataset_reader import DatasetReader

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.index.labels import Labelled, Labels, plain
 from loaderd.index.model import narrowed
 from loaderd.index.runs import Runs
+from loaderd.index.select.labels import Labelled, Labels, plain
 from loaderd.order.epoch import Purpose
 from loaderd.order.permutation import derive, permute
 from loaderd.protocol.declaration import Split

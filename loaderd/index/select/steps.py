@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaderd.index.labels import Labels
 from loaderd.index.model import Packing, PartIndex
-from loaderd.index.packing import Packer
 from loaderd.index.runs import Runs
-from loaderd.index.sources import mixture_of
-from loaderd.index.splitting import split_part
+from loaderd.index.select.labels import Labels
+from loaderd.index.select.packing import Packer
+from loaderd.index.select.sources import mixture_of
+from loaderd.index.select.splitting import split_part
 from loaderd.order.mixing import Mixture
 from loaderd.protocol.declaration import Concat, Declaration, Mix, Pack, Part, Split, Subset, steps_of
 from loaderd.storage.byte_runs import end_to_end
