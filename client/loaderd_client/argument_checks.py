@@ -65,3 +65,9 @@ def check_fills(pad: Any) -> None:
     for fill in pad.values() if isinstance(pad, dict) else (pad,):
         if not isinstance(fill, int | float | complex | np.number | np.bool_):
             raise TypeError(f"pad must be a number, or a dict of numbers by field, not {pad!r}")
+
+
+def check_named_fields(keyword: str, option: Any, names: list[str]) -> None:
+    """Raise if an option is a dict by field, and names one that is not among `names`."""
+    if isinstance(option, dict) and (unknown := option.keys() - {*names}):
+        raise ValueError(f"{keyword} names {sorted(unknown)}, but the dataset's fields are {names}")

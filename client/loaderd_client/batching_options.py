@@ -6,7 +6,7 @@ from typing import Any
 
 from loaderd.protocol.declaration import FileField, Pack, parts_of
 from loaderd.protocol.requests import Settings, for_field, output_names
-from loaderd_client.argument_checks import check_fills, integer, one_of
+from loaderd_client.argument_checks import check_fills, check_named_fields, integer, one_of
 from loaderd_client.dataset import Dataset
 
 MULTIPLE_LIMIT = 2**24
@@ -86,8 +86,7 @@ def _check_ragged(ragged: Any, pad: Any) -> None:
 
 def _check_names(names: list[str], wanted: list[str], settings: Settings) -> None:
     for keyword in _ADDED_BY:
-        if unknown := _named(getattr(settings, keyword)) - {*names}:
-            raise ValueError(f"{keyword} names {sorted(unknown)}, but the dataset's fields are {names}")
+        check_named_fields(keyword, getattr(settings, keyword), names)
     added = [
         f"{name}_{suffix}"
         for keyword, suffix in _ADDED_BY.items()

@@ -35,7 +35,7 @@ from loaderd.protocol.declaration import (
 )
 from loaderd.protocol.requests import Summary
 from loaderd.system.paths import absolute
-from loaderd_client.argument_checks import check_fills, integer, one_of
+from loaderd_client.argument_checks import check_fills, check_named_fields, integer, one_of
 from loaderd_client.field_operations import Field
 from loaderd_client.fields import PathLike
 from loaderd_client.label_arguments import find_encoded, split_fractions
@@ -161,8 +161,7 @@ class Dataset:
         if (names := self._names()) != list(parts_of(self._declaration)[0].fields):
             raise ValueError("padded windows have one length and a mask, so they cannot be packed. Pack whole arrays.")
         check_fills(pad)
-        if isinstance(pad, dict) and (unknown := pad.keys() - {*names}):
-            raise ValueError(f"pad names {sorted(unknown)}, but the dataset's fields are {names}")
+        check_named_fields("pad", pad, names)
         length, seed = integer("length", length, least=1, most=ROW_LIMIT), integer("seed", seed) % 2**64
         packed = Pack(self._declaration, length, bool(split), seed, copy(pad))
         return Dataset(packed, self._sights, selects=self._selects)

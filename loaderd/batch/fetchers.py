@@ -26,7 +26,7 @@ from loaderd.protocol.parcel import ByteStrings
 from loaderd.protocol.requests import Bundle, Request
 from loaderd.read.dataset_reader import DatasetReader, is_wanted
 from loaderd.read.limit import UNLIMITED, ReadLimit
-from loaderd.read.packed_reader import open_reader
+from loaderd.read.packed_reader import PackedReader, open_reader
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
 from loaderd.system.shortage import naming_shortages
@@ -90,7 +90,7 @@ class DeclaredFetcher(Fetcher):
 
     def __init__(self, index: Index, resources: Resources, names: list[str] | None, *, repeats_samples: bool) -> None:
         self._reader, self._repeats_samples = open_reader(index, resources, names), repeats_samples
-        self._has_checked_amplification, self._is_packed = False, index.packing is not None
+        self._has_checked_amplification = False
         self._epoch_size, self._count = index.summary.count, index.samples.count
         self._resolver = IndexResolver(index.mixture.samples_at if index.mixture else samples_at, may_unpickle=False)
         self._sources = index.mixture if index.has_source_field and is_wanted(SOURCE_FIELD, names) else None
@@ -167,7 +167,8 @@ class DeclaredFetcher(Fetcher):
             self._reader.prefetch_blocks(located, blocks, request)
         else:
             self._reader.prefetch(located)
-        if (request.order.shuffle or self._is_packed) and not self._has_checked_amplification:
+        is_scattered = request.order.shuffle or isinstance(self._reader, PackedReader)
+        if is_scattered and not self._has_checked_amplification:
             stats.warnings = list(self._reader.amplification_warnings(located, request))
             self._has_checked_amplification = True
 

@@ -14,8 +14,7 @@ from loaderd.index.join.columns import column_field
 from loaderd.index.lengths import FieldShapes
 from loaderd.index.match.near_misses import near_miss_warnings
 from loaderd.index.match.query import MatchContext
-from loaderd.index.model import NONE, FileTable, Index, PartIndex, RecordTable
-from loaderd.index.runs import Runs
+from loaderd.index.model import NONE, FileTable, Index, PartIndex, RecordTable, runs_of_parts
 from loaderd.index.scan.scanner import Executor
 from loaderd.index.select.labels import Labels, ReadField
 from loaderd.index.select.sources import rate_mismatches
@@ -42,12 +41,10 @@ def build_index(declaration: Declaration, executor: Executor, read: ReadField) -
 
     `executor` runs the scans of files, and `read` reads a field that the samples are split by.
     """
-    declared = parts_of(declaration)
+    declared, measured = parts_of(declaration), _measured_fields(declaration)
     warnings: list[str] = []
     with DIRECTORIES.indexing():
-        parts, archives = with_members(
-            list(_index_parts(declared, _measured_fields(declaration), executor, warnings)), warnings
-        )
+        parts, archives = with_members(list(_index_parts(declared, measured, executor, warnings)), warnings)
     labels = Labels(declaration, parts, read)
     steps, selection = steps_of(declaration), select(declaration, parts, labels)
     mix = next((step for step in steps if isinstance(step, Mix)), None)
@@ -59,13 +56,13 @@ def build_index(declaration: Declaration, executor: Executor, read: ReadField) -
     optional = sorted({name for part, indexed in pairs for name in _giving_none(part, indexed)})
     return Index(
         parts,
-        Runs.end_to_end([part.groups.count for part in parts]),
+        runs_of_parts(parts),
         selection.samples,
         summarise(declared, parts, selection, mix.size if mix else None, warnings),
         plan_decoding(parts),
         optional,
         archives,
-        varying_axes(declaration, parts),
+        varying_axes(parts, measured, is_packed=selection.packing is not None),
         labels.groupings(),
         selection.packing,
         selection.mixture,

@@ -13,7 +13,16 @@ import numpy as np
 
 from loaderd.arrays.layout import Layout
 from loaderd.formats.records import NULL, RecordForm
-from loaderd.index.model import NONE, Column, FileTable, PartIndex, RecordTable, layout_from_text, narrowed
+from loaderd.index.model import (
+    NONE,
+    Column,
+    FileTable,
+    PartIndex,
+    RecordTable,
+    layout_from_text,
+    narrowed,
+    runs_of_parts,
+)
 from loaderd.index.operations import CutError, Steps, measure, row_slice
 from loaderd.index.record_numbers import RecordNumbers
 from loaderd.index.runs import Runs, expand
@@ -33,7 +42,7 @@ class FieldShapes:
 
     def __init__(self, parts: Sequence[PartIndex], name: str) -> None:
         self._parts, self._name = parts, name
-        self._part_runs = Runs.end_to_end([part.groups.count for part in parts])
+        self._part_runs = runs_of_parts(parts)
         self._numbers: dict[Layout, int] = {}
         self._by_group = [self._of_groups(part.fields[name]) for part in parts]
         self._by_record = [self._of_records(part.fields[name]) for part in parts]

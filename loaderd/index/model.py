@@ -278,6 +278,11 @@ class Index:
             yield number, *groups.locate(runs.starts), runs.lengths
 
 
+def runs_of_parts(parts: Iterable[PartIndex]) -> Runs:
+    """Number the samples of these parts laid end to end, with a run for each part."""
+    return Runs.end_to_end([part.groups.count for part in parts])
+
+
 def narrowed(numbers: np.ndarray) -> np.ndarray:
     """Return the same integers in the smallest signed type. Widen them before doing arithmetic."""
     largest = max(int(numbers.max(initial=0)), -int(numbers.min(initial=0)))

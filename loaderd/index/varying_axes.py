@@ -1,20 +1,19 @@
 """Find the axes along which a field's samples differ, so that every batch can treat the field alike."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from loaderd.index.lengths import FieldShapes
 from loaderd.index.model import FileTable, PartIndex
-from loaderd.protocol.declaration import PACKING_FIELDS, Declaration, Pack, WithLengths, steps_of
+from loaderd.protocol.declaration import PACKING_FIELDS
 
 Axes = tuple[int, ...]
 
 
-def varying_axes(declaration: Declaration, parts: Sequence[PartIndex]) -> dict[str, Axes]:
+def varying_axes(parts: Sequence[PartIndex], measured: Collection[str], *, is_packed: bool) -> dict[str, Axes]:
     """Return the axes that vary, for the fields that have been measured or whose size the declaration fixes."""
-    steps, names = steps_of(declaration), parts[0].fields
-    if any(isinstance(step, Pack) for step in steps):
+    names = parts[0].fields
+    if is_packed:
         return dict.fromkeys([*names, *PACKING_FIELDS], ())
-    measured = {name for step in steps if isinstance(step, WithLengths) for name in step.fields}
     found = {name: _of_measured(parts, name) if name in measured else _of_pictures(parts, name) for name in names}
     return {name: axes for name, axes in found.items() if axes is not None}
 

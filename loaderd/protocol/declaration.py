@@ -313,7 +313,8 @@ Step = Part | Concat | Subset | Split | Pack | WithLengths
 Declaration = Step | Postfix
 OPERAND = Postfix(())
 NESTING_LIMIT = 32
-PACKING_FIELDS = SEGMENT_IDS, POSITIONS = "segment_ids", "positions"
+SEGMENT_IDS = "segment_ids"
+PACKING_FIELDS = SEGMENT_IDS, "positions"
 SOURCE_FIELD = "source"
 
 

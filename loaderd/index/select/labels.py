@@ -11,7 +11,7 @@ import numpy as np
 from loaderd.formats.registry import FORMATS
 from loaderd.index.class_codes import encoded_alone, encoded_fields
 from loaderd.index.fingerprint import digest
-from loaderd.index.model import Column, FileTable, PartIndex, Texts
+from loaderd.index.model import Column, FileTable, PartIndex, Texts, runs_of_parts
 from loaderd.index.runs import Runs, expand
 from loaderd.protocol.declaration import ColumnField, Declaration, Split, Windows, parts_of, steps_of
 from loaderd.protocol.parcel import parcel_bytes
@@ -41,7 +41,7 @@ class Labels:
 
     def __init__(self, declaration: Declaration, parts: Sequence[PartIndex], read: ReadField) -> None:
         self._declaration, self._declared, self._parts, self._read = declaration, parts_of(declaration), parts, read
-        self._part_runs = Runs.end_to_end([part.groups.count for part in parts])
+        self._part_runs = runs_of_parts(parts)
         self._fields_read: list[dict[str, tuple[np.ndarray, Column]]] = [{} for _ in parts]
 
     def for_split(self, split: Split, operand: slice) -> Self:

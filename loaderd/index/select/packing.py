@@ -9,7 +9,7 @@ from loaderd.arrays.casting import CastError, cast
 from loaderd.arrays.layout import Layout
 from loaderd.errors import DataError
 from loaderd.index.lengths import FieldShapes
-from loaderd.index.model import NONE, FileTable, Packing, PartIndex, layout_to_text, narrowed
+from loaderd.index.model import NONE, FileTable, Packing, PartIndex, layout_to_text, narrowed, runs_of_parts
 from loaderd.index.runs import Runs
 from loaderd.order.packing import pack
 from loaderd.protocol.declaration import Pack
@@ -114,7 +114,7 @@ class Packer:
             raise DataError(self._path(name, step.place), cause, remedy)
 
     def _path(self, name: str, place: int | np.ndarray) -> str:
-        number, within = Runs.end_to_end([part.groups.count for part in self._parts]).locate(np.array(place))
+        number, within = runs_of_parts(self._parts).locate(np.array(place))
         part = self._parts[int(number)]
         if isinstance(table := part.fields[name], FileTable):
             file = table.file[part.groups.locate(within)[0]]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaderd.index.model import Packing, PartIndex
+from loaderd.index.model import Packing, PartIndex, runs_of_parts
 from loaderd.index.runs import Runs
 from loaderd.index.select.labels import Labels
 from loaderd.index.select.packing import Packer
@@ -13,7 +13,6 @@ from loaderd.index.select.sources import mixture_of
 from loaderd.index.select.splitting import split_part
 from loaderd.order.mixing import Mixture
 from loaderd.protocol.declaration import Concat, Declaration, Mix, Pack, Part, Split, Subset, steps_of
-from loaderd.storage.byte_runs import end_to_end
 
 
 class Selection(NamedTuple):
@@ -26,7 +25,7 @@ class Selection(NamedTuple):
 
 def select(declaration: Declaration, parts: Sequence[PartIndex], labels: Labels) -> Selection:
     """Evaluate a declaration's steps to runs of numbers: those of samples, and after `pack` those of rows."""
-    bounds = end_to_end([part.groups.count for part in parts])
+    bounds = runs_of_parts(parts).bounds
     stack: list[Runs] = []
     first_parts: list[int] = []  # of each entry of the stack. The last entry has all that have been seen from there on
     packer, mixture, seen = None, None, 0
