@@ -15,10 +15,13 @@ TORCHVISION = tests/integrations/test_torchvision.py
 # h5py has no wheel for 3.15 yet.
 NEWEST_PYTHON = 3.14.8
 OLDEST_PYTHON = 3.11.0
+# The S3 server that stands in for a cloud.
+SEAWEEDFS = 4.18
+WEED = $(CURDIR)/.venv-seaweedfs/conda/bin/weed
 # Many containers set this. Each of the many processes that the tests start would then compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-e2e test-stress test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
+.PHONY: demo test test-e2e test-stress test-stores test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
 
 demo: .venv-demo/ready
 	.venv-demo/bin/loaderd demo
@@ -31,6 +34,10 @@ test-e2e: .venv/ready
 
 test-stress: .venv/ready
 	.venv/bin/$(PYTEST) $(STRESS)
+
+# Buckets and HTTP, against servers on loopback.
+test-stores: .venv/ready .venv-seaweedfs/ready
+	WEED=$(WEED) .venv/bin/$(PYTEST) tests/stores
 
 # The tests that need no framework, on conda-forge's Pythons, which are built without some of Linux's calls.
 test-versions: test-newest test-oldest
@@ -73,13 +80,22 @@ gpu-check:
 	$(@D)/bin/python $(PIP) --editable '.[dev]'
 	touch $@
 
+# Makes the target's folder anew, with the given package of conda-forge in conda/.
+define conda_package
+@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches $(1) for this target." >&2; exit 1; }
+rm -rf $(@D)
+micromamba create --quiet --yes --prefix $(abspath $(@D))/conda --override-channels --channel conda-forge $(1)
+endef
+
 # Makes the target's environment anew, from conda-forge's Python of the given version.
 define conda_venv
-@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches Python $(1) for these tests." >&2; exit 1; }
-rm -rf $(@D)
-micromamba create --quiet --yes --prefix $(abspath $(@D))/conda --override-channels --channel conda-forge python=$(1)
+$(call conda_package,python=$(1))
 $(@D)/conda/bin/python -m venv $(@D)
 endef
+
+.venv-seaweedfs/ready: Makefile
+	$(call conda_package,seaweedfs=$(SEAWEEDFS))
+	touch $@
 
 .venv-newest/ready: pyproject.toml constraints.txt Makefile
 	$(call conda_venv,$(NEWEST_PYTHON))
