@@ -23,8 +23,7 @@ def running(command, **keywords):
 
 @contextmanager
 def serving(module, *arguments):
-    """Runs a module that prints its port once it listens. Gives the process and its URL."""
+    """Runs a module that prints its ports once it listens, and gives those."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with running(command, cwd=Path(__file__).parent.parent, **pipes) as process:
-        yield process, f"http://{LOOPBACK}:{int(process.stdout.readline())}"
+    with running(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE) as process:
+        yield [int(port) for port in process.stdout.readline().split()]

@@ -1,11 +1,12 @@
 """A proxy in front of a server, which delays, breaks and counts requests. `relay.py` is its process."""
 
 import json
+import socket
 from contextlib import contextmanager
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from .process import serving
+from .process import LOOPBACK, serving
 
 FAULTS = ("503", "429", "500", "reset", "cut body", "stalled headers", "stalled body")
 
@@ -28,15 +29,15 @@ class Counts(NamedTuple):
 
 @contextmanager
 def proxy_to(url):
-    with serving(f"{__package__}.relay", urlsplit(url).port) as (process, own_url):
-        yield Proxy(process, own_url)
+    with serving(f"{__package__}.relay", urlsplit(url).port) as ports:
+        yield Proxy(*ports)
 
 
 class Proxy:
-    """Passes on requests that have no body. Each method has taken effect when it returns."""
+    """Passes on requests that have no body. Any process may call its methods, which take effect at once."""
 
-    def __init__(self, process, url):
-        self._process, self.url = process, url
+    def __init__(self, port, control_port):
+        self.url, self._control = f"http://{LOOPBACK}:{port}", (LOOPBACK, control_port)
 
     def delay(self, seconds):
         """Holds back each request for this long."""
@@ -77,5 +78,6 @@ class Proxy:
         self.come_up()
 
     def _call(self, *command):
-        print(json.dumps(command), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
+        with socket.create_connection(self._control) as connection, connection.makefile() as answer:
+            connection.sendall(f"{json.dumps(command)}\n".encode())
+            return json.load(answer)

@@ -13,6 +13,7 @@ import resource
 import socket
 import struct
 import sys
+from contextlib import closing
 from dataclasses import dataclass
 
 import uvloop
@@ -47,6 +48,12 @@ class Relay:
         self.delay(0)
         self.break_one_in(0, (), 0, "")
         self.forget()
+
+    async def obey(self, reader, writer):
+        with closing(writer):
+            method, *arguments = json.loads(await reader.readline())
+            result = getattr(self, method)(*arguments)
+            writer.write(json.dumps(await result if inspect.isawaitable(result) else result).encode())
 
     def delay(self, seconds):
         self.delay_s = seconds
@@ -209,11 +216,9 @@ async def main(server_port):
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     await (relay := Relay(server_port)).come_up()
-    print(relay.port, flush=True)
-    while line := await asyncio.to_thread(sys.stdin.readline):
-        method, *arguments = json.loads(line)
-        result = getattr(relay, method)(*arguments)
-        print(json.dumps(await result if inspect.isawaitable(result) else result), flush=True)
+    control = await asyncio.start_server(relay.obey, LOOPBACK, 0)
+    print(relay.port, control.sockets[0].getsockname()[1], flush=True)
+    await control.serve_forever()
 
 
 if __name__ == "__main__":

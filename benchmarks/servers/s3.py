@@ -59,7 +59,7 @@ def seaweedfs():
         "ip.bind": LOOPBACK,
         "master.telemetry": "false",
         "master.volumeSizeLimitMB": 1024,
-        "master.electionTimeout": "100ms",  # it would wait for peers
+        "master.peers": "none",
         "volume.max": 64,
         "volume.minFreeSpace": "100MiB",
         "filer.localSocket": "filer.sock",
@@ -74,7 +74,6 @@ def seaweedfs():
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="seaweedfs-"))
         log = stack.enter_context(tempfile.TemporaryFile("w+"))
         variables = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY, "HOME": folder}
-        variables["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # adding seven volumes at once stalls writes for 20 s
         server = stack.enter_context(running(command, cwd=folder, env=variables, stdout=log, stderr=log))
         if not _becomes_usable(server, endpoint := f"http://{LOOPBACK}:{ports['s3.port']}"):
             log.seek(0)
@@ -94,8 +93,9 @@ def _becomes_usable(server, endpoint):
             with suppress(BotoCoreError, ClientError):
                 client.create_bucket(Bucket=BUCKET)
             with suppress(BotoCoreError, ClientError):
-                client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(2**16))
-                return bool(client.get_object(Bucket=BUCKET, Key="ready")["Body"].read())
+                for _ in range(2):  # all writes but the first wait until the server is 15 s old
+                    client.put_object(Bucket=BUCKET, Key="ready", Body=b"yes")
+                return True
             time.sleep(0.2)
     return False
 

@@ -20,8 +20,8 @@ from .process import LOOPBACK, serving
 @contextmanager
 def file_server(folder):
     """Gives the server's URL."""
-    with serving(__name__, Path(folder).resolve()) as (_, url):
-        yield url
+    with serving(__name__, Path(folder).resolve()) as (port,):
+        yield f"http://{LOOPBACK}:{port}"
 
 
 class Website:
