@@ -31,14 +31,15 @@ from loaderd.protocol.declaration import (
     parts_of,
     shallow,
     steps_of,
-    url_scheme,
 )
 from loaderd.protocol.requests import Summary
+from loaderd.protocol.urls import plain_location, url_scheme
 from loaderd.system.paths import absolute
 from loaderd_client.argument_checks import check_fills, check_named_fields, integer, one_of
 from loaderd_client.field_operations import Field
 from loaderd_client.fields import PathLike
 from loaderd_client.label_arguments import find_encoded, split_fractions
+from loaderd_client.storage_options import plain_storage_options
 from loaderd_client.table_input import plain_table
 
 if TYPE_CHECKING:
@@ -304,6 +305,7 @@ def dataset(
     root: PathLike = ".",
     pair: Literal["name", "position"] = "name",
     fields: Mapping[str, Field] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     **named_fields: Field,
 ) -> Dataset:
     """Declare a dataset whose samples are made of the given fields. No file is touched yet.
@@ -314,12 +316,15 @@ def dataset(
         table: Selects and orders the samples: a dict of columns, a list of dicts, a DataFrame, an `ld.csv`, or the
             path of a CSV, Parquet, Arrow or JSON Lines file. Its columns fill the placeholders of the same name, and
             `ld.column` reads them.
-        root: The folder that relative paths start from.
+        root: The folder that relative paths start from. It may be a URL: s3://, gs://, az://, http(s):// or file://.
         pair: "name" joins the fields on the text of their shared placeholders. "position" takes each field in its own
             order, and their totals must agree.
         fields: Fields by name, for names that clash with the other keywords.
+        storage_options: obstore's options for a root in a bucket, such as `endpoint`, `region` or `skip_signature`.
         **named_fields: The fields, such as `x=ld.npy(...)`. Their names are the keys of a sample.
     """
+    if isinstance(storage_options, Field):  # as released programs may have named one
+        named_fields, storage_options = {"storage_options": storage_options, **named_fields}, None
     for name, value in (("table", table), ("root", root), ("pair", pair), ("fields", fields)):
         if isinstance(value, Field):
             raise TypeError(f"a field needs a name, and one called {name!r} must be passed as fields={{'{name}': ...}}")
@@ -337,9 +342,9 @@ def dataset(
             raise ValueError(f"the padded windows of '{name}' add '{name}_mask', so no field can have that name")
     if not specs or (table is None and all(isinstance(spec, ColumnField) for spec in specs.values())):
         raise ValueError("a dataset needs a field that is read from files, such as x=ld.npy('x_{id}.npy')")
-    folder = path if url_scheme(path := os.fsdecode(root)) else absolute(os.path.expanduser(path))
-    part = Part(folder, specs, plain_table(table, folder), one_of("pair", pair, ("name", "position")))
-    return Dataset(part, [_FirstSight()])
+    folder = path if url_scheme(path := plain_location(os.fsdecode(root))) else absolute(os.path.expanduser(path))
+    pairing, options = one_of("pair", pair, ("name", "position")), plain_storage_options(storage_options)
+    return Dataset(Part(folder, specs, plain_table(table, folder), pairing, options), [_FirstSight()])
 
 
 def _subset(of: Declaration, indices: Sequence[int] | np.ndarray) -> Subset:

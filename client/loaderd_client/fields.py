@@ -24,6 +24,7 @@ from loaderd.protocol.declaration import (
     Rows,
 )
 from loaderd.protocol.dtypes import TENSOR_ONLY, dtype_to_text, is_number, native
+from loaderd.protocol.urls import OBJECT_SCHEMES, url_scheme
 from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.field_operations import Field
 
@@ -396,6 +397,8 @@ def _file_field(format: str, path: PathLike, key: Key, dtype: DTypeLike | None, 
         raise TypeError(f"path must be one path or pattern, not a {type(path).__name__}; a table can list files")
     if not (pattern := os.path.expanduser(os.fsdecode(path))) or "\0" in pattern:
         raise ValueError(f"{pattern!r} is no path")
+    if url_scheme(pattern) in (*OBJECT_SCHEMES, "file"):
+        raise ValueError("a field's path cannot be a URL. Give that to ld.dataset as root=, and the rest of it here.")
     return Field(FileField(format, pattern, key, options, _cast_to(dtype), missing))
 
 

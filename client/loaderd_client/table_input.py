@@ -9,6 +9,7 @@ import numpy as np
 
 from loaderd.protocol.cells import plain_column
 from loaderd.protocol.declaration import CsvTable, TableColumns
+from loaderd.protocol.urls import plain_location, url_scheme
 
 
 def csv(
@@ -75,7 +76,7 @@ def plain_table(table: Any, root: str) -> TableColumns | CsvTable | str | None:
 
 def _below(root: str, path: str) -> str:
     """Resolve a table's path, without normalising it: only the file system knows where "link/.." leads."""
-    return os.path.join(root, os.path.expanduser(path))
+    return path if url_scheme(path := plain_location(path)) else os.path.join(root, os.path.expanduser(path))
 
 
 def _column_names(columns: Iterable[str]) -> tuple[str, ...]:

@@ -89,7 +89,9 @@ class DeclaredFetcher(Fetcher):
     """
 
     def __init__(self, index: Index, resources: Resources, names: list[str] | None, *, repeats_samples: bool) -> None:
-        self._reader, self._repeats_samples = open_reader(index, resources, names), repeats_samples
+        self._stores, self._repeats_samples = resources.stores, repeats_samples
+        with self._stores.active():
+            self._reader = open_reader(index, resources, names)
         self._has_checked_amplification = False
         self._epoch_size, self._count = index.summary.count, index.samples.count
         self._resolver = IndexResolver(index.mixture.samples_at if index.mixture else samples_at, may_unpickle=False)
@@ -107,7 +109,8 @@ class DeclaredFetcher(Fetcher):
         indices = self._checked(self._resolver.indices(request))
         located = self._locate(indices, bundle.requests)
         if read_ahead:
-            with suppress(ShortageError), naming_shortages("nothing is read ahead"):  # reading needs none of this
+            # Reading needs none of this.
+            with suppress(ShortageError), naming_shortages("nothing is read ahead"), self._stores.active():
                 self._read_ahead(located, request, stats)
         stats.charge_reading(decoded=False)
         return BatchPlan(request, indices.tolist(), located, stats)
@@ -124,7 +127,8 @@ class DeclaredFetcher(Fetcher):
             sink.nbytes += sum(column.content.nbytes for column in columns.values() if isinstance(column, ByteStrings))
             return columns
         located = plan.located or self._locate(np.array(plan.indices), [plan.request])
-        columns = self._reader.read(located, sink, may_lend=may_lend, limit=limit)
+        with self._stores.active():
+            columns = self._reader.read(located, sink, may_lend=may_lend, limit=limit)
         if self._sources:
             columns[SOURCE_FIELD] = place(self._sources.sources_of(located.indices), sink)
         self._account(plan.stats)
@@ -140,7 +144,8 @@ class DeclaredFetcher(Fetcher):
             plan.stats.charge_user_code()
             request, index = plan.request, plan.indices[row]
             key = request.positions[row] if self._repeats_samples else None
-            sample = self._reader.sample(index, request.order.seed, request.epoch, key)
+            with self._stores.active():
+                sample = self._reader.sample(index, request.order.seed, request.epoch, key)
             if self._sources:
                 sample[SOURCE_FIELD] = self._sources.sources_of(np.array([index]))[0]
             self._account(plan.stats)
@@ -149,7 +154,8 @@ class DeclaredFetcher(Fetcher):
         return read
 
     def describe(self, index: int, name: str = "") -> str:
-        return self._reader.describe(index, name)
+        with self._stores.active():
+            return self._reader.describe(index, name)
 
     def _locate(self, indices: np.ndarray, requests: list[Request]) -> Any:
         keys = None

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import resource
 from contextlib import closing, suppress
 
 from loaderd.daemon.config import CACHE_SHARE, Config
@@ -10,6 +9,7 @@ from loaderd.errors import ShortageError, error_to_wire
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.launch import launch_fork_server
 from loaderd.protocol.messages import Refused
+from loaderd.system.descriptors import allow_many_files
 from loaderd.system.limits import available_memory
 from loaderd.system.ranks import set_local_ranks
 from loaderd.system.shortage import naming_shortages
@@ -50,10 +50,3 @@ def _serve(channel: Channel, endpoint: str, config: Config) -> int:
             return await daemon.finished
 
     return uvloop.run(run())
-
-
-def allow_many_files() -> None:
-    """Raise the soft limit on open files to the hard one. Each slot, worker and open data file takes a descriptor."""
-    _, allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # a sandbox may refuse, and the soft limit then stands
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import uvloop
 
 from loaderd.daemon.config import Config
-from loaderd.daemon.private import allow_many_files
 from loaderd.daemon.server import Daemon
 from loaderd.daemon.systemd import Notifier
 from loaderd.errors import DaemonError, error_to_wire
 from loaderd.protocol.channel import Channel, path_through
 from loaderd.protocol.messages import ATTACH_SOCKET, CONTROL_SOCKET, Refused
+from loaderd.system.descriptors import allow_many_files
 from loaderd.system.ranks import set_local_ranks
 from loaderd.system.rendezvous import peer_of
 from loaderd.system.shortage import NO_LOCKS, naming_shortages

@@ -204,7 +204,8 @@ class Supervisor:
         if dispatch.is_new_job:
             for file in filter(None, (job.cache, job.shuffle_buffer)):
                 running.worker.peer.send(m.Share(file is job.shuffle_buffer, file.size), file.fd)
-            running.worker.peer.send(m.Serve(job.number, job.request.settings), job.index.fd if job.index else None)
+            serve = m.Serve(job.number, job.request.settings, float(job.timeout_s))
+            running.worker.peer.send(serve, job.index.fd if job.index else None)
         if self.scheduler.current(dispatch.worker) is work:
             running.since = time.monotonic()
         slot = job.slots[work.slot]

@@ -7,6 +7,7 @@ import numpy as np
 
 from loaderd.formats.records import NULL, RecordForm
 from loaderd.index.archives import with_members
+from loaderd.index.buckets import buckets_of
 from loaderd.index.build_part import index_part, table_of
 from loaderd.index.class_codes import class_codes
 from loaderd.index.decoded_cache_layout import plan_decoding
@@ -34,6 +35,7 @@ from loaderd.protocol.declaration import (
 )
 from loaderd.protocol.requests import Outline
 from loaderd.storage.archives.listing import DIRECTORIES
+from loaderd.storage.registry import using
 
 
 def build_index(declaration: Declaration, executor: Executor, read: ReadField) -> Index:
@@ -41,6 +43,12 @@ def build_index(declaration: Declaration, executor: Executor, read: ReadField) -
 
     `executor` runs the scans of files, and `read` reads a field that the samples are split by.
     """
+    with using(buckets_of(parts_of(declaration))) as stores:
+        index = _build_index(declaration, executor, read)
+        return dataclasses.replace(index, buckets=[store.indexed() for store in stores.buckets.values()])
+
+
+def _build_index(declaration: Declaration, executor: Executor, read: ReadField) -> Index:
     declared, measured = parts_of(declaration), _measured_fields(declaration)
     warnings: list[str] = []
     with DIRECTORIES.indexing():

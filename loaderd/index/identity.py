@@ -18,7 +18,7 @@ from loaderd.index.model import NONE, Column, FileTable, Index, PartIndex, Texts
 from loaderd.protocol.declaration import Declaration, PathField, parts_of
 from loaderd.protocol.parcel import parcel_bytes
 from loaderd.protocol.requests import Identity
-from loaderd.storage.registry import open_file
+from loaderd.storage.registry import open_file, using
 from loaderd.system.shortage import wait_out
 
 FILES_COMPARED = 4  # of a field
@@ -44,7 +44,8 @@ def identify(declaration: Declaration, index: Index) -> Identity:
         for fingerprint, part in zip(index.summary.part_fingerprints, index.parts, strict=True)
     ]
     folders = [_folder(table.files) for part in index.parts for _, table in sorted(part.tables.items())]
-    checks = [{name: _spot_check(table) for name, table in sorted(part.tables.items())} for part in index.parts]
+    with using(index.buckets):
+        checks = [{name: _spot_check(table) for name, table in sorted(part.tables.items())} for part in index.parts]
     contents = [digest([placement, *own.values()]) for placement, own in zip(placements, checks, strict=True)]
     values = {
         name: digest(

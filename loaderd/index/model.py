@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -26,6 +26,7 @@ from loaderd.protocol.parcel import portable
 from loaderd.protocol.requests import Summary
 from loaderd.storage.archives.directory import Directory
 from loaderd.storage.archives.members import Members
+from loaderd.storage.objects.store import Bucket
 
 NONE = -1  # in any array of numbers below: there is no such thing
 
@@ -259,6 +260,7 @@ class Index:
     packing: Packing | None = None
     mixture: Mixture | None = None
     has_source_field: bool = False
+    buckets: Sequence[Bucket] = ()  # with the version of each object that indexing has seen
 
     @property
     def samples(self) -> Runs:

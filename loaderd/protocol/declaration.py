@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -10,8 +9,6 @@ from typing import Any, Literal
 import numpy as np
 
 from loaderd.protocol.parcel import ADDED, portable
-
-_URL = re.compile(r"([a-z][a-z0-9+]*)://")
 
 # A place inside a file, one name for each level.
 Key = tuple[str, ...]
@@ -222,6 +219,7 @@ class Part:
     fields: dict[str, FieldSpec]
     table: TableColumns | CsvTable | str | None
     pair: str
+    storage_options: dict[str, Any] | None = field(default=None, repr=False, metadata=ADDED)
 
 
 @portable
@@ -316,11 +314,10 @@ NESTING_LIMIT = 32
 SEGMENT_IDS = "segment_ids"
 PACKING_FIELDS = SEGMENT_IDS, "positions"
 SOURCE_FIELD = "source"
-
-
-def url_scheme(path: str) -> str:
-    """Return the "s3" of "s3://bucket/x", and "" for a path that is no URL."""
-    return found[1] if (found := _URL.match(path)) else ""
+NO_OPTIONS_WHEN_SHARED = (
+    "a shared daemon reads buckets with its own endpoint and credentials, so it takes no storage_options. "
+    "Leave them out, or leave out address= and LOADERD_ADDRESS to use a private one."
+)
 
 
 def parts_of(declaration: Declaration) -> list[Part]:

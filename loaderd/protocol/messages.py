@@ -8,6 +8,7 @@
     daemon ◄─channel─── fork server Reaped
     daemon ──channel──► worker      Resolve, Share, Serve, Task, Forget
     daemon ◄─channel─── worker      Started, Progress, Reading, Outlined, Resolved, Done, Refused, Starved
+    reader ──channel──► gateway     Listen
 
 "+fd" marks a message that carries a descriptor.
 """
@@ -296,6 +297,7 @@ class Serve(Message):
 
     job: int
     settings: bytes
+    timeout_s: float  # for one batch; 0 for none
 
 
 class Task(Message):
@@ -339,3 +341,9 @@ class Done(Message):
     samples: int
     busy_s: list[float]  # on disk, decoding and user code
     retiring: bool  # it has grown too much, and takes no further task
+
+
+class Listen(Message):
+    """Reader to the gateway that it has launched: serve whoever knows this secret. +fd: the listening socket."""
+
+    secret: bytes

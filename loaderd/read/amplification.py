@@ -16,6 +16,8 @@ from loaderd.system.sizes import format_bytes
 
 FACTOR_MATTERS = 4
 EPOCH_BYTES_MATTER = 256 * 2**20
+REQUEST_BYTES = 128 * 2**10  # bringing this much takes no longer than making one more request to a bucket
+_BLOCKS_OR = "shuffle='blocks', or "
 
 
 class BlockOrder(NamedTuple):
@@ -34,6 +36,7 @@ class _Cost(NamedTuple):
     spent: int
     uncached_share: float  # of the samples, which no cache keeps
     is_decoded: bool
+    is_request: bool = False  # the bytes beyond those used stand for the cost of a request
 
 
 def amplification_warning(name: str, field: FieldReader, ref: SampleRef, count: int, blocks: BlockOrder) -> str | None:
@@ -50,6 +53,11 @@ def amplification_warning(name: str, field: FieldReader, ref: SampleRef, count: 
         return None
     if cost.is_decoded and _is_decoded_once(field, ref[0]):
         return None
+    if cost.is_request:
+        return (
+            f"an exact shuffle of the field '{name}' makes a request for each sample of {format_bytes(cost.used)} "
+            f"in {field.one_by_one.path(ref[0])}. Pass {_BLOCKS_OR * blocks.is_possible}a disk_cache= with room for it."
+        )
     could_buffer = blocks.is_possible and not is_buffered and blocks.samples_per_load >= FACTOR_MATTERS
     order, verb = "block order" if blocks.is_on else "an exact shuffle", "decodes" if cost.is_decoded else "reads"
     return (
@@ -83,7 +91,7 @@ def _cost(field: FieldReader, ref: SampleRef) -> _Cost | None:
     layout, regions = table.layout_of(group), field.one_by_one.regions(ref)
     if table.offset[group] != NONE:
         pieces = (piece for region in regions for _, piece in Extent.of(layout, 0, region).pieces())
-        return _Cost(used, sum(piece.span + SECTOR_BYTES[0] for piece in pieces), field.storage.bypass_share(), False)
+        return _plain_cost(field, used, sum(piece.span + SECTOR_BYTES[0] for piece in pieces))
     has_rows = any(isinstance(step, Rows) for step in table.spec.operations)
     spent = sum(layout.decoded_bytes(region) for region in regions) if layout.chunks or has_rows else 0
     return _Cost(used, spent, 1 - field.decoder.cacheable_share(), True)
@@ -95,7 +103,13 @@ def _record_cost(field: FieldReader, group: int) -> _Cost | None:
         return None
     if stream := records.stream_of(field.table.file.item(group)):
         return _Cost(used, stream.chunk_bytes, 1 - field.decoder.cacheable_share(), True)
-    return _Cost(used, used + mmap.PAGESIZE, field.storage.bypass_share(), False)
+    return _plain_cost(field, used, used + mmap.PAGESIZE)
+
+
+def _plain_cost(field: FieldReader, used: int, spent: int) -> _Cost:
+    if field.storage.files.store.is_remote and field.table.holds_many:
+        return _Cost(used, used + REQUEST_BYTES, 1.0, False, is_request=True)
+    return _Cost(used, spent, field.storage.bypass_share(), False)
 
 
 def _is_decoded_once(field: FieldReader, group: int) -> bool:

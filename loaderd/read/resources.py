@@ -8,6 +8,7 @@ from loaderd.read.cache.decoded import DecodedCache
 from loaderd.read.open_sources import OpenSources
 from loaderd.storage.open_files import OpenFiles
 from loaderd.storage.ranges.prefetch import Prefetcher
+from loaderd.storage.registry import Stores
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Resources:
 
     files: OpenFiles = field(default_factory=OpenFiles)
     sources: OpenSources = field(default_factory=OpenSources)
+    stores: Stores = field(default_factory=Stores)  # each job has its own, which must be active while it reads
     prefetcher: Prefetcher | None = None
     cache: DecodedCache | None = None
     shuffle_buffer_fd: int | None = None  # borrowed while the reader is set up
@@ -34,3 +36,4 @@ class Resources:
             self.prefetcher.drain()
         self.files.close()
         self.sources.close()
+        self.stores.close()

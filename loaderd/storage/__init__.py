@@ -8,6 +8,6 @@ Start with the three interfaces:
 - `file.File` is an open file, and `file.Stat` says whether a file is still the same one.
 - `ranges.reader.RangeReader` reads all of a batch's byte ranges at once, and ahead of time.
 
-`local/` implements them for Linux file systems. `archives/` makes a folder of each tar and zip file in any store.
-The other modules serve any store.
+`local/` implements them for Linux file systems, and `objects/` for buckets. `archives/` makes a folder of each tar and
+zip file in any store. The other modules serve any store.
 """

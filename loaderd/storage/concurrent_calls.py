@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from itertools import islice
 from typing import TypeVar
 
@@ -60,6 +61,11 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def _in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     tasks = batches(items, max(1, min(TASK_CALLS, len(items) // (4 * THREADS))))
+    context = copy_context()  # which says what stores there are
+
+    def run(task: list[T]) -> list[R]:
+        return context.copy().run(list, map(function, task))
+
     with suppress(ShortageError), naming_shortages("calls cannot overlap"), ThreadPoolExecutor(THREADS) as pool:
-        return [result for done in pool.map(lambda task: list(map(function, task)), tasks) for result in done]
+        return [result for done in pool.map(run, tasks) for result in done]
     return list(map(function, items))  # which takes no thread, and one descriptor

@@ -63,6 +63,10 @@ class File(ABC):
     def prefetch(self, offset: int, size: int) -> None:  # noqa: B027
         """Start bringing a range into the store's cache, if it has one. This must not wait."""
 
+    def prefetch_block(self, offset: int, size: int) -> None:
+        """Like `prefetch`, for a range that many batches will each read a part of."""
+        self.prefetch(offset, size)
+
     def expect_random_reads(self) -> None:  # noqa: B027
         """Turn off the store's own read-ahead, if it has one."""
 

@@ -1,27 +1,96 @@
 """Choose the store for a path."""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 
 from loaderd.errors import DataError
-from loaderd.protocol.declaration import url_scheme
+from loaderd.protocol.urls import OBJECT_SCHEMES, bucket_of, url_scheme
 from loaderd.storage.archives.store import ArchiveStore
 from loaderd.storage.file import File
 from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.local.store import LocalStore
+from loaderd.storage.objects.store import Bucket, ObjectStore
+from loaderd.storage.objects.wire import Version
 from loaderd.storage.store import Store
+from loaderd.storage.traffic import Traffic
 
 LOCAL = LocalStore()
-STORES: dict[str, Store] = {}  # by the scheme of their URLs
+STORES: dict[str, Store] = {}  # by the scheme of their URLs; only those that are the same for every dataset
 _with_archives = lru_cache(ArchiveStore)  # always the same one, so that fields share their open files
+
+
+class Stores:
+    """One dataset's stores in one process. Two datasets may see a bucket with other credentials, or at other times.
+
+    An outage is waited out for at most `patience_s`.
+    """
+
+    def __init__(self, buckets: Iterable[Bucket] = (), patience_s: float = math.inf) -> None:
+        self.traffic = Traffic()
+        self.buckets = {bucket.url: ObjectStore(bucket, self.traffic, patience_s) for bucket in buckets}
+        self._entered = {url: ArchiveStore(store) for url, store in self.buckets.items()}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Have `store_for` choose among these stores during a block. What it prefetches is under way by its end."""
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+        for store in self.buckets.values():
+            store.gateway.flush()
+
+    def close(self) -> None:
+        """Close the connections. Each is made again when it is needed."""
+        for store in self.buckets.values():
+            store.gateway.close()
+
+    def news(self) -> dict[str, dict[str, Version]]:
+        """Return the versions seen in each bucket since the last call, for another process to `learn`."""
+        return {url: store.catalog.news() for url, store in self.buckets.items()}
+
+    def learn(self, news: dict[str, dict[str, Version]]) -> None:
+        for url, versions in news.items():
+            for key, version in versions.items():
+                self.buckets[url].catalog.note(key, version)
+
+    def for_path(self, path: str) -> ArchiveStore:
+        if not (scheme := url_scheme(path)):
+            return _with_archives(LOCAL)
+        if store := self._entered.get(bucket_of(path)):
+            return store
+        if scheme in OBJECT_SCHEMES:
+            raise DataError(path, "it lies outside its dataset's bucket", "Name that bucket in root=")
+        if scheme not in STORES or is_confined():
+            known = ", ".join(f"{each}://" for each in OBJECT_SCHEMES)
+            raise DataError(path, f"loaderd cannot read {scheme}:// URLs", f"Use one of {known}, or mount the data")
+        return _with_archives(STORES[scheme])
+
+
+_NO_BUCKETS = Stores()
+_active = ContextVar("stores", default=_NO_BUCKETS)
+
+
+@contextmanager
+def using(buckets: Iterable[Bucket]) -> Iterator[Stores]:
+    """Read these buckets during a block, and leave nothing open."""
+    with closing(Stores(buckets)) as stores, stores.active():
+        yield stores
+
+
+def active_stores() -> Stores:
+    return _active.get()
 
 
 def store_for(path: str) -> ArchiveStore:
     """Return the store that a URL names, and the local one for any other path. Its archives can be entered."""
-    if not (scheme := url_scheme(path)):
-        return _with_archives(LOCAL)
-    if scheme not in STORES or is_confined():  # a shared daemon's roots are local folders
-        raise DataError(path, f"loaderd cannot read {scheme}:// URLs", "Mount or copy the data, and name that folder")
-    return _with_archives(STORES[scheme])
+    return _active.get().for_path(path)
 
 
 def open_file(path: str) -> File:

@@ -9,6 +9,9 @@ from loaderd.errors import DataError
 from loaderd.storage.file import File, Stat
 from loaderd.storage.ranges.reader import RangeReader
 
+Buffers = Sequence[memoryview | bytearray]
+Read = tuple[File, int, memoryview]  # an open file, an offset, and what to fill from there on
+
 
 class FolderEntries(NamedTuple):
     """The names in a folder, in any order."""
@@ -25,6 +28,8 @@ class Store(ABC):
     """
 
     range_reader: type[RangeReader] = RangeReader  # this one works on any store; a subclass may be quicker
+    is_remote = False  # each read is a request, and the store itself has many under way
+    can_list = True  # if not, `list` raises and nothing is a folder
 
     @abstractmethod
     def list(self, folder: str) -> FolderEntries | None:
@@ -38,10 +43,19 @@ class Store(ABC):
     def open(self, path: str) -> File:
         """Open a file for reading. Raises `no_such_file` if it does not exist."""
 
-    def read_start(self, path: str, buffers: Sequence[memoryview | bytearray]) -> int:
+    def read_start(self, path: str, buffers: Buffers) -> int:
         """Open a file, fill the buffers from its start as `File.readv` does, and close it. It may raise any OSError."""
         with self.open(path) as file:
             return file.readv(0, buffers)
+
+    def read_starts(self, paths: Sequence[str], buffers: Sequence[Buffers]) -> Sequence[int]:
+        """Like `read_start`, for many files at once."""
+        return list(map(self.read_start, paths, buffers))
+
+    def read_all(self, reads: Sequence[Read]) -> None:
+        """Like `File.read_into`, for many ranges of files that this store has opened."""
+        for file, offset, out in reads:
+            file.read_into(offset, out)
 
     def is_folder(self, path: str) -> bool:
         return self.list(path) is not None

@@ -34,6 +34,7 @@ from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
 from loaderd.protocol.requests import Bundle
 from loaderd.read.cache.decoded import DecodedCache
 from loaderd.read.resources import Resources
+from loaderd.read.stores import open_stores
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import create_memfd, map_file
 from loaderd.system.shortage import shortage_behind
@@ -133,6 +134,7 @@ class Worker:
             settings = from_parcel_bytes(serve.settings)
             index = None if index_fd is None else read_parcel(map_file(index_fd))
             growth = MemoryGrowth(settings.max_growth) if self._code and settings.max_growth else None
+            resources = replace(resources, stores=open_stores(index, serve.timeout_s))
             maker = BatchMaker(settings, index, self._code, resources, self._number)
             return _ServedJob(SlotFiller(maker, self._code, growth))
         except Exception as error:

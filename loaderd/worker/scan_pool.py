@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection, wait
 
 from loaderd.errors import ShortageError
 from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
+from loaderd.storage.registry import active_stores
 from loaderd.system.shortage import descriptor_load, starting_process
 from loaderd.worker.parent_death import die_with_parent
 
@@ -71,7 +72,8 @@ def _dispatch(count: int, pipes: list[Connection]) -> Iterator[_Results | Except
             while due not in outcomes:
                 ready = wait(pipes, HEARTBEAT_S)
                 for pipe in (pipe for pipe in pipes if pipe in ready):
-                    done, outcomes[done] = pipe.recv()
+                    done, outcomes[done], learned = pipe.recv()
+                    active_stores().learn(learned)
                     if (following := next(unsent, None)) is not None:
                         pipe.send(following)
             yield outcomes.pop(due)
@@ -81,9 +83,11 @@ def _dispatch(count: int, pipes: list[Connection]) -> Iterator[_Results | Except
 
 def _scan(chunks: _Chunks, pipe: Connection, parent: int) -> None:
     die_with_parent(parent)
+    stores = active_stores()
+    stores.news()  # the parent knows these
     while True:
         number = pipe.recv()
         try:
-            pipe.send((number, list(map(scan_file, chunks[number]))))
+            pipe.send((number, list(map(scan_file, chunks[number])), stores.news()))
         except Exception as error:
-            pipe.send((number, error))
+            pipe.send((number, error, {}))

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from loaderd.errors import DataError, printable
-from loaderd.protocol.declaration import FileField, url_scheme
+from loaderd.protocol.declaration import FileField
+from loaderd.protocol.urls import url_scheme
 from loaderd.storage.registry import LOCAL
 from loaderd.system.paths import absolute
 from loaderd_client import progress

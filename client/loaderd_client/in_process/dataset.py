@@ -26,6 +26,7 @@ from loaderd.read.dataset_reader import DatasetReader
 from loaderd.read.packed_reader import PackedReader, open_reader
 from loaderd.read.resources import Resources
 from loaderd.read.whole_field import read_field
+from loaderd.storage.registry import using
 from loaderd.system.sizes import format_bytes
 from loaderd_client.progress import ProgressBar
 
@@ -62,7 +63,9 @@ class IndexedDataset:
         return sample
 
     def column(self, name: str) -> np.ndarray:
-        runs, codes, values = Labels(self._declaration, self.index.parts, read_field).over(self.index.selection, name)
+        with using(self.index.buckets):
+            labels = Labels(self._declaration, self.index.parts, read_field)
+            runs, codes, values = labels.over(self.index.selection, name)
         return np.repeat((values if isinstance(values, np.ndarray) else _array_of(values))[codes], runs.lengths, axis=0)
 
     def classes(self, name: str, specs: Sequence[ColumnField]) -> list[Any]:
@@ -103,11 +106,12 @@ class IndexedDataset:
     @contextmanager
     def _reader(self) -> Iterator[DatasetReader | PackedReader]:
         """Lend a reader. Nothing stays open: an HDF5 file would stay locked, and a fork would inherit it."""
-        resources = Resources()
-        try:
-            yield open_reader(self.index, resources)
-        finally:
-            resources.close_files()
+        with using(self.index.buckets):
+            resources = Resources()
+            try:
+                yield open_reader(self.index, resources)
+            finally:
+                resources.close_files()
 
 
 def _array_of(values: list[Any]) -> np.ndarray:

@@ -10,6 +10,7 @@ from loaderd.index.identity import identify
 from loaderd.protocol.requests import Bundle, Outline, Report
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink
+from loaderd.read.stores import open_stores
 from loaderd_client.devices.host import Delivery, TorchDelivery
 from loaderd_client.in_process.dataset import index_here
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
@@ -26,7 +27,7 @@ class InProcessFeed:
         self.summary = None if index is None else index.summary
         self.identity = identify(job.declaration, index) if index and job.declaration else None
         self.outline = (index and job.declaration and outline_of(job.declaration, index)) or Outline()
-        self._delivery, self._resources = delivery, Resources()
+        self._delivery, self._resources = delivery, Resources(stores=open_stores(index))
         self._converts_tensors = job.code is not None and not isinstance(delivery, TorchDelivery)
         self._maker = BatchMaker(job.settings, index, job.code, self._resources, worker=None)
 

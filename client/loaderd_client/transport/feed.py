@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from loaderd.errors import DaemonError, DataError, ShortageError, error_from_wire
 from loaderd.protocol import messages
-from loaderd.protocol.declaration import Declaration, FileField, parts_of
+from loaderd.protocol.declaration import NO_OPTIONS_WHEN_SHARED, Declaration, FileField, parts_of
 from loaderd.protocol.messages import SHORTAGE, Failed, Filled
 from loaderd.protocol.parcel import from_parcel_bytes, is_portable, parcel_bytes, parcel_memfd, read_parcel
 from loaderd.protocol.requests import Identity, Outline, Report, Request, Settings, Summary
@@ -113,6 +113,8 @@ class DaemonFeed:
     """A feed that asks a daemon for each batch. It connects at once, and owns the connection and the ring."""
 
     def __init__(self, job: JobSpec, delivery: Delivery) -> None:
+        if job.address and job.declaration and any(part.storage_options for part in parts_of(job.declaration)):
+            raise DaemonError(NO_OPTIONS_WHEN_SHARED)  # before they are sent
         self._job, self._delivery = job, delivery
         self._daemon_name = f"the daemon at {job.address}" if job.address else "the private daemon"
         self.summary: Summary | None = None

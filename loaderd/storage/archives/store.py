@@ -45,6 +45,7 @@ class ArchiveStore(Store):
 
     def __init__(self, base: Store) -> None:
         self.base, self.range_reader = base, base.range_reader  # a field with members gets a MemberRangeReader
+        self.is_remote, self.can_list = base.is_remote, base.can_list
 
     def list(self, folder: str) -> FolderEntries | None:
         if place := self.locate(folder + "/"):

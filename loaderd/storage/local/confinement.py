@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 
 from loaderd.errors import DataError
+from loaderd.protocol.urls import url_scheme
 
 _roots: tuple[str, ...] = ()  # each with a trailing slash; none in a process that may read anywhere
 
@@ -11,7 +12,7 @@ _roots: tuple[str, ...] = ()  # each with a trailing slash; none in a process th
 def confine(roots: Iterable[str]) -> None:
     """From now on, let this process read only what resolves under one of `roots`."""
     global _roots
-    _roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
+    _roots = tuple(os.path.join(root if url_scheme(root) else os.path.realpath(root), "") for root in roots)
 
 
 def is_confined() -> bool:

@@ -35,6 +35,8 @@ class LatencyProbe:
 
     def own_rows(self, files: FileList, numbers: Iterable[int]) -> int:
         """Return how many rows of the next batch the worker should read itself, given the files of that batch."""
+        if files.store.is_remote:  # it overlaps what it has been told to prefetch
+            return 1 << _EVERY_ROW
         if self._streak is None:
             is_slow = all(_is_slow(files, int(number)) for number in islice(numbers, PROBES))
             self._streak = -THREADED_BATCHES if is_slow else _EVERY_ROW

@@ -244,23 +244,27 @@ class RangeReader:
         return found.tobytes() == header * len(files)
 
     def _read_pieces(self, pieces: Pieces, out: np.ndarray, places: np.ndarray) -> None:
-        """Read file by file. Neighbours in a file that are neighbours in the batch share a call."""
-        order, into = pieces.files.argsort(kind="stable"), out.data
+        into, evicts = out.data, self.bypass_share() and not self._is_in_blocks
+        for number, reads in self._joined(pieces, places):
+            file = self.files.get(number)
+            for offset, place, end in reads:
+                if file.readv(offset, (into[place:end],)) != end - place:
+                    file.read_into(offset, into[place:end])
+                if evicts:
+                    self.after_reading(file, number, offset, end - place)
+            file.check_unchanged(self.files.key(number).stamp)
+
+    @staticmethod
+    def _joined(pieces: Pieces, places: np.ndarray) -> list[tuple[int, list[tuple[int, int, int]]]]:
+        """List each file's reads as an offset, a place and its end. Neighbours there and in the batch share one."""
+        order = pieces.files.argsort(kind="stable")
         files, offsets, sizes, places = (each[order] for each in (*pieces, places))
         ends = places + sizes
         adjacent = (offsets[1:] == (offsets + sizes)[:-1]) & (places[1:] == ends[:-1])
         begins = run_begins(adjacent & (files[1:] == files[:-1]))
         ends = np.append(ends[begins[1:] - 1], ends[-1])
         reads = list(zip(offsets[begins].tolist(), places[begins].tolist(), ends.tolist(), strict=True))
-        evicts = self.bypass_share() and not self._is_in_blocks
-        for number, own in by_value(files[begins]):
-            file = self.files.get(number)
-            for offset, place, end in reads[own]:
-                if file.readv(offset, (into[place:end],)) != end - place:
-                    file.read_into(offset, into[place:end])
-                if evicts:
-                    self.after_reading(file, number, offset, end - place)
-            file.check_unchanged(self.files.key(number).stamp)
+        return [(number, reads[own]) for number, own in by_value(files[begins])]
 
 
 def _not_among(started: list[Prefetch], count: int) -> np.ndarray:

@@ -1,0 +1,132 @@
+"""Make one bucket's requests, and repeat those that fail."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+from itertools import count
+from typing import TYPE_CHECKING, TypeVar
+
+from loaderd.errors import DataError, ShortageError, printable
+from loaderd.storage.objects.gateway.concurrency import Concurrency
+from loaderd.storage.objects.gateway.configuration import Configured, configure
+from loaderd.storage.objects.gateway.failures import CHANGED, CUT_SHORT, DELETED, Failure, Kind, diagnose
+from loaderd.storage.objects.wire import Greeting, Version
+from loaderd.storage.traffic import Traffic
+
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
+
+FIRST_CONTACT_S = 3.0  # for a store that has never answered, whose address is probably wrong
+WARNING_AFTER_S, WARNING_INTERVAL_S = 15.0, 60.0
+
+_Result = TypeVar("_Result")
+logger = logging.getLogger("loaderd")
+
+
+class Client:
+    """Raises DataError for a fault of an object or of the declaration, and ShortageError for an outage."""
+
+    def __init__(self, greeting: Greeting) -> None:
+        self._greeting, self._concurrency = greeting, Concurrency()
+        self._has_answered, self._next_warning = greeting.is_indexed, 0.0
+
+    async def head(self, key: str, traffic: Traffic) -> Version | None:
+        async def attempt() -> Version:
+            try:
+                return _version(await self._configured.store.head_async(key))
+            except Exception as error:
+                if not (self._has_answered or diagnose(error).may_pass):
+                    await self._configured.store.get_async(key)  # only a body tells of a wrong bucket or credentials
+                raise
+
+        try:
+            return await self._persist(key, attempt, traffic)
+        except Failure as failure:
+            if failure.kind is Kind.ABSENT:
+                return None
+            raise self._error(key, failure) from None
+
+    async def list(self, prefix: str, traffic: Traffic) -> tuple[list[str], list[tuple[str, Version]]]:
+        try:
+            found = await self._persist(
+                prefix, lambda: self._configured.lister.list_with_delimiter_async(prefix), traffic
+            )
+        except Failure as failure:
+            raise self._error(prefix, failure) from None
+        return [*found["common_prefixes"]], [(each["path"], _version(each)) for each in found["objects"]]
+
+    async def get(
+        self, key: str, version: Version, start: int, stop: int, traffic: Traffic, *, is_urgent: bool
+    ) -> memoryview:
+        """Return a range of this version of an object."""
+        options: GetOptions = {} if stop - start == version.size else {"range": (start, stop)}
+        if version.etag and not version.etag.startswith("W/"):  # a weak one never matches
+            options["if_match"] = version.etag
+
+        async def attempt() -> memoryview:
+            response = await self._configured.store.get_async(key, options=options)
+            if not version.is_same(_version(response.meta)):  # not every server heeds the condition
+                raise Failure(*CHANGED)
+            if len(content := memoryview(await response.bytes_async())) != stop - start:
+                raise Failure(*CUT_SHORT)
+            traffic.network_bytes += len(content)
+            return content
+
+        try:
+            return await self._persist(key, attempt, traffic, is_urgent=is_urgent)
+        except Failure as failure:
+            known = Failure(*DELETED) if failure.kind is Kind.ABSENT else failure
+            raise self._error(key, known) from None
+
+    @cached_property
+    def _configured(self) -> Configured:
+        return configure(self._greeting.url, self._greeting.options, self._greeting.patience_s)
+
+    async def _persist(
+        self, key: str, attempt: Callable[[], Awaitable[_Result]], traffic: Traffic, *, is_urgent: bool = True
+    ) -> _Result:
+        """Repeat a request, with growing pauses, until it succeeds or a Failure stands."""
+        retrying, began = self._configured.retrying, time.monotonic()
+        for retries in count():
+            await self._concurrency.acquire(is_urgent=is_urgent)
+            traffic.requests, traffic.retries = traffic.requests + 1, traffic.retries + bool(retries)
+            try:
+                result, self._has_answered = await attempt(), True
+                return result
+            except Exception as error:
+                failure = diagnose(error)
+            finally:
+                self._concurrency.release()
+            self._has_answered |= failure.kind is Kind.ABSENT
+            patience_s = retrying.patience_s if self._has_answered else min(retrying.patience_s, FIRST_CONTACT_S)
+            left_s = patience_s - (waited_s := time.monotonic() - began)
+            if not failure.may_pass or (left_s <= 0 and retries) or retries >= retrying.most_retries:
+                break
+            self._warn(key, failure, waited_s, left_s)
+            await asyncio.sleep(min(left_s, retrying.pause_s(retries) * random.uniform(0.5, 1)))
+        raise failure
+
+    def _warn(self, key: str, failure: Failure, waited_s: float, left_s: float) -> None:
+        if waited_s > WARNING_AFTER_S and time.monotonic() > self._next_warning:
+            self._next_warning = time.monotonic() + WARNING_INTERVAL_S
+            logger.warning("%s: %s; trying for %.0f s more", printable(self._path(key)), failure.cause, left_s)
+
+    def _error(self, key: str, failure: Failure) -> DataError | ShortageError:
+        """Blame the data only if it is at fault, or the declaration is. Otherwise its sample could be skipped."""
+        error = DataError(self._path(key), failure.cause, failure.remedy)
+        if failure.kind is Kind.OBJECT:
+            return error
+        is_outage = self._has_answered if failure.may_pass else self._greeting.is_indexed
+        return ShortageError(str(error)) if is_outage else error
+
+    def _path(self, key: str) -> str:
+        return f"{self._greeting.url}/{key}"
+
+
+def _version(meta: ObjectMeta) -> Version:
+    return Version(meta["size"], int(meta["last_modified"].timestamp()), meta["e_tag"] or "")

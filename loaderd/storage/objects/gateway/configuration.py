@@ -1,0 +1,122 @@
+"""Make obstore's stores from `storage_options`, the environment and AWS's profiles."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+from obstore.exceptions import UnknownConfigurationKeyError
+from obstore.store import ObjectStore, from_url
+
+from loaderd.storage.objects.gateway.failures import Failure, Kind
+
+PATIENCE_S = 180.0  # for an outage, as in obstore
+CONNECT_S, STALL_S = 4.0, 10.0
+CREDENTIALS_TTL = timedelta(minutes=10)  # botocore renews them 15 minutes before they expire
+# A listing may have hundreds of pages, and only obstore can repeat one of them alone.
+_PAGE_RETRIES = {"max_retries": 8, "retry_timeout": timedelta(seconds=2)}
+_NO_RETRIES = {"max_retries": 0}
+_OWN_CREDENTIALS = re.compile(r"access_key|skip_signature|role_arn|web_identity|container_|metadata_endpoint")
+_KEYS = "access_key_id", "secret_access_key", "session_token"
+
+# obstore would mix these into whatever the options say, and even put this endpoint before theirs.
+_ENVIRONMENT = {name: os.environ.pop(f"AWS_{name.upper()}", "") for name in (*_KEYS, "endpoint_url_s3")}
+
+
+class Retrying(NamedTuple):
+    """What obstore's `retry_config` says, with seconds for its durations."""
+
+    patience_s: float
+    most_retries: float
+    init_backoff: float = 0.05
+    max_backoff: float = 5.0
+    base: float = 2.0
+
+    def pause_s(self, retries: int) -> float:
+        return min(self.max_backoff, self.init_backoff * self.base ** min(retries, 32))
+
+
+class Configured(NamedTuple):
+    """A bucket's stores, and how their requests are repeated."""
+
+    store: ObjectStore  # which repeats none
+    lister: ObjectStore
+    retrying: Retrying
+
+
+def configure(url: str, options: dict[str, Any], patience_s: float) -> Configured:
+    """Raises a Failure that names no value of the options."""
+    try:
+        return _configure(url, dict(options), patience_s)
+    except Failure:
+        raise
+    except UnknownConfigurationKeyError as error:
+        _, name, *_ = str(error).split("'")
+        cause = f"obstore has no option '{name}' for this store"
+    except Exception as error:
+        cause = f"obstore cannot use the storage options or the environment's ({type(error).__name__})"
+    raise Failure(Kind.REFUSED, cause, "Use its names, such as endpoint, region, access_key_id and skip_signature")
+
+
+def _configure(url: str, options: dict[str, Any], patience_s: float) -> Configured:
+    client, retry = options.pop("client_options", {}), options.pop("retry_config", {})
+    patience_s = min(patience_s, retry.get("retry_timeout", PATIENCE_S))
+    retrying = Retrying(patience_s, retry.get("max_retries", math.inf), **retry.get("backoff", {}))
+    given = options.pop("config", {}) | options
+    config = {name.lower().removeprefix("aws_").replace("endpoint_url", "endpoint"): given[name] for name in given}
+    arguments = _for_s3(config) if url.startswith("s3:") else {"config": config} if config else {}
+    endpoint = _checked_endpoint(url, arguments.get("config", {}))
+    client = {
+        **({"allow_http": True} if endpoint.startswith("http://") else {}),
+        "connect_timeout": timedelta(seconds=min(CONNECT_S, max(patience_s, 1) / 2)),
+        "read_timeout": timedelta(seconds=min(STALL_S, max(patience_s, 1) / 2)),
+        "timeout": timedelta(days=1),  # a slow answer is no stall
+    } | client
+    make: Callable[..., ObjectStore] = partial(from_url, url, client_options=client, **arguments)
+    return Configured(make(retry_config=_NO_RETRIES), make(retry_config=_PAGE_RETRIES), retrying)
+
+
+def _checked_endpoint(url: str, config: dict[str, Any]) -> str:
+    """Return where the requests go, if that is not a cloud's own address. obstore would crash on these mistakes."""
+    for name, value in config.items():
+        if isinstance(value, str) and name in (*_KEYS, "region", "endpoint") and re.search(r"[^!-~]", value):
+            raise Failure(Kind.REFUSED, f"the {name} holds a space, a line break or a special character", "Remove it")
+    endpoint = config.get("endpoint") or (url.startswith("az:") and os.environ.get("AZURE_STORAGE_ENDPOINT")) or ""
+    if endpoint and not re.match(r"https?://[^/]", endpoint):
+        raise Failure(Kind.REFUSED, "the endpoint is no URL", "Begin it with http:// or https://")
+    return endpoint or url
+
+
+def _for_s3(config: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what the options leave out: from the environment, and else as AWS's own tools do."""
+    endpoints = _ENVIRONMENT["endpoint_url_s3"], os.environ.get("AWS_ENDPOINT_URL"), os.environ.get("AWS_ENDPOINT")
+    found = {"endpoint": next(filter(None, endpoints), None)}
+    arguments: dict[str, Any] = {}
+    if not any(_OWN_CREDENTIALS.match(name) for name, value in config.items() if value not in (False, "false")):
+        if _ENVIRONMENT["access_key_id"]:
+            found |= {name: _ENVIRONMENT[name] for name in _KEYS}
+        elif os.environ.get("AWS_SKIP_SIGNATURE", "").lower() != "true":
+            arguments["credential_provider"], profile = _from_botocore()
+            found["endpoint"] = found["endpoint"] or profile.get("endpoint_url")
+            if not {"AWS_REGION", "AWS_DEFAULT_REGION"} & os.environ.keys():
+                found["region"] = profile.get("region")
+    return arguments | {"config": {name: value for name, value in found.items() if value} | config}
+
+
+def _from_botocore() -> tuple[Any, dict[str, Any]]:
+    """Return a provider of the credentials of a profile, a container or the machine's role, and the profile."""
+    from botocore.exceptions import BotoCoreError
+    from botocore.session import Session
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    try:
+        return Boto3CredentialProvider(session := Session(), ttl=CREDENTIALS_TTL), session.get_scoped_config()
+    except (BotoCoreError, ValueError) as error:
+        cause = "no credentials were found" + f" ({type(error).__name__})" * isinstance(error, BotoCoreError)
+    remedy = "Set $AWS_PROFILE or the AWS_ keys, or pass them in storage_options. A public bucket needs skip_signature"
+    raise Failure(Kind.REFUSED, cause, remedy)

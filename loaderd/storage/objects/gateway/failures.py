@@ -1,0 +1,92 @@
+"""Say why a request has failed, and whether to make it again.
+
+obstore tells that only as text, which also has the signed URL and the server's answer. Either may hold credentials, so
+nothing is passed on but a status, an error code and loaderd's own words.
+"""
+
+import re
+from enum import Enum, auto
+
+from obstore.exceptions import NotSupportedError
+
+CHECK_CREDENTIALS = "Check the credentials and their permissions. A public bucket needs skip_signature"
+CHECK_ADDRESS = "Check the URL, the endpoint and the network"
+_REDECLARE = "Finish writing to the bucket, then declare the dataset again"
+
+
+class Kind(Enum):
+    ABSENT = auto()
+    OBJECT = auto()  # any other fault of that one object
+    REFUSED = auto()  # the bucket, the credentials or the options are at fault
+    PASSING = auto()  # throttling, a server's error, or the network's
+
+
+class Failure(Exception):
+    """A request's failure, as the parts of a DataError."""
+
+    def __init__(self, kind: Kind, cause: str, remedy: str) -> None:
+        self.kind, self.cause, self.remedy, self.may_pass = kind, cause, remedy, kind is Kind.PASSING
+
+
+CHANGED = Kind.OBJECT, "the object has changed since it was indexed", _REDECLARE
+DELETED = Kind.OBJECT, "the object has been deleted since it was indexed", _REDECLARE
+CUT_SHORT = Kind.PASSING, "the store's answers break off", "Check the network"
+_NO_RANGES = Kind.REFUSED, "the server does not serve byte ranges", "Use one that heeds Range headers, as nginx does"
+# By a phrase in obstore's message. The first that is found counts.
+_WITHOUT_STATUS = {
+    "redirect without LOCATION": (Kind.REFUSED, "the bucket lies in another region", "Set region, or $AWS_REGION"),
+    "non-partial response": _NO_RANGES,
+    "Content-Range": _NO_RANGES,
+    "Content-Length Header missing": (Kind.REFUSED, "the server does not tell sizes", "Serve the files as they are"),
+    "InvalidCertificate": (
+        Kind.REFUSED,
+        "the server's certificate is not trusted",
+        "Point $SSL_CERT_FILE at its issuer's",
+    ),
+    "InvalidMessage": (Kind.REFUSED, "the server does not speak TLS", "Check whether its address begins with http://"),
+    "BadScheme": (Kind.REFUSED, "the server redirects from https:// to http://", CHECK_ADDRESS),
+    "invalid list response": (Kind.PASSING, "the answer is not an object store's", CHECK_ADDRESS),
+    "dns error": (Kind.PASSING, "the host's name cannot be resolved", CHECK_ADDRESS),
+    "ConnectionRefused": (Kind.PASSING, "the connection is refused", CHECK_ADDRESS),
+    "Too many open files": (Kind.PASSING, "a process has too many open files", "Raise the limit (ulimit -n)"),
+    "kind: Timeout": (Kind.PASSING, "the store does not answer in time", CHECK_ADDRESS),
+    "kind: Connect": (Kind.PASSING, "no connection can be made", CHECK_ADDRESS),
+    "HttpError": (Kind.PASSING, "the connection breaks off", CHECK_ADDRESS),
+    "Path": (
+        Kind.OBJECT,
+        "this key, or one in this folder, has a control character, an empty name, '.' or '..', which obstore refuses",
+        "Rename that object",
+    ),
+}
+_STATUS, _CODE = re.compile(r"non-2xx status code: (\d{3})"), re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
+_TOKEN_REQUEST = re.compile(r"token request|TokenRequest|Error performing (PUT|POST)")
+
+
+def diagnose(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, NotSupportedError):
+        return Failure(*_NO_RANGES)
+    if _TOKEN_REQUEST.search(text := str(error)):
+        return Failure(Kind.PASSING, "no credentials were given, and none could be fetched", CHECK_CREDENTIALS)
+    if status := _STATUS.search(text):
+        return _of_answer(int(status[1]), code[1] if (code := _CODE.search(text)) else "")
+    unknown = Kind.PASSING, f"the request fails with obstore's {type(error).__name__}", "Check storage_options"
+    return Failure(*next((known for phrase, known in _WITHOUT_STATUS.items() if phrase in text), unknown))
+
+
+def _of_answer(status: int, code: str) -> Failure:
+    answer = f"{status} {code}".strip()
+    if code in ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName"):
+        return Failure(Kind.REFUSED, f"the bucket does not exist ({answer})", "Check its name, and the endpoint")
+    if status in (404, 410):
+        return Failure(Kind.ABSENT, f"the server knows no such place ({answer})", CHECK_ADDRESS)
+    if status in (412, 416):
+        return Failure(*CHANGED)
+    if status in (408, 429) or status >= 500 or code == "RequestTimeout":
+        return Failure(Kind.PASSING, f"the store keeps answering {answer}", "Try again once it has recovered")
+    if code == "InvalidObjectState":
+        return Failure(Kind.OBJECT, "the object lies in an archive tier", "Restore it")
+    if status in (401, 403) or "Token" in code:
+        return Failure(Kind.REFUSED, f"access is denied ({answer})", CHECK_CREDENTIALS)
+    return Failure(Kind.REFUSED, f"the store answers {answer}", "Check the URL, the endpoint and the region")
