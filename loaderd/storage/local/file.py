@@ -59,17 +59,22 @@ class LocalFile(File):
             super().check_unchanged(stamp)
 
     def prefetch(self, offset: int, size: int) -> None:
-        if 0 < size <= ADVICE_BYTES:  # the usual case, for which a loop would cost as much as the call
-            os.posix_fadvise(self.fd, offset, size, os.POSIX_FADV_WILLNEED)
-            return
-        for start in range(offset, offset + size, ADVICE_BYTES):
-            os.posix_fadvise(self.fd, start, min(ADVICE_BYTES, offset + size - start), os.POSIX_FADV_WILLNEED)
+        advise(self.fd, offset, size)
 
     def expect_random_reads(self) -> None:
         os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_RANDOM)
 
     def close(self) -> None:
         os.close(self.fd)
+
+
+def advise(fd: int, offset: int, size: int) -> None:
+    """Have the kernel start reading a range into the page cache."""
+    if 0 < size <= ADVICE_BYTES:  # the usual case, for which a loop would cost as much as the call
+        os.posix_fadvise(fd, offset, size, os.POSIX_FADV_WILLNEED)
+        return
+    for start in range(offset, offset + size, ADVICE_BYTES):
+        os.posix_fadvise(fd, start, min(ADVICE_BYTES, offset + size - start), os.POSIX_FADV_WILLNEED)
 
 
 def stat_of(status: os.stat_result) -> Stat:
