@@ -23,7 +23,7 @@ PR_SET_CHILD_SUBREAPER = 36
 LEAK_GRACE_S = 3
 # A shell inside a cluster job has a launcher's variables, which would make each test one rank of that job.
 INHERITED = re.compile(
-    r"LOADERD_ADDRESS|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
+    r"LOADERD_(ADDRESS|DISK_CACHE.*)|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
     r"|(SLURM|O?MPI|PMIX?|TORCHELASTIC)_.*"
 )
 

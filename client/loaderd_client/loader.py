@@ -15,6 +15,7 @@ from loaderd.system.ranks import Ranks, local_ranks, torch_ranks
 from loaderd_client import loader_options as options
 from loaderd_client.argument_checks import integer, one_of
 from loaderd_client.batching_options import checked_batching, fields_to_measure
+from loaderd_client.disk_cache_options import choose_disk_cache
 from loaderd_client.iteration.iterator import LoaderIterator
 from loaderd_client.iteration.loader_state import LoaderState
 from loaderd_client.pillow_settings import with_pillow_settings
@@ -87,6 +88,10 @@ class Loader:
         max_worker_growth: By how much memory a worker that runs your code may grow before it is replaced: bytes, or
             text such as "2GB". By default the workers share half of the available memory.
         cache: Keep decompressed and decoded data in memory between epochs: True, False or a size.
+        disk_cache: A folder on a local disk, which keeps copies of remote and slow files for all ranks, jobs and runs.
+            By default $LOADERD_DISK_CACHE; False for none. A shared daemon uses its own instead.
+        disk_cache_size: The most that it may hold: bytes, or text such as "500GB". By default
+            $LOADERD_DISK_CACHE_SIZE, or else half of the free space.
         address: A shared daemon's socket folder. By default $LOADERD_ADDRESS, or else the loader starts a private
             daemon. A shared daemon runs no code of yours.
         drop_last: Leave out an incomplete last batch.
@@ -134,6 +139,8 @@ class Loader:
         on_error: Literal["raise", "skip"] = "raise",
         max_worker_growth: int | str | None = None,
         cache: bool | int | str = True,
+        disk_cache: str | os.PathLike[str] | Literal[False] | None = None,
+        disk_cache_size: int | str | None = None,
         address: str | os.PathLike[str] | None = None,
         drop_last: bool = False,
         sampler: Iterable[Any] | None = None,
@@ -208,10 +215,14 @@ class Loader:
         substitutes = skip_errors and shard.equal_steps and (shard.world_size > 1 or not is_stream)
         max_growth = options.choose_growth(max_worker_growth, workers, ranks_here)
         measured = fields_to_measure(dataset, batching, transform) if kind == "declared" else []
+        declaration = _declaration(dataset, measured, own_order.field) if kind == "declared" else None
+        address = options.choose_address(address, has_code=has_code, workers=workers)
+        settings = replace(batching, skip_errors=skip_errors, max_growth=max_growth, substitutes=substitutes)
+        on_disk = choose_disk_cache(disk_cache, disk_cache_size, declaration, address, workers)
         job = JobSpec(
-            declaration=_declaration(dataset, measured, own_order.field) if kind == "declared" else None,
+            declaration=declaration,
             code=code,
-            settings=replace(batching, skip_errors=skip_errors, max_growth=max_growth, substitutes=substitutes),
+            settings=replace(settings, disk_cache=on_disk),
             batch_size=1 if max_tokens else shard.batch_size,  # for the memory that a batch is sure to need
             workers=workers,
             decoding_workers=decoding_workers,
@@ -219,7 +230,7 @@ class Loader:
             prefetch=self.prefetch_factor,
             may_bundle=not is_stream and (prefetch_factor is None or not (has_code or has_sampler)),
             timeout_s=self.timeout,
-            address=options.choose_address(address, has_code=has_code, workers=workers),
+            address=address,
             cache_bytes=options.choose_cache(cache),
             in_blocks=shuffle == "blocks",
             persistent_workers=bool(persistent_workers),

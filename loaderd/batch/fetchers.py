@@ -166,6 +166,8 @@ class DeclaredFetcher(Fetcher):
     def _account(self, stats: BatchStats) -> None:
         stats.charge_reading(decoded=self._reader.used_library())
         stats.warnings += self._reader.take_warnings()
+        if disk_cache := self._stores.disk_cache:
+            stats.warnings += disk_cache.take_warnings()
 
     def _read_ahead(self, located: Any, request: Request, stats: BatchStats) -> None:
         if request.is_in_blocks and isinstance(self._reader, DatasetReader):

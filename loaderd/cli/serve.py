@@ -10,6 +10,7 @@ import click
 
 from loaderd.daemon.config import CACHE_SHARE, DEFAULT_MAX_JOBS, DEFAULT_TIMEOUT_S, Config
 from loaderd.daemon.logs import FORMATS, start_logging
+from loaderd.storage.cache.folder import checked_folder
 from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, plain_workers, resident_limit
 from loaderd.system.sizes import format_bytes, parse_bytes
 
@@ -88,6 +89,8 @@ def _group_number(name: str) -> int:
     metavar="SIZE",
     help="For decoded data, besides --memory; by default a quarter of what is available. 0 turns it off.",
 )
+@click.option("--disk-cache", metavar="FOLDER", help="Keep copies of remote and slow files here, on a local disk.")
+@click.option("--disk-cache-size", type=_size, metavar="SIZE", help="By default half of the free space there.")
 @click.option("--max-jobs", type=click.IntRange(1), default=DEFAULT_MAX_JOBS, help="Loaders at a time.")
 @click.option(
     "--timeout",
@@ -107,6 +110,8 @@ def serve(
     workers: int | None,
     memory: int | None,
     cache: int | None,
+    disk_cache: str | None,
+    disk_cache_size: int | None,
     max_jobs: int,
     timeout: float,
     group: int | None,
@@ -123,8 +128,11 @@ def serve(
 
     try:
         resident_limit()  # or each job would fail, with an error about an environment that is not its own
+        disk_cache = checked_folder(disk_cache) if disk_cache and disk_cache_size != 0 else None
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if disk_cache_size and not disk_cache:
+        raise click.UsageError("--disk-cache-size needs --disk-cache")
     start_logging(log_format, log_level)
     available = available_memory()
     if memory is None:
@@ -136,5 +144,15 @@ def serve(
     options = shared_daemon.ListenOptions(address, group, (metrics_host, metrics_port) if metrics_port else None)
     cache = available // CACHE_SHARE if cache is None else cache
     workers, decoding = (workers, 0) if workers else (plain_workers(1), computing_workers(1))
-    config = Config(workers, memory, root, max_jobs, timeout, cache, decoding_workers=decoding)
+    config = Config(
+        workers,
+        memory,
+        root,
+        max_jobs,
+        timeout,
+        cache,
+        decoding_workers=decoding,
+        disk_cache=disk_cache,
+        disk_cache_size=disk_cache_size,
+    )
     sys.exit(shared_daemon.serve(options, config))

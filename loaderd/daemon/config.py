@@ -21,6 +21,8 @@ class Config:
     share_bytes: int | None = None  # the part of `memory_bytes` that other ranks and loaders leave a private daemon
     local_ranks: int = 1  # each of which has such a share, and such a `cache_bytes`
     decoding_workers: int = 0  # if more than `workers`, the rest start with the first job that has to decode
+    disk_cache: str | None = None  # a shared daemon's folder; a private one's comes with its job
+    disk_cache_size: int | None = None  # None: half of the free space
 
     @property
     def is_shared(self) -> bool:

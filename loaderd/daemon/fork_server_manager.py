@@ -30,7 +30,8 @@ class ForkServerManager:
     def pool(self, launched: Launched | None = None) -> Pool:
         """Return the fork server's pool. If none is running, adopt `launched` or launch one, and start its workers."""
         if self._running is None:
-            process, channel = launched or launch_fork_server(self._config.roots)
+            config = self._config
+            process, channel = launched or launch_fork_server(config.roots, config.disk_cache, config.disk_cache_size)
             self._running = process, Pool(channel, process.pid, self._on_lost, holds_user_code=False)
             self._supervisor.start_workers(self._running[1], range(self.workers))
         return self._running[1]

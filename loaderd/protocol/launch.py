@@ -53,9 +53,12 @@ def launch(entry: str, **arguments: Any) -> Launched:
     return process, channel
 
 
-def launch_fork_server(roots: Sequence[str]) -> Launched:
+def launch_fork_server(
+    roots: Sequence[str], disk_cache: str | None = None, disk_cache_size: int | None = None
+) -> Launched:
     """Launch a fork server that holds no user code. If there are `roots`, its workers read only below them."""
-    return launch("loaderd.worker.fork_server:serve_declarations", roots=roots)
+    entry = "loaderd.worker.fork_server:serve_declarations"
+    return launch(entry, roots=roots, disk_cache=disk_cache, disk_cache_size=disk_cache_size)
 
 
 def await_exit(process: subprocess.Popen[bytes]) -> None:

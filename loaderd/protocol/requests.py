@@ -15,6 +15,16 @@ BATCH_LIMIT = 2**22  # samples; the bookkeeping of a larger batch would itself t
 
 @portable
 @dataclass(frozen=True)
+class DiskCacheSettings:
+    """Where a job's disk cache lies, and how large it may grow."""
+
+    folder: str
+    size: int | None = None  # None: half of the free space
+    claim: str = ""  # the name of the claim on the job's files, if the loader holds it too
+
+
+@portable
+@dataclass(frozen=True)
 class Settings:
     """How samples become batches; fixed for a loader's life."""
 
@@ -28,6 +38,7 @@ class Settings:
     ragged: str | dict[str, str] | None = field(default=None, metadata=ADDED)  # "concat", or that by field
     # A sample may come twice in an epoch, so its random windows and crops go by its position.
     repeats_samples: bool = field(default=False, metadata=ADDED)
+    disk_cache: DiskCacheSettings | None = field(default=None, metadata=ADDED)  # a shared daemon ignores it
 
 
 @portable

@@ -52,6 +52,11 @@ class File(ABC):
         """The descriptor that it takes to keep the file open, which for a member is its archive's."""
         return self.fd
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is a file of this machine's file systems, and so may refer to others there."""
+        return self.fd is not None
+
     @abstractmethod
     def readv(self, offset: int, buffers: Sequence[memoryview | bytearray]) -> int:
         """Fill the buffers in turn from `offset` on, and return the count. It may be short, and is 0 at the end."""
@@ -138,6 +143,15 @@ class MemoryFile(File):
 
     def current_stat(self) -> Stat:
         return self.stat
+
+
+def first_bytes(buffers: Sequence[memoryview | bytearray], count: int) -> list[memoryview]:
+    """Cut buffers down to their first `count` bytes in all."""
+    views = []
+    for buffer in buffers:
+        views.append(memoryview(buffer)[:count])
+        count -= len(views[-1])
+    return views
 
 
 def open_stream(read_into: Callable[[int, memoryview], None], size: int) -> io.BufferedReader:

@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from loaderd.errors import DataError
 from loaderd.protocol.urls import OBJECT_SCHEMES, bucket_of, url_scheme
 from loaderd.storage.archives.store import ArchiveStore
+from loaderd.storage.cache.disk import DiskCache
+from loaderd.storage.cache.store import CachingStore
 from loaderd.storage.file import File
 from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.local.store import LocalStore
@@ -27,13 +29,25 @@ _with_archives = lru_cache(ArchiveStore)  # always the same one, so that fields 
 class Stores:
     """One dataset's stores in one process. Two datasets may see a bucket with other credentials, or at other times.
 
-    An outage is waited out for at most `patience_s`.
+    An outage is waited out for at most `patience_s`. Reads of URLs go through `disk_cache`, and with `caches_local`
+    those of local paths too.
     """
 
-    def __init__(self, buckets: Iterable[Bucket] = (), patience_s: float = math.inf) -> None:
-        self.traffic = Traffic()
+    def __init__(
+        self,
+        buckets: Iterable[Bucket] = (),
+        patience_s: float = math.inf,
+        disk_cache: DiskCache | None = None,
+        *,
+        caches_local: bool = False,
+    ) -> None:
+        self.traffic, self.disk_cache = Traffic(), disk_cache
+        self._enter = lru_cache(partial(_cached, disk_cache, self.traffic)) if disk_cache else _with_archives
+        self._local = self._enter(LOCAL) if caches_local else _with_archives(LOCAL)
         self.buckets = {bucket.url: ObjectStore(bucket, self.traffic, patience_s) for bucket in buckets}
-        self._entered = {url: ArchiveStore(store) for url, store in self.buckets.items()}
+        self._entered = {
+            url: (self._enter if disk_cache else ArchiveStore)(store) for url, store in self.buckets.items()
+        }
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -62,7 +76,7 @@ class Stores:
 
     def for_path(self, path: str) -> ArchiveStore:
         if not (scheme := url_scheme(path)):
-            return _with_archives(LOCAL)
+            return self._local
         if store := self._entered.get(bucket_of(path)):
             return store
         if scheme in OBJECT_SCHEMES:
@@ -70,7 +84,11 @@ class Stores:
         if scheme not in STORES or is_confined():
             known = ", ".join(f"{each}://" for each in OBJECT_SCHEMES)
             raise DataError(path, f"loaderd cannot read {scheme}:// URLs", f"Use one of {known}, or mount the data")
-        return _with_archives(STORES[scheme])
+        return self._enter(STORES[scheme])
+
+
+def _cached(cache: DiskCache, traffic: Traffic, base: Store) -> ArchiveStore:
+    return ArchiveStore(CachingStore(base, cache, traffic))
 
 
 _NO_BUCKETS = Stores()

@@ -43,6 +43,10 @@ class Store(ABC):
     def open(self, path: str) -> File:
         """Open a file for reading. Raises `no_such_file` if it does not exist."""
 
+    def stat_all(self, paths: Sequence[str]) -> Sequence[Stat | None]:
+        """Like `stat`, for many files at once."""
+        return list(map(self.stat, paths))
+
     def read_start(self, path: str, buffers: Buffers) -> int:
         """Open a file, fill the buffers from its start as `File.readv` does, and close it. It may raise any OSError."""
         with self.open(path) as file:

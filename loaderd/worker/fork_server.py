@@ -15,6 +15,7 @@ from loaderd.batch.user_code import UserCode, limit_threads, reopen
 from loaderd.errors import ShortageError
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Reap, Reaped, Spawn, Starved
+from loaderd.protocol.requests import DiskCacheSettings
 from loaderd.storage.local.confinement import confine
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.shortage import starting_process
@@ -26,11 +27,11 @@ STOP_SIGNAL = signal.SIGRTMIN  # SIGTERM's handler would be inherited by the pro
 STOP_GRACE_S = 1.0  # for a worker to finish its batch when the pass has ended
 
 
-def serve_declarations(fd: int, roots: list[str]) -> None:
+def serve_declarations(fd: int, roots: list[str], disk_cache: str | None, disk_cache_size: int | None) -> None:
     """Run the fork server for declared data, confined to `roots`. A daemon launches it as a clean process."""
     die_with_parent(os.getppid())
     confine(roots)
-    _serve(Channel.inherit(fd), None, {})
+    _serve(Channel.inherit(fd), None, {}, DiskCacheSettings(disk_cache, disk_cache_size) if disk_cache else None)
     os._exit(0)
 
 
@@ -49,10 +50,12 @@ def serve_user_code(connection: socket.socket, code: UserCode, offsets: dict[int
     multiprocessing.current_process().daemon = False  # or it could have no children
     limit_threads()
     release_free_heap()
-    _serve(Channel.inherit(connection.detach()), code, offsets)
+    _serve(Channel.inherit(connection.detach()), code, offsets, None)
 
 
-def _serve(channel: Channel, code: UserCode | None, offsets: dict[int, int]) -> None:
+def _serve(
+    channel: Channel, code: UserCode | None, offsets: dict[int, int], disk_cache: DiskCacheSettings | None
+) -> None:
     """Fork and reap workers as the daemon asks, and end them all when its channel closes."""
     # multiprocessing's fork, since it gives the managers and queues in a user's dataset connections of their own.
     context = multiprocessing.get_context("fork")
@@ -63,7 +66,8 @@ def _serve(channel: Channel, code: UserCode | None, offsets: dict[int, int]) -> 
                 message, fd = channel.receive()
                 with closing_fd(fd):
                     if isinstance(message, Spawn) and fd is not None:
-                        worker = context.Process(target=_work, args=(fd, message.number, code, offsets, os.getpid()))
+                        arguments = fd, message.number, code, offsets, disk_cache, os.getpid()
+                        worker = context.Process(target=_work, args=arguments)
                         if _start(worker, fd):
                             workers[worker.pid] = worker
                     elif isinstance(message, Reap):
@@ -86,10 +90,17 @@ def _start(worker: BaseProcess, fd: int) -> bool:
     return True
 
 
-def _work(fd: int, number: int, code: UserCode | None, offsets: dict[int, int], parent: int) -> None:
+def _work(
+    fd: int,
+    number: int,
+    code: UserCode | None,
+    offsets: dict[int, int],
+    disk_cache: DiskCacheSettings | None,
+    parent: int,
+) -> None:
     die_with_parent(parent)
     reopen(offsets)
-    worker = Worker(Channel.inherit(fd), number, code)
+    worker = Worker(Channel.inherit(fd), number, code, disk_cache)
     signal.signal(STOP_SIGNAL, lambda *_: worker.stop())
     worker.run()
     signal.signal(STOP_SIGNAL, signal.SIG_IGN)  # multiprocessing still has the user's queues to flush

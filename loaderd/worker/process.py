@@ -31,10 +31,11 @@ from loaderd.protocol.messages import (
     Task,
 )
 from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
-from loaderd.protocol.requests import Bundle
+from loaderd.protocol.requests import Bundle, DiskCacheSettings
 from loaderd.read.cache.decoded import DecodedCache
 from loaderd.read.resources import Resources
 from loaderd.read.stores import open_stores
+from loaderd.storage.local.confinement import is_confined
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import create_memfd, map_file
 from loaderd.system.shortage import shortage_behind
@@ -60,11 +61,14 @@ _Planned = tuple[_ServedJob, Bundle, BatchPlan] | Exception
 class Worker:
     """Answers the daemon's messages on `channel`, with one reply for each task, in order.
 
-    `number` is its worker id. `code` is None unless it was forked from a trainer to run user code.
+    `number` is its worker id. `code` is None unless it was forked from a trainer to run user code. `disk_cache` is
+    a shared daemon's, whose clients may not choose where it writes.
     """
 
-    def __init__(self, channel: Channel, number: int, code: UserCode | None) -> None:
-        self._channel, self._number, self._code = channel, number, code
+    def __init__(
+        self, channel: Channel, number: int, code: UserCode | None, disk_cache: DiskCacheSettings | None = None
+    ) -> None:
+        self._channel, self._number, self._code, self._disk_cache = channel, number, code, disk_cache
         self._resources = Resources.for_worker()
         self._next_job_fds = ExitStack()  # open only while that job is set up
         self._next_resources = self._resources
@@ -134,7 +138,8 @@ class Worker:
             settings = from_parcel_bytes(serve.settings)
             index = None if index_fd is None else read_parcel(map_file(index_fd))
             growth = MemoryGrowth(settings.max_growth) if self._code and settings.max_growth else None
-            resources = replace(resources, stores=open_stores(index, serve.timeout_s))
+            disk_cache = self._disk_cache if is_confined() else settings.disk_cache
+            resources = replace(resources, stores=open_stores(index, disk_cache, serve.timeout_s))
             maker = BatchMaker(settings, index, self._code, resources, self._number)
             return _ServedJob(SlotFiller(maker, self._code, growth))
         except Exception as error:

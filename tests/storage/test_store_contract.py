@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,12 +18,14 @@ from loaderd.storage.open_files import OpenFiles
 from loaderd.storage.ranges.file_list import FileList
 from loaderd.storage.ranges.prefetch import Prefetcher
 from loaderd.storage.ranges.reader import ByteRanges
-from loaderd.storage.registry import STORES, store_for
+from loaderd.storage.registry import STORES, Stores, store_for
+from storage.caching import job
 from storage.memory_store import ROOT, MemoryStore
 from storage.packing import KINDS, packed
 from support import wait_until
 
 SCHEMES = ["", "memory"]
+CACHED = {"cached local": ("", None), "cached memory": ("memory", None), "full cache": ("memory", 1000)}
 CONTENT = np.random.default_rng(0).bytes(200_000)
 
 
@@ -57,8 +59,24 @@ def archived(root, kind, write):
     return Place(f"{root}/archive.{kind}", add)
 
 
-@pytest.fixture(params=[*SCHEMES, *KINDS, "tar in memory"], ids=lambda scheme: scheme or "local")
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Gives a place that is read through a disk cache of this size."""
+    with ExitStack() as at_end:
+
+        def place(scheme, size):
+            monkeypatch.setitem(STORES, "memory", store := MemoryStore(delay_s=0))
+            cache = at_end.enter_context(job(store, tmp_path / "cache", [], size)).cache
+            at_end.enter_context(Stores(disk_cache=cache, caches_local=True).active())
+            return Place(ROOT, store.put) if scheme else Place(str(tmp_path), write_locally)
+
+        yield place
+
+
+@pytest.fixture(params=[*SCHEMES, *KINDS, "tar in memory", *CACHED], ids=lambda scheme: scheme or "local")
 def place(request, tmp_path, monkeypatch):
+    if request.param in CACHED:
+        return request.getfixturevalue("cached")(*CACHED[request.param])
     if request.param in KINDS:
         return archived(tmp_path, request.param, write_locally)
     if request.param == "tar in memory":

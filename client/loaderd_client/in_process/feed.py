@@ -27,7 +27,7 @@ class InProcessFeed:
         self.summary = None if index is None else index.summary
         self.identity = identify(job.declaration, index) if index and job.declaration else None
         self.outline = (index and job.declaration and outline_of(job.declaration, index)) or Outline()
-        self._delivery, self._resources = delivery, Resources(stores=open_stores(index))
+        self._delivery, self._resources = delivery, Resources(stores=open_stores(index, job.settings.disk_cache))
         self._converts_tensors = job.code is not None and not isinstance(delivery, TorchDelivery)
         self._maker = BatchMaker(job.settings, index, job.code, self._resources, worker=None)
 
@@ -45,3 +45,5 @@ class InProcessFeed:
 
     def close(self) -> None:
         self._resources.close_files()
+        if disk_cache := self._resources.stores.disk_cache:
+            disk_cache.close()

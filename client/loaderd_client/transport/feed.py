@@ -26,6 +26,7 @@ from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import map_file
 from loaderd.system.shortage import shortage_behind, wait_out
 from loaderd_client.devices.host import Delivery
+from loaderd_client.disk_cache_options import hold_claim
 from loaderd_client.progress import ProgressBar
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 from loaderd_client.transport import bundling, memory_allowance
@@ -125,6 +126,7 @@ class DaemonFeed:
         self._fork_server: ForkServer | None = None
         self._dismissed: ForkServer | None = None  # the last pass's, which may still be leaving
         self._pace_reporter = PaceReporter()
+        self._release_claim: Callable[[], None] = lambda: None
         self._with_reconnect(self._connect)
 
     def get(self, head: PlannedRequest, queue: RequestQueue) -> tuple[Any, Report]:
@@ -159,6 +161,7 @@ class DaemonFeed:
         """Disconnect, which ends a private daemon. The next `get` connects again."""
         link, self._link = self._link, None
         memory_allowance.release(self)
+        self._release_claim()
         self._delivery.close()
         if link and link[0].pid == os.getpid():
             link[1].close()
@@ -246,6 +249,7 @@ class DaemonFeed:
         batch_bytes = job.batch_size * sample_bytes if summary else unknown_bytes
         widens = self._delivery.widens and "bundle_bytes" in status  # an older daemon reads no Bundle
         bundler = bundling.Bundler(bundle_bytes, sample_bytes, job.timeout_s, client_widens=widens)
+        self._release_claim = hold_claim(job.settings.disk_cache)
         self._link = connection, Ring(connection, bundler, depth, opened.ring_bytes, batch_bytes)
         return self._link
 

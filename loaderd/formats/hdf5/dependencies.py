@@ -118,7 +118,7 @@ class Dependencies:
 
     def _require_local(self, key: Key) -> None:
         self.source.self_contained = False
-        if self.source.file.fd is None:
+        if not self.source.file.is_local:
             cause = "it is a link, a virtual dataset or stored externally, and those are followed only in local files"
             raise self.source.error(cause, "Declare the files that hold the data themselves", key)
 

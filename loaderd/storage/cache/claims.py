@@ -57,7 +57,9 @@ class Claim:
 
     def write(self, files: JobFiles) -> int:
         """List these files in the held claim, and return its size. The caller holds the ledger's lock."""
-        tags = np.unique(np.fromiter((tag_of(key_of(path, files.folders)) for path in files.paths()), "<u8"))
+        tags = np.unique(
+            np.fromiter((tag_of(key_of(path.rstrip("/"), files.folders)) for path in files.paths()), "<u8")
+        )
         with open(self._fd, "r+b", closefd=False) as file:
             file.truncate(0)
             file.seek(DIGEST_BYTES)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from loaderd.errors import printable
 from loaderd.protocol.requests import DiskCacheSettings
@@ -131,15 +131,21 @@ class DiskCache:
             eviction.recount(self._folder, ledger)
         self._is_trusted = True
         if not self._claim.is_held:
-            self._claim.hold()
             try:
-                if not self._claim.lists(self._files):
-                    ledger.used += disk_bytes(self._claim.write(self._files))
+                self._take_claim(ledger)
             except OSError as error:
-                self._claim.release()
-                if error.errno in FULL:  # earlier jobs' entries may be what fills the disk
-                    eviction.sweep(self._folder, ledger, ledger.used - ledger.used // EVICTED_SHARE)
-                raise
+                if error.errno not in FULL:
+                    raise
+                eviction.sweep(self._folder, ledger, ledger.used - ledger.used // EVICTED_SHARE)
+                self._take_claim(ledger)
+
+    def _take_claim(self, ledger: Ledger) -> None:
+        with ExitStack() as on_failure:
+            on_failure.callback(self._claim.release)
+            self._claim.hold()
+            if not self._claim.lists(self._files):
+                ledger.used += disk_bytes(self._claim.write(self._files))
+            on_failure.pop_all()
 
     def _make_room(self, ledger: Ledger, wanted: int) -> int:
         """Evict if so many bytes do not fit, and return how many do."""

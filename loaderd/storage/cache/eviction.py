@@ -22,8 +22,8 @@ BOOKKEEPING_BYTES = 24 * BLOCK_BYTES  # the folders and the ledger
 EVICTED_LIMIT = 500_000  # entries in one sweep, for the sake of its time and memory
 UNWRITTEN_NS = 300 * 10**9  # Linux starts to write data out after 30 s
 # A sweep that leaves nothing to evict is not repeated for so many times its duration, unless the claims change.
-REST_FACTOR, SHORTEST_REST_S = 100, 10.0
-UNFINISHED_REST_S = 600.0  # after one whose process was killed, perhaps for taking too long
+# Nor is a long one whose process is killed, since a batch's timeout may have been the cause.
+REST_FACTOR, LONG_SWEEP_S = 100, 0.5
 
 
 def recount(folder: str, ledger: Ledger) -> None:
@@ -51,13 +51,17 @@ def sweep(folder: str, ledger: Ledger, target: int) -> None:
     claims, began = HeldClaims(folder), time.time()
     if claims.digest == ledger.claims and began < ledger.next_sweep:
         return
-    ledger.claims, ledger.next_sweep = claims.digest, began + UNFINISHED_REST_S
-    ledger.save()
     used, tags = _bookkeeping_bytes(folder), claims.tags()
+
+    def rest() -> None:
+        ledger.claims, ledger.next_sweep = claims.digest, (now := time.time()) + REST_FACTOR * (now - began)
+        ledger.save()
 
     def evictable() -> Iterator[tuple[int, Entry]]:
         nonlocal used
         for entries in _by_folder(folder):
+            if time.time() - began > LONG_SWEEP_S:
+                rest()
             used += sum(disk_bytes(entry.size) for entry in entries)
             yield from ((_written_at(folder, entry), entry) for entry in _unneeded(folder, entries, tags))
 
@@ -65,9 +69,9 @@ def sweep(folder: str, ledger: Ledger, target: int) -> None:
         if used > target:
             _remove(folder, entry)
             used -= disk_bytes(entry.size)
-    now, is_exhausted = time.time(), used > target and len(oldest) < EVICTED_LIMIT
-    ledger.used = used
-    ledger.next_sweep = now + max(SHORTEST_REST_S, REST_FACTOR * (now - began)) if is_exhausted else 0
+    ledger.used, ledger.next_sweep = used, 0
+    if used > target and len(oldest) < EVICTED_LIMIT:
+        rest()
     ledger.save()
 
 

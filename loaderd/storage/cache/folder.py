@@ -2,10 +2,13 @@
 
 import errno
 import os
+from contextlib import suppress
 from stat import S_IMODE, S_ISDIR
 
 from loaderd.errors import printable
+from loaderd.protocol.urls import url_scheme
 from loaderd.storage.cache.entries import FOLDERS
+from loaderd.system.paths import absolute
 
 CLAIMS = "claims"
 FULL = errno.ENOSPC, errno.EDQUOT
@@ -28,15 +31,26 @@ def make(folder: str) -> None:
         os.makedirs(f"{folder}/{name}", 0o700, exist_ok=True)
 
 
-def check_usable(chosen: str) -> None:
-    """Raise ValueError unless a cache can be kept in this folder. A full disk passes, since that may change."""
+def checked_folder(chosen: str) -> str:
+    """Return the folder's absolute path, or raise ValueError if it cannot hold a cache. A full disk may yet do so."""
     try:
-        make(folder := own_folder(chosen))
+        if url_scheme(chosen):
+            raise OSError(errno.EINVAL, "it is a URL")
+        make(folder := own_folder(chosen := absolute(os.path.expanduser(chosen))))
         os.close(os.open(f"{folder}/ledger", os.O_RDWR | os.O_CREAT, 0o600))
     except OSError as error:
         if error.errno not in FULL:
             cause = f"{chosen} cannot hold the disk cache: {error.strerror}"
             raise ValueError(printable(f"{cause}. Name a folder on a local disk that you can write to.")) from None
+    return chosen
+
+
+def lies_on_another_device(path: str, chosen: str) -> bool:
+    """Whether copying this local file to the cache could be of any use."""
+    with suppress(OSError):
+        os.makedirs(chosen, exist_ok=True)
+        return os.stat(path).st_dev != os.stat(chosen).st_dev
+    return False
 
 
 def room_on_disk(folder: str) -> int:

@@ -1,5 +1,6 @@
 """The file in which all processes count the cache's bytes, and whose lock lets one of them add or evict entries."""
 
+import errno
 import os
 import struct
 import threading
@@ -36,6 +37,8 @@ class Ledger:
     claims: bytes
 
     def __init__(self, borrowed_fd: int) -> None:
+        if os.fstat(borrowed_fd).st_uid != os.geteuid():  # the folder was deleted, and another user has made it again
+            raise PermissionError(errno.EACCES, "it belongs to another user")
         self._fd, record = borrowed_fd, os.pread(borrowed_fd, _RECORD.size, 0)
         self.is_current = len(record) == _RECORD.size and record.startswith(_boot())
         _, self.used, self.next_sweep, self.claims = _RECORD.unpack(record if self.is_current else bytes(_RECORD.size))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from loaderd.storage.file import File, Stat
+from loaderd.storage.file import File, Stat, first_bytes
 from loaderd.storage.objects.catalog import stat_of
 from loaderd.storage.objects.connection import Gateway
 from loaderd.storage.objects.wire import Range, Version
@@ -80,12 +80,3 @@ class ObjectFile(File):
                 size,
             )  # footers are read backwards
         return self._window if size else None
-
-
-def first_bytes(buffers: Sequence[memoryview | bytearray], count: int) -> list[memoryview]:
-    """Cut buffers down to their first `count` bytes in all."""
-    views = []
-    for buffer in buffers:
-        views.append(memoryview(buffer)[:count])
-        count -= len(views[-1])
-    return views

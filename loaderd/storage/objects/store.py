@@ -10,11 +10,11 @@ from typing import Any
 from loaderd.errors import DataError
 from loaderd.protocol.parcel import portable
 from loaderd.protocol.urls import url_scheme
-from loaderd.storage.file import Stat
+from loaderd.storage.file import Stat, first_bytes
 from loaderd.storage.local.confinement import check_resolved, is_confined
 from loaderd.storage.objects.catalog import ABSENT, Catalog, Versions, stat_of
 from loaderd.storage.objects.connection import Gateway
-from loaderd.storage.objects.file import ObjectFile, first_bytes
+from loaderd.storage.objects.file import ObjectFile
 from loaderd.storage.objects.range_reader import ObjectRangeReader
 from loaderd.storage.objects.wire import Version
 from loaderd.storage.store import Buffers, FolderEntries, Read, Store, no_such_file
