@@ -85,6 +85,7 @@ def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
         "timeout": 2.5,
         "group": "root",
     }
+    options |= {"disk-cache": str(tmp_path), "disk-cache-size": 8000}
     options |= {"metrics-port": 9, "metrics-host": "::1", "log-format": "json", "log-level": "error"}
     flags = {option.opts[0] for option in main.get_command(None, "serve").params}
     assert flags == {f"--{name}" for name in (*options, "root", "config")}
@@ -96,7 +97,7 @@ def test_every_option_is_a_flag_a_variable_and_a_key(parse, tmp_path):
         "json",
         "error",
         shared_daemon.ListenOptions("a", 0, ("::1", 9)),
-        Config(3, MIB, tuple(roots), 5, 2.5, 7000),
+        Config(3, MIB, tuple(roots), 5, 2.5, 7000, disk_cache=str(tmp_path), disk_cache_size=8000),
     )
     assert parse(*(f"--{name}={value}" for name, value in options.items()), *(f"--root={r}" for r in roots)) == wanted
     assert parse(env=variables | {"LOADERD_ROOT": ":".join(roots)}) == wanted
