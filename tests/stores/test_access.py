@@ -158,3 +158,15 @@ def test_the_gateway_answers_nobody_who_lacks_its_secret(root):
             stranger.connect(name.replace("@", "\0"))
             stranger.sendall(frame(Greeting(bytes(16), "s3://x", {}, 1, False)) + frame(["list", ""]))
             assert stranger.recv(1) == b""
+
+
+@pytest.mark.parametrize(
+    ("scheme", "endpoint", "options"), [("gs", "base_url", {}), ("az", "endpoint", {"account_name": "dummy"})]
+)
+def test_the_other_clouds_clients_read_from_the_endpoint_that_they_are_given(
+    website, tmp_path, scheme, endpoint, options
+):
+    save(tmp_path, {"0.npy": np.arange(50_000)})
+    server, _, container = website.upload(tmp_path).rpartition("/")
+    data = declared(f"{scheme}://{container}", {"n": [0]}, skip_signature=True, **{endpoint: server}, **options)
+    assert (data[0]["x"] == np.arange(50_000)).all()

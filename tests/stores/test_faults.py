@@ -88,7 +88,9 @@ def test_a_deleted_object_is_an_error_that_may_be_skipped(bucket, tmp_path):
     with ld.Loader(files_at(bucket, tmp_path, 20), 5, on_error="skip", framework="numpy") as loader:
         bucket.delete("7.npy")
         assert_same(values_of(loader), np.delete(VALUES[:20], 7, 0))
-        assert "7.npy: the object has been deleted" in loader.stats().skipped[0].error
+        assert (
+            "7.npy: the object has changed since it was indexed, or has been deleted" in loader.stats().skipped[0].error
+        )
 
 
 def test_an_outage_is_waited_out(bucket, tmp_path):

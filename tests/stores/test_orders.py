@@ -88,6 +88,8 @@ def test_a_long_listing_is_whole_and_keys_may_hold_anything(bucket, tmp_path):
     with ld.Loader(data, 300, framework="numpy") as loader:
         found = {name: x for batch in loader for name, x in zip(batch["name"], batch["x"], strict=True)}
     assert found == {name: number for number, name in enumerate(names)}
+    bucket.put("in 100%+/z/nested.npy", (tmp_path / "in 100%+/a b 0.npy").read_bytes())
+    assert len(ld.dataset(x=ld.npy("**/*.npy"), root=bucket.root)) == len(names) + 1
 
 
 def test_folders_are_listed_in_parallel(bucket, tmp_path):

@@ -6,15 +6,18 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
-from functools import cached_property
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
 from loaderd.errors import DataError, ShortageError, printable
+from loaderd.protocol.urls import url_scheme
 from loaderd.storage.objects.gateway.concurrency import Concurrency
 from loaderd.storage.objects.gateway.configuration import Configured, configure
-from loaderd.storage.objects.gateway.failures import CHANGED, CUT_SHORT, DELETED, Failure, Kind, diagnose
+from loaderd.storage.objects.gateway.failures import CHANGED, CUT_SHORT, Failure, Kind, diagnose
+from loaderd.storage.objects.gateway.listing import PAGE_KEYS, Listed, NotFlat, list_flat
 from loaderd.storage.objects.wire import Greeting, Version
 from loaderd.storage.traffic import Traffic
 
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 FIRST_CONTACT_S = 3.0  # for a store that has never answered, whose address is probably wrong
 WARNING_AFTER_S, WARNING_INTERVAL_S = 15.0, 60.0
 
+_LISTING_FROM_ANY_KEY = "s3", "gs"
 _Result = TypeVar("_Result")
 logger = logging.getLogger("loaderd")
 
@@ -51,14 +55,30 @@ class Client:
                 return None
             raise self._error(key, failure) from None
 
-    async def list(self, prefix: str, traffic: Traffic) -> tuple[list[str], list[tuple[str, Version]]]:
+    async def list(self, prefix: str, traffic: Traffic) -> tuple[Sequence[str], Listed]:
+        """Return the keys of a folder's folders, and those of its objects with their versions."""
+
+        async def page_after(key: str) -> Listed:
+            def attempt() -> Awaitable[Sequence[ObjectMeta]]:
+                return anext(self._configured.store.list(prefix, offset=key or None, chunk_size=PAGE_KEYS), [])
+
+            try:
+                return _listed(await self._persist(prefix, attempt, traffic))
+            except Failure as failure:
+                if failure.may_pass:
+                    raise
+                raise NotFlat from None  # the plain listing may be allowed, or else tells the cause
+
         try:
-            found = await self._persist(
-                prefix, lambda: self._configured.lister.list_with_delimiter_async(prefix), traffic
+            if url_scheme(self._greeting.url) in _LISTING_FROM_ANY_KEY:
+                with suppress(NotFlat):
+                    return (), await list_flat(prefix, page_after)
+            whole = await self._persist(
+                prefix, partial(self._configured.lister.list_with_delimiter_async, prefix), traffic
             )
         except Failure as failure:
             raise self._error(prefix, failure) from None
-        return [*found["common_prefixes"]], [(each["path"], _version(each)) for each in found["objects"]]
+        return whole["common_prefixes"], _listed(whole["objects"])
 
     async def get(
         self, key: str, version: Version, start: int, stop: int, traffic: Traffic, *, is_urgent: bool
@@ -80,7 +100,7 @@ class Client:
         try:
             return await self._persist(key, attempt, traffic, is_urgent=is_urgent)
         except Failure as failure:
-            known = Failure(*DELETED) if failure.kind is Kind.ABSENT else failure
+            known = Failure(*CHANGED) if failure.kind is Kind.ABSENT else failure
             raise self._error(key, known) from None
 
     @cached_property
@@ -130,3 +150,7 @@ class Client:
 
 def _version(meta: ObjectMeta) -> Version:
     return Version(meta["size"], int(meta["last_modified"].timestamp()), meta["e_tag"] or "")
+
+
+def _listed(objects: Sequence[ObjectMeta]) -> Listed:
+    return [(meta["path"], _version(meta)) for meta in objects]

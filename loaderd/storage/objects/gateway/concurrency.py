@@ -1,8 +1,8 @@
 """Find how many requests to have under way: enough to hide the latency, and no more than the store can serve."""
 
 import asyncio
-import time
 from collections import deque
+from time import monotonic
 
 LEAST, FIRST, MOST = 16, 64, 1024
 STEP = 1.5
@@ -21,7 +21,7 @@ class Concurrency:
         self.limit, self._running = FIRST, 0
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._rate, self._has_risen = 0.0, True  # in the last round
-        self._began, self._finished = time.monotonic(), 0
+        self._began, self._finished = monotonic(), 0
 
     async def acquire(self, *, is_urgent: bool) -> None:
         if self._running < self.limit and not self._waiting:
@@ -41,7 +41,7 @@ class Concurrency:
         self._running -= 1
         self._finished += 1
         if self._finished >= ROUND_TURNS * self.limit:
-            self._adjust(self._finished / (time.monotonic() - self._began))
+            self._adjust(self._finished / (monotonic() - self._began))
         while self._waiting and self._running < self.limit:
             if not (turn := self._waiting.popleft()).cancelled():
                 self._running += 1
@@ -54,4 +54,4 @@ class Concurrency:
         self._begin_round()
 
     def _begin_round(self) -> None:
-        self._began, self._finished = time.monotonic(), 0
+        self._began, self._finished = monotonic(), 0

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from obstore.exceptions import UnknownConfigurationKeyError
 from obstore.store import ObjectStore, from_url
 
+from loaderd.protocol.urls import url_scheme
 from loaderd.storage.objects.gateway.failures import Failure, Kind
 
 PATIENCE_S = 180.0  # for an outage, as in obstore
@@ -22,6 +23,8 @@ CREDENTIALS_TTL = timedelta(minutes=10)  # botocore renews them 15 minutes befor
 _PAGE_RETRIES = {"max_retries": 8, "retry_timeout": timedelta(seconds=2)}
 _NO_RETRIES = {"max_retries": 0}
 _OWN_CREDENTIALS = re.compile(r"access_key|skip_signature|role_arn|web_identity|container_|metadata_endpoint")
+_ENDPOINT = re.compile(r"(azure_(storage_)?)?endpoint|(google_)?base_url")
+_ENDPOINT_VARIABLES = {"az": "AZURE_STORAGE_ENDPOINT", "gs": "GOOGLE_BASE_URL"}
 _KEYS = "access_key_id", "secret_access_key", "session_token"
 
 # obstore would mix these into whatever the options say, and even put this endpoint before theirs.
@@ -86,7 +89,8 @@ def _checked_endpoint(url: str, config: dict[str, Any]) -> str:
     for name, value in config.items():
         if isinstance(value, str) and name in (*_KEYS, "region", "endpoint") and re.search(r"[^!-~]", value):
             raise Failure(Kind.REFUSED, f"the {name} holds a space, a line break or a special character", "Remove it")
-    endpoint = config.get("endpoint") or (url.startswith("az:") and os.environ.get("AZURE_STORAGE_ENDPOINT")) or ""
+    in_environment = os.environ.get(_ENDPOINT_VARIABLES.get(url_scheme(url), ""), "")
+    endpoint = next((value for name, value in config.items() if _ENDPOINT.fullmatch(name)), in_environment)
     if endpoint and not re.match(r"https?://[^/]", endpoint):
         raise Failure(Kind.REFUSED, "the endpoint is no URL", "Begin it with http:// or https://")
     return endpoint or url
@@ -110,13 +114,17 @@ def _for_s3(config: dict[str, Any]) -> dict[str, Any]:
 
 def _from_botocore() -> tuple[Any, dict[str, Any]]:
     """Return a provider of the credentials of a profile, a container or the machine's role, and the profile."""
-    from botocore.exceptions import BotoCoreError
+    from botocore.exceptions import BotoCoreError, ClientError
     from botocore.session import Session
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     try:
-        return Boto3CredentialProvider(session := Session(), ttl=CREDENTIALS_TTL), session.get_scoped_config()
-    except (BotoCoreError, ValueError) as error:
-        cause = "no credentials were found" + f" ({type(error).__name__})" * isinstance(error, BotoCoreError)
+        provider = Boto3CredentialProvider(session := Session(), ttl=CREDENTIALS_TTL)
+        provider()  # here its error still has a type, as for a login that has expired
+        return provider, session.get_scoped_config()
+    except (BotoCoreError, ClientError) as error:
+        cause = f"no credentials were found ({type(error).__name__})"
+    except ValueError:
+        cause = "no credentials were found"
     remedy = "Set $AWS_PROFILE or the AWS_ keys, or pass them in storage_options. A public bucket needs skip_signature"
     raise Failure(Kind.REFUSED, cause, remedy)

@@ -28,8 +28,8 @@ class Failure(Exception):
         self.kind, self.cause, self.remedy, self.may_pass = kind, cause, remedy, kind is Kind.PASSING
 
 
-CHANGED = Kind.OBJECT, "the object has changed since it was indexed", _REDECLARE
-DELETED = Kind.OBJECT, "the object has been deleted since it was indexed", _REDECLARE
+# Stores differ in what they answer to a conditional read of a deleted object.
+CHANGED = Kind.OBJECT, "the object has changed since it was indexed, or has been deleted", _REDECLARE
 CUT_SHORT = Kind.PASSING, "the store's answers break off", "Check the network"
 _NO_RANGES = Kind.REFUSED, "the server does not serve byte ranges", "Use one that heeds Range headers, as nginx does"
 # By a phrase in obstore's message. The first that is found counts.

@@ -23,7 +23,9 @@ GAP_BYTES = 64 * 2**10  # between neighbours; up to this, bringing it along cost
 SPAN_BYTES = 8 * 2**20  # one connection is slower than the network, so more comes in parts
 WHOLE_BYTES = 4 * 2**20  # an object up to this size is handed over whole, if it is all there
 ALONG_BYTES = 64 * 2**10  # or else this much, which spares a parser its next calls
-ABANDONED_S = 5.0  # a span that has not been read for this long gives way to a newer one
+# A span that nobody has read gives way once it is this old, and so many times as old as others were when read.
+ABANDONED_S, ABANDONED_LEADS = 2.0, 4
+LEAD_DECAY = 0.999  # for each span that is read
 
 _Object = tuple[Client, str, Version]
 _START, _STOP = attrgetter("start"), attrgetter("stop")
@@ -57,7 +59,7 @@ class ReadAhead:
     """The spans of all readers. Those of one object never overlap."""
 
     def __init__(self, limit: int) -> None:
-        self._room = limit
+        self._room, self._lead_s = limit, 0.0
         self._spans: dict[_Object, list[Span]] = {}  # sorted
         # The oldest come first. One that has been read from is less likely to be needed than one that has not.
         self._unused: OrderedDict[Span, None] = OrderedDict()
@@ -87,6 +89,7 @@ class ReadAhead:
         if any(self._gaps(object, start, stop)):
             for span in self._demand(reader, [(key, version, *window) if window else wanted]):
                 span.is_kept = window not in (None, (start, stop), whole[2:])
+                self._mark_used(span)
         if window and version[0] <= WHOLE_BYTES and not any(self._gaps(object, *whole[2:])):
             return whole[2:], await self._collect(reader, [whole])
         end = max(stop, min(start + ALONG_BYTES, self._overlapping(object, start, stop)[-1].stop))
@@ -174,17 +177,22 @@ class ReadAhead:
             self._drop(span)
 
     def _after_reading(self, span: Span) -> None:
+        if span in self._unused:
+            self._lead_s = max(self._lead_s * LEAD_DECAY, time.monotonic() - span.asked_at)
         if span in span.owner.spans and (span.unread > 0 or span.is_kept):
-            self._unused.pop(span, None)
-            self._used[span] = None
-            self._used.move_to_end(span)
+            self._mark_used(span)
         else:
             self._drop(span)
+
+    def _mark_used(self, span: Span) -> None:
+        self._unused.pop(span, None)
+        self._used[span] = None
+        self._used.move_to_end(span)
 
     def _make_room(self, size: int) -> bool:
         while self._room < size:
             oldest = next(iter(self._unused), None)
-            if oldest and time.monotonic() - oldest.asked_at > ABANDONED_S:
+            if oldest and time.monotonic() - oldest.asked_at > max(ABANDONED_S, ABANDONED_LEADS * self._lead_s):
                 self._drop(oldest)
             elif self._used:
                 self._drop(next(iter(self._used)))

@@ -1,0 +1,70 @@
+"""List a large flat folder in parallel, by dividing its keys at prefixes.
+
+Each page of a listing needs the last key of the one before, so half a million keys would take 500 round trips. But a
+listing may begin after any key. Such a listing includes subfolders, and is therefore good only where there are none.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from itertools import chain, count, pairwise
+
+from loaderd.storage.objects.wire import Version
+
+PAGE_KEYS = 1000
+SERIAL_PAGES = 4  # dividing costs some dozens of requests, which a smaller folder does not repay
+
+Listed = list[tuple[str, Version]]
+Page = Callable[[str], Awaitable[Listed]]  # the next PAGE_KEYS keys after the given one, or as many as there are
+
+
+class NotFlat(Exception):
+    """The folder may have subfolders, or the store does not list in order."""
+
+
+async def list_flat(prefix: str, page_after: Page) -> Listed:
+    """Return the objects whose keys begin with this folder's prefix, in order. Raises NotFlat."""
+
+    async def between(after: str, last: str | None, serial_pages: int) -> Listed:
+        found: Listed = []
+        for number in count(1):
+            page = await page_after(after)
+            own = [(key, version) for key, version in page if key.startswith(prefix)]  # not the folder's own marker
+            _check_flat(prefix, after, own)
+            found += (each for each in page if last is None or each[0] <= last)
+            if len(page) < PAGE_KEYS or (last is not None and own[-1][0] >= last):
+                break
+            after = own[-1][0]
+            cuts = _cuts(prefix, [key for key, _ in own], last) if number >= serial_pages else []
+            if cuts:
+                stretches = zip([after, *cuts], [*cuts, last], strict=True)
+                return found + await _together([between(*stretch, 1) for stretch in stretches])
+        return found
+
+    return await between("", None, SERIAL_PAGES)
+
+
+def _check_flat(prefix: str, after: str, page: Listed) -> None:
+    # obstore drops the slash from the empty object that marks a subfolder.
+    if any("/" in key[len(prefix) :] or not version.size for key, version in page):
+        raise NotFlat
+    if any(earlier >= later for earlier, later in pairwise([after, *(key for key, _ in page)])):
+        raise NotFlat
+
+
+def _cuts(prefix: str, keys: list[str], last: str | None) -> list[str]:
+    """Guess prefixes that divide the keys after this page, up to `last`, into stretches of several pages each."""
+    middle, latest = keys[len(keys) // 2], keys[-1]
+    shared = next((at for at, char in enumerate(middle) if char != latest[at]), len(middle))
+    stems = (key[shared:].partition(".")[0] for key in keys)
+    alphabet = sorted(filter(str.isalnum, set("".join(stems))))
+    cuts = (latest[:at] + char for at in range(len(prefix), shared - 1) for char in alphabet if char > latest[at])
+    return sorted(cut for cut in cuts if last is None or cut < last)
+
+
+async def _together(listings: list[Awaitable[Listed]]) -> Listed:
+    tasks = list(map(asyncio.ensure_future, listings))
+    try:
+        return list(chain(*await asyncio.gather(*tasks)))
+    finally:
+        for task in tasks:
+            task.cancel()
