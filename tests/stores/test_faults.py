@@ -1,5 +1,6 @@
 """Broken requests, outages and changed objects never give a wrong or a skipped sample."""
 
+import signal
 import threading
 from datetime import timedelta
 
@@ -159,11 +160,12 @@ def test_no_format_takes_an_outage_for_damage(bucket, tmp_path, monkeypatch):
         bucket.proxy.break_one_in(0)
 
 
-def test_a_killed_gateway_is_replaced(bucket, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_gateway_is_replaced_or_continued(bucket, tmp_path, number):
     earlier = gateways()
     with ld.Loader(files_at(bucket, tmp_path), 4, framework="numpy") as loader:
         delivered = [next(batches := iter(loader))]
         [gateway] = {*gateways()} - {*earlier}
-        gateway.kill()
+        gateway.send_signal(number)
         delivered += batches
     assert_same(values_of(delivered), VALUES)

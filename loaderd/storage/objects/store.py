@@ -106,7 +106,10 @@ class ObjectStore(Store):
 
     def _list(self, prefix: str) -> FolderEntries | None:
         folders, objects = self.gateway.call("list", prefix)
-        files = {key[len(prefix) :]: self.catalog.note(key, Version(*found)) for key, found in objects}
+        entries = FolderEntries([key[len(prefix) :] for key in folders], [], [])
+        for key, version in objects:
+            if name := key[len(prefix) :]:  # or else it is the empty object by which consoles mark a folder
+                self.catalog.note(key, Version(*version))
+                entries.files.append(name)
         self.catalog.note(prefix, ABSENT)
-        files.pop("", None)  # the empty object by which consoles mark a folder
-        return FolderEntries([key[len(prefix) :] for key in folders], [*files], []) if folders or objects else None
+        return entries if folders or objects else None

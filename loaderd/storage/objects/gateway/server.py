@@ -33,14 +33,15 @@ Answer = tuple[Any, Sequence[memoryview]]  # a result, and the bytes that follow
 
 def main(fd: int) -> None:
     """Run a gateway on the socket that comes over the channel `fd`. `protocol.launch` calls this."""
+    if os.fork():  # the gateway outlives the reader that happened to come first, so it must not be its child
+        os._exit(0)
     with closing(Channel.inherit(fd)) as channel:
-        message, listener = channel.receive()
-    assert isinstance(message, Listen) and listener is not None
-    if not os.fork():
-        allow_many_files()
-        logging.basicConfig(format="loaderd: %(message)s", level=logging.WARNING)
-        uvloop.run(Server(message.secret).serve(socket.socket(fileno=listener)))
-    os._exit(0)
+        message, listening_fd = channel.receive()
+        assert isinstance(message, Listen)
+        (listener := socket.socket(fileno=listening_fd)).listen(socket.SOMAXCONN)  # which makes this the readers' peer
+    allow_many_files()
+    logging.basicConfig(format="loaderd: %(message)s", level=logging.WARNING)
+    uvloop.run(Server(message.secret).serve(listener))
 
 
 class Server:
