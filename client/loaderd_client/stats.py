@@ -10,10 +10,10 @@ from statistics import quantiles
 from typing import Any, Literal, NamedTuple
 
 from loaderd.errors import printable
-from loaderd.protocol.requests import Report
+from loaderd.protocol.requests import Report, add_traffic
 from loaderd.system.sizes import format_bytes
 
-Bottleneck = Literal["disk", "decode", "transform", "consumer"]
+Bottleneck = Literal["disk", "network", "decode", "transform", "consumer"]
 
 WAITING_MATTERS = 0.15  # the share of the loop's time from which the loader counts as the bottleneck
 TREND_STEPS = 100  # compared at the start and the end of a run
@@ -24,9 +24,13 @@ IDLE_STEP_S = 1e-4  # a loop with shorter steps only measures the loader
 SMALL_BATCH_S = 2e-4  # handing a batch over costs about this much
 OVERREAD_MATTERS = 2.0
 STARTUP_MATTERS = 0.3  # as a share of the whole run
+RETRIES_MATTER = 0.02  # as a share of the requests
+SMALL_REQUEST_BYTES = 32 * 2**10  # such a request costs far more than its bytes do
+FEW_REQUESTS = 16  # for a batch, to hide the latency
 _ADVICE: dict[Bottleneck, str] = {
     "consumer": "The bottleneck is the consumer: batches are ready before your step asks for them.",
     "disk": "The bottleneck is the disk. Try shuffle='blocks' for small samples, more num_workers, or faster storage.",
+    "network": "The bottleneck is the network. With a disk_cache= that has room for the data, only epoch 1 needs it.",
     "decode": "The bottleneck is the CPU's work to decode, copy and collate. More num_workers help if cores are free.",
     "transform": (
         "The bottleneck is your transform or Dataset code. More num_workers help if cores are free; "
@@ -56,7 +60,7 @@ class Stats:
         startup_seconds: The total wait for those first batches.
         bottleneck: "consumer" if `wait_fraction` is under 0.15, or else the largest of `worker_seconds`.
         worker_seconds: The workers' time on "disk" (waiting for and reading from storage), "decode" (decoding, copying
-            and collating) and "transform" (your code).
+            and collating) and "transform" (your code). A dataset in a bucket also has "network".
         bytes_read: The bytes read from storage, as the kernel counts them.
         bytes_used: The bytes in the arrays of batches.
         worker_restarts: How many times a worker was replaced.
@@ -65,6 +69,10 @@ class Stats:
         loader_growth: The same for the workers' time on a sample.
         step_seconds: Your loop's mean time between batches.
         passes: The passes that have handed out a batch.
+        requests: The requests to object stores that batches took. Those of indexing are not counted.
+        retries: How many of those repeated one that had failed.
+        network_bytes: The bytes that they brought.
+        disk_cache_hits: The reads that the disk cache served.
     """
 
     samples: int
@@ -82,11 +90,15 @@ class Stats:
     loader_growth: float
     step_seconds: float
     passes: int
+    requests: int = 0
+    retries: int = 0
+    network_bytes: int = 0
+    disk_cache_hits: int = 0
 
     def __str__(self) -> str:
         if not self.batches:
             return "No batch has been delivered yet."
-        return "\n".join(chain(self._speed(), self._reading(), self._trends(), self._faults()))
+        return "\n".join(chain(self._speed(), self._fetching(), self._reading(), self._trends(), self._faults()))
 
     def _speed(self) -> Iterator[str]:
         rate = f"{self.samples:,} samples at {self.samples_per_second:,.0f} a second"
@@ -106,9 +118,27 @@ class Stats:
                 "If workers run your code, persistent_workers=True saves starting them again."
             )
 
+    def _fetching(self) -> Iterator[str]:
+        if self.requests:
+            yield f"Fetched {format_bytes(self.network_bytes)} over the network, in {self.requests:,} request(s)."
+        if self.disk_cache_hits:
+            yield f"The disk cache served {self.disk_cache_hits:,} read(s)."
+        if self.retries > RETRIES_MATTER * self.requests:
+            share = self.retries / self.requests
+            yield f"{share:.0%} of the requests were retries: the store is throttling, or it or the network has faults."
+        if self.bottleneck != "network":
+            return
+        if self.requests > self.samples / 2 and self.network_bytes < SMALL_REQUEST_BYTES * self.requests:
+            yield "The requests are many and small. If samples share files, shuffle='blocks' fetches many at once."
+        elif 0 < self.bytes_used * OVERREAD_MATTERS <= self.network_bytes:
+            ratio = self.network_bytes / self.bytes_used
+            yield f"That is {ratio:.1f} times what was used: try shuffle='blocks', or look for crops of big values."
+        if self.samples < FEW_REQUESTS * self.batches and self.batches / 2 < self.requests:
+            yield "A larger batch_size keeps more requests under way."
+
     def _reading(self) -> Iterator[str]:
         if not self.bytes_read:
-            if self.bottleneck != "disk":  # some file systems count no reads
+            if self.bottleneck != "disk" and not self.requests:  # some file systems count no reads
                 yield "Nothing had to be read from storage."
         elif not self.bytes_used:
             yield f"Read {format_bytes(self.bytes_read)} from storage."
@@ -142,6 +172,7 @@ class StatsRecorder:
         self._samples = self._batches = self._bytes_read = self._bytes_used = 0
         self._startup_s = self._wait_s = self._step_s = 0.0
         self._worker_s: dict[Bottleneck, float] = {"disk": 0.0, "decode": 0.0, "transform": 0.0}
+        self._traffic: dict[str, float] = {}
         self._skipped: dict[Any, str] = {}
         self._warned: set[str] = set()
         self._first: list[tuple[float, float]] = []  # each a step's time, and the workers' time on a sample
@@ -150,7 +181,7 @@ class StatsRecorder:
 
     def add_report(self, report: Report) -> None:
         """Count a batch's work, and log its skipped samples and warnings."""
-        samples, disk_s, decode_s, transform_s, bytes_read, bytes_used, skipped, warned_of, _, _ = report
+        samples, disk_s, decode_s, transform_s, bytes_read, bytes_used, skipped, warned_of, _, _, traffic = report
         self._samples += samples
         self._bytes_read += bytes_read
         self._bytes_used += bytes_used
@@ -158,6 +189,9 @@ class StatsRecorder:
         self._worker_s["decode"] += decode_s
         self._worker_s["transform"] += transform_s
         self._sample_s = (disk_s + decode_s + transform_s) / (samples or 1)
+        if traffic:
+            add_traffic(self._traffic, traffic)
+            self._sample_s += traffic.get("network_s", 0) / (samples or 1)
         if skipped or warned_of:
             self._log_and_warn(report)
 
@@ -191,14 +225,17 @@ class StatsRecorder:
         loop_s = self._wait_s + self._step_s
         waiting = self._wait_s / loop_s if loop_s else 0.0
         is_waiting = waiting >= WAITING_MATTERS or self._batches > self._timed == 0
+        worker_s = self._worker_s.copy()
+        if "network_s" in self._traffic:
+            worker_s["network"] = self._traffic["network_s"]
         return Stats(
             self._samples,
             self._batches,
             self._samples / (loop_s + self._startup_s) if self._batches else 0.0,
             waiting,
             self._startup_s,
-            max(self._worker_s, key=self._worker_s.__getitem__) if is_waiting else "consumer",
-            {str(stage): seconds for stage, seconds in self._worker_s.items()},
+            max(worker_s, key=worker_s.__getitem__) if is_waiting else "consumer",
+            {str(stage): seconds for stage, seconds in worker_s.items()},
             self._bytes_read,
             self._bytes_used,
             worker_restarts,
@@ -206,6 +243,7 @@ class StatsRecorder:
             *self._trend(),
             self._step_s / (self._timed or 1),
             self._batches - self._timed,
+            *(int(self._traffic.get(name, 0)) for name in ("requests", "retries", "network_bytes", "cache_hits")),
         )
 
     def _trend(self) -> tuple[float, float]:

@@ -1,9 +1,9 @@
-"""Measure where a batch's time went: waiting for the disk, decoding, or user code."""
+"""Measure where a batch's time went: waiting for the disk or the network, decoding, or user code."""
 
 from resource import RUSAGE_THREAD, getrusage
 from time import perf_counter
 
-from loaderd.protocol.requests import Report
+from loaderd.protocol.requests import Report, add_traffic
 
 _BLOCK_BYTES = 512  # the unit of ru_inblock
 _BRIEF_S = 2e-5  # too short a time to have waited for storage in
@@ -20,6 +20,7 @@ class BatchStats:
         self.warnings: list[tuple[str, str]] = []
         self._disk_s = self._copy_s = self._decode_s = self._transform_s = 0.0
         self._blocks = 0
+        self._traffic: dict[str, float] = {}
         self.is_substitute = False
 
     def resume(self) -> None:
@@ -39,9 +40,13 @@ class BatchStats:
             self.skipped, self.is_substitute = [], False
             self.warnings = [warning for warning in self.warnings if warning[0]]
 
-    def charge_reading(self, *, decoded: bool) -> None:
-        """Book time asleep to the disk, and the rest to decoding if `decoded`, or else to copying."""
+    def charge_reading(self, traffic: dict[str, float], *, decoded: bool) -> None:
+        """Book the traffic's wait to the network, other sleep to the disk, and the rest to decoding or to copying."""
         wall, asleep, _ = self._lap()
+        if traffic:
+            if network_s := min(wall, traffic.get("network_s", 0)):  # threads may have waited side by side
+                traffic, wall, asleep = traffic | {"network_s": network_s}, wall - network_s, max(0, asleep - network_s)
+            add_traffic(self._traffic, traffic)
         self._disk_s += asleep
         self._decode_s += wall - asleep if decoded else 0
         self._copy_s += 0 if decoded else wall - asleep
@@ -68,6 +73,7 @@ class BatchStats:
             self.warnings,
             is_exhausted,
             self.is_substitute,
+            self._traffic,
         )
 
     def _lap(self, brief_s: float = 0.0) -> tuple[float, float, bool]:

@@ -29,6 +29,7 @@ from loaderd.read.limit import UNLIMITED, ReadLimit
 from loaderd.read.packed_reader import PackedReader, open_reader
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
+from loaderd.storage.traffic import TrafficMeter
 from loaderd.system.shortage import naming_shortages
 
 NAMED_SAMPLES = 128  # of a batch that failed as a whole, so that the user can make it again
@@ -92,6 +93,7 @@ class DeclaredFetcher(Fetcher):
         self._stores, self._repeats_samples = resources.stores, repeats_samples
         with self._stores.active():
             self._reader = open_reader(index, resources, names)
+        self._meter = TrafficMeter(self._stores.traffic, is_remote=bool(index.buckets))
         self._has_checked_amplification = False
         self._epoch_size, self._count = index.summary.count, index.samples.count
         self._resolver = IndexResolver(index.mixture.samples_at if index.mixture else samples_at, may_unpickle=False)
@@ -112,7 +114,7 @@ class DeclaredFetcher(Fetcher):
             # Reading needs none of this.
             with suppress(ShortageError), naming_shortages("nothing is read ahead"), self._stores.active():
                 self._read_ahead(located, request, stats)
-        stats.charge_reading(decoded=False)
+        stats.charge_reading(self._meter.take(), decoded=False)
         return BatchPlan(request, indices.tolist(), located, stats)
 
     def columns(self, plan: BatchPlan, sink: Sink, *, may_lend: bool = False, limit: ReadLimit = UNLIMITED) -> Columns:
@@ -164,7 +166,7 @@ class DeclaredFetcher(Fetcher):
         return self._reader.locate(indices, requests[0].order.seed, requests[0].epoch, keys)
 
     def _account(self, stats: BatchStats) -> None:
-        stats.charge_reading(decoded=self._reader.used_library())
+        stats.charge_reading(self._meter.take(), decoded=self._reader.used_library())
         stats.warnings += self._reader.take_warnings()
         if disk_cache := self._stores.disk_cache:
             stats.warnings += disk_cache.take_warnings()

@@ -51,7 +51,16 @@ def dashboard(report: dict[str, Any]) -> Group:
             job["bottleneck"] if job["state"] == "running" else job["state"],
             _sparkline(job["history"][-HISTORY_SHOWN:]),
         )
-    return Group(heading, table) if jobs else Group(heading)
+    traffic = (_traffic(job) for job in jobs if job.get("requests") or job.get("disk_cache_hits"))
+    return Group(heading, table, *traffic) if jobs else Group(heading)
+
+
+def _traffic(job: dict[str, Any]) -> str:
+    """Describe a job's use of the network and the disk cache. As columns it would not fit a terminal."""
+    return (
+        f"job {job['id']}: {job['requests']:,} requests ({job['retries']:,} retries), "
+        f"{format_bytes(job['network_bytes'])} fetched, {job['disk_cache_hits']:,} disk cache hits"
+    )
 
 
 def _sparkline(rates: list[float]) -> str:

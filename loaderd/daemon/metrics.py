@@ -19,6 +19,13 @@ _JOB_GAUGES = (
     ("cached_ratio", "cached_fraction", "The share of its bytes that did not come from storage"),
     ("ring_bytes", "ring_bytes", "Shared memory in its slots"),
 )
+_JOB_COUNTERS = (
+    ("samples", "Samples read"),
+    ("requests", "Requests to object stores, with the retries"),
+    ("retries", "Requests that repeated a failed one"),
+    ("network_bytes", "Bytes from object stores"),
+    ("disk_cache_hits", "Reads that the disk cache served"),
+)
 
 
 def export_metrics(status: Callable[[], dict[str, Any]], host: str, port: int) -> None:
@@ -55,16 +62,15 @@ class _StatusCollector(Collector):
 
 
 def _job_metrics(jobs: list[dict[str, Any]]) -> Iterator[Metric]:
-    samples = CounterMetricFamily("loaderd_job_samples", "Samples read", labels=_JOB_LABELS)
     seconds = CounterMetricFamily("loaderd_job_worker_seconds", "Workers' time", labels=[*_JOB_LABELS, "stage"])
-    gauges = {
-        key: GaugeMetricFamily(f"loaderd_job_{name}", text, labels=_JOB_LABELS) for name, key, text in _JOB_GAUGES
+    figures: dict[str, CounterMetricFamily | GaugeMetricFamily] = {
+        **{key: CounterMetricFamily(f"loaderd_job_{key}", text, labels=_JOB_LABELS) for key, text in _JOB_COUNTERS},
+        **{key: GaugeMetricFamily(f"loaderd_job_{name}", text, labels=_JOB_LABELS) for name, key, text in _JOB_GAUGES},
     }
     for job in jobs:
         labels = [str(job["id"]), job["label"]]
-        samples.add_metric(labels, job["samples"])
         for stage, spent in job["worker_seconds"].items():
             seconds.add_metric([*labels, stage], spent)
-        for key, gauge in gauges.items():
-            gauge.add_metric(labels, job[key])
-    yield from (samples, seconds, *gauges.values())
+        for key, figure in figures.items():
+            figure.add_metric(labels, job[key])
+    yield from (seconds, *figures.values())

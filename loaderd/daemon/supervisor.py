@@ -145,7 +145,7 @@ class Supervisor:
             raise m.ProtocolError(f"a worker's {type(message).__name__} message out of turn")
         job = self._jobs.get(work.job)
         # The worker's own figure, where there is one: its answers may reach the daemon in bursts.
-        busy_s = sum(message.busy_s) if isinstance(message, m.Done) else time.monotonic() - running.since
+        busy_s = message.total_s if isinstance(message, m.Done) else time.monotonic() - running.since
         samples = message.samples if isinstance(message, m.Done) else 0
         running.since, running.culprit, running.stopped_checks = time.monotonic(), None, 0
         running.is_retiring = isinstance(message, m.Done) and message.retiring

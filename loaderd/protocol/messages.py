@@ -341,6 +341,11 @@ class Done(Message):
     samples: int
     busy_s: list[float]  # on disk, decoding and user code
     retiring: bool  # it has grown too much, and takes no further task
+    traffic: dict[str, float]  # as in a Report
+
+    @property
+    def total_s(self) -> float:
+        return sum(self.busy_s) + self.traffic.get("network_s", 0)
 
 
 class Listen(Message):

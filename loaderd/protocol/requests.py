@@ -159,9 +159,19 @@ class Report(NamedTuple):
     warnings: list[tuple[str, str]]  # a topic that is warned of only once (or none), and the text
     is_exhausted: bool  # an iterable has ended, and there is no batch
     is_substitute: bool = False  # it stands in for a batch whose samples were all skipped
+    traffic: dict[str, float] | None = None  # by the names in `storage.traffic.Traffic`; "network_s" only for buckets
+
+    def to_list(self, *, with_traffic: bool) -> list[Any]:
+        """Return what goes into the slot. Released clients know of no traffic."""
+        return list(self if with_traffic and self.traffic else self[:-1])
 
 
 NO_WORK = Report(0, 0.0, 0.0, 0.0, 0, 0, [], [], False)
+
+
+def add_traffic(totals: dict[str, float], more: dict[str, float]) -> None:
+    for name, amount in more.items():
+        totals[name] = totals.get(name, 0) + amount
 
 
 def for_field(option: Any, name: Any) -> Any:

@@ -31,7 +31,7 @@ from loaderd.protocol.messages import (
     Task,
 )
 from loaderd.protocol.parcel import ParcelWriter, from_parcel_bytes, read_parcel
-from loaderd.protocol.requests import Bundle, DiskCacheSettings
+from loaderd.protocol.requests import Bundle, DiskCacheSettings, Report, add_traffic
 from loaderd.read.cache.decoded import DecodedCache
 from loaderd.read.resources import Resources
 from loaderd.read.stores import open_stores
@@ -141,7 +141,8 @@ class Worker:
             disk_cache = self._disk_cache if is_confined() else settings.disk_cache
             resources = replace(resources, stores=open_stores(index, disk_cache, serve.timeout_s))
             maker = BatchMaker(settings, index, self._code, resources, self._number)
-            return _ServedJob(SlotFiller(maker, self._code, growth))
+            tells_traffic = bool(settings.disk_cache or (index and index.buckets))  # no released client has either
+            return _ServedJob(SlotFiller(maker, self._code, growth, tells_traffic=tells_traffic))
         except Exception as error:
             return error  # other jobs' batches depend on this worker
 
@@ -183,9 +184,7 @@ class Worker:
             if replacement:
                 job.slots[task.slot] = task.serial + 1, writer.memory
             self._is_retiring = job.filler.is_ending and not self._is_stopping
-            busy_s = zip(*((each.disk_s, each.decode_s, each.transform_s) for each in reports), strict=True)
-            done = Done(sum(each.samples for each in reports), list(map(sum, busy_s)), self._is_retiring)
-            self._channel.send(done, *replacement)
+            self._channel.send(_done(reports, is_retiring=self._is_retiring), *replacement)
         finally:
             for fd in replacement:
                 os.close(fd)
@@ -196,3 +195,12 @@ class Worker:
 
     def _trace(self, what: str, position: int) -> None:
         self._channel.send(Reading(what, position))
+
+
+def _done(reports: list[Report], *, is_retiring: bool) -> Done:
+    """Sum up a task's reports for the daemon."""
+    samples, disk_s, decode_s, transform_s, *_, traffics = zip(*reports, strict=True)
+    traffic: dict[str, float] = {}
+    for each in filter(None, traffics):
+        add_traffic(traffic, each)
+    return Done(sum(samples), [sum(disk_s), sum(decode_s), sum(transform_s)], is_retiring, traffic)

@@ -20,10 +20,15 @@ from loaderd.worker.memory_growth import MemoryGrowth
 
 
 class SlotFiller:
-    """Writes one job's batches into slots. `growth` watches the worker's memory after each batch of user `code`."""
+    """Writes one job's batches into slots. `growth` watches the worker's memory after each batch of user `code`.
 
-    def __init__(self, maker: BatchMaker, code: UserCode | None, growth: MemoryGrowth | None) -> None:
-        self.maker, self._code, self._growth = maker, code, growth
+    `tells_traffic` must be False if the client may be a released one.
+    """
+
+    def __init__(
+        self, maker: BatchMaker, code: UserCode | None, growth: MemoryGrowth | None, *, tells_traffic: bool
+    ) -> None:
+        self.maker, self._code, self._growth, self._tells_traffic = maker, code, growth, tells_traffic
         self.is_ending = False  # the worker has been stopped or has grown too much, so it begins no further batch
 
     def fill(self, bundle: Bundle, whole: BatchPlan, writer: ParcelWriter, trace: CrashTracer | None) -> list[Report]:
@@ -38,7 +43,7 @@ class SlotFiller:
         for plan, repeats in plans:
             try:
                 batch, report = self._make(bundle, plan, writer, trace)
-                writer.add([batch, list(report)], repeats)
+                writer.add([batch, report.to_list(with_traffic=self._tells_traffic)], repeats)
             except Exception:
                 if not reports:
                     raise

@@ -10,6 +10,9 @@ from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
 
 # A bundle grows until it reaches one of these.
 BUNDLE_S = 0.05  # of a worker's time, and of the trainer's: a slow loop gains nothing from reading further ahead
+# Waits for the network overlap, so a bundle may wait longer: it grows until the latency is hidden or the line is full.
+NETWORK_BUNDLE_S = 0.5
+NETWORK_TIMEOUT_SHARE = 0.1  # a bundle may have to wait for those beside it too
 BUNDLE_BYTES = 32 * 2**20
 BUNDLE_BATCHES = 128
 BUNDLE_SAMPLES = 2**16  # keeps a sampler's indices far below the limit of a message
@@ -34,11 +37,16 @@ class Bundler:
 
     def __init__(self, most_bytes: int, sample_bytes: int, timeout_s: float, *, client_widens: bool = False) -> None:
         self._most_bytes, self._sample_bytes, self._client_widens = most_bytes, sample_bytes, client_widens
-        self._seconds = min(BUNDLE_S, timeout_s / (2 * OVERRUN_TIME)) if timeout_s else BUNDLE_S
+        self._timeout_s = timeout_s or math.inf
+        self._seconds = min(BUNDLE_S, self._timeout_s / (2 * OVERRUN_TIME))
+        self._overrun_s = OVERRUN_TIME * self._seconds
         self._sizes = [most_bytes // divisor for divisor in SLOT_DIVISORS]
         self._token_bytes, self._refill_bytes = FIRST_TOKEN_BYTES, 0
         self._requested = 0  # batches, since the last start; negative while some must go singly
         self._samples = self._bytes = self._worker_s = self._trainer_s = 0.0  # sums in which older slots count less
+        self._network_s = self._waited_s = (
+            0.0  # likewise: the workers' wait for the network, and the trainer's for them
+        )
         self._taken_at = perf_counter()
 
     def choose(self, queue: RequestQueue, at: int, slot_size: int, depth: int) -> tuple[list[PlannedRequest], bytes]:
@@ -58,18 +66,22 @@ class Bundler:
             needed = math.ceil(_count_samples(run) * self._bytes_per_sample)
             room = min(self._most_bytes, max(2 * room, needed))  # not all of `grown`: unused memory costs as much
             self._token_bytes -= room
-        limits = int(OVERRUN_BYTES * self._most_bytes), OVERRUN_TIME * self._seconds
+        limits = int(OVERRUN_BYTES * self._most_bytes), self._overrun_s
         return run, Bundle([planned.request for planned in run], room, *limits, self._client_widens).to_bytes()
 
-    def note_slot(self, run: Sequence[PlannedRequest], used_bytes: int) -> None:
-        """Count a filled slot that the trainer has come to."""
+    def note_slot(self, run: Sequence[PlannedRequest], used_bytes: int, waited_s: float) -> None:
+        """Count a filled slot that the trainer has come to, after waiting for so long."""
         elapsed_s, self._taken_at = (now := perf_counter()) - self._taken_at, now
         self._samples = self._samples / 2 + _count_samples(run)
         self._bytes, self._trainer_s = self._bytes / 2 + used_bytes, self._trainer_s / 2 + elapsed_s
-        self._worker_s /= 2
+        self._worker_s, self._network_s = self._worker_s / 2, self._network_s / 2
+        self._waited_s = self._waited_s / 2 + waited_s
 
     def note_batch(self, report: Report) -> None:
         self._worker_s += report.disk_s + report.decode_s + report.transform_s
+        if report.traffic and (network_s := report.traffic.get("network_s")):
+            self._network_s += network_s
+            self._overrun_s = min(OVERRUN_TIME * NETWORK_BUNDLE_S, self._timeout_s / 2)
 
     def start_over(self, singly: int = 0, *, is_short_of_memory: bool = False) -> None:
         """Begin with small bundles again, after so many batches that go singly."""
@@ -81,8 +93,15 @@ class Bundler:
         """Estimate how many samples a bundle of `size` bytes may have."""
         if not self._samples:
             return 0
-        by_time = self._samples * self._seconds / max(self._worker_s, self._trainer_s)
-        return min(BUNDLE_SAMPLES, size / self._bytes_per_sample, by_time)
+        return min(BUNDLE_SAMPLES, size / self._bytes_per_sample, self._samples * self._seconds / self._spent_s())
+
+    def _spent_s(self) -> float:
+        """Return the worker's time or the trainer's, whichever is longer. Waits for the network count less."""
+        if not self._network_s:
+            return max(self._worker_s, self._trainer_s)
+        weight = self._seconds / min(NETWORK_BUNDLE_S, NETWORK_TIMEOUT_SHARE * self._timeout_s)
+        waited_for_network_s = self._waited_s * self._network_s / (self._network_s + self._worker_s)
+        return max(self._worker_s + weight * self._network_s, self._trainer_s - (1 - weight) * waited_for_network_s)
 
     @property
     def _bytes_per_sample(self) -> float:

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from time import perf_counter
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -107,9 +108,10 @@ class Ring:
         """
         if (first := self._taken or (self._requested and self._requested[0])) and first.planned[0] != head:
             self.abandon()
+        waited_s = 0.0
         while self._taken is None:
             if self._requested and self._requested[0].answer is not None:
-                self._open(self._requested.popleft())
+                self._open(self._requested.popleft(), waited_s)
                 self._request_more(queue)
                 continue
             if len(self._requested) < self._depth:
@@ -117,7 +119,9 @@ class Ring:
             if not (self._requested or self._abandoned) and self._copying and (fence := self._copying[0].fence):
                 fence.synchronize()  # no batch is ready or on its way, since the GPU has all the slots
             else:
+                began = perf_counter()
                 self._receive(wait=True)
+                waited_s += perf_counter() - began
         return self._taken
 
     def advance(self, slot: Slot, report: Report) -> None:
@@ -179,7 +183,7 @@ class Ring:
         self._depth = max(1, min(self._wanted_depth, affordable - 3))
         self._lease_limit = min(LEASE_LIMIT, affordable - self._depth - 1)
 
-    def _open(self, slot: Slot) -> None:
+    def _open(self, slot: Slot, waited_s: float) -> None:
         """Take an answered slot. Batches that its bundle lacks are asked for singly, so a failure is one batch's."""
         asked = len(slot.planned)
         if isinstance(slot.answer, Filled):
@@ -189,7 +193,7 @@ class Ring:
             while len(slot.planned) > len(slot.manifests):
                 slot.planned.pop()
             slot.needs_new_memory |= len(slot.memory) > max(OVERSIZE_BYTES, OVERSIZE_FACTOR * used_bytes)
-            self._bundler.note_slot(slot.planned, used_bytes)
+            self._bundler.note_slot(slot.planned, used_bytes, waited_s)
             self._fit_to(used_bytes)
         elif asked > 1:
             slot.planned.clear()

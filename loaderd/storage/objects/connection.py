@@ -36,13 +36,12 @@ class Gateway:
 
     def call(self, *message: Any, into: Receiver | None = None) -> Any:
         """Return the result of a call. Raises DataError, or ShortageError for an outage."""
-        if (began := time.monotonic()) < self._outage[0]:
+        if time.monotonic() < self._outage[0]:
             raise ShortageError(self._outage[1])
         reply = self._exchange(self._take_hints() + frame(message), partial(_receive_reply, into=into))
         self._traffic.requests += reply.requests
         self._traffic.retries += reply.retries
         self._traffic.network_bytes += reply.network_bytes
-        self._traffic.network_s += time.monotonic() - began
         match reply.error:
             case None:
                 return reply.result
@@ -73,6 +72,7 @@ class Gateway:
 
     def _exchange(self, frames: bytes, receive: Callable[[Link], Any]) -> Any:
         """Send frames and receive. After a failure or an interrupt, the link is out of step and is closed."""
+        began = time.monotonic()
         for _ in range(ATTEMPTS):
             with naming_shortages(f"{self._greeting.url} cannot be read"), ExitStack() as on_failure:
                 with suppress(ConnectionError):
@@ -81,6 +81,7 @@ class Gateway:
                     received = receive(link)
                     on_failure.pop_all()
                     self._idle.append(link)
+                    self._traffic.network_s += time.monotonic() - began
                     return received
                 self.close()
         raise ShortageError(f"the process that reads {self._greeting.url} keeps ending; its error output says why")
