@@ -6,10 +6,11 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY loaderd loaderd
 COPY client client
 RUN python -m venv /opt/loaderd \
-    && /opt/loaderd/bin/pip install --no-cache-dir --constraint constraints.txt ".[hdf5-filters,audio,image,tensors]"
+    && /opt/loaderd/bin/pip install --no-cache-dir --constraint constraints.txt ".[hdf5-filters,audio,image,tensors,cloud]"
 
 FROM python:3.11-slim-bookworm
-# tini reaps the workers of a fork server that was killed. Debian keeps only its current version, so none is pinned.
+# tini reaps orphans: the process that reads buckets, and the workers of a fork server that was killed.
+# Debian keeps only its current version, so none is pinned.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends tini \

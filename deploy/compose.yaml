@@ -15,7 +15,7 @@ services:
     # Rings and the page cache are charged here. Half of this is the rings' budget.
     mem_limit: 8g
     restart: unless-stopped
-    network_mode: none
+    network_mode: none  # remove this if LOADERD_ROOT names a URL
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]

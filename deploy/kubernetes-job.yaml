@@ -24,6 +24,11 @@ spec:
           env:
             - name: LOADERD_LOG_FORMAT
               value: json
+            # For a bucket, drop the data volume and give this container alone the credentials:
+            # - name: LOADERD_ROOT
+            #   value: s3://bucket/data
+          # envFrom:
+          #   - secretRef: {name: bucket-keys}
           # Only this probe holds the trainer back.
           startupProbe:
             exec:

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import click
 
+from loaderd.cli._locations import Location
 from loaderd.daemon.config import CACHE_SHARE, DEFAULT_MAX_JOBS, DEFAULT_TIMEOUT_S, Config
 from loaderd.daemon.logs import FORMATS, start_logging
 from loaderd.storage.cache.folder import checked_folder
@@ -69,8 +70,9 @@ def _group_number(name: str) -> int:
     "--root",
     required=True,
     multiple=True,
-    type=click.Path(exists=True, file_okay=False, resolve_path=True),
-    help="A folder whose files jobs may read. Repeat it for more.",
+    type=Location(exists=True, file_okay=False, resolve_path=True),
+    metavar="FOLDER",
+    help="A folder, or a URL such as s3://bucket/data, whose files jobs may read. Repeat it for more.",
 )
 @click.option(
     "--workers",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
 
@@ -100,6 +100,11 @@ def using(buckets: Iterable[Bucket]) -> Iterator[Stores]:
     """Read these buckets during a block, and leave nothing open."""
     with closing(Stores(buckets)) as stores, stores.active():
         yield stores
+
+
+def reaching(location: str) -> AbstractContextManager[Stores]:
+    """Like `using`, for the bucket that a path may lie in. Its credentials come from the environment."""
+    return using([Bucket(bucket_of(location))] if url_scheme(location) in OBJECT_SCHEMES else [])
 
 
 def active_stores() -> Stores:

@@ -153,3 +153,22 @@ def test_the_advice_fits_the_figures():
     assert "persistent_workers" in advice(0.01, 0, passes=5, startup_s=1)
     assert "consumer" not in advice(0, 0, decode_s=1, batches=1)
     assert advice(0, 0, batches=0) == "No batch has been delivered yet."
+
+
+def fetching(batch_size=64, **traffic):
+    recorder = StatsRecorder()
+    for number in range(10):
+        recorder.add_report(Report(batch_size, 0, 0.01, 0, 0, 2**23, [], [], False, traffic={"network_s": 1} | traffic))
+        recorder.add_step(0.01 if number else None, 1)
+    return str(recorder.stats(0))
+
+
+def test_the_advice_on_the_network_fits_the_figures():
+    plain = fetching(requests=64, network_bytes=2**23)
+    assert "is the network" in plain and "disk_cache=" in plain and "80.0 MiB over the network, in 640" in plain
+    assert not any(words in plain for words in ("blocks", "batch_size", "retries", "Nothing had", "served"))
+    assert "shuffle='blocks'" in fetching(requests=64, network_bytes=2**16)
+    assert "4.0 times what was used" in fetching(requests=64, network_bytes=2**25)
+    assert "larger batch_size" in fetching(2, requests=2, network_bytes=2**23)
+    assert "20% of the requests were retries" in fetching(requests=80, retries=16, network_bytes=2**23)
+    assert "served 640 read(s)" in fetching(cache_hits=64)

@@ -125,6 +125,41 @@ def test_a_bad_configuration_is_refused(parse, tmp_path, text, message):
     assert message in parse("--config", tmp_path / "c.toml")
 
 
+def test_roots_may_be_urls(parse, tmp_path):
+    roots = {
+        "s3://bucket/a/../data/": "s3://bucket/data",
+        str(tmp_path): str(tmp_path),
+        "http://127.0.0.1:9/a%20b": "http://127.0.0.1:9/a b",
+        "gs://bucket": "gs://bucket",
+        f"file://{tmp_path.parent}": str(tmp_path.parent),
+        "https://[::1]:9": "https://[::1]:9",
+    }
+    (config := tmp_path / "c.toml").write_text(f"root = {json.dumps(list(roots))}")
+    for parsed in (
+        parse("--address=a", *(f"--root={root}" for root in roots)),
+        parse("--address=a", env={"LOADERD_ROOT": ":".join(roots)}),
+        parse("--address=a", "--config", config),
+    ):
+        assert parsed[-1].roots == tuple(roots.values())
+
+
+@pytest.mark.parametrize(
+    ("root", "message"),
+    [
+        ("s3://key:hidden@bucket/data", "cannot have a user or a query"),
+        ("s3://key:hidden/hidden@bucket/data", "cannot have a user or a query"),
+        ("http://127.0.0.1:9/data?token=hidden:hidden", "credentials in the environment"),
+        ("ftp://key:hidden@host/data", "cannot read ftp:// URLs"),
+        ("S3://key:hidden@bucket", "cannot read S3:// URLs"),
+        ("file://key:hidden@host/data", "names a host"),
+        ("s3:///data", "names no bucket"),
+    ],
+)
+def test_a_bad_url_is_refused_and_not_shown(parse, root, message):
+    for output in parse("--address=a", "--root", root), parse("--address=a", env={"LOADERD_ROOT": f"/:{root}"}):
+        assert message in output and "hidden" not in output
+
+
 def test_an_unusable_resident_limit_is_refused_at_the_start(parse, tmp_path):
     assert "LOADERD_RESIDENT is unusable" in parse("--address=a", "--root", tmp_path, env={"LOADERD_RESIDENT": "abc"})
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from loaderd.errors import DataError, printable
 from loaderd.protocol.declaration import FileField
-from loaderd.protocol.urls import url_scheme
-from loaderd.storage.registry import LOCAL
+from loaderd.protocol.urls import plain_location, url_scheme, written_location
+from loaderd.storage.registry import reaching, store_for
 from loaderd.system.paths import absolute
 from loaderd_client import progress
 from loaderd_client.dataset import Dataset, dataset
@@ -57,16 +57,13 @@ def exported(folder: PathLike) -> Dataset:
     """Open a finished export as a dataset, with its samples in the order in which they were written.
 
     Args:
-        folder: The folder that `ld.export` wrote. This process must be able to see it.
+        folder: The folder that `ld.export` wrote, or the URL of a copy of it. This process must be able to see it.
+            Credentials come from the environment.
     """
-    path = _absolute(folder)
-    manifest = Manifest.read(path)
-    if not manifest.finished:
-        cause = f"the export is unfinished, with {manifest.samples:,} samples so far"
-        raise DataError(str(path), cause, "Wait for it, or run the same ld.export again to continue it")
-    if not manifest.samples:
-        raise DataError(str(path), "the export has no samples", "Check what its loader and batch_fn gave")
-    _check_shards(path, manifest)
+    if not url_scheme(path := plain_location(os.fsdecode(folder), credentials="the environment")):
+        path = str(_absolute(path))
+    with reaching(path):
+        _check_whole(path, manifest := Manifest.read(path))
     fields = {}
     for name, field in manifest.fields.items():
         options: dict[str, Any] = {"type": field.type, "shape": field.shape}
@@ -74,16 +71,24 @@ def exported(folder: PathLike) -> Dataset:
             options["verbatim"] = True
         fields[name] = Field(FileField("shard", shard_name(field.stem, "{shard}"), (), options, None, None)).rows()
     # With a table, and not a bare pattern, a shard that is lost later is an error too.
-    return dataset({"shard": list(map(shard_label, range(manifest.shards)))}, root=path, fields=fields)
+    table = {"shard": list(map(shard_label, range(manifest.shards)))}
+    return dataset(table, root=written_location(path), fields=fields)
 
 
-def _check_shards(path: Path, manifest: Manifest) -> None:
-    present = set(chain(*LOCAL.list(str(path)) or ()))
+def _check_whole(path: str, manifest: Manifest) -> None:
+    if not manifest.finished:
+        cause = f"the export is unfinished, with {manifest.samples:,} samples so far"
+        raise DataError(path, cause, "Wait for it, or run the same ld.export again to continue it")
+    if not manifest.samples:
+        raise DataError(path, "the export has no samples", "Check what its loader and batch_fn gave")
+    if not (store := store_for(path)).can_list:
+        return  # indexing will miss a shard
+    present = set(chain(*store.list(path) or ()))
     for number in range(manifest.shards):
         for field in manifest.fields.values():
             if (name := shard_name(field.stem, shard_label(number))) not in present:
                 remedy = "Restore it, or delete the folder and export again"
-                raise DataError(str(path / name), "this shard of the export is missing", remedy)
+                raise DataError(os.path.join(path, name), "this shard of the export is missing", remedy)
 
 
 def _write(epoch: ResumableEpoch, splitter: ColumnSplitter, target: ExportFolder) -> None:
@@ -100,6 +105,6 @@ def _write(epoch: ResumableEpoch, splitter: ColumnSplitter, target: ExportFolder
 
 
 def _absolute(folder: PathLike) -> Path:
-    if url_scheme(os.fsdecode(folder)):
-        raise ValueError(f"an export lies in a local folder, and {folder!r} is a URL. Mount it, or copy the folder.")
+    if url_scheme(os.fsdecode(folder)):  # it is not shown, since it may hold credentials
+        raise ValueError("an export is written to a local folder, and this is a URL. Upload the folder afterwards.")
     return Path(absolute(os.path.expanduser(folder)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import json
+import os
 import re
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
@@ -11,6 +13,8 @@ from typing import Any
 
 from loaderd.errors import DataError
 from loaderd.formats.export_shard import stored_dtype
+from loaderd.protocol.urls import url_scheme
+from loaderd.storage.registry import store_for
 from loaderd.system.shortage import shortage_behind
 
 NAME = "export.json"
@@ -54,16 +58,16 @@ class Manifest:
         return json.dumps({"format": FORMAT, "version": self.version, **asdict(self)}, indent=1).encode()
 
     @staticmethod
-    def read(folder: Path) -> Manifest:
+    def read(folder: Path | str) -> Manifest:
         """Read a folder's manifest. One that is absent, damaged or too new is a DataError."""
-        path = folder / NAME
+        path = os.path.join(folder, NAME)
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(_content_of(path))
             if content["format"] != FORMAT:
                 raise ValueError(f"its format is {content['format']!r}")
             if content["version"] not in range(1, VERSION + 1):
                 cause = f"the export has format version {content['version']}, and this loaderd reads up to {VERSION}"
-                raise DataError(str(path), cause, "Upgrade loaderd")
+                raise DataError(path, cause, "Upgrade loaderd")
             return _parsed(content)
         except OSError as error:
             if shortage := shortage_behind(error, f"{path} cannot be read"):
@@ -72,7 +76,7 @@ class Manifest:
             raise DataError(str(folder), cause, "Name a folder that ld.export wrote") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"it is damaged, or not the manifest of an export ({type(error).__name__}: {error})"
-            raise DataError(str(path), cause, "Restore it, or export to a new folder") from None
+            raise DataError(path, cause, "Restore it, or export to a new folder") from None
 
 
 def shard_label(number: int) -> str:
@@ -87,6 +91,15 @@ def new_stem(name: str, taken: Collection[str]) -> str:
     """Make an unused stem for a field's file names, which is safe in any file system and in a pattern."""
     stem = _NOT_IN_STEMS.sub("_", name.lower())[:STEM_LENGTH] or "_"
     return f"{stem}-{len(taken)}" if stem in taken else stem
+
+
+def _content_of(path: str) -> bytes:
+    if not url_scheme(path):
+        return Path(path).read_bytes()
+    if (store := store_for(path)).stat(path) is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    with store.open(path) as file:
+        return bytes(file.read(0, file.stat.size))
 
 
 def _parsed(content: dict[str, Any]) -> Manifest:

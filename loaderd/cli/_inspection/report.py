@@ -52,6 +52,11 @@ def report(found: Survey) -> Iterator[str]:
         yield "To look into an archive that lies beside so much other data, inspect it alone."
     for (format, reason), count in found.lacking.items():
         yield from ("", f"Not read: {_files(count, format)}, since {reason}")
+    if found.unopened:
+        yield from (
+            "",
+            f"Not opened: {_counted(found.unopened, 'file')}, taken to be like a sample of those named alike.",
+        )
     if found.problems:
         yield from ("", f"Broken ({len(found.problems):,}):", *_describe_problems(found.problems))
 
@@ -90,7 +95,8 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
         if any(_is_broken(file) for file in found.files):
             yield 'A broken value fails when it is read; the Loader\'s on_error="skip" passes over it.'
         yield from dict.fromkeys(f"Warning: {warning.message}" for warning in warned or ())
-        yield from (f"This declaration was indexed, and has {_counted(snippet.samples, 'sample')}:", "")
+        samples = snippet.samples if _is_counted(snippet, found) else len(snippet.build())
+        yield from (f"This declaration was indexed, and has {_counted(samples, 'sample')}:", "")
         yield from snippet.lines()
         return
     if not failures:
@@ -103,12 +109,17 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
     yield from ("", f"It fails: {fault}")
 
 
+def _is_counted(snippet: Snippet, found: Survey) -> bool:
+    """Whether the survey knows the number of samples. A file that it has not opened may hold any number of rows."""
+    return not (found.unopened and snippet.cuts_rows)
+
+
 def _fault_of(snippet: Snippet, found: Survey) -> str | None:
     """Index a snippet and read its first and last samples. Returns what went wrong, if anything did."""
     known = {problem.path for problem in found.problems if isinstance(problem, DataError)}
     try:
         dataset = snippet.build()
-        if len(dataset) != snippet.samples:
+        if len(dataset) != snippet.samples and _is_counted(snippet, found):
             return f"it makes {_counted(len(dataset), 'sample')} where the files hold {snippet.samples:,}."
         for end in (0, -1):
             try:

@@ -7,6 +7,7 @@ from operator import add
 from typing import Any
 
 import loaderd as ld
+from loaderd.protocol.urls import written_location
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,14 @@ class Snippet:
     notes: list[str]
     optional: str  # names the table or the sidecars that a later snippet does without, if any
 
+    @property
+    def cuts_rows(self) -> bool:
+        return any(method.name == "rows" for part in self.parts for call in part.values() for method in call.methods)
+
     def build(self) -> ld.Dataset:
         fields = ({name: call.build() for name, call in part.items()} for part in self.parts)
         table = self.table.build() if isinstance(self.table, FieldCall) else self.table
-        return reduce(add, (ld.dataset(table, root=self.root, fields=own) for own in fields))
+        return reduce(add, (ld.dataset(table, root=written_location(self.root), fields=own) for own in fields))
 
     def lines(self) -> Iterator[str]:
         yield from ("import loaderd as ld", "")
@@ -84,7 +89,7 @@ class Snippet:
             if self.table is not None:
                 yield f"    {_literal(self.table)},"
             yield from (f"    {name}={call}," for name, call in part.items())
-            yield f"    root={_literal(self.root)},"
+            yield f"    root={_literal(written_location(self.root))},"
         yield ")"
 
 

@@ -5,17 +5,20 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import NamedTuple
 
 from loaderd.cli._inspection import rows
 from loaderd.cli._inspection.name_patterns import words
+from loaderd.cli._inspection.sampling import PREFETCHED_FILES, prefetch_headers, split_alike
 from loaderd.cli._inspection.values import Contents, Note, Values, keyed_values, variables
 from loaderd.cli._inspection.walk import ARCHIVE, TABLE, Entry, entry_of, format_of_store, walk
-from loaderd.errors import DataError, LoaderError
+from loaderd.errors import DataError, LoaderError, ShortageError
 from loaderd.formats.opening import opened
-from loaderd.formats.registry import is_folder_format
+from loaderd.formats.registry import FORMATS, is_folder_format
 from loaderd.formats.source import Source
 from loaderd.protocol.messages import Progress
+from loaderd.protocol.urls import url_scheme
 from loaderd.storage.registry import store_for
 from loaderd.system.paths import absolute
 from loaderd_client.progress import ProgressBar
@@ -57,8 +60,11 @@ class Survey:
     problems: list[LoaderError] = field(default_factory=list)
     lacking: Counter[tuple[str, str]] = field(default_factory=Counter)  # files, by format and the library's absence
     size: int = 0
+    unopened: int = 0  # of the files, which have the contents of others
 
     def note(self, problem: LoaderError) -> None:
+        if isinstance(problem, ShortageError):  # such as an outage, which says nothing of the data
+            raise problem
         problem.__cause__ = problem.__context__ = None  # their frames would keep each file's contents alive
         self.problems.append(problem.with_traceback(None))
 
@@ -73,12 +79,40 @@ class Survey:
         self.read([path for path, format in entries if format not in (None, TABLE, ARCHIVE, *TEXTS)])
 
     def read(self, paths: Sequence[str], describe: Describe | None = None) -> list[FoundFile]:
-        """Open files that have been ignored so far. Returns those that need no missing library."""
+        """Open files that were ignored so far, or in a bucket a sample. Returns those that need no missing library."""
+        if not url_scheme(self.root):
+            return self._open(paths, describe)
+        before, groups = len(self.files), list(split_alike(paths))
+        sampled = {file.path: file for file in self._open([path for own, _ in groups for path in own], describe)}
+        for sample, rest in groups:
+            files = [sampled[path] for path in sample if path in sampled and sampled[path].contents]
+            # The sizes of pictures and sounds decide nothing about the number of samples.
+            if files and (FORMATS[files[0].format].medium or len({file.contents for file in files}) == 1):
+                self._take_for_alike(rest, files)
+            else:
+                self._open(rest, describe)
+        by_path = {file.path: file for file in self.files[before:]}
+        self.files[before:] = [by_path[path] for path in paths if path in by_path]
+        return self.files[before:]
+
+    def ignored_of(self, *formats: str) -> list[str]:
+        return [path for path, format in self.ignored.items() if format in formats]
+
+    def _take_for_alike(self, paths: Sequence[str], examples: Sequence[FoundFile]) -> None:
+        for path, example in zip(paths, cycle(examples)):
+            del self.ignored[path]
+            self.files.append(example._replace(path=path))
+        self.size += _disk_bytes(self.root, paths) - DISK_BLOCK_BYTES * len(paths)
+        self.unopened += len(paths)
+
+    def _open(self, paths: Sequence[str], describe: Describe | None) -> list[FoundFile]:
         known: dict[Contents | None, Contents | None] = {}  # most files are alike, and then share one description
         before = len(self.files)
         with closing(ProgressBar()) as bar:
             for done, path in enumerate(paths):
                 bar.show(Progress(self.root, done, len(paths)))
+                if url_scheme(self.root) and not done % PREFETCHED_FILES:
+                    prefetch_headers(self.root, paths[done : done + PREFETCHED_FILES])
                 format = str(self.ignored.pop(path))
                 try:
                     contents = self._contents(path, format, describe or _DESCRIBERS.get(format, keyed_values))
@@ -91,9 +125,6 @@ class Survey:
                 self.files.append(FoundFile(path, format, known.setdefault(contents, contents)))
         return self.files[before:]
 
-    def ignored_of(self, *formats: str) -> list[str]:
-        return [path for path, format in self.ignored.items() if format in formats]
-
     def _contents(self, path: str, format: str, describe: Describe) -> Contents | None:
         with opened(format, os.path.join(self.root, path), {}) as source:
             self.size += source.file.stat.size
@@ -105,7 +136,7 @@ class Survey:
 
 def survey(path: str) -> Survey:
     """Survey a folder, or one file or store. A table stands for its folder, where the files that it names lie."""
-    path = absolute(path)
+    path = _checked_url(path) if url_scheme(path) else absolute(path)
     is_folder = store_for(path).is_reachable_folder(path)
     store = format_of_store(path) if is_folder else None
     found = Survey(path if is_folder and not store else os.path.dirname(path))
@@ -121,6 +152,18 @@ def survey(path: str) -> Survey:
     if not (found.files or found.lacking or found.tables):
         found.read([text for text in found.ignored_of(*TEXTS) if not words(os.path.basename(text)) & _PAPERWORK])
     return found
+
+
+def _checked_url(url: str) -> str:
+    """Raise DataError if there is nothing to survey, or no way in."""
+    store = store_for(url)
+    if store.can_list:
+        if not store.exists(url):
+            raise DataError(url, "there is no such object or folder", "Check the URL, and the endpoint")
+    elif not (store.stat(url) and entry_of(*os.path.split(url))[1]):  # a server may answer for a folder with a page
+        cause = "it is no data file or archive, and plain HTTP cannot list a folder"
+        raise DataError(url, cause, "Give the URL of one file or archive")
+    return url
 
 
 def _enter_archives(found: Survey) -> None:
