@@ -21,7 +21,8 @@ WEED = $(CURDIR)/.venv-seaweedfs/conda/bin/weed
 # Many containers set this. Each of the many processes that the tests start would then compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-e2e test-stress test-stores test-versions test-newest test-oldest test-integrations lint benchmark gpu-check
+.PHONY: demo test test-e2e test-stress test-stores test-versions test-newest test-oldest test-integrations lint
+.PHONY: benchmark benchmark-buckets gpu-check
 
 demo: .venv-demo/ready
 	.venv-demo/bin/loaderd demo
@@ -62,6 +63,9 @@ lint: .venv/ready
 
 benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python benchmarks/compare.py $(ARGS)
+
+benchmark-buckets: .venv-benchmark-buckets/ready .venv-seaweedfs/ready
+	WEED=$(WEED) .venv-benchmark-buckets/bin/python benchmarks/buckets.py $(ARGS)
 
 # A GPU machine often has its own torch and no network, so nothing is installed if $(PYTHON) has the dependencies.
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -119,4 +123,10 @@ endef
 .venv-benchmark/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[benchmark]'
+	touch $@
+
+.venv-benchmark-buckets/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable '.[benchmark-buckets]'
+	$(@D)/bin/python $(PIP) --no-deps litdata
 	touch $@

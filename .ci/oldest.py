@@ -5,7 +5,8 @@ import tomllib
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parent.parent
-OWN_EXTRAS = {"all", "test", "dev", "integrations", "benchmark", "benchmark-latency"}  # these promise users nothing
+# These promise users nothing.
+OWN_EXTRAS = {"all", "test", "dev", "integrations", "benchmark", "benchmark-buckets", "benchmark-latency"}
 
 
 def name_in(requirement: str) -> str:
