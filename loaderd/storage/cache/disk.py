@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import ExitStack, suppress
+from enum import Enum
 
 from loaderd.errors import printable
 from loaderd.protocol.requests import DiskCacheSettings
@@ -16,11 +17,14 @@ from loaderd.storage.local.file import advise
 from loaderd.storage.store import Buffers
 from loaderd.system.descriptors import closing_fd
 
-ABSENT = -1
 EVICTED_SHARE = 4  # a sweep frees this fraction of the cache, so that sweeps are rare
 PAUSE_S = 1.0  # between attempts to add to a cache that takes nothing
 STALL_FACTOR = 20  # after waiting in vain for the lock, a process does without it for so many times as long
 _FOR_READING = os.O_RDONLY | os.O_NOATIME  # or the first hit on each entry would write to the disk
+
+Parts = list[tuple[int, memoryview]]  # of one stripe, each with its start there
+
+Found = Enum("Found", ["ALL", "UNFINISHED", "NOTHING"])
 
 
 class DiskCache:
@@ -42,16 +46,30 @@ class DiskCache:
         """Return what the entries for this version of a file begin with. Each ends with its stripe's number."""
         return stem_of(self._folder, key_of(path, self._files.folders), stat)
 
-    def read(self, entry: str, offset: int, buffers: Buffers) -> int:
-        """Fill the buffers from an entry, and return the count, or ABSENT. An unfinished entry ends early."""
+    def read_start(self, stem: str, buffers: Buffers) -> int:
+        """Fill the buffers from a file's first entry, and return the count. It is 0 if there is no such entry."""
         try:
-            fd = os.open(entry, _FOR_READING)
+            fd = os.open(stem + "0", _FOR_READING)
             try:
-                return os.preadv(fd, buffers, offset) if self._is_trusted else ABSENT
+                return os.preadv(fd, buffers, 0) if self._is_trusted else 0
             finally:
                 os.close(fd)
         except OSError:
-            return ABSENT
+            return 0
+
+    def read_parts(self, entry: str, parts: Parts) -> Found:
+        """Fill these parts from an entry. Unless it has them all, their content is undefined."""
+        try:
+            fd = os.open(entry, _FOR_READING)
+            try:
+                for start, part in parts:
+                    if not self._is_trusted or os.preadv(fd, (part,), start) != len(part):
+                        return Found.UNFINISHED
+            finally:
+                os.close(fd)
+        except OSError:
+            return Found.NOTHING
+        return Found.ALL
 
     def prefetch(self, entry: str, offset: int, size: int) -> bool:
         """Start bringing a range of an entry into memory. Returns False if there is no such entry."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from loaderd.storage.cache.disk import ABSENT, DiskCache
+from loaderd.storage.cache.disk import DiskCache, Found, Parts
 from loaderd.storage.cache.entries import STRIPE_BYTES, stripe_size
 from loaderd.storage.cache.file import CachedFile, stripes_of
 from loaderd.storage.concurrent_calls import batches
@@ -22,14 +22,13 @@ from loaderd.storage.traffic import Traffic
 FETCHED_BYTES = 32 * 2**20  # of whole stripes in one call, which are in memory until they have been written
 
 
-@dataclass
-class _Miss:
+class _Miss(NamedTuple):
     """The parts of one stripe that a call wants, and the cache lacks."""
 
     file: CachedFile
     stripe: int
+    parts: Parts
     is_unfinished: bool  # its entry has its room already
-    parts: list[tuple[int, memoryview]] = field(default_factory=list)  # each with its start within the stripe
 
     @property
     def size(self) -> int:
@@ -54,21 +53,20 @@ class CachingStore(Store):
         return self.base.stat(path)
 
     def open(self, path: str) -> CachedFile:
-        self.base.check_allowed(path)
+        self._check_all_allowed((path,))
         if (stat := self.base.stat(path)) is None:
             raise no_such_file(path)
         return CachedFile(self, path, stat)
 
     def read_starts(self, paths: Sequence[str], buffers: Sequence[Buffers]) -> Sequence[int]:
         """A file of one stripe that the cache holds takes only the three system calls that a local one does."""
-        for path in paths if is_confined() and not self.is_remote else ():  # a bucket's `stat` checks that itself
-            self.base.check_allowed(path)
-        stem, read = self.cache.stem, self.cache.read
+        self._check_all_allowed(paths)
+        stem, read = self.cache.stem, self.cache.read_start
         counts, others, reads = [], [], []
         for path, stat, own in zip(paths, self.base.stat_all(paths), buffers, strict=True):
             if stat is None:
                 raise no_such_file(path)
-            if (count := stat[0]) > STRIPE_BYTES or read(stem(path, stat) + "0", 0, own) != count:
+            if (count := stat[0]) > STRIPE_BYTES or read(stem(path, stat), own) != count:
                 others.append(file := CachedFile(self, path, stat))
                 count = 0
                 for buffer in first_bytes(own, stat.size):
@@ -85,23 +83,16 @@ class CachingStore(Store):
         return counts
 
     def read_all(self, reads: Sequence[Read]) -> None:
-        misses: dict[tuple[CachedFile, int], _Miss] = {}
-        for file, offset, out in cast("Sequence[tuple[CachedFile, int, memoryview]]", reads):
-            if len(out) and offset + len(out) > file.stat.size:
-                raise EOFError(f"the file is truncated: it ends at byte {file.stat.size:,}, before its data does")
-            for stripe, start, length in stripes_of(offset, len(out)):
-                part, out = out[:length], out[length:]
-                if (miss := misses.get((file, stripe))) is None:
-                    count = self.cache.read(f"{stem}{stripe}", start, (part,)) if (stem := file.stem) else ABSENT
-                    if count == length:
-                        self._traffic.cache_hits += 1
-                        self._traffic.cache_bytes += length
-                        continue
-                    miss = misses[file, stripe] = _Miss(file, stripe, is_unfinished=count != ABSENT)
-                miss.parts.append((start, part))
-        if misses:
-            for some in batches(misses.values(), max(1, FETCHED_BYTES // max(miss.size for miss in misses.values()))):
-                self._fetch(some)
+        misses = []
+        for (file, stripe), parts in _by_stripe(cast("Sequence[tuple[CachedFile, int, memoryview]]", reads)).items():
+            found = self.cache.read_parts(f"{stem}{stripe}", parts) if (stem := file.stem) else Found.NOTHING
+            if found is Found.ALL:
+                self._traffic.cache_hits += len(parts)
+                self._traffic.cache_bytes += sum(len(part) for _, part in parts)
+            else:
+                misses.append(_Miss(file, stripe, parts, is_unfinished=found is Found.UNFINISHED))
+        for some in batches(misses, FETCHED_BYTES // max((miss.size for miss in misses), default=1)):
+            self._fetch(some)
 
     def is_folder(self, path: str) -> bool:
         return self.base.is_folder(path)
@@ -114,6 +105,11 @@ class CachingStore(Store):
 
     def check_allowed(self, path: str) -> None:
         self.base.check_allowed(path)
+
+    def _check_all_allowed(self, paths: Sequence[str]) -> None:
+        """Make the check that opening the source would, since a hit does not."""
+        for path in paths if is_confined() else ():
+            self.base.check_allowed(path)
 
     def _fetch(self, misses: Sequence[_Miss]) -> None:
         """Read these parts from their sources, and put the stripes that may be kept."""
@@ -138,3 +134,15 @@ class CachingStore(Store):
                 if sources[miss.file].current_stat()[:3] == miss.file.stat[:3] and (stem := miss.file.stem):
                     entries[f"{stem}{miss.stripe}"] = content
         self.cache.put(entries)
+
+
+def _by_stripe(reads: Sequence[tuple[CachedFile, int, memoryview]]) -> dict[tuple[CachedFile, int], Parts]:
+    """Cut reads where stripes end, and gather the parts of each file's stripe."""
+    parts = defaultdict[tuple[CachedFile, int], Parts](list)
+    for file, offset, out in reads:
+        if len(out) and offset + len(out) > file.stat.size:
+            raise EOFError(f"the file is truncated: it ends at byte {file.stat.size:,}, before its data does")
+        for stripe, start, length in stripes_of(offset, len(out)):
+            parts[file, stripe].append((start, out[:length]))
+            out = out[length:]
+    return parts

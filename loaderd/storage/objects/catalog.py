@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import islice
@@ -22,7 +23,7 @@ class Versions:
     """A catalog as flat arrays, for the index. Keys whose hashes collide read as changed, and never as each other."""
 
     hashes: np.ndarray  # of the keys, sorted
-    sizes: np.ndarray
+    stats: np.ndarray  # a row for each, since the disk cache asks for them at every hit
     modified_s: np.ndarray
     etags: np.ndarray
 
@@ -42,6 +43,16 @@ class Catalog:
         """Return an object's version, ABSENT, or None if only a request can tell."""
         return self._find(key) or (self._find(key[: key.rfind("/") + 1]) and ABSENT)
 
+    def indexed_stats(self, keys: Sequence[str]) -> list[Stat] | None:
+        """Look up many objects at once. Returns None unless the index has them all."""
+        if not (indexed := self._indexed):
+            return None
+        hashes = np.frombuffer(b"".join(map(_digest, keys)), ">i8").astype(np.int64)
+        rows = np.minimum(indexed.hashes.searchsorted(hashes), len(indexed.hashes) - 1)
+        stats = indexed.stats[rows]
+        is_found = (indexed.hashes[rows] == hashes) & (stats[:, 0] != ABSENT.size)
+        return list(map(Stat._make, stats.tolist())) if is_found.all() else None
+
     def note(self, key: str, version: Version) -> Version:
         """Enter a version unless the key has one, and return the one that holds."""
         return self._learned.setdefault(key, version)
@@ -56,8 +67,9 @@ class Catalog:
         if not self._learned:
             return None
         hashes = np.fromiter(map(_hash, self._learned), np.int64, len(self._learned))
-        sizes, times, etags = zip(*self._learned.values(), strict=True)
-        columns = hashes, np.array(sizes), np.array(times), np.array([etag.encode() for etag in etags])
+        stats = np.fromiter(map(stat_of, self._learned.values()), (np.int64, len(Stat._fields)), len(hashes))
+        _, times, etags = zip(*self._learned.values(), strict=True)
+        columns = hashes, stats, np.array(times), np.array([etag.encode() for etag in etags])
         order = hashes.argsort()
         return Versions(*(column[order] for column in columns))
 
@@ -65,7 +77,8 @@ class Catalog:
         if indexed := self._indexed:
             row = bisect_left(self._hashes, hashed := _hash(key))
             if row < len(self._hashes) and self._hashes[row] == hashed:
-                return Version(indexed.sizes.item(row), indexed.modified_s.item(row), indexed.etags.item(row).decode())
+                size = indexed.stats.item(row, 0)
+                return Version(size, indexed.modified_s.item(row), indexed.etags.item(row).decode())
         return self._learned.get(key)
 
 
@@ -79,4 +92,8 @@ def stat_of(version: Version) -> Stat:
 
 
 def _hash(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest(), signed=True)
+    return int.from_bytes(_digest(text), signed=True)
+
+
+def _digest(text: str) -> bytes:
+    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()

@@ -59,6 +59,11 @@ class ObjectStore(Store):
     def stat(self, path: str) -> Stat | None:
         return None if (version := self._version(self._key(path))) == ABSENT else stat_of(version)
 
+    def stat_all(self, paths: Sequence[str]) -> Sequence[Stat | None]:
+        # The catalog has only keys that `_key` has returned, so a path that is spelled otherwise is not found there.
+        keys = list(map(self._key, paths)) if is_confined() else [path.removeprefix(self._prefix) for path in paths]
+        return self.catalog.indexed_stats(keys) or super().stat_all(paths)
+
     def open(self, path: str) -> ObjectFile:
         if (version := self._version(key := self._key(path))) == ABSENT:
             raise no_such_file(path)
