@@ -28,11 +28,17 @@ from loaderd.cli import main
 from loaderd.cli._inspection.report import report
 from loaderd.cli._inspection.survey import survey
 from loaderd.formats.opening import open_source
-from loaderd.formats.registry import FORMATS, MAGIC_BYTES, format_beginning_with, format_with_extension
+from loaderd.formats.registry import (
+    FORMATS,
+    MAGIC_BYTES,
+    format_beginning_with,
+    format_with_extension,
+    is_folder_format,
+)
 from loaderd.protocol.declaration import FileField
-from loaderd.storage.registry import open_file
+from loaderd.storage.registry import open_file, store_for
 from loaderd_client.field_operations import Field
-from storage.memory_store import ROOT, upload
+from storage.memory_store import upload
 from storage.packing import KINDS, pack_folder
 from support import REPOSITORY, Served
 
@@ -153,6 +159,11 @@ def publish(request, folder, monkeypatch):
     return {"local": lambda: str(folder), "memory": lambda: upload(folder, monkeypatch)}[request.param]
 
 
+def dataset_at(root, count, **fields):
+    """Plain HTTP cannot list, so there a table names the files."""
+    return ld.dataset({"n": list(range(count))} if root.startswith("http") else None, **fields, root=root)
+
+
 def field_of(case):
     return case.field("{n}" + case.extension)
 
@@ -173,7 +184,7 @@ def test_formats_without_arrays_read_from_every_store(format, folder, publish):
     field, values = WITHOUT_ARRAYS[format]
     (folder / "0.txt").write_bytes(b"1\n2\n")
     (folder / "1.txt").write_bytes(b"3")
-    data = ld.dataset(x=field, root=publish())
+    data = dataset_at(publish(), 2, x=field)
     check(data, None, x=values)
     with ld.Loader(data, 3, output="x", framework="numpy", num_workers=1) as loader:
         assert_same([value for batch in loader for value in batch], values)
@@ -184,7 +195,7 @@ def test_every_route_gives_the_stored_values(case, folder, publish, address):
     (folder / "labels.csv").write_text("n,label\n" + "".join(f"{n},{10 + n}\n" for n in range(4)))
     root, field = publish(), field_of(case)
     whole = ld.dataset("labels.csv", x=field, y=ld.column("label", dtype="int64"), root=root)
-    rows = ld.dataset(x=field.rows(), root=root)
+    rows = dataset_at(root, 4, x=field.rows())
     check(whole, None, x=list(case.values), y=list(np.arange(10, 14)))
     check(rows, None, x=list(np.concatenate(case.values)))
     workers = {"address": address} if root.endswith(tuple(KINDS)) else {"num_workers": 1}  # which is slower to start
@@ -202,7 +213,8 @@ def test_a_source_keeps_what_locate_promises(case, publish):
         region = tuple(slice(1, length, 2) for length in case.values[1].shape)
         assert_same(np.ascontiguousarray(read_located(source, spec.key, region)), case.values[1][region])
         for depth, name in enumerate(spec.key):
-            assert name in source.children(spec.key[:depth])
+            if store_for(path).can_list or not is_folder_format(spec.format):
+                assert name in source.children(spec.key[:depth])
             assert source.locate((*spec.key[:depth], "absent")) is None
 
 
@@ -218,7 +230,7 @@ def test_a_source_keeps_what_locate_promises(case, publish):
 def test_a_damaged_file_is_named(case, folder, publish, damage, cause):
     (file := file_of(path := folder / f"2{case.extension}")).write_bytes(damage(file.read_bytes()))
     root = publish()
-    assert refused(ld.dataset(x=field_of(case), root=root), None, cause).path == f"{root}/{path.name}"
+    assert refused(dataset_at(root, 4, x=field_of(case)), None, cause).path == f"{root}/{path.name}"
 
 
 def test_the_registry_recognises_the_files(case, folder):
@@ -253,8 +265,9 @@ def test_only_storage_touches_the_files(case, folder, monkeypatch):
     assert callers == {"storage"}
 
 
+@pytest.mark.parametrize("publish", ["memory"], indirect=True)
 @pytest.mark.parametrize("kind", ["link", "virtual", "external"])
-def test_hdf5_that_draws_on_other_files_is_refused_where_it_would_read_zeros(folder, monkeypatch, kind):
+def test_hdf5_that_draws_on_other_files_is_refused_where_it_would_read_zeros(folder, publish, kind):
     write_h5()(folder / "other.h5", PIXELS)
     with h5py.File(folder / "main.h5", "w") as file:
         if kind == "link":
@@ -266,8 +279,7 @@ def test_hdf5_that_draws_on_other_files_is_refused_where_it_would_read_zeros(fol
             file.create_virtual_dataset("x", layout)
         else:
             file.create_dataset("x", data=PIXELS, external=[(folder / "bytes", 0, PIXELS.nbytes)])
-    upload(folder, monkeypatch)
-    refused(ld.dataset(x=ld.h5("main.h5", "x"), root=ROOT), None, "only in local files")
+    refused(ld.dataset(x=ld.h5("main.h5", "x"), root=publish()), None, "only in local files")
 
 
 TOY = '''

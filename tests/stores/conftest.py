@@ -4,9 +4,13 @@
 `delete`, `upload` and `proxy`; see benchmarks/servers. Never call obstore in this process, whose forks would then hang.
 """
 
+import gc
 import os
+import time
 import uuid
+from contextlib import suppress
 
+import psutil
 import pytest
 from servers import s3
 from servers.proxy import proxy_to
@@ -39,6 +43,27 @@ def only_loopback(cloud, tmp_path_factory):
         for name, value in (s3.environment(proxy.url) | {"HOME": str(tmp_path_factory.mktemp("home"))}).items():
             patch.setenv(name, value)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_lingering(no_leaks):
+    """Ends the test's gateways once nobody is connected, which spares each test the second for which they linger."""
+    yield
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any("objects.gateway" in word for word in child.cmdline()) and _becomes_unused(child):
+                child.kill()
+                child.wait()
+
+
+def _becomes_unused(gateway):
+    for attempt in range(10):
+        if sum("loaderd-gateway" in link.laddr for link in gateway.net_connections("unix")) == 1:  # the listener
+            return True
+        if attempt == 1:
+            gc.collect()
+        time.sleep(0.02)
+    return False
 
 
 @pytest.fixture
