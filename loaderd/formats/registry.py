@@ -89,7 +89,12 @@ def is_folder_format(format: str) -> bool:
 
     Those stamps then name the decoded cache, and are all that keeps stale values out of it.
     """
-    return format in FORMATS and bool(FORMATS[format].metadata_files)
+    return bool(metadata_files(format))
+
+
+def metadata_files(format: str) -> tuple[str, ...]:
+    """Return the names of the files that make a folder one of this format."""
+    return FORMATS[format].metadata_files if format in FORMATS else ()
 
 
 @cache

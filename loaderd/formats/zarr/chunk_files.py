@@ -11,7 +11,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, compress, product
 from operator import mul
 from typing import NamedTuple
 
@@ -26,8 +26,11 @@ from loaderd.storage.registry import store_for
 
 FILES_AT_ONCE = 2**14  # bounds the memory that an inventory of millions takes
 FILES_SAMPLED = 16  # where a change is looked for without reading
+MOST_FILES_ASKED_FOR = 100_000  # of an array on a store that cannot list, which takes about a minute
 _FIRST_BOUND = 5  # in a stamp
 _UNREADABLE = Stat(0, 0, 0, 0)
+# All of them would read as unwritten.
+_LACKS_SEPARATOR = 'its chunks lie in folders, but its metadata lacks "dimension_separator": "/"'
 
 Cell = tuple[int, ...]  # a file's place on the array's grid of files
 
@@ -148,7 +151,21 @@ class ChunkFiles:
         """Yield the number and the path of each file that lies within the array, in rising order."""
         if not self._grid:
             return iter([(0, path)] if self._store.exists(path := f"{self._folder}/{self.name(())}") else [])
+        if not self._store.can_list:
+            return self._written_by_asking()
         return self._written_in_folders() if self._separator == "/" else self._written_side_by_side()
+
+    def _written_by_asking(self) -> Iterator[tuple[int, str]]:
+        if (count := math.prod(self._grid)) > MOST_FILES_ASKED_FOR:
+            cause = f"it has {count:,} chunk files, and plain HTTP takes a request to find each"
+            remedy = f"The limit is {MOST_FILES_ASKED_FOR:,}. Use the URL of its bucket, such as s3://..., or a copy"
+            raise DataError(self._folder, cause, remedy)
+        names, calls = list(map(self.name, product(*map(range, self._grid)))), ConcurrentCalls()
+        found = calls.map(self._store.stat, paths := [f"{self._folder}/{name}" for name in names])
+        if self._separator != "/" and not any(found):
+            if any(calls.map(self._store.stat, [f"{self._folder}/{name.replace('.', '/')}" for name in names])):
+                raise ValueError(_LACKS_SEPARATOR)
+        return compress(enumerate(paths), found)
 
     def _written_side_by_side(self) -> Iterator[tuple[int, str]]:
         found, depth = [], len(self._prefix)
@@ -157,8 +174,8 @@ class ChunkFiles:
             if len(parts) == depth + len(self._grid) and tuple(parts[:depth]) == self._prefix:
                 if all(map(_is_below, parts[depth:], self._grid)):
                     found.append((sum(map(mul, map(int, parts[depth:]), self._strides)), name))
-            elif name.isdecimal() and self._store.is_folder(f"{self._folder}/{name}"):  # all would read as unwritten
-                raise ValueError('its chunks lie in folders, but its metadata lacks "dimension_separator": "/"')
+            elif name.isdecimal() and self._store.is_folder(f"{self._folder}/{name}"):
+                raise ValueError(_LACKS_SEPARATOR)
         return ((number, f"{self._folder}/{name}") for number, name in sorted(found))
 
     def _written_in_folders(self) -> Iterator[tuple[int, str]]:

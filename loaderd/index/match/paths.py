@@ -10,7 +10,7 @@ from operator import itemgetter
 import numpy as np
 
 from loaderd.errors import DataError, examples
-from loaderd.formats.registry import is_folder_format
+from loaderd.formats.registry import is_folder_format, metadata_files
 from loaderd.index.match.aliases import find_aliases
 from loaderd.index.match.entries import TABLE_ROW, Entries, natural_key
 from loaderd.index.match.near_misses import respellings
@@ -65,8 +65,8 @@ def find_files(query: FieldQuery, context: MatchContext) -> Entries:
 
 def _matches(query: FieldQuery, context: MatchContext) -> tuple[list[int], list[str | None], list[tuple[str, ...]]]:
     """For each match: its row of the table, its path (None if absent) and the free placeholders' values."""
-    count, folders = context.table.length if query.cells else 1, Folders(context.root, _file_suffix(query))
-    walker = PatternWalker(folders)
+    folders = Folders(context.root, _file_suffix(query), metadata_files(query.spec.format))
+    count, walker = context.table.length if query.cells else 1, PatternWalker(folders)
     rows, paths, values, unlisted = _candidates(query, query.path, range(count), walker)
     if nowhere := folders.absent(unlisted):
         exists = [path not in nowhere for path in paths]

@@ -23,11 +23,12 @@ class Folders:
     """The folders and files below a root, without the hidden ones.
 
     A link that cannot be followed counts as both, so that it is an error only to a pattern that reaches it. So does a
-    folder whose name ends in `file_suffix`.
+    folder whose name ends in `file_suffix`. Where folders cannot be listed, one is known by any of its `marker_files`.
     """
 
-    def __init__(self, root: str, file_suffix: str | None = None) -> None:
+    def __init__(self, root: str, file_suffix: str | None = None, marker_files: Sequence[str] = ()) -> None:
         self._root, self._store, self._file_suffix = root, store_for(root), file_suffix
+        self._markers = [f"/{name}" for name in marker_files if not self._store.can_list] or [""]
         self._listings, self._stats = ConcurrentCalls(), ConcurrentCalls()
         self._allowed: set[str] = set()
         self._file_like: set[str] = set()  # the paths of broken links that are named like files
@@ -90,7 +91,8 @@ class Folders:
             self._store.check_allowed(folder)  # resolving a path is slow, and each file is checked when it is opened
             self._allowed.add(folder)
         try:
-            return not name or not self._store.exists(folder + name)  # an empty cell names no file
+            # An empty cell names no file.
+            return not name or not any(self._store.exists(folder + name + marker) for marker in self._markers)
         except DataError as error:
             self._pass_over(error)
             return True
