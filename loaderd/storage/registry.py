@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
+from typing import TypeVar
 
-from loaderd.errors import DataError
+from loaderd.errors import DataError, LoaderError
 from loaderd.protocol.urls import OBJECT_SCHEMES, bucket_of, url_scheme
 from loaderd.storage.archives.store import ArchiveStore
 from loaderd.storage.cache.disk import DiskCache
 from loaderd.storage.cache.store import CachingStore
+from loaderd.storage.concurrent_calls import batches
 from loaderd.storage.file import File
 from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.local.store import LocalStore
+from loaderd.storage.objects.file import LEAST_WINDOW_BYTES, WHOLE_BYTES
 from loaderd.storage.objects.store import Bucket, ObjectStore
 from loaderd.storage.objects.wire import Version
 from loaderd.storage.store import Store
 from loaderd.storage.traffic import Traffic
+
+PREFETCHED_FILES = 128
+
+T = TypeVar("T")
 
 LOCAL = LocalStore()
 STORES: dict[str, Store] = {}  # by the scheme of their URLs; only those that are the same for every dataset
@@ -119,3 +126,14 @@ def store_for(path: str) -> ArchiveStore:
 def open_file(path: str) -> File:
     """Open a file of any store. The caller closes it."""
     return store_for(path).open(path)
+
+
+def with_ends_prefetched(items: Iterable[T], path_of: Callable[[T], str]) -> Iterator[T]:
+    """Yield the items, whose files are about to be parsed one by one. In a bucket, their ends are fetched together."""
+    for some in batches(items, PREFETCHED_FILES):
+        for path in filter(url_scheme, map(path_of, some)):
+            with suppress(LoaderError), open_file(path) as file:  # parsing will report it
+                end_bytes = LEAST_WINDOW_BYTES if file.stat.size > WHOLE_BYTES else file.stat.size
+                for start in {0, file.stat.size - end_bytes}:
+                    file.prefetch(start, end_bytes)
+        yield from some

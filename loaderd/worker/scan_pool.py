@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 
 from loaderd.errors import ShortageError
-from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
+from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_each
 from loaderd.storage.registry import active_stores
 from loaderd.system.shortage import descriptor_load, starting_process
 from loaderd.worker.parent_death import die_with_parent
@@ -42,7 +42,7 @@ def scan_in_parallel(requests: Sequence[ScanRequest], scanners: int) -> Iterator
                 if descriptor_load(pipes[-1].fileno()) > PIPES_LOAD:
                     break
         if not pipes:
-            yield from map(scan_file, requests)
+            yield from scan_each(requests)
             return
         for results in _dispatch(len(chunks), pipes):
             if isinstance(results, Exception):
@@ -88,6 +88,6 @@ def _scan(chunks: _Chunks, pipe: Connection, parent: int) -> None:
     while True:
         number = pipe.recv()
         try:
-            pipe.send((number, list(map(scan_file, chunks[number])), stores.news()))
+            pipe.send((number, list(scan_each(chunks[number])), stores.news()))
         except Exception as error:
             pipe.send((number, error, {}))

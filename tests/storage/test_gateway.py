@@ -57,7 +57,7 @@ def test_reads_give_their_bytes_whatever_else_is_under_way(calls, limit):
         if name == "read":
             assert b"".join(await held.read(reader, ranges)) == b"".join(CONTENT[a:b] for _, _, a, b in ranges)
         for wanted in [each for each in ranges if each[2] < each[3]] if name == "around" else ():
-            (start, stop), pieces = await held.read_around(reader, wanted, (wanted[2] // 2, wanted[3]))
+            (start, stop), pieces = await held.read_around(reader, wanted, (wanted[2] // 2, wanted[3]), 2 * wanted[2])
             assert start <= wanted[2] < wanted[3] <= stop and b"".join(pieces) == CONTENT[start:stop]
         if name in ("hint", "block"):
             held.prefetch(reader, [(wanted, name == "block") for wanted in ranges])
@@ -144,14 +144,19 @@ def listed(keys):
         pages.append(page := keys[(first := bisect_right(keys, after)) : first + listing.PAGE_KEYS])
         return [(key, VERSION) for key in page]
 
-    found = asyncio.run(listing.list_flat("x/", page_after))
+    found = asyncio.run(listing.list_tree("x/", page_after))
     return [key for key, _ in found], len(pages), len(depths)
 
 
 @pytest.mark.parametrize(
     "name",
-    ["x_{}.npy".format, "img_{:08}.jpg".format, lambda number: hashlib.md5(b"%d" % number).hexdigest()],
-    ids=["numbered", "padded", "hashed"],
+    [
+        "x_{}.npy".format,
+        "img_{:08}.jpg".format,
+        lambda number: hashlib.md5(b"%d" % number).hexdigest(),
+        lambda number: f"case_{number // 2}/{'xy'[number % 2]}.npy",
+    ],
+    ids=["numbered", "padded", "hashed", "small subfolders"],
 )
 def test_a_large_folder_is_listed_in_few_round_trips(name, monkeypatch):
     monkeypatch.setattr(listing, "PAGE_KEYS", 100)
@@ -160,7 +165,7 @@ def test_a_large_folder_is_listed_in_few_round_trips(name, monkeypatch):
     assert found == sorted(keys) and pages < 400 and round_trips < 60
 
 
-@given(st.sets(st.text("019aZé .", min_size=1, max_size=6), max_size=120))
+@given(st.sets(st.text("019aZé ./", min_size=1, max_size=6), max_size=120))
 def test_a_listing_is_whole_however_it_is_divided(names):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(listing, "PAGE_KEYS", 3)
@@ -169,6 +174,6 @@ def test_a_listing_is_whole_however_it_is_divided(names):
         assert listed({*keys})[0] == sorted({*keys})
 
 
-def test_a_folder_with_a_subfolder_is_left_to_the_plain_listing():
-    with pytest.raises(listing.NotFlat):
-        listed([*(f"x/{number}" for number in range(9000)), "x/8500/inner"])
+def test_a_folder_with_a_large_subfolder_is_left_to_the_plain_listing():
+    with pytest.raises(listing.NotThisWay):
+        listed([*(f"x/{number}" for number in range(9000)), *(f"x/8500/{number}" for number in range(2000))])

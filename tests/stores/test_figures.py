@@ -15,6 +15,7 @@ from loaderd.cli import main
 from support import Served, wait_until
 
 COUNT = 64
+PEEKS = 2  # reads of one header, which tell the layout of all files
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_stats_count_the_disk_caches_hits(data, tmp_path, num_workers):
         with one_epoch(data, num_workers=num_workers, disk_cache=tmp_path / "cache") as loader:
             list(loader)
             figures.append(loader.stats())
-    assert [(stats.requests, stats.disk_cache_hits) for stats in figures] == [(COUNT, 0), (0, COUNT)]
+    assert [(stats.requests, stats.disk_cache_hits) for stats in figures] == [(COUNT, PEEKS), (0, PEEKS + COUNT)]
     assert "network" in figures[1].worker_seconds
 
 
@@ -69,10 +70,11 @@ def test_a_shared_daemon_shows_them(data, bucket, tmp_path):
                 families = list(text_string_to_metric_families(connection.getresponse().read().decode()))
             fetched = first.stats().network_bytes
         wait_until(lambda: not served.status()["jobs"])
-    counts = {"requests": [COUNT, 0], "retries": [0, 0], "network_bytes": [fetched, 0], "disk_cache_hits": [0, COUNT]}
+    hits = [PEEKS, PEEKS + COUNT]
+    counts = {"requests": [COUNT, 0], "retries": [0, 0], "network_bytes": [fetched, 0], "disk_cache_hits": hits}
     metrics = {family.name: family.samples for family in families}
     for key, values in counts.items():
         assert [job[key] for job in jobs] == [sample.value for sample in metrics[f"loaderd_job_{key}"]] == values
     assert [job["cached_fraction"] for job in jobs] == [0, 1]
     assert "network" in {sample.labels["stage"] for sample in metrics["loaderd_job_worker_seconds"]}
-    assert "job 1: 64 requests (0 retries), 4.0 MiB fetched" in shown and "64 disk cache hits" in shown
+    assert "job 1: 64 requests (0 retries), 4.0 MiB fetched" in shown and "66 disk cache hits" in shown

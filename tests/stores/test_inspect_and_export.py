@@ -50,12 +50,12 @@ def test_of_many_pictures_and_their_labels_a_sample_is_opened(bucket, tmp_path, 
     assert output[output.index("import loaderd") :].replace(bucket.root, str(folder)) in inspect(folder)
 
 
-@pytest.mark.parametrize("odd", [7, 29])
+@pytest.mark.parametrize("odd", [8, 29])
 def test_rows_are_counted_whether_or_not_the_odd_shard_is_in_the_sample(bucket, tmp_path, monkeypatch, odd):
     monkeypatch.setattr(sampling, "SAMPLED_FILES", 2)
     save(tmp_path / "data", {f"shard_{n}.npy": np.zeros((3 if n == odd else 5, 2)) for n in range(30)})
     output = inspect(bucket.upload(tmp_path / "data"))
-    assert ("Not opened" in output) == (odd == 7) and "has 148 samples" in output and len(pasted(output)) == 148
+    assert ("Not opened" in output) == (odd == 8) and "has 148 samples" in output and len(pasted(output)) == 148
 
 
 def test_one_file_or_archive(remote, tmp_path):

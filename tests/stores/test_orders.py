@@ -94,10 +94,11 @@ def test_a_long_listing_is_whole_and_keys_may_hold_anything(bucket, tmp_path):
 
 def test_folders_are_listed_in_parallel(bucket, tmp_path):
     save(tmp_path, {f"{folder}/0.npy": np.array(folder) for folder in range(100)})
+    (tmp_path / "_SUCCESS").touch()  # an empty object may stand for a folder, so each is listed by itself
     data = ld.dataset(x=ld.npy("{folder}/{n}.npy"), root=bucket.upload(tmp_path))
     bucket.proxy.delay(0.05)
     assert len(data) == 100
-    assert bucket.proxy.counts().round_trips < 30
+    assert bucket.proxy.counts().requests > 100 and bucket.proxy.counts().round_trips < 30
 
 
 def test_a_table_spares_the_listing(remote, tmp_path):

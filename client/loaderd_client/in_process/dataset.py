@@ -17,7 +17,7 @@ from loaderd.index.build import build_index
 from loaderd.index.join.columns import list_classes
 from loaderd.index.lengths import FieldShapes
 from loaderd.index.model import Column, Index, layout_from_text
-from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_file
+from loaderd.index.scan.scanner import ScanRequest, ScanResult, scan_each
 from loaderd.index.select.labels import Labels
 from loaderd.index.select.steps import subset_places
 from loaderd.protocol.declaration import ColumnField, Declaration, RandomFlip, RandomResizedCrop, Subset
@@ -125,9 +125,10 @@ def index_here(declaration: Declaration) -> Index:
     """Build a dataset's index in this process, with a progress bar, and log its warnings."""
 
     def scan(requests: Sequence[ScanRequest], label: str) -> Iterator[ScanResult]:
-        for done, request in enumerate(requests):
+        bar.show(Progress(label, 0, len(requests)))
+        for done, result in enumerate(scan_each(requests), 1):
             bar.show(Progress(label, done, len(requests)))
-            yield scan_file(request)
+            yield result
 
     with closing(ProgressBar()) as bar:
         index = build_index(declaration, scan, read_field)

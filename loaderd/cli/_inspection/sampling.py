@@ -1,18 +1,12 @@
-"""Spare a bucket requests: open a sample of the files that are named alike, and fetch their headers side by side."""
+"""Choose a sample of the files that are named alike, which spares a bucket requests."""
 
 import os
 import random
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-
-from loaderd.errors import DataError
-from loaderd.storage.objects.file import LEAST_WINDOW_BYTES
-from loaderd.storage.registry import open_file
 
 SAMPLED_FILES = 100  # of those that are named alike
-PREFETCHED_FILES = 128
 
 _NUMBER = re.compile(r"[0-9a-f-]*[0-9][0-9a-f-]*")  # or a hash
 
@@ -29,9 +23,3 @@ def split_alike(paths: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
         by_number = sorted(group, key=lambda path: (len(path), path))
         drawn = {by_number[0], by_number[-1], *random.Random(0).sample(group, min(len(group), SAMPLED_FILES))}
         yield [path for path in group if path in drawn], [path for path in group if path not in drawn]
-
-
-def prefetch_headers(root: str, paths: Sequence[str]) -> None:
-    for path in paths:
-        with suppress(DataError), open_file(os.path.join(root, path)) as file:  # reading will report it
-            file.prefetch(0, min(LEAST_WINDOW_BYTES, file.stat.size))

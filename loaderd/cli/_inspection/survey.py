@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
 from loaderd.cli._inspection import rows
 from loaderd.cli._inspection.name_patterns import words
-from loaderd.cli._inspection.sampling import PREFETCHED_FILES, prefetch_headers, split_alike
+from loaderd.cli._inspection.sampling import split_alike
 from loaderd.cli._inspection.values import Contents, Note, Values, keyed_values, variables
 from loaderd.cli._inspection.walk import ARCHIVE, TABLE, Entry, entry_of, format_of_store, walk
 from loaderd.errors import DataError, LoaderError, ShortageError
@@ -19,7 +20,7 @@ from loaderd.formats.registry import FORMATS, is_folder_format
 from loaderd.formats.source import Source
 from loaderd.protocol.messages import Progress
 from loaderd.protocol.urls import url_scheme
-from loaderd.storage.registry import store_for
+from loaderd.storage.registry import store_for, with_ends_prefetched
 from loaderd.system.paths import absolute
 from loaderd_client.progress import ProgressBar
 
@@ -109,10 +110,8 @@ class Survey:
         known: dict[Contents | None, Contents | None] = {}  # most files are alike, and then share one description
         before = len(self.files)
         with closing(ProgressBar()) as bar:
-            for done, path in enumerate(paths):
+            for done, path in enumerate(with_ends_prefetched(paths, partial(os.path.join, self.root))):
                 bar.show(Progress(self.root, done, len(paths)))
-                if url_scheme(self.root) and not done % PREFETCHED_FILES:
-                    prefetch_headers(self.root, paths[done : done + PREFETCHED_FILES])
                 format = str(self.ignored.pop(path))
                 try:
                     contents = self._contents(path, format, describe or _DESCRIBERS.get(format, keyed_values))

@@ -65,7 +65,11 @@ def _from_footer(file: File) -> tuple[Message, list[Message]]:
         raise ValueError("its footer has no schema")
     messages = []
     for field, kind in (2, DICTIONARY_BATCH), (3, RECORD_BATCH):
-        for offset, metadata_size, body_size in footer.structs(field, "qi4xq"):
+        blocks = list(footer.structs(field, "qi4xq"))
+        for offset, metadata_size, _ in blocks:
+            if 0 <= offset < offset + metadata_size <= end:
+                file.prefetch(offset, min(metadata_size, METADATA_LIMIT))
+        for offset, metadata_size, body_size in blocks:
             message, body = _read_message(file, offset)[0], offset + metadata_size
             if message is None or (message.kind, message.body.start) != (kind, body) or len(message.body) > body_size:
                 raise ValueError(f"its footer lists a batch at byte {offset:,}, where there is none")

@@ -162,9 +162,9 @@ class ChunkFiles:
             raise DataError(self._folder, cause, remedy)
         names, calls = list(map(self.name, product(*map(range, self._grid)))), ConcurrentCalls()
         found = calls.map(self._store.stat, paths := [f"{self._folder}/{name}" for name in names])
-        if self._separator != "/" and not any(found):
-            if any(calls.map(self._store.stat, [f"{self._folder}/{name.replace('.', '/')}" for name in names])):
-                raise ValueError(_LACKS_SEPARATOR)
+        in_folders = [] if any(found) else [f"{self._folder}/{name.replace('.', '/')}" for name in names]
+        if any(calls.map(self._store.stat, in_folders)):
+            raise ValueError(_LACKS_SEPARATOR)
         return compress(enumerate(paths), found)
 
     def _written_side_by_side(self) -> Iterator[tuple[int, str]]:

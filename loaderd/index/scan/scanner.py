@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgpack
@@ -28,6 +29,7 @@ from loaderd.index.scan.records import pack_records
 from loaderd.protocol.declaration import FileField, Key, Operation
 from loaderd.protocol.dtypes import is_number
 from loaderd.storage.file import STAMP_LENGTH, File
+from loaderd.storage.registry import with_ends_prefetched
 from loaderd.system.shortage import wait_out
 
 # A label costs a whole disk page and a system call for its few bytes, so such values are inlined in the index.
@@ -108,6 +110,11 @@ class Overdue(BaseException):
 
 # Runs `scan_file` on each request, perhaps in parallel, and yields the results in order. The text names the work.
 Executor = Callable[[Sequence[ScanRequest], str], Iterable[ScanResult]]
+
+
+def scan_each(requests: Iterable[ScanRequest]) -> Iterator[ScanResult]:
+    """Scan files one after another."""
+    return map(scan_file, with_ends_prefetched(requests, attrgetter("path")))
 
 
 def scan_file(request: ScanRequest, deadline: float = math.inf) -> ScanResult:

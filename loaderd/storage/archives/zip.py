@@ -15,6 +15,7 @@ from loaderd.storage.archives.names import encoded
 from loaderd.storage.file import File
 
 MAGIC = b"PK\x03\x04"
+HEADERS_AT_ONCE = 1024
 ENCRYPTED, _UTF8_NAME = 1, 0x800  # flags of a member
 _UNIX = 3  # the system whose members have a file mode
 _LINK_BYTES = 4096  # the longest target
@@ -98,7 +99,10 @@ def list_zip(file: File) -> Contents:
         raise ValueError(str(error)) from None
     reader, contents = HeaderReader(file), Contents()
     (last := zipfile.ZipInfo()).header_offset = file.stat.size
-    for member, following in pairwise([*sorted(archive.members, key=attrgetter("header_offset")), last]):
+    members = sorted(archive.members, key=attrgetter("header_offset"))
+    for number, (member, following) in enumerate(pairwise([*members, last])):
+        if not number % HEADERS_AT_ONCE:
+            reader.prefetch(coming.header_offset for coming in members[number : number + HEADERS_AT_ONCE + 1])
         offset, size, packed_size = archive.data_offset(member, reader.read), member.file_size, member.compress_size
         method = Method.ENCRYPTED if member.flag_bits & ENCRYPTED else member.compress_type
         is_consistent = size == packed_size if method == Method.STORED else size < 2**63

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from loaderd.storage.file import File, Stat, first_bytes
+from loaderd.storage.file import SMALL_FILE_BYTES, File, Stat, first_bytes
 from loaderd.storage.objects.catalog import stat_of
 from loaderd.storage.objects.connection import Gateway
 from loaderd.storage.objects.wire import Range, Version
 
 # A parser reads a few bytes at a time, so a window around them is fetched. It widens while the reads stay close.
 LEAST_WINDOW_BYTES, MOST_WINDOW_BYTES = 64 * 2**10, 4 * 2**20
-CLOSE_WINDOWS = 4
+CLOSE_BYTES = 2**20  # so much takes about as long as a round trip
+WHOLE_BYTES = 4 * LEAST_WINDOW_BYTES  # an object up to this size is one window
 
 
 class ObjectFile(File):
@@ -19,7 +20,8 @@ class ObjectFile(File):
     def __init__(self, path: str, key: str, version: Version, gateway: Gateway) -> None:
         self.path, self._key, self._version, self._gateway = path, key, version, gateway
         self._held = 0, memoryview(b"")  # what came with the last read, and where it begins
-        self._window, self._window_bytes = (0, 0), LEAST_WINDOW_BYTES
+        self._most_held_bytes = SMALL_FILE_BYTES
+        self._window, self._window_bytes = (0, version.size if version.size <= WHOLE_BYTES else 0), LEAST_WINDOW_BYTES
 
     @cached_property
     def stat(self) -> Stat:  # type: ignore[override]
@@ -53,7 +55,7 @@ class ObjectFile(File):
         self._gateway.hint(self.range(offset, size), is_block=True)
 
     def expect_random_reads(self) -> None:
-        self._window_bytes = 0
+        self._most_held_bytes = LEAST_WINDOW_BYTES  # a thousand such files may be open
 
     def _read_around(self, wanted: Range) -> tuple[int, memoryview]:
         """Read a range, and whatever the gateway has at hand beside it. Returns where that begins, and its bytes."""
@@ -63,20 +65,19 @@ class ObjectFile(File):
             received[:] = [memoryview(bytearray(result[1] - result[0]))]
             return received
 
-        start, stop = self._gateway.call("read_around", wanted, self._window_for(*wanted[2:]), into=into)
-        if self._window_bytes or stop - start <= LEAST_WINDOW_BYTES:  # a thousand files may be open for random reads
+        window = self._window_for(*wanted[2:])
+        start, stop = self._gateway.call("read_around", wanted, window, self._most_held_bytes, into=into)
+        if stop - start <= self._most_held_bytes:
             self._held = start, received[0]
         return start, received[0]
 
-    def _window_for(self, start: int, stop: int) -> tuple[int, int] | None:
-        """Return what to fetch if this range has not been prefetched, or None for the range alone."""
+    def _window_for(self, start: int, stop: int) -> tuple[int, int]:
+        """Return what to fetch if this range has not been prefetched."""
         (low, high), size = self._window, self._window_bytes
-        if size and not low <= start < stop <= high:
-            is_close = high > 0 and low - CLOSE_WINDOWS * size <= start <= high + CLOSE_WINDOWS * size
+        if not low <= start < stop <= high:
+            is_close = high > 0 and low - CLOSE_BYTES <= start <= high + CLOSE_BYTES
             size = min(2 * size, MOST_WINDOW_BYTES) if is_close else max(size // 2, LEAST_WINDOW_BYTES)
             high = min(max(stop, start + size), self._version.size)
-            self._window, self._window_bytes = (
-                (max(0, min(start, high - size)), high),
-                size,
-            )  # footers are read backwards
-        return self._window if size else None
+            low = max(0, min(start, high - size))  # footers are read backwards
+            self._window, self._window_bytes = (low, high), size
+        return self._window

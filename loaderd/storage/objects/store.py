@@ -52,7 +52,8 @@ class ObjectStore(Store):
             remedy = "Name the files in a table whose columns fill the pattern's placeholders"
             raise DataError(folder, "plain HTTP cannot list a folder", remedy)
         if key not in self._listings:
-            self._listings[key] = self._list(key and key + "/")
+            for listed, entries in self._list(key).items():
+                self._listings.setdefault(listed, entries)
         entries = self._listings[key]
         return entries and FolderEntries([*entries.folders], [*entries.files], [])
 
@@ -109,12 +110,23 @@ class ObjectStore(Store):
             return ABSENT
         return self.catalog.get(key) or self.catalog.note(key, Version(*self.gateway.call("head", key) or ABSENT))
 
-    def _list(self, prefix: str) -> FolderEntries | None:
-        folders, objects = self.gateway.call("list", prefix)
-        entries = FolderEntries([key[len(prefix) :] for key in folders], [], [])
+    def _list(self, folder: str) -> dict[str, FolderEntries | None]:
+        """List a folder, and any of those below it that come along."""
+        folders, objects = self.gateway.call("list", prefix := folder and folder + "/")
+        listings = {folder: FolderEntries([key[len(prefix) :] for key in folders], [], [])}
+
+        def listing_of(key: str) -> FolderEntries:
+            if key not in listings:
+                parent, _, name = key.rpartition("/")
+                listing_of(parent).folders.append(name)
+                listings[key] = FolderEntries([], [], [])
+            return listings[key]
+
         for key, version in objects:
-            if name := key[len(prefix) :]:  # or else it is the empty object by which consoles mark a folder
+            if key[len(prefix) :]:  # or else it is the empty object by which consoles mark a folder
+                parent, _, name = key.rpartition("/")
                 self.catalog.note(key, Version(*version))
-                entries.files.append(name)
-        self.catalog.note(prefix, ABSENT)
-        return entries if folders or objects else None
+                listing_of(parent).files.append(name)
+        for key in listings:
+            self.catalog.note(key and key + "/", ABSENT)
+        return {**listings} if folders or objects else {folder: None}

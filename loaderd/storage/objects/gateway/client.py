@@ -17,7 +17,7 @@ from loaderd.protocol.urls import url_scheme
 from loaderd.storage.objects.gateway.concurrency import Concurrency
 from loaderd.storage.objects.gateway.configuration import Configured, configure
 from loaderd.storage.objects.gateway.failures import CHANGED, CUT_SHORT, Failure, Kind, diagnose
-from loaderd.storage.objects.gateway.listing import PAGE_KEYS, Listed, NotFlat, list_flat
+from loaderd.storage.objects.gateway.listing import PAGE_KEYS, Listed, NotThisWay, list_tree
 from loaderd.storage.objects.wire import Greeting, Version
 from loaderd.storage.traffic import Traffic
 
@@ -56,7 +56,7 @@ class Client:
             raise self._error(key, failure) from None
 
     async def list(self, prefix: str, traffic: Traffic) -> tuple[Sequence[str], Listed]:
-        """Return the keys of a folder's folders, and those of its objects with their versions."""
+        """Return the keys of the subfolders that have not been entered, and of the objects with their versions."""
 
         async def page_after(key: str) -> Listed:
             def attempt() -> Awaitable[Sequence[ObjectMeta]]:
@@ -67,12 +67,12 @@ class Client:
             except Failure as failure:
                 if failure.may_pass:
                     raise
-                raise NotFlat from None  # the plain listing may be allowed, or else tells the cause
+                raise NotThisWay from None  # the plain listing may be allowed, or else tells the cause
 
         try:
             if url_scheme(self._greeting.url) in _LISTING_FROM_ANY_KEY:
-                with suppress(NotFlat):
-                    return (), await list_flat(prefix, page_after)
+                with suppress(NotThisWay):
+                    return (), await list_tree(prefix, page_after)
             whole = await self._persist(
                 prefix, partial(self._configured.lister.list_with_delimiter_async, prefix), traffic
             )

@@ -1,7 +1,8 @@
-"""List a large flat folder in parallel, by dividing its keys at prefixes.
+"""List a folder with all that lies below it, and a large one in parallel, by dividing its keys at prefixes.
 
 Each page of a listing needs the last key of the one before, so half a million keys would take 500 round trips. But a
-listing may begin after any key. Such a listing includes subfolders, and is therefore good only where there are none.
+listing may begin after any key. Such a listing includes the subfolders. That spares each small one a request, and is
+given up at a large one, which may not be wanted at all.
 """
 
 import asyncio
@@ -11,30 +12,33 @@ from itertools import chain, count, pairwise
 from loaderd.storage.objects.wire import Version
 
 PAGE_KEYS = 1000
+CHILD_KEYS = 10  # on average in a page, for each of the folder's own files and subfolders
 SERIAL_PAGES = 4  # dividing costs some dozens of requests, which a smaller folder does not repay
 
 Listed = list[tuple[str, Version]]
 Page = Callable[[str], Awaitable[Listed]]  # the next PAGE_KEYS keys after the given one, or as many as there are
 
 
-class NotFlat(Exception):
-    """The folder may have subfolders, or the store does not list in order."""
+class NotThisWay(Exception):
+    """The folder has large subfolders or empty objects, or the store does not list in order."""
 
 
-async def list_flat(prefix: str, page_after: Page) -> Listed:
-    """Return the objects whose keys begin with this folder's prefix, in order. Raises NotFlat."""
+async def list_tree(prefix: str, page_after: Page) -> Listed:
+    """Return the objects whose keys begin with this folder's prefix, in order. Raises NotThisWay."""
 
     async def between(after: str, last: str | None, serial_pages: int) -> Listed:
         found: Listed = []
         for number in count(1):
             page = await page_after(after)
             own = [(key, version) for key, version in page if key.startswith(prefix)]  # not the folder's own marker
-            _check_flat(prefix, after, own)
+            _check(after, own)
             found += (each for each in page if last is None or each[0] <= last)
             if len(page) < PAGE_KEYS or (last is not None and own[-1][0] >= last):
                 break
-            after = own[-1][0]
-            cuts = _cuts(prefix, [key for key, _ in own], last) if number >= serial_pages else []
+            after, children = own[-1][0], _children(prefix, own)
+            if len(own) > CHILD_KEYS * len(children):
+                raise NotThisWay
+            cuts = _cuts(prefix, children, last) if number >= serial_pages else []
             if cuts:
                 stretches = zip([after, *cuts], [*cuts, last], strict=True)
                 return found + await _together([between(*stretch, 1) for stretch in stretches])
@@ -43,12 +47,17 @@ async def list_flat(prefix: str, page_after: Page) -> Listed:
     return await between("", None, SERIAL_PAGES)
 
 
-def _check_flat(prefix: str, after: str, page: Listed) -> None:
+def _check(after: str, page: Listed) -> None:
     # obstore drops the slash from the empty object that marks a subfolder.
-    if any("/" in key[len(prefix) :] or not version.size for key, version in page):
-        raise NotFlat
+    if not all(version.size for _, version in page):
+        raise NotThisWay
     if any(earlier >= later for earlier, later in pairwise([after, *(key for key, _ in page)])):
-        raise NotFlat
+        raise NotThisWay
+
+
+def _children(prefix: str, page: Listed) -> list[str]:
+    """Return the keys of the folder's own files, and the prefixes of its subfolders."""
+    return list(dict.fromkeys(key[: key.find("/", len(prefix)) + 1 or None] for key, _ in page))
 
 
 def _cuts(prefix: str, keys: list[str], last: str | None) -> list[str]:

@@ -21,8 +21,7 @@ from loaderd.storage.traffic import Traffic
 
 GAP_BYTES = 64 * 2**10  # between neighbours; up to this, bringing it along costs less than another request
 SPAN_BYTES = 8 * 2**20  # one connection is slower than the network, so more comes in parts
-WHOLE_BYTES = 4 * 2**20  # an object up to this size is handed over whole, if it is all there
-ALONG_BYTES = 64 * 2**10  # or else this much, which spares a parser its next calls
+ALONG_BYTES = 64 * 2**10  # are handed over for a smaller read, which spares a parser its next calls
 # A span that nobody has read gives way once it is this old, and so many times as old as others were when read.
 ABANDONED_S, ABANDONED_LEADS = 2.0, 4
 LEAD_DECAY = 0.999  # for each span that is read
@@ -81,16 +80,19 @@ class ReadAhead:
         return await self._collect(reader, ranges)
 
     async def read_around(
-        self, reader: Reader, wanted: Range, window: tuple[int, int] | None
+        self, reader: Reader, wanted: Range, window: tuple[int, int], whole_bytes: int
     ) -> tuple[tuple[int, int], list[memoryview]]:
-        """Return a start and a stop that enclose the range, and their bytes. If it is lacking, `window` is fetched."""
+        """Return a start and a stop that enclose the range, and their bytes. If it is lacking, `window` is fetched.
+
+        An object of up to `whole_bytes` is handed over whole, if it is all there.
+        """
         key, version, start, stop = wanted
         object, whole = (reader.client, key, version), (key, version, 0, version[0])
         if any(self._gaps(object, start, stop)):
-            for span in self._demand(reader, [(key, version, *window) if window else wanted]):
-                span.is_kept = window not in (None, (start, stop), whole[2:])
+            for span in self._demand(reader, [(key, version, *window)]):
+                span.is_kept = window != (start, stop) and not (window == whole[2:] and version[0] <= whole_bytes)
                 self._mark_used(span)
-        if window and version[0] <= WHOLE_BYTES and not any(self._gaps(object, *whole[2:])):
+        if version[0] <= whole_bytes and not any(self._gaps(object, *whole[2:])):
             return whole[2:], await self._collect(reader, [whole])
         end = max(stop, min(start + ALONG_BYTES, self._overlapping(object, start, stop)[-1].stop))
         return (start, end), await self._collect(reader, [(key, version, start, end)], spare=end - stop)

@@ -103,16 +103,16 @@ class Session:
         return await self._client.head(key, self._reader.traffic), ()
 
     async def list(self, prefix: str) -> Answer:
-        """Return a folder's folders, and its objects with their versions."""
+        """List a folder, and perhaps all below it, as `Client.list` does."""
         return await self._client.list(prefix, self._reader.traffic), ()
 
     async def read(self, ranges: Sequence[Range]) -> Answer:
         """Send the bytes of these ranges."""
         return None, await self._read_ahead.read(self._reader, ranges)
 
-    async def read_around(self, wanted: Range, window: tuple[int, int] | None) -> Answer:
+    async def read_around(self, wanted: Range, window: tuple[int, int], whole_bytes: int) -> Answer:
         """Send the bytes of a range that includes the `wanted` one, and return its start and stop."""
-        return await self._read_ahead.read_around(self._reader, wanted, window)
+        return await self._read_ahead.read_around(self._reader, wanted, window, whole_bytes)
 
     async def _answer(self, name: str, arguments: Sequence[Any]) -> None:
         try:
