@@ -40,7 +40,7 @@ def test_stats_count_requests_and_blame_the_network(data, bucket, tmp_path, keyw
         assert sum(len(batch["x"]) for batch in loader) == COUNT
         stats, seen = loader.stats(), bucket.proxy.requests()
     assert (stats.requests, stats.retries) == (len(seen), sum(bool(request.fault) for request in seen))
-    assert stats.network_bytes == sum(path.stat().st_size for path in (tmp_path / "data").iterdir())
+    assert stats.network_bytes == (stats.requests - stats.retries) * (tmp_path / "data/0.npy").stat().st_size
     assert (stats.bottleneck, stats.disk_cache_hits) == ("network", 0)
     assert "disk_cache=" in str(stats) and "were retries" in str(stats)
 
@@ -75,6 +75,6 @@ def test_a_shared_daemon_shows_them(data, bucket, tmp_path):
     metrics = {family.name: family.samples for family in families}
     for key, values in counts.items():
         assert [job[key] for job in jobs] == [sample.value for sample in metrics[f"loaderd_job_{key}"]] == values
-    assert [job["cached_fraction"] for job in jobs] == [0, 1]
+    assert [job["cached_fraction"] for job in jobs] == [round(1 / (COUNT + 1), 3), 1]  # the peeks hit too
     assert "network" in {sample.labels["stage"] for sample in metrics["loaderd_job_worker_seconds"]}
     assert "job 1: 64 requests (0 retries), 4.0 MiB fetched" in shown and "66 disk cache hits" in shown
