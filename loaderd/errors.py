@@ -19,6 +19,10 @@ class ShortageError(DaemonError):
     """The machine lacks descriptors, threads, memory or locks. Users see it as a DaemonError."""
 
 
+class OutageError(ShortageError):
+    """A bucket cannot be read, and has been waited for already."""
+
+
 class DataError(LoaderError):
     """A file cannot be read, or does not hold what the declaration says.
 

@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from urllib.parse import urlsplit
 
@@ -28,14 +29,30 @@ class NpyObjects(NpyFiles):
         self.root, self.count, self.local = url, len(local), local
 
     @cached_property
-    def _client(self):
+    def client(self):
         import boto3
+        from botocore.config import Config
 
-        return boto3.client("s3")
+        return boto3.client("s3", config=Config(max_pool_connections=self.batch_size))
 
     def __getitem__(self, number):
         urls = (urlsplit(f"{self.root}/{name}/{number}.npy") for name in "xy")
-        return tuple(_array(self._client.get_object(Bucket=it.netloc, Key=it.path[1:])["Body"].read()) for it in urls)
+        return tuple(_array(self.client.get_object(Bucket=it.netloc, Key=it.path[1:])["Body"].read()) for it in urls)
+
+
+class Threaded:
+    """Reads a batch's samples side by side, as a user who has looked into the slowness would."""
+
+    def __init__(self, workload, threads):
+        self._workload, self._threads = workload, threads
+
+    @cached_property
+    def _pool(self):
+        self._workload.client  # noqa: B018 - threads must not race to make it
+        return ThreadPoolExecutor(self._threads)
+
+    def __getitems__(self, numbers):
+        return list(self._pool.map(self._workload.__getitem__, numbers))
 
 
 def _array(content):
@@ -50,6 +67,10 @@ def _batches_of(dataset, workload, workers):
 
 def on_boto3(workload, workers):
     yield from _batches_of(workload, workload, workers)
+
+
+def on_boto3_in_threads(workload, workers, threads):
+    yield from _batches_of(Threaded(workload, threads), workload, workers)
 
 
 def on_s3torchconnector(workload, workers):
@@ -105,6 +126,14 @@ def _contestant(name, peer, library, batches, *settings):
 
 
 BOTO3 = _contestant("DataLoader on boto3", "boto3", "torch boto3", on_boto3, {"workers": WORKERS})
+THREADS = _contestant(
+    "DataLoader on boto3, in threads",
+    "boto3-threads",
+    "torch boto3",
+    on_boto3_in_threads,
+    {"workers": CPUS, "threads": 32},
+    {"workers": 2 * CPUS, "threads": 16},
+)
 CONNECTOR = _contestant(
     "DataLoader on s3torchconnector", "s3torchconnector", "s3torchconnector", on_s3torchconnector, {"workers": WORKERS}
 )
@@ -119,4 +148,4 @@ LITDATA = _contestant(
 LOADERD = _contestant("loaderd", "loaderd", "torch", loaderd, {})
 CACHED = _contestant("loaderd, disk cache, from epoch 2", "disk-cache", "torch", loaderd, {"disk_cache": True})
 LOCAL = _contestant("loaderd, local copy, from epoch 2", "local", "torch", loaderd, {"local": True})
-CONTESTANTS = [BOTO3, CONNECTOR, LITDATA, LOADERD, CACHED, LOCAL]
+CONTESTANTS = [BOTO3, THREADS, CONNECTOR, LITDATA, LOADERD, CACHED, LOCAL]

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from .process import LOOPBACK, serving
 
 FAULTS = ("503", "429", "500", "reset", "cut body", "stalled headers", "stalled body")
+PAGES = ("200", "404")  # that a proxy which has lost its store may answer with
 
 
 class Request(NamedTuple):
@@ -49,7 +50,7 @@ class Proxy:
         Only those count whose first line, such as "GET /path HTTP/1.1", has a match for the regular expression.
         A stall lasts until the client hangs up.
         """
-        assert set(faults) <= set(FAULTS), faults
+        assert set(faults) <= {*FAULTS, *PAGES}, faults
         self._call("break_one_in", count, faults, seed, matching)
 
     def go_down(self):

@@ -21,7 +21,7 @@ import uvloop
 from .process import LOOPBACK
 
 END_OF_HEADERS = b"\r\n\r\n"
-ERRORS = {"503": "SlowDown", "429": "TooManyRequests", "500": "InternalError"}
+ERRORS = {"200": "Back Soon", "404": "Not Found", "503": "SlowDown", "429": "TooManyRequests", "500": "InternalError"}
 BACKLOG = 4096
 
 

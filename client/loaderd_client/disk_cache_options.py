@@ -4,8 +4,9 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
-from loaderd.protocol.declaration import Declaration
+from loaderd.protocol.declaration import Declaration, parts_of
 from loaderd.protocol.parcel import parcel_bytes
 from loaderd.protocol.requests import DiskCacheSettings
 from loaderd.system.cache_files import digest
@@ -36,7 +37,8 @@ def choose_disk_cache(
         return None
     from loaderd.storage.cache.folder import checked_folder
 
-    return DiskCacheSettings(checked_folder(chosen), limit, digest(parcel_bytes(declaration)).hex() if workers else "")
+    parts = [replace(part, storage_options=None) for part in parts_of(declaration)]  # not even a hash of credentials
+    return DiskCacheSettings(checked_folder(chosen), limit, digest(parcel_bytes(parts)).hex() if workers else "")
 
 
 def hold_claim(settings: DiskCacheSettings | None) -> Callable[[], None]:

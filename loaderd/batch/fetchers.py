@@ -179,7 +179,8 @@ class DeclaredFetcher(Fetcher):
             self._reader.prefetch(located)
         is_scattered = request.order.shuffle or isinstance(self._reader, PackedReader)
         if is_scattered and not self._has_checked_amplification:
-            stats.warnings = list(self._reader.amplification_warnings(located, request))
+            room = self._stores.disk_cache.capacity if self._stores.disk_cache else 0
+            stats.warnings = list(self._reader.amplification_warnings(located, request, room))
             self._has_checked_amplification = True
 
     def _checked(self, sampled: np.ndarray | list[Any]) -> np.ndarray:

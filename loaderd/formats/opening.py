@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from loaderd.arrays.layout import Layout
-from loaderd.errors import DaemonError, DataError, LoaderError, ShortageError, examples
+from loaderd.errors import DaemonError, DataError, LoaderError, examples
 from loaderd.formats.diagnosis import diagnose
 from loaderd.formats.records import BadValue
 from loaderd.formats.registry import FORMATS, is_folder_format, source_type
@@ -32,7 +32,7 @@ def reading(format: str, path: str, key: Key = (), content: MemoryFile | None = 
         if isinstance(error, MemoryError) and can_allocate():
             error = ExcessiveRequest("it asks for more memory than this machine has")
         if (shortage := shortage_behind(error, f"{path} cannot be read")) and shortage is not error:
-            raise ShortageError(*shortage.args) from error
+            raise type(shortage)(*shortage.args) from error
         if isinstance(error, LoaderError):
             raise
         if isinstance(error, BadValue):

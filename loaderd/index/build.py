@@ -7,7 +7,7 @@ import numpy as np
 
 from loaderd.formats.records import NULL, RecordForm
 from loaderd.index.archives import with_members
-from loaderd.index.buckets import buckets_of
+from loaderd.index.buckets import buckets_of, unversioned_buckets
 from loaderd.index.build_part import index_part, table_of
 from loaderd.index.class_codes import class_codes
 from loaderd.index.decoded_cache_layout import plan_decoding
@@ -53,6 +53,7 @@ def _build_index(declaration: Declaration, executor: Executor, read: ReadField) 
     warnings: list[str] = []
     with DIRECTORIES.indexing():
         parts, archives = with_members(list(_index_parts(declared, measured, executor, warnings)), warnings)
+    warnings += unversioned_buckets()
     labels = Labels(declaration, parts, read)
     steps, selection = steps_of(declaration), select(declaration, parts, labels)
     mix = next((step for step in steps if isinstance(step, Mix)), None)

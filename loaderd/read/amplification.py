@@ -39,7 +39,9 @@ class _Cost(NamedTuple):
     is_request: bool = False  # the bytes beyond those used stand for the cost of a request
 
 
-def amplification_warning(name: str, field: FieldReader, ref: SampleRef, count: int, blocks: BlockOrder) -> str | None:
+def amplification_warning(
+    name: str, field: FieldReader, ref: SampleRef, count: int, blocks: BlockOrder, disk_cache_bytes: int
+) -> str | None:
     """Return a warning if the field's read amplification is high enough to matter.
 
     It is judged by `ref`, one of the dataset's `count` samples.
@@ -47,6 +49,8 @@ def amplification_warning(name: str, field: FieldReader, ref: SampleRef, count: 
     cost = _cost(field, ref)
     if cost is None or (blocks.is_on and not cost.is_decoded):  # the page cache can stand in for a shuffle buffer
         return None
+    if cost.is_request:
+        cost = cost._replace(uncached_share=max(0, 1 - disk_cache_bytes / (cost.used * count)))
     is_buffered = blocks.is_on and blocks.buffer_places(cost.uncached_share)
     spent = cost.uncached_share * cost.spent / (blocks.samples_per_load if is_buffered else 1)
     if spent < FACTOR_MATTERS * cost.used or spent * count < EPOCH_BYTES_MATTER:

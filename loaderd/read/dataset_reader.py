@@ -172,7 +172,9 @@ class DatasetReader:
         places = [place(reader) for _, reader in self._file_fields(part.fields)]
         return f"sample {index}" + f" ({', '.join(places)})" * bool(places)
 
-    def amplification_warnings(self, located: Located, request: Request) -> Iterator[tuple[str, str]]:
+    def amplification_warnings(
+        self, located: Located, request: Request, disk_cache_bytes: int
+    ) -> Iterator[tuple[str, str]]:
         """Yield a topic and a warning for each field where scattered samples like these cost many times their size."""
         part, count = located.parts[0], self._index.selection.count
         for name, reader in self._file_fields(part.fields):
@@ -181,7 +183,7 @@ class DatasetReader:
             places = partial(self._buffer_places, name, located, request.step)
             is_possible = request.indices is None and not self._index.packing
             blocks = BlockOrder(request.is_in_blocks, is_possible, per_load, places)
-            if text := amplification_warning(name, reader, ref, count, blocks):
+            if text := amplification_warning(name, reader, ref, count, blocks, disk_cache_bytes):
                 yield f"amplification {name}", text
 
     def watch_staleness(self, located: Located) -> None:

@@ -116,8 +116,10 @@ class PackedReader:
         samples = self.locate(np.array([index])).samples.indices.tolist()
         return f"packed row {index} of " + examples((self._samples.describe(n, name) for n in samples), len(samples))
 
-    def amplification_warnings(self, located: LocatedRows, request: Request) -> Iterator[tuple[str, str]]:
-        return self._samples.amplification_warnings(located.samples, request)
+    def amplification_warnings(
+        self, located: LocatedRows, request: Request, disk_cache_bytes: int
+    ) -> Iterator[tuple[str, str]]:
+        return self._samples.amplification_warnings(located.samples, request, disk_cache_bytes)
 
     def _fill(self, name: str, located: LocatedRows, part: PartSamples, out: np.ndarray, limit: ReadLimit) -> None:
         """Read one part's segments to their places in `out`: all at once by their bytes, or else one by one."""

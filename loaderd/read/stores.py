@@ -13,7 +13,7 @@ from loaderd.protocol.urls import url_scheme
 from loaderd.storage.archives.directory import Method
 from loaderd.storage.cache.claims import JobFiles
 from loaderd.storage.cache.disk import DiskCache
-from loaderd.storage.cache.folder import lies_on_another_device
+from loaderd.storage.cache.folder import is_worth_copying
 from loaderd.storage.registry import Stores
 from loaderd.system.cache_files import DIGEST_BYTES
 
@@ -26,7 +26,7 @@ def open_stores(index: Index | None, disk_cache: DiskCacheSettings | None, timeo
     if index and disk_cache:
         tables = [table for part in index.parts for table in part.tables.values() if len(table.files)]
         examples = [table.files[0] for table in tables] + [directory.file for directory in index.archives[:1]]
-        caches_local = any(lies_on_another_device(path, disk_cache.folder) for path in examples if not url_scheme(path))
+        caches_local = any(is_worth_copying(path, disk_cache.folder) for path in examples if not url_scheme(path))
         if caches_local or any(map(url_scheme, examples)):
             cache = DiskCache(disk_cache, _job_files(tables, sorted({each.file for each in index.archives})))
             return Stores(buckets, patience_s, cache, caches_local=caches_local)

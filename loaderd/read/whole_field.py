@@ -14,8 +14,9 @@ from loaderd.read.dataset_reader import DatasetReader
 from loaderd.read.field_reader import FieldReader
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Stacked
+from loaderd.storage.registry import active_stores
 
-SAMPLES_AT_ONCE = 2**18
+SAMPLES_AT_ONCE, REMOTE_SAMPLES_AT_ONCE = 2**18, 2**12
 
 
 def read_field(part: PartIndex, samples: np.ndarray) -> Column:
@@ -26,16 +27,21 @@ def read_field(part: PartIndex, samples: np.ndarray) -> Column:
     reader = DatasetReader(Index([part], whole, whole, summary, plan_decoding([part]), [], [], {}, []), resources)
     pieces: list[Values] = []
     codes, count = np.empty(len(samples), np.int64), 0
+    is_remote = bool(active_stores().buckets)
+    step = REMOTE_SAMPLES_AT_ONCE if is_remote else SAMPLES_AT_ONCE
     try:
-        for start in range(0, len(samples), SAMPLES_AT_ONCE):
-            batch = samples[start : start + SAMPLES_AT_ONCE]
+        for start in range(0, len(samples), step):
+            batch = samples[start : start + step]
             # One gap would have all of a batch read one by one. All gaps have the same value, so the first will do.
             is_gap = _gaps(reader, name, batch)
             for rows, read in ((~is_gap, batch[~is_gap]), (is_gap, batch[is_gap][:1])):
                 if len(read):
-                    found = reader.read(reader.locate(read), PrivateSink(), may_lend=False)[name]
+                    located = reader.locate(read)
+                    if is_remote:
+                        reader.prefetch(located)
+                    found = reader.read(located, PrivateSink(), may_lend=False)[name]
                     pieces.append(found.handle if isinstance(found, Stacked) else _stacked(found))
-                    codes[start : start + SAMPLES_AT_ONCE][rows] = count + np.arange(len(read))
+                    codes[start : start + step][rows] = count + np.arange(len(read))
                     count += len(read)
     finally:
         resources.close_files()

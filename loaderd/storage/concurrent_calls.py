@@ -37,8 +37,8 @@ class Stopwatch:
 class ConcurrentCalls:
     """A `map` that remembers whether its calls wait. No thread outlives one, so the process may fork in between."""
 
-    def __init__(self) -> None:
-        self._slow_trials = 0
+    def __init__(self, *, are_slow: bool = False) -> None:
+        self._slow_trials = SLOW_TRIALS if are_slow else 0
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         results: list[R] = []

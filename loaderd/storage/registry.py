@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import TypeVar
@@ -56,9 +56,13 @@ class Stores:
             url: (self._enter if disk_cache else ArchiveStore)(store) for url, store in self.buckets.items()
         }
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[None]:
         """Have `store_for` choose among these stores during a block. What it prefetches is under way by its end."""
+        is_usual = not (self.buckets or self.disk_cache) and _active.get() is _NO_BUCKETS
+        return nullcontext() if is_usual else self._activated()  # which costs a small batch some percent
+
+    @contextmanager
+    def _activated(self) -> Iterator[None]:
         token = _active.set(self)
         try:
             yield

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
-from loaderd.errors import LoaderError, ShortageError, printable
+from loaderd.errors import LoaderError, OutageError, ShortageError, printable
 from loaderd.system.causes import causes
 from loaderd.system.descriptors import O_PATH
 
@@ -100,6 +100,8 @@ def wait_out(attempt: Callable[[], _Result], make_room: Callable[[], None] = lam
     for delay_s in RETRY_DELAYS_S:
         try:
             return attempt()
+        except OutageError:
+            raise
         except ShortageError:
             pass
         make_room()

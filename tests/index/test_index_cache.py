@@ -17,7 +17,7 @@ from loaderd.index.scan.scanner import scan_file
 WIDE = np.arange(400).reshape(10, 40)
 
 
-SCAN_FILE = "loaderd_client.in_process.dataset.scan_file"
+SCAN_FILE = "loaderd.index.scan.scanner.scan_file"
 
 
 @pytest.fixture

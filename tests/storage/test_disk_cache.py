@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +57,7 @@ def forked(function):
 
 def settled(path, content):
     path.write_bytes(content)
+    os.utime(path, (0, time.time() - 100))
     wait_until(lambda: LOCAL.stat(str(path)).is_settled)
     return str(path)
 
@@ -99,6 +101,24 @@ def test_a_rewritten_file_is_never_served_stale_and_its_old_version_gives_way(so
             assert source.misses(store, paths) == set()
             source.add("a", 16, FILE_BYTES)
     assert on_disk(tmp_path) <= LIMIT
+
+
+def test_a_full_cache_recovers_from_a_rewrite_of_all_its_files(source, tmp_path, no_pause):
+    for _ in range(3):
+        with job(source, tmp_path, paths := source.add("a", 60, FILE_BYTES), LIMIT) as store:
+            source.misses(store, paths * 2)
+            assert len(source.misses(store, paths)) < 40 and on_disk(tmp_path) <= LIMIT
+
+
+def test_a_file_that_is_being_written_through_a_memory_map_is_not_kept(tmp_path):
+    mapped = np.memmap(path := str(tmp_path / "file"), mode="w+", shape=3)
+    with job(LOCAL, tmp_path, [path]) as store:
+        for value in 1, 2:
+            mapped[:] = value
+            wait_until(lambda: LOCAL.stat(path).is_settled)
+            with store.open(path) as file:
+                assert file.read(0, 3) == bytes([value] * 3)
+    del mapped
 
 
 def test_a_file_that_is_replaced_while_open_is_not_mixed_with_its_hits(tmp_path):

@@ -1,8 +1,10 @@
-"""Loaders and daemons with a disk cache. /dev/shm stands for a slow file system, since it is another device."""
+"""Loaders and daemons with a disk cache. It lies in /dev/shm, so that the data is on another device."""
 
 import os
+import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import h5py
@@ -11,7 +13,9 @@ import pytest
 
 import loaderd as ld
 from loaderd.protocol.requests import DiskCacheSettings
+from loaderd.storage.cache import folder as cache_folder
 from loaderd.storage.registry import LOCAL
+from loaderd.system.mounts import IN_MEMORY, file_system_of
 from loaderd_client import loader as loader_module
 from storage.caching import entries, ledger, on_disk
 from storage.memory_store import upload
@@ -24,13 +28,21 @@ NUMPY = {"framework": "numpy", "output": "x"}
 
 @pytest.fixture
 def mount(tmp_path):
+    if file_system_of(str(tmp_path)) in IN_MEMORY:
+        pytest.skip("the tests' own files lie in memory")
+    (folder := tmp_path / "mount").mkdir()
+    return folder
+
+
+@pytest.fixture
+def cache():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        if os.stat(folder).st_dev == tmp_path.stat().st_dev:
-            pytest.skip("the tests' own files lie in /dev/shm")
         yield Path(folder)
 
 
 def settle(folder):
+    for path in folder.rglob("*"):
+        os.utime(path, (0, time.time() - 100))
     wait_until(lambda: all(LOCAL.stat(str(path)).is_settled for path in folder.rglob("*") if path.is_file()))
 
 
@@ -57,19 +69,20 @@ def mark(cache, value):
         entry.write_bytes(entry.read_bytes()[: -4 * WIDTH] + np.full(WIDTH, value, "int32").tobytes())
 
 
-def test_ranks_jobs_and_runs_share_it_until_the_files_are_rewritten(mount, tmp_path, monkeypatch):
+def test_ranks_jobs_and_runs_share_it_until_the_files_are_rewritten(mount, cache, monkeypatch):
     data = npy_files(mount, 1)
-    assert run(data, disk_cache=tmp_path, rank=0, world_size=2) == {1}
-    assert run(data, disk_cache=tmp_path, rank=1, world_size=2, num_workers=2) == {1}
-    mark(tmp_path, -1)
-    monkeypatch.setenv("LOADERD_DISK_CACHE", str(tmp_path))
+    assert run(data, disk_cache=cache, rank=0, world_size=2) == {1}
+    assert run(data, disk_cache=cache, rank=1, world_size=2, num_workers=2) == {1}
+    mark(cache, -1)
+    monkeypatch.setenv("LOADERD_DISK_CACHE", str(cache))
     assert run(data) == run(ld.dataset(x=ld.npy("{other}.npy"), root=mount)) == {-1}
     assert run(data, disk_cache=False) == run(data, disk_cache_size=0) == {1}
     assert run(npy_files(mount, 2)) == {2}
 
 
-def test_files_on_its_own_device_are_not_copied(tmp_path):
-    assert run(npy_files(tmp_path / "data", 1), disk_cache=tmp_path / "cache") == {1}
+def test_files_on_its_own_device_or_in_memory_are_not_copied(tmp_path, cache):
+    for folder in tmp_path / "data", cache:
+        assert run(npy_files(folder, 1), disk_cache=tmp_path / "cache") == {1}
     assert not entries(tmp_path / "cache")
 
 
@@ -82,22 +95,25 @@ def test_a_store_that_waits_is_cached_from_threads(tmp_path, monkeypatch):
     assert sum(entry.stat().st_size for entry in entries(cache)) > 64 * 40_000
 
 
-def test_a_loader_keeps_its_entries_between_passes_and_until_it_is_closed(mount, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_loader_keeps_its_entries_between_passes_and_until_it_is_closed(mount, cache, monkeypatch, is_deleted):
     """The workers for a transform end with each pass."""
     monkeypatch.setenv("LOADERD_DISK_CACHE_SIZE", str(LIMIT))
     train, valid = npy_files(mount / "train", 1), npy_files(mount / "valid", 2)
-    with ld.Loader(train, 4, transform=dict, num_workers=1, disk_cache=tmp_path, **NUMPY) as loader:
+    with ld.Loader(train, 4, transform=dict, num_workers=1, disk_cache=cache, **NUMPY) as loader:
+        if is_deleted:
+            shutil.rmtree(ledger(cache).parent)
         assert values_in(loader) == {1}
-        mark(tmp_path, -1)
-        assert run(valid, disk_cache=tmp_path) == {2}
+        mark(cache, -1)
+        assert run(valid, disk_cache=cache) == {2}
         assert values_in(loader) == {-1}
-    assert run(valid, disk_cache=tmp_path) == {2}
-    mark(tmp_path, -2)
-    assert run(valid, disk_cache=tmp_path) == {-2} and on_disk(tmp_path) <= LIMIT
+    assert run(valid, disk_cache=cache) == {2}
+    mark(cache, -2)
+    assert run(valid, disk_cache=cache) == {-2} and on_disk(cache) <= LIMIT
 
 
 @pytest.mark.parametrize("container", ["zarr", "tar"])
-def test_a_claim_covers_chunks_and_archives(mount, tmp_path, container):
+def test_a_claim_covers_chunks_and_archives(mount, cache, container):
     rows = np.arange(COUNT * WIDTH, dtype="int32").reshape(COUNT, WIDTH)
     if container == "zarr":
         pytest.importorskip("zarr").create_array(mount / "x.zarr", data=rows, chunks=(1, WIDTH), compressors=None)
@@ -105,17 +121,17 @@ def test_a_claim_covers_chunks_and_archives(mount, tmp_path, container):
     else:
         (mount / "x.tar").write_bytes(packed({f"{n}.bin": row.tobytes() for n, row in enumerate(rows)}, "tar"))
         field = ld.raw("x.tar/{n}.bin", "int32")
-    other, options = npy_files(mount / "other", 1), {"disk_cache": tmp_path, "disk_cache_size": LIMIT}
+    other, options = npy_files(mount / "other", 1), {"disk_cache": cache, "disk_cache_size": LIMIT}
     settle(mount)
     with ld.Loader(ld.dataset(x=field, root=mount), 4, num_workers=0, **NUMPY, **options) as loader:
-        assert values_in(loader) == {*rows.ravel().tolist()} and on_disk(tmp_path) > rows.nbytes
-        kept = {*entries(tmp_path)}
-        assert run(other, **options) == {1} and kept < {*entries(tmp_path)}
-    assert run(other, **options) == {1} and not kept <= {*entries(tmp_path)}
+        assert values_in(loader) == {*rows.ravel().tolist()} and on_disk(cache) > rows.nbytes
+        kept = {*entries(cache)}
+        assert run(other, **options) == {1} and kept < {*entries(cache)}
+    assert run(other, **options) == {1} and not kept <= {*entries(cache)}
 
 
 @pytest.mark.parametrize("key", ["packed", "linked", "virtual"])
-def test_hdf5_still_follows_its_links(mount, tmp_path, key):
+def test_hdf5_still_follows_its_links(mount, cache, key):
     values = np.arange(400).reshape(4, 100)
     with h5py.File(mount / "other.h5", "w") as other, h5py.File(mount / "all.h5", "w") as file:
         other["x"], file["linked"] = values, h5py.ExternalLink("other.h5", "x")
@@ -124,11 +140,11 @@ def test_hdf5_still_follows_its_links(mount, tmp_path, key):
         file.create_virtual_dataset("virtual", layout)
     settle(mount)
     data = ld.dataset(x=ld.h5("all.h5", key).rows(), root=mount)
-    assert run(data, disk_cache=tmp_path) == run(data, disk_cache=tmp_path) == {*range(400)} and entries(tmp_path)
+    assert run(data, disk_cache=cache) == run(data, disk_cache=cache) == {*range(400)} and entries(cache)
 
 
-def test_a_shared_daemon_writes_only_to_its_own_folder(mount, tmp_path, monkeypatch):
-    data, own, theirs = npy_files(mount, 1), tmp_path / "own", tmp_path / "theirs"
+def test_a_shared_daemon_writes_only_to_its_own_folder(mount, cache, tmp_path, monkeypatch):
+    data, own, theirs = npy_files(mount, 1), cache / "own", cache / "theirs"
     with Served(
         tmp_path / "daemon", mount, "--workers", "1", "--disk-cache", own, "--disk-cache-size", "1MB"
     ) as served:
@@ -162,3 +178,10 @@ def test_wrong_arguments_are_refused_at_once(tmp_path):
     serve = [*LOADERD, "serve", "--address", tmp_path / "sockets", "--root", tmp_path, "--disk-cache", file]
     refused = subprocess.run(serve, capture_output=True, text=True)
     assert refused.returncode == 2 and "cannot hold the disk cache" in refused.stderr
+
+
+def test_a_folder_that_other_machines_share_is_refused(tmp_path, monkeypatch):
+    assert file_system_of("/proc/self") == "proc"
+    monkeypatch.setattr(cache_folder, "file_system_of", lambda _: "nfs4")
+    with pytest.raises(ValueError, match="it lies on nfs4.* local disk"):
+        ld.Loader(numbered(tmp_path / "data", 4), framework="numpy", disk_cache=tmp_path)

@@ -92,7 +92,7 @@ def test_a_block_stays_until_its_room_is_needed():
                 await held.read(reader, spans((start, start + 100)))
         await held.read(reader, spans((0, 1)))
 
-    assert requests_of(scenario, limit=150) == [(0, 100), (500_000, 500_100), (0, 1)]
+    assert requests_of(scenario, limit=150 + read_ahead.OVERHEAD_BYTES) == [(0, 100), (500_000, 500_100), (0, 1)]
 
 
 def test_what_nobody_reads_gives_way_only_after_a_while(monkeypatch):
@@ -102,7 +102,7 @@ def test_what_nobody_reads_gives_way_only_after_a_while(monkeypatch):
             held.prefetch(reader, [(row, False) for row in spans((start, start + 100))])
             await asyncio.sleep(0.001)
 
-    assert requests_of(scenario, limit=150) == [(0, 100), (600_000, 600_100)]
+    assert requests_of(scenario, limit=150 + read_ahead.OVERHEAD_BYTES) == [(0, 100), (600_000, 600_100)]
 
 
 @pytest.mark.parametrize("capacity", [8, 100, 400])

@@ -55,6 +55,8 @@ def url_of(listener):
         ({"skip_signature": True}, "access is denied"),
         ({"access_key_id": ACCESS_KEY + "\n", "secret_access_key": SECRET_KEY}, "access_key_id holds a space, a line"),
         ({"endpoint": "127.0.0.1:9"}, "the endpoint is no URL"),
+        ({"endpoint": "http://127.0.0.1:99999"}, "there is no port 99999"),
+        ({"retry_config": {"retries": 1}}, "retry_config has no key 'retries'"),
         ({"anon": True}, "obstore has no option 'anon'"),
     ],
 )
@@ -104,6 +106,7 @@ def test_a_profile_gives_the_keys_and_the_endpoint(root, bucket, unheard, tmp_pa
     monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
     monkeypatch.setenv("AWS_PROFILE", "work")
     assert declared(root)[2]["x"] == 2
+    assert declared(root, access_key_id=ACCESS_KEY, secret_access_key=SECRET_KEY)[2]["x"] == 2
     monkeypatch.setenv("AWS_PROFILE", "play")
     refused(declared(root), None, "no credentials were found (ProfileNotFound)")
 

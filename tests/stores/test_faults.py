@@ -3,11 +3,13 @@
 import signal
 import threading
 from datetime import timedelta
+from functools import reduce
+from operator import add
 
 import numpy as np
 import psutil
 import pytest
-from servers.proxy import FAULTS
+from servers.proxy import FAULTS, PAGES
 
 import loaderd as ld
 from every_route import assert_same, save
@@ -57,9 +59,10 @@ def test_every_byte_is_right_when_one_request_in_ten_breaks(remote, tmp_path, de
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_listing_is_repeated_too(bucket, tmp_path, fault):
     save(tmp_path, {f"{n}/0.npy": VALUES[n] for n in range(12)})
-    data = ld.dataset(x=ld.npy("{n}/*.npy"), root=bucket.upload(tmp_path), storage_options=QUICK_STALLS)
+    root = bucket.upload(tmp_path)
     bucket.proxy.break_one_in(3, [fault], matching="list-type")
-    assert len(data) == 12
+    parts = (ld.dataset(x=ld.npy(f"{n}/*.npy"), root=root, storage_options=QUICK_STALLS) for n in range(12))
+    assert len(reduce(add, parts)) == 12
     assert fault in {request.fault for request in bucket.proxy.requests()}
 
 
@@ -139,9 +142,41 @@ def test_a_long_outage_is_an_error_after_which_the_epoch_goes_on(bucket, tmp_pat
     assert_same(values_of(delivered), VALUES)
 
 
+@pytest.mark.parametrize("fault", [*PAGES, "stalled body"])
+def test_no_sample_is_skipped_however_an_outage_looks(bucket, tmp_path, fault):
+    data = files_at(bucket, tmp_path, client_options={"read_timeout": "60s"})
+    with ld.Loader(data, 4, on_error="skip", timeout=3, framework="numpy") as loader:
+        delivered = [next(batches := iter(loader))]
+        bucket.proxy.break_one_in(1, [fault])
+        take_until_the_outage_shows(batches, delivered, "not an object store's|not as an object store|in time")
+        bucket.proxy.restore()
+        take_after_recovery(batches, delivered)
+        assert loader.stats().worker_restarts == 0
+    assert_same(values_of(delivered), VALUES)
+
+
+def test_a_proxys_404_makes_no_file_missing(bucket, tmp_path):
+    save(tmp_path, {f"{n}.npy": np.array(n) for n in range(1, 40)})
+    data = ld.dataset({"n": range(40)}, x=ld.npy("{n}.npy", missing=-1), root=bucket.upload(tmp_path))
+    bucket.proxy.break_one_in(4, ["404"])
+    assert [sample["x"] for sample in data] == [-1, *range(1, 40)]
+
+
+def test_throttling_at_the_start_is_waited_out(bucket, tmp_path):
+    data = files_at(bucket, tmp_path, 3)
+    bucket.proxy.break_one_in(1, ["429"])
+    (recovery := threading.Timer(6, bucket.proxy.break_one_in, [0])).start()  # longer than a first contact may take
+    assert len(data) == 3
+    recovery.join()
+
+
+def test_a_server_that_names_no_versions_draws_a_warning(website, tmp_path, caplog):
+    assert len(files_at(website, tmp_path, 3)) == 3 and not caplog.text
+    assert len(files_at(website.without("ETag", "Last-Modified"), tmp_path, 3)) == 3 and "neither ETag" in caplog.text
+
+
 def test_no_format_takes_an_outage_for_damage(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr("loaderd.storage.objects.connection.OUTAGE_STANDS_S", 0)
-    monkeypatch.setattr("loaderd.system.shortage.RETRY_DELAYS_S", ())
     options = {"retry_config": {"max_retries": 0}}
     for name, case in CASES.items():
         (folder := tmp_path / name).mkdir()

@@ -81,6 +81,15 @@ def test_an_exact_shuffle_of_small_rows_warns_of_its_requests(bucket, tmp_path):
         next(iter(loader))
 
 
+@pytest.mark.filterwarnings("error:.*makes a request")
+def test_it_warns_only_if_the_disk_cache_lacks_the_room(bucket, tmp_path):
+    data, options = rows_at(bucket, tmp_path / "data"), {"framework": "numpy", "disk_cache": tmp_path / "cache"}
+    with ld.Loader(data, 8, True, **options) as loader:
+        next(iter(loader))
+    with ld.Loader(data, 8, True, disk_cache_size="1MB", **options) as loader, pytest.warns(match="makes a request"):
+        next(iter(loader))
+
+
 def test_a_long_listing_is_whole_and_keys_may_hold_anything(bucket, tmp_path):
     names = [f"{stem} {n}" for n in range(420) for stem in ("a b", "1+1", "50%", "%41", "é#?&=")]
     save(tmp_path, {f"in 100%+/{name}.npy": np.array(number) for number, name in enumerate(names)})
@@ -93,12 +102,11 @@ def test_a_long_listing_is_whole_and_keys_may_hold_anything(bucket, tmp_path):
 
 
 def test_folders_are_listed_in_parallel(bucket, tmp_path):
-    save(tmp_path, {f"{folder}/0.npy": np.array(folder) for folder in range(100)})
-    (tmp_path / "_SUCCESS").touch()  # an empty object may stand for a folder, so each is listed by itself
+    save(tmp_path, {f"{folder}/{n}.npy": np.array(folder) for folder in range(80) for n in range(13)})
     data = ld.dataset(x=ld.npy("{folder}/{n}.npy"), root=bucket.upload(tmp_path))
     bucket.proxy.delay(0.05)
-    assert len(data) == 100
-    assert bucket.proxy.counts().requests > 100 and bucket.proxy.counts().round_trips < 30
+    assert len(data) == 80 * 13
+    assert bucket.proxy.counts().requests > 80 and bucket.proxy.counts().round_trips < 30
 
 
 def test_a_table_spares_the_listing(remote, tmp_path):
@@ -122,6 +130,8 @@ def test_the_objects_that_mark_folders_are_no_files(bucket, tmp_path):
     for name in ("x/", "x/empty/"):
         bucket.put(name, b"")
     assert [sample["x"] for sample in ld.dataset(x=ld.npy("**/*"), root=bucket.upload(tmp_path))] == [7]
+    bucket.put("x/nothing", b"")
+    assert [len(sample["x"]) for sample in ld.dataset(x=ld.binary("x/*"), root=bucket.root)] == [136, 0]
 
 
 def test_a_local_part_and_two_remote_ones_make_one_dataset(bucket, website, tmp_path):

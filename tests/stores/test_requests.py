@@ -111,8 +111,8 @@ def test_no_sample_takes_a_round_trip_of_its_own(bucket, tmp_path, kind):
     root = published(bucket, tmp_path, write)
     first, second = (cost(bucket, lambda: len(ld.dataset(x=field, root=root))) for _ in range(2))
     assert first.round_trips < COUNT / 3 and first.requests <= COUNT + 1
+    assert second.requests < 10 and second.bytes < ROWS.nbytes / 20
     if len([*(tmp_path / "data").iterdir()]) == 1:
-        assert second.requests < 10 and second.bytes < ROWS.nbytes / 20
         assert kind in READ_THROUGH or first.bytes < ROWS.nbytes / 20
     order = iter(np.random.default_rng(0).permutation(COUNT).tolist())  # there is no next epoch to read ahead into
     with ld.Loader(ld.dataset(x=field, root=root), 32, sampler=order, framework="numpy", num_workers=1) as loader:
@@ -148,3 +148,11 @@ def test_a_folder_for_each_sample_takes_no_request_for_each(bucket, tmp_path):
     data = ld.dataset(x=ld.npy("case_{n}/x.npy"), y=ld.npy("case_{n}/y.npy"), root=bucket.upload(tmp_path))
     assert cost(bucket, lambda: len(data)).requests < 15
     assert len(data) == 600 and data[599] == {"x": 599, "y": 599}
+
+
+def test_labels_in_files_are_read_side_by_side(bucket, tmp_path):
+    root = published(bucket, tmp_path, lambda folder: [(folder / f"{n}.txt").write_text(str(n % 3)) for n in range(99)])
+    data = ld.dataset(y=ld.text("{n}.txt", dtype="int64"), root=root)
+    assert cost(bucket, lambda: len(data.split(0.5, stratify="y")[0])).round_trips < COUNT / 3
+    assert cost(bucket, lambda: data.column("y")).round_trips < COUNT / 3
+    assert data.column("y").tolist() == [n % 3 for n in range(99)]

@@ -44,9 +44,7 @@ class Bundler:
         self._token_bytes, self._refill_bytes = FIRST_TOKEN_BYTES, 0
         self._requested = 0  # batches, since the last start; negative while some must go singly
         self._samples = self._bytes = self._worker_s = self._trainer_s = 0.0  # sums in which older slots count less
-        self._network_s = self._waited_s = (
-            0.0  # likewise: the workers' wait for the network, and the trainer's for them
-        )
+        self._network_s = self._waited_s = 0.0  # likewise: the workers' wait for the network, and the trainer's
         self._taken_at = perf_counter()
 
     def choose(self, queue: RequestQueue, at: int, slot_size: int, depth: int) -> tuple[list[PlannedRequest], bytes]:

@@ -149,6 +149,7 @@ class DaemonFeed:
         try:
             ring.abandon()
             if self._fork_server and not self._job.persistent_workers:
+                self._hold_claim()  # again, since the cache's folder may have been deleted meanwhile
                 connection.tell(messages.Dismiss())
                 self._retire_fork_server()
         except (ConnectionLost, DaemonError):
@@ -249,9 +250,13 @@ class DaemonFeed:
         batch_bytes = job.batch_size * sample_bytes if summary else unknown_bytes
         widens = self._delivery.widens and "bundle_bytes" in status  # an older daemon reads no Bundle
         bundler = bundling.Bundler(bundle_bytes, sample_bytes, job.timeout_s, client_widens=widens)
-        self._release_claim = hold_claim(job.settings.disk_cache)
+        self._hold_claim()
         self._link = connection, Ring(connection, bundler, depth, opened.ring_bytes, batch_bytes)
         return self._link
+
+    def _hold_claim(self) -> None:
+        release_earlier, self._release_claim = self._release_claim, hold_claim(self._job.settings.disk_cache)
+        release_earlier()
 
     def _open(self, connection: Connection) -> messages.Opened:
         job = self._job

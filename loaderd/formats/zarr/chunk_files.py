@@ -87,7 +87,7 @@ class ChunkFiles:
         path = f"{self._folder}/{self.name(cell)}"
         if self._was_written(cell):
             return self._store.open(path)
-        if self._store.stat(path):
+        if not self._store.is_remote and self._store.stat(path):  # a bucket is read as it was indexed
             raise Changed
         return None
 
@@ -151,7 +151,7 @@ class ChunkFiles:
         """Yield the number and the path of each file that lies within the array, in rising order."""
         if not self._grid:
             return iter([(0, path)] if self._store.exists(path := f"{self._folder}/{self.name(())}") else [])
-        if not self._store.can_list:
+        if not (self._store.can_list or self._store.locate(f"{self._folder}/")):
             return self._written_by_asking()
         return self._written_in_folders() if self._separator == "/" else self._written_side_by_side()
 

@@ -29,7 +29,7 @@ class Folders:
     def __init__(self, root: str, file_suffix: str | None = None, marker_files: Sequence[str] = ()) -> None:
         self._root, self._store, self._file_suffix = root, store_for(root), file_suffix
         self._markers = [f"/{name}" for name in marker_files if not self._store.can_list] or [""]
-        self._listings, self._stats = ConcurrentCalls(), ConcurrentCalls()
+        self._listings, self._stats = ConcurrentCalls(are_slow=self._store.is_remote), ConcurrentCalls()
         self._allowed: set[str] = set()
         self._file_like: set[str] = set()  # the paths of broken links that are named like files
         self.passed_over: dict[str, DataError] = {}  # those of them that a pattern tried as folders

@@ -97,11 +97,17 @@ class _FieldScans:
         request, stat = self._requests[at], self._stats[at]
         return signature(stat, repr((request.path, request.patterns))) if stat else b""
 
+    def _has_etag(self, at: int) -> bool:
+        """Whether the file's Stat cannot mislead."""
+        return store_for(self._requests[at].path).is_remote and bool((stat := self._stats[at]) and stat.serial)
+
     def _verified(self, found: dict[int, ScannedFile]) -> dict[int, ScannedFile]:
         """Return the scans that hold, with their plain values read anew. If one file belies its Stat, none does."""
         stride = len(found) // SPOT_CHECKS + 1
         to_open = [
-            at for n, (at, file) in enumerate(found.items()) if file.scan.plain or file.inlined or n % stride == 0
+            at
+            for n, (at, file) in enumerate(found.items())
+            if file.scan.plain or file.inlined or (n % stride == 0 and not self._has_etag(at))
         ]
         try:
             values = ConcurrentCalls().map(lambda at: _reread(self._requests[at].path, found[at].scan), to_open)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from contextlib import ExitStack, suppress
 from enum import Enum
 
@@ -19,6 +20,7 @@ from loaderd.system.descriptors import closing_fd
 
 EVICTED_SHARE = 4  # a sweep frees this fraction of the cache, so that sweeps are rare
 PAUSE_S = 1.0  # between attempts to add to a cache that takes nothing
+MISSES_REMEMBERED = 2**15  # while the cache is full
 STALL_FACTOR = 20  # after waiting in vain for the lock, a process does without it for so many times as long
 _FOR_READING = os.O_RDONLY | os.O_NOATIME  # or the first hit on each entry would write to the disk
 
@@ -30,7 +32,7 @@ Found = Enum("Found", ["ALL", "UNFINISHED", "NOTHING"])
 class DiskCache:
     """One job's use of the cache, in one process. Many threads may call it at once.
 
-    Nobody evicts the job's `files` until it is closed.
+    Nobody evicts the job's `files` until it is closed. `capacity` is the bytes that the cache may hold, as last seen.
     """
 
     def __init__(self, settings: DiskCacheSettings, files: JobFiles) -> None:
@@ -38,7 +40,8 @@ class DiskCache:
         self._claim = Claim(self._folder, settings.claim or files.digest.hex())
         self._trouble = ""  # why the disk has taken no entry
         self._paused_until = 0.0  # 0 for as long as there is room
-        self._refused_bytes = 0
+        self._refused_bytes = self.capacity = 0
+        self._missed, self._next_search = deque[str](maxlen=MISSES_REMEMBERED), 0.0
         self._is_trusted = is_current(self._folder)  # otherwise the entries may not have survived a power cut
         self._reserve({})
 
@@ -83,6 +86,10 @@ class DiskCache:
         if 0 < self._paused_until <= time.monotonic():
             self._reserve({}, self._refused_bytes)
         return not self._paused_until
+
+    def note_miss(self, stem: str) -> None:
+        """Remember a file for which there is no room. Another version of it may be what takes the room."""
+        self._missed.append(stem)
 
     def put(self, contents: dict[str, memoryview]) -> None:
         """Add as many of these entries as fit, and complete those that are unfinished."""
@@ -167,7 +174,11 @@ class DiskCache:
 
     def _make_room(self, ledger: Ledger, wanted: int) -> int:
         """Evict if so many bytes do not fit, and return how many do."""
-        if wanted and ledger.used + wanted > (capacity := self._capacity(ledger)):
+        self.capacity = capacity = self._capacity(ledger)
+        if self._missed and (began := time.monotonic()) >= self._next_search:
+            eviction.remove_other_versions(self._folder, ledger, [self._missed.pop() for _ in range(len(self._missed))])
+            self._next_search = began + eviction.REST_FACTOR * (time.monotonic() - began)
+        if wanted and ledger.used + wanted > capacity:
             eviction.sweep(self._folder, ledger, capacity - max(wanted, capacity // EVICTED_SHARE))
             if wanted > room_on_disk(self._folder):
                 self._trouble = "its disk is nearly full"

@@ -13,6 +13,7 @@ STRIPE_BYTES = 2**20
 BLOCK_BYTES = 4096
 LISTING_BYTES = 256  # of its folder, for each name
 FOLDERS = "0123456789abcdef"  # an entry lies in the one that its key ends with, since folders hold only some millions
+KEY_DIGITS = 32
 TAG_DIGITS = 16  # of a key, which a claim lists
 _NAME = re.compile(r"([0-9a-f]{32})_((\d+)_-?\d+_-?\d+)_(\d+)")
 
@@ -38,7 +39,7 @@ class Entry(NamedTuple):
 
 def key_of(path: str, folders: Set[str] = frozenset()) -> str:
     """Hash a path. A file below one of `folders`, such as a Zarr chunk, gets that folder's tag."""
-    key, above = blake2b(path.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest(), path
+    key, above = blake2b(path.encode("utf-8", "surrogatepass"), digest_size=KEY_DIGITS // 2).hexdigest(), path
     while folders and (above := above.rpartition("/")[0]):
         if above in folders:
             return key_of(above)[:TAG_DIGITS] + key[TAG_DIGITS:]

@@ -8,13 +8,13 @@ import heapq
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
 
 from loaderd.storage.cache.claims import HeldClaims
-from loaderd.storage.cache.entries import BLOCK_BYTES, FOLDERS, Entry, disk_bytes, tag_of
+from loaderd.storage.cache.entries import BLOCK_BYTES, FOLDERS, KEY_DIGITS, Entry, disk_bytes, tag_of
 from loaderd.storage.cache.folder import CLAIMS, make
 from loaderd.storage.cache.ledger import Ledger
 
@@ -73,6 +73,16 @@ def sweep(folder: str, ledger: Ledger, target: int) -> None:
     if used > target and len(oldest) < EVICTED_LIMIT:
         rest()
     ledger.save()
+
+
+def remove_other_versions(folder: str, ledger: Ledger, stems: Iterable[str]) -> None:
+    """Evict the entries of these files that do not begin with these stems, whoever claims them."""
+    wanted = {name[:KEY_DIGITS]: name for name in map(os.path.basename, stems)}
+    for names in (os.listdir(f"{folder}/{name}") for name in FOLDERS):
+        for name in names:
+            if not name.startswith(wanted.get(name[:KEY_DIGITS], "")) and (entry := Entry.named(name)):
+                _remove(folder, entry)
+                ledger.used -= disk_bytes(entry.size)
 
 
 def _unneeded(folder: str, entries: list[Entry], claimed: np.ndarray) -> Iterator[Entry]:

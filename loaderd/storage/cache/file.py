@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from loaderd.storage.cache.store import CachingStore
 
 PLACEHOLDER_TIMES_NS = 20 * 365 * 86_400 * 10**9  # reproducible images date every file to 1970 or 1980
+# Writes through a memory map leave a file's times as they are until Linux has written it out, which it does after 30 s.
+QUIET_NS = 60 * 10**9
 
 
 class CachedFile(File):
@@ -39,7 +42,8 @@ class CachedFile(File):
         """Whether any other content would have another Stat. Ask before reading, and call `current_stat` after."""
         ctime_ns = self.stat.ctime_ns
         is_dated = ctime_ns > PLACEHOLDER_TIMES_NS or ctime_ns % 10**9 != 0
-        return self.stem is not None and is_dated and self.stat.is_settled
+        is_quiet = not self.is_local or abs(time.time_ns() - self.stat.mtime_ns) > QUIET_NS
+        return self.stem is not None and is_dated and is_quiet and self.stat.is_settled
 
     def readv(self, offset: int, buffers: Buffers) -> int:
         count, reads = 0, []

@@ -2,12 +2,14 @@
 
 import errno
 import os
+import tempfile
 from contextlib import suppress
 from stat import S_IMODE, S_ISDIR
 
 from loaderd.errors import printable
 from loaderd.protocol.urls import url_scheme
 from loaderd.storage.cache.entries import FOLDERS
+from loaderd.system.mounts import IN_MEMORY, SHARED_BY_MACHINES, file_system_of
 from loaderd.system.paths import absolute
 
 CLAIMS = "claims"
@@ -37,7 +39,9 @@ def checked_folder(chosen: str) -> str:
         if url_scheme(chosen):
             raise OSError(errno.EINVAL, "it is a URL")
         make(folder := own_folder(chosen := absolute(os.path.expanduser(chosen))))
-        os.close(os.open(f"{folder}/ledger", os.O_RDWR | os.O_CREAT, 0o600))
+        if (kind := file_system_of(folder)) in SHARED_BY_MACHINES:  # another may see an entry's end before its start
+            raise OSError(errno.EINVAL, f"it lies on {kind}, which other machines may write to")
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         if error.errno not in FULL:
             cause = f"{chosen} cannot hold the disk cache: {error.strerror}"
@@ -45,11 +49,11 @@ def checked_folder(chosen: str) -> str:
     return chosen
 
 
-def lies_on_another_device(path: str, chosen: str) -> bool:
-    """Whether copying this local file to the cache could be of any use."""
+def is_worth_copying(path: str, chosen: str) -> bool:
+    """Whether this local file lies on another device than the cache, and not in memory."""
     with suppress(OSError):
         os.makedirs(chosen, exist_ok=True)
-        return os.stat(path).st_dev != os.stat(chosen).st_dev
+        return os.stat(path).st_dev != os.stat(chosen).st_dev and file_system_of(path) not in IN_MEMORY
     return False
 
 

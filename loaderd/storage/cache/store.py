@@ -123,6 +123,8 @@ class CachingStore(Store):
                     reads.append((source, offset, content))
                 else:
                     reads += ((source, offset + start, part) for start, part in miss.parts)
+                    if not has_room and (stem := miss.file.stem):
+                        self.cache.note_miss(stem)
             if len(reads) == 1 and not stripes:  # a parser's, so the source may read ahead
                 reads[0][0].read_into(*reads[0][1:])
             else:

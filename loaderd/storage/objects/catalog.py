@@ -39,6 +39,11 @@ class Catalog:
         self._learned: dict[str, Version] = {}
         self._told = 0
 
+    @property
+    def has_unversioned(self) -> bool:
+        """Whether an object has been learned of that only its size tells from another version."""
+        return any(size > 0 and not (modified_s or etag) for size, modified_s, etag in self._learned.values())
+
     def get(self, key: str) -> Version | None:
         """Return an object's version, ABSENT, or None if only a request can tell."""
         return self._find(key) or (self._find(key[: key.rfind("/") + 1]) and ABSENT)

@@ -9,17 +9,17 @@ from functools import partial
 from typing import Any
 from weakref import finalize
 
-from loaderd.errors import ShortageError, error_from_wire
+from loaderd.errors import OutageError, ShortageError, error_from_wire
 from loaderd.storage.objects.link import SECRET, Link
 from loaderd.storage.objects.wire import Greeting, Range, Reply, frame
 from loaderd.storage.traffic import Traffic
-from loaderd.system.shortage import RETRY_DELAYS_S, naming_shortages
+from loaderd.system.shortage import naming_shortages
 
 ATTEMPTS = 5  # at a call, since the gateway may be leaving or be killed
 HINTS_AT_ONCE = 4096
-# After an outage has been reported, calls fail at once for this long. Every other route to the batch, and each retry
-# after a shortage, would otherwise wait it out again.
-OUTAGE_STANDS_S = 2 * sum(RETRY_DELAYS_S)
+# After an outage has been reported, calls fail at once for this long. Every other route to the batch would otherwise
+# wait it out again.
+OUTAGE_STANDS_S = 3.0
 
 Receiver = Callable[[Any], Sequence[memoryview]]  # given a call's result, says where the bytes that follow it go
 
@@ -35,9 +35,9 @@ class Gateway:
         finalize(self, _close_all, self._idle)
 
     def call(self, *message: Any, into: Receiver | None = None) -> Any:
-        """Return the result of a call. Raises DataError, or ShortageError for an outage."""
+        """Return the result of a call. Raises DataError or ShortageError."""
         if time.monotonic() < self._outage[0]:
-            raise ShortageError(self._outage[1])
+            raise OutageError(self._outage[1])
         reply = self._exchange(self._take_hints() + frame(message), partial(_receive_reply, into=into))
         self._traffic.requests += reply.requests
         self._traffic.retries += reply.retries
@@ -47,7 +47,7 @@ class Gateway:
                 return reply.result
             case ["DaemonError", str(cause)]:
                 self._outage = time.monotonic() + OUTAGE_STANDS_S, cause
-                raise ShortageError(cause)
+                raise OutageError(cause)
         raise error_from_wire(reply.error)
 
     def hint(self, wanted: Range, *, is_block: bool) -> None:

@@ -123,10 +123,11 @@ class ObjectStore(Store):
             return listings[key]
 
         for key, version in objects:
-            if key[len(prefix) :]:  # or else it is the empty object by which consoles mark a folder
-                parent, _, name = key.rpartition("/")
+            parent, _, name = max(key, prefix, key=len).rpartition("/")
+            listing = listing_of(parent)
+            if name:  # or else it is the empty object by which consoles mark a folder
                 self.catalog.note(key, Version(*version))
-                listing_of(parent).files.append(name)
+                listing.files.append(name)
         for key in listings:
             self.catalog.note(key and key + "/", ABSENT)
         return {**listings} if folders or objects else {folder: None}

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property, partial
-from itertools import count
+from itertools import compress, count, pairwise
 from typing import TYPE_CHECKING, TypeVar
 
 from loaderd.errors import DataError, ShortageError, printable
 from loaderd.protocol.urls import url_scheme
 from loaderd.storage.objects.gateway.concurrency import Concurrency
 from loaderd.storage.objects.gateway.configuration import Configured, configure
-from loaderd.storage.objects.gateway.failures import CHANGED, CUT_SHORT, Failure, Kind, diagnose
+from loaderd.storage.objects.gateway.failures import CHANGED, CUT_SHORT, IMPOSTOR, Failure, Kind, diagnose
 from loaderd.storage.objects.gateway.listing import PAGE_KEYS, Listed, NotThisWay, list_tree
 from loaderd.storage.objects.wire import Greeting, Version
 from loaderd.storage.traffic import Traffic
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
 
 FIRST_CONTACT_S = 3.0  # for a store that has never answered, whose address is probably wrong
+CALL_PATIENCES = 2.5  # so that a request which fails by itself can still tell the cause
 WARNING_AFTER_S, WARNING_INTERVAL_S = 15.0, 60.0
 
 _LISTING_FROM_ANY_KEY = "s3", "gs"
@@ -38,15 +40,33 @@ class Client:
     def __init__(self, greeting: Greeting) -> None:
         self._greeting, self._concurrency = greeting, Concurrency()
         self._has_answered, self._next_warning = greeting.is_indexed, 0.0
+        self._is_store = not greeting.url.startswith("http")  # and not a plain web server
+
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        """Limit a reader's wait, however its requests queue, stall or trickle. Its own timeout would blame a sample."""
+        limit_s = CALL_PATIENCES * self._greeting.patience_s
+        try:
+            async with asyncio.timeout(limit_s if math.isfinite(limit_s) else None):
+                yield
+        except TimeoutError:
+            remedy = "Check the network, or raise the Loader's timeout"
+            raise ShortageError(f"{self._greeting.url}: the store does not answer in time. {remedy}.") from None
 
     async def head(self, key: str, traffic: Traffic) -> Version | None:
         async def attempt() -> Version:
             try:
                 return _version(await self._configured.store.head_async(key))
             except Exception as error:
-                if not (self._has_answered or diagnose(error).may_pass):
-                    await self._configured.store.get_async(key)  # only a body tells of a wrong bucket or credentials
-                raise
+                is_absent = (failure := diagnose(error, is_store=False)).kind is Kind.ABSENT
+                if not (is_absent and self._is_store) and (self._has_answered or failure.may_pass):
+                    raise
+            # Only a body tells of a wrong bucket or credentials, and whether a 404 is the store's own.
+            traffic.requests += 1
+            version = _version((await self._configured.store.get_async(key)).meta)
+            if is_absent and not version.size:  # some stores answer so for a folder
+                raise failure
+            return version
 
         try:
             return await self._persist(key, attempt, traffic)
@@ -63,7 +83,7 @@ class Client:
                 return anext(self._configured.store.list(prefix, offset=key or None, chunk_size=PAGE_KEYS), [])
 
             try:
-                return _listed(await self._persist(prefix, attempt, traffic))
+                return await self._with_markers(_listed(await self._persist(prefix, attempt, traffic)), traffic)
             except Failure as failure:
                 if failure.may_pass:
                     raise
@@ -90,6 +110,8 @@ class Client:
 
         async def attempt() -> memoryview:
             response = await self._configured.store.get_async(key, options=options)
+            if version.etag and not response.meta["e_tag"]:
+                raise Failure(*IMPOSTOR)
             if not version.is_same(_version(response.meta)):  # not every server heeds the condition
                 raise Failure(*CHANGED)
             if len(content := memoryview(await response.bytes_async())) != stop - start:
@@ -102,6 +124,17 @@ class Client:
         except Failure as failure:
             known = Failure(*CHANGED) if failure.kind is Kind.ABSENT else failure
             raise self._error(key, known) from None
+
+    async def _with_markers(self, page: Listed, traffic: Traffic) -> Listed:
+        """Restore the slash that obstore drops from the empty objects by which consoles mark folders."""
+        following = {key: after for (key, version), (after, _) in pairwise(page + page[-1:]) if not version.size}
+        doubtful = [key for key, after in following.items() if not after.startswith(f"{key}/")]
+        try:
+            versions = await asyncio.gather(*(self.head(key, traffic) for key in doubtful))
+        except DataError:
+            raise NotThisWay from None
+        markers = following.keys() - compress(doubtful, versions)
+        return [(f"{key}/" if key in markers else key, version) for key, version in page]
 
     @cached_property
     def _configured(self) -> Configured:
@@ -119,10 +152,10 @@ class Client:
                 result, self._has_answered = await attempt(), True
                 return result
             except Exception as error:
-                failure = diagnose(error)
+                failure = diagnose(error, is_store=self._is_store)
             finally:
                 self._concurrency.release()
-            self._has_answered |= failure.kind is Kind.ABSENT
+            self._has_answered |= failure.kind in (Kind.ABSENT, Kind.BUSY)
             patience_s = retrying.patience_s if self._has_answered else min(retrying.patience_s, FIRST_CONTACT_S)
             left_s = patience_s - (waited_s := time.monotonic() - began)
             if not failure.may_pass or (left_s <= 0 and retries) or retries >= retrying.most_retries:

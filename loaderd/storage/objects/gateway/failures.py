@@ -18,19 +18,27 @@ class Kind(Enum):
     ABSENT = auto()
     OBJECT = auto()  # any other fault of that one object
     REFUSED = auto()  # the bucket, the credentials or the options are at fault
-    PASSING = auto()  # throttling, a server's error, or the network's
+    BUSY = auto()  # the store itself throttles, or fails
+    PASSING = auto()  # the network fails, or whatever stands before the store
 
 
 class Failure(Exception):
     """A request's failure, as the parts of a DataError."""
 
     def __init__(self, kind: Kind, cause: str, remedy: str) -> None:
-        self.kind, self.cause, self.remedy, self.may_pass = kind, cause, remedy, kind is Kind.PASSING
+        self.kind, self.cause, self.remedy = kind, cause, remedy
+        self.may_pass = kind in (Kind.BUSY, Kind.PASSING)
 
 
 # Stores differ in what they answer to a conditional read of a deleted object.
 CHANGED = Kind.OBJECT, "the object has changed since it was indexed, or has been deleted", _REDECLARE
 CUT_SHORT = Kind.PASSING, "the store's answers break off", "Check the network"
+IMPOSTOR = Kind.PASSING, "the answer is not an object store's", CHECK_ADDRESS
+_BAD_KEY = (
+    Kind.OBJECT,
+    "this key, or one in this folder, has a control character, an empty name, '.' or '..', which obstore refuses",
+    "Rename that object",
+)
 _NO_RANGES = Kind.REFUSED, "the server does not serve byte ranges", "Use one that heeds Range headers, as nginx does"
 # By a phrase in obstore's message. The first that is found counts.
 _WITHOUT_STATUS = {
@@ -45,24 +53,22 @@ _WITHOUT_STATUS = {
     ),
     "InvalidMessage": (Kind.REFUSED, "the server does not speak TLS", "Check whether its address begins with http://"),
     "BadScheme": (Kind.REFUSED, "the server redirects from https:// to http://", CHECK_ADDRESS),
-    "invalid list response": (Kind.PASSING, "the answer is not an object store's", CHECK_ADDRESS),
+    "invalid list response": IMPOSTOR,
     "dns error": (Kind.PASSING, "the host's name cannot be resolved", CHECK_ADDRESS),
     "ConnectionRefused": (Kind.PASSING, "the connection is refused", CHECK_ADDRESS),
     "Too many open files": (Kind.PASSING, "a process has too many open files", "Raise the limit (ulimit -n)"),
     "kind: Timeout": (Kind.PASSING, "the store does not answer in time", CHECK_ADDRESS),
     "kind: Connect": (Kind.PASSING, "no connection can be made", CHECK_ADDRESS),
     "HttpError": (Kind.PASSING, "the connection breaks off", CHECK_ADDRESS),
-    "Path": (
-        Kind.OBJECT,
-        "this key, or one in this folder, has a control character, an empty name, '.' or '..', which obstore refuses",
-        "Rename that object",
-    ),
+    "empty path segment": _BAD_KEY,
+    "whilst parsing path segment": _BAD_KEY,
 }
 _STATUS, _CODE = re.compile(r"non-2xx status code: (\d{3})"), re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
 _TOKEN_REQUEST = re.compile(r"token request|TokenRequest|Error performing (PUT|POST)")
 
 
-def diagnose(error: Exception) -> Failure:
+def diagnose(error: Exception, *, is_store: bool) -> Failure:
+    """An object store's 404 counts only with its code: a proxy that has lost its store may answer that too."""
     if isinstance(error, Failure):
         return error
     if isinstance(error, NotSupportedError):
@@ -70,21 +76,24 @@ def diagnose(error: Exception) -> Failure:
     if _TOKEN_REQUEST.search(text := str(error)):
         return Failure(Kind.PASSING, "no credentials were given, and none could be fetched", CHECK_CREDENTIALS)
     if status := _STATUS.search(text):
-        return _of_answer(int(status[1]), code[1] if (code := _CODE.search(text)) else "")
+        return _of_answer(int(status[1]), code[1] if (code := _CODE.search(text)) else "", is_store)
     unknown = Kind.PASSING, f"the request fails with obstore's {type(error).__name__}", "Check storage_options"
     return Failure(*next((known for phrase, known in _WITHOUT_STATUS.items() if phrase in text), unknown))
 
 
-def _of_answer(status: int, code: str) -> Failure:
+def _of_answer(status: int, code: str, is_store: bool) -> Failure:
     answer = f"{status} {code}".strip()
     if code in ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName"):
         return Failure(Kind.REFUSED, f"the bucket does not exist ({answer})", "Check its name, and the endpoint")
+    if status in (404, 410) and is_store and not code:
+        return Failure(Kind.PASSING, f"the server answers {status}, and not as an object store would", CHECK_ADDRESS)
     if status in (404, 410):
         return Failure(Kind.ABSENT, f"the server knows no such place ({answer})", CHECK_ADDRESS)
     if status in (412, 416):
         return Failure(*CHANGED)
     if status in (408, 429) or status >= 500 or code == "RequestTimeout":
-        return Failure(Kind.PASSING, f"the store keeps answering {answer}", "Try again once it has recovered")
+        kind = Kind.BUSY if code or status == 429 else Kind.PASSING
+        return Failure(kind, f"the store keeps answering {answer}", "Try again once it has recovered")
     if code == "InvalidObjectState":
         return Failure(Kind.OBJECT, "the object lies in an archive tier", "Restore it")
     if status in (401, 403) or "Token" in code:

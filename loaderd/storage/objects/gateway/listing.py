@@ -20,7 +20,7 @@ Page = Callable[[str], Awaitable[Listed]]  # the next PAGE_KEYS keys after the g
 
 
 class NotThisWay(Exception):
-    """The folder has large subfolders or empty objects, or the store does not list in order."""
+    """The folder has large subfolders, or the store does not list in order."""
 
 
 async def list_tree(prefix: str, page_after: Page) -> Listed:
@@ -30,13 +30,12 @@ async def list_tree(prefix: str, page_after: Page) -> Listed:
         found: Listed = []
         for number in count(1):
             page = await page_after(after)
-            own = [(key, version) for key, version in page if key.startswith(prefix)]  # not the folder's own marker
-            _check(after, own)
+            _check_order(after, page)
             found += (each for each in page if last is None or each[0] <= last)
-            if len(page) < PAGE_KEYS or (last is not None and own[-1][0] >= last):
+            if len(page) < PAGE_KEYS or (last is not None and page[-1][0] >= last):
                 break
-            after, children = own[-1][0], _children(prefix, own)
-            if len(own) > CHILD_KEYS * len(children):
+            after, children = page[-1][0], _children(prefix, page)
+            if len(page) > CHILD_KEYS * len(children):
                 raise NotThisWay
             cuts = _cuts(prefix, children, last) if number >= serial_pages else []
             if cuts:
@@ -47,10 +46,7 @@ async def list_tree(prefix: str, page_after: Page) -> Listed:
     return await between("", None, SERIAL_PAGES)
 
 
-def _check(after: str, page: Listed) -> None:
-    # obstore drops the slash from the empty object that marks a subfolder.
-    if not all(version.size for _, version in page):
-        raise NotThisWay
+def _check_order(after: str, page: Listed) -> None:
     if any(earlier >= later for earlier, later in pairwise([after, *(key for key, _ in page)])):
         raise NotThisWay
 

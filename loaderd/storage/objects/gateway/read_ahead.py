@@ -22,6 +22,7 @@ from loaderd.storage.traffic import Traffic
 GAP_BYTES = 64 * 2**10  # between neighbours; up to this, bringing it along costs less than another request
 SPAN_BYTES = 8 * 2**20  # one connection is slower than the network, so more comes in parts
 ALONG_BYTES = 64 * 2**10  # are handed over for a smaller read, which spares a parser its next calls
+OVERHEAD_BYTES = 8 * 2**10  # of memory for a span, beyond its content
 # A span that nobody has read gives way once it is this old, and so many times as old as others were when read.
 ABANDONED_S, ABANDONED_LEADS = 2.0, 4
 LEAD_DECAY = 0.999  # for each span that is read
@@ -67,7 +68,7 @@ class ReadAhead:
     def prefetch(self, reader: Reader, hints: Sequence[tuple[Range, bool]]) -> None:
         """Start fetching these ranges, as far as there is room. Each comes with whether it is a block."""
         for object, start, stop in self._lacking(reader, (wanted for wanted, _ in hints)):
-            if self._make_room(stop - start):
+            if self._make_room(stop - start + OVERHEAD_BYTES):
                 self._fetch(reader, object, start, stop)
         for (key, version, start, stop), is_block in hints:
             for span in self._overlapping((reader.client, key, version), start, stop):
@@ -171,7 +172,7 @@ class ReadAhead:
         span.content.add_done_callback(partial(self._drop_if_failed, span))
         insort(self._spans.setdefault(object, []), span, key=_START)
         reader.spans.add(span)
-        self._unused[span], self._room = None, self._room - (stop - start)
+        self._unused[span], self._room = None, self._room - (stop - start + OVERHEAD_BYTES)
         return span
 
     def _drop_if_failed(self, span: Span, content: asyncio.Task[memoryview]) -> None:
@@ -208,7 +209,7 @@ class ReadAhead:
             span.owner.spans.remove(span)
             self._unused.pop(span, None)
             self._used.pop(span, None)
-            self._room += span.stop - span.start
+            self._room += span.stop - span.start + OVERHEAD_BYTES
             spans = self._spans[span.object]
             del spans[bisect_left(spans, span.start, key=_START)]
             if not spans:

@@ -116,7 +116,8 @@ class Session:
 
     async def _answer(self, name: str, arguments: Sequence[Any]) -> None:
         try:
-            (result, content), error = await getattr(self, name)(*arguments), None
+            async with self._client.deadline():
+                (result, content), error = await getattr(self, name)(*arguments), None
         except LoaderError as failure:
             result, content, error = None, (), error_to_wire(failure)
         except Exception:
