@@ -2,7 +2,7 @@
 
 Start with `limits` for the memory and CPUs that a process may use, and `shortage` for what happens when they run out.
 `ranks` finds a process's place in a distributed run, `rendezvous` lets a node's ranks share memory, and `pooled_limit`
-adds up their parts of it. `memfd`, `mapping`, `locks`, `processes` and `descriptors` wrap system calls, and
-`environment`, `paths`, `sizes` and `extras` read variables, paths, byte sizes and optional libraries. `causes` follows
-an exception back.
+adds up their parts of it. `memfd`, `mapping`, `heap`, `mounts`, `locks`, `processes` and `descriptors` wrap system
+calls. `environment`, `paths`, `sizes` and `extras` read variables, paths, byte sizes and optional libraries. `causes`
+follows an exception back.
 """

@@ -18,8 +18,8 @@ from loaderd.protocol.messages import Reap, Reaped, Spawn, Starved
 from loaderd.protocol.requests import DiskCacheSettings
 from loaderd.storage.local.confinement import confine
 from loaderd.system.descriptors import closing_fd
+from loaderd.system.heap import release_free_heap
 from loaderd.system.shortage import starting_process
-from loaderd.worker.memory_growth import release_free_heap
 from loaderd.worker.parent_death import continue_without_parent, die_with_parent
 from loaderd.worker.process import Worker
 
@@ -49,7 +49,7 @@ def serve_user_code(connection: socket.socket, code: UserCode, offsets: dict[int
             signal.signal(number, signal.SIG_DFL)
     multiprocessing.current_process().daemon = False  # or it could have no children
     limit_threads()
-    release_free_heap()
+    release_free_heap()  # or a leak could fill the trainer's freed memory without showing as growth
     _serve(Channel.inherit(connection.detach()), code, offsets, None)
 
 

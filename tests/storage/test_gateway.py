@@ -95,6 +95,17 @@ def test_a_block_stays_until_its_room_is_needed():
     assert requests_of(scenario, limit=150 + read_ahead.OVERHEAD_BYTES) == [(0, 100), (500_000, 500_100), (0, 1)]
 
 
+def test_a_block_goes_once_it_is_no_longer_read(monkeypatch):
+    async def scenario(held, reader):
+        held.prefetch(reader, [(block, True) for block in spans((0, 100))])
+        for idle_s in 1e9, -1, 1e9:
+            monkeypatch.setattr(read_ahead, "IDLE_S", idle_s)
+            await held.read(reader, spans((0, 1)))
+            held.drop_idle()
+
+    assert requests_of(scenario) == [(0, 100), (0, 1)]
+
+
 def test_what_nobody_reads_gives_way_only_after_a_while(monkeypatch):
     async def scenario(held, reader):
         for start, abandoned_s in (0, 1e9), (300_000, 1e9), (600_000, -1):

@@ -1,7 +1,7 @@
 """Fetch ranges ahead of their reads, merged and only once, and hold them within a limit on memory.
 
 A *span* is what one request brings. It goes once all that was asked of it has been read. Blocks, and the windows around
-a parser's reads, are read by several workers and many times, so they stay until their room is needed.
+a parser's reads, are read by several workers and many times, so they stay while they are of use.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ ALONG_BYTES = 64 * 2**10  # are handed over for a smaller read, which spares a p
 OVERHEAD_BYTES = 8 * 2**10  # of memory for a span, beyond its content
 # A span that nobody has read gives way once it is this old, and so many times as old as others were when read.
 ABANDONED_S, ABANDONED_LEADS = 2.0, 4
+IDLE_S = 60.0  # after its last read, a span goes even if there is room: a disk cache may have taken over
 LEAD_DECAY = 0.999  # for each span that is read
 
 _Object = tuple[Client, str, Version]
@@ -63,7 +64,7 @@ class ReadAhead:
         self._spans: dict[_Object, list[Span]] = {}  # sorted
         # The oldest come first. One that has been read from is less likely to be needed than one that has not.
         self._unused: OrderedDict[Span, None] = OrderedDict()
-        self._used: OrderedDict[Span, None] = OrderedDict()
+        self._used: OrderedDict[Span, float] = OrderedDict()  # with the time of the last read
 
     def prefetch(self, reader: Reader, hints: Sequence[tuple[Range, bool]]) -> None:
         """Start fetching these ranges, as far as there is room. Each comes with whether it is a block."""
@@ -102,6 +103,13 @@ class ReadAhead:
         """Drop the spans of a reader that has gone."""
         for span in list(reader.spans):
             self._drop(span)
+
+    def drop_idle(self) -> bool:
+        """Drop the spans that have been read from, but not for a long time. Returns whether there were any."""
+        idle = [span for span, read_at in self._used.items() if time.monotonic() - read_at > IDLE_S]
+        for span in idle:
+            self._drop(span)
+        return bool(idle)
 
     def _demand(self, reader: Reader, ranges: Sequence[Range]) -> list[Span]:
         """Start fetching what these ranges lack, ahead of the prefetches and whether or not there is room."""
@@ -189,7 +197,7 @@ class ReadAhead:
 
     def _mark_used(self, span: Span) -> None:
         self._unused.pop(span, None)
-        self._used[span] = None
+        self._used[span] = time.monotonic()
         self._used.move_to_end(span)
 
     def _make_room(self, size: int) -> bool:

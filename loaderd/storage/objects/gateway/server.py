@@ -17,10 +17,11 @@ from loaderd.errors import LoaderError, error_to_wire
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Listen
 from loaderd.storage.objects.gateway.client import Client
-from loaderd.storage.objects.gateway.read_ahead import ReadAhead, Reader
+from loaderd.storage.objects.gateway.read_ahead import IDLE_S, ReadAhead, Reader
 from loaderd.storage.objects.wire import LENGTH, Greeting, Range, Reply, frame, parse
 from loaderd.storage.traffic import Traffic
 from loaderd.system.descriptors import allow_many_files
+from loaderd.system.heap import release_free_heap
 from loaderd.system.limits import available_memory
 from loaderd.system.ranks import local_ranks
 
@@ -55,7 +56,11 @@ class Server:
     async def serve(self, listener: socket.socket) -> None:
         """Serve until no connection has been open for a while, and end the process."""
         self._leave_soon()
-        await (await asyncio.start_unix_server(self._attend, sock=listener, backlog=socket.SOMAXCONN)).serve_forever()
+        async with await asyncio.start_unix_server(self._attend, sock=listener, backlog=socket.SOMAXCONN):
+            while True:
+                await asyncio.sleep(IDLE_S / 4)
+                if self._read_ahead.drop_idle():
+                    release_free_heap()
 
     def _leave_soon(self) -> None:
         self._leaving = asyncio.get_running_loop().call_later(LINGER_S, os._exit, 0)
