@@ -149,6 +149,7 @@ def listed(keys):
     keys, pages, depths = sorted(keys), [], {}
 
     async def page_after(after):
+        after = after.removesuffix("/")  # as obstore does
         depth = 1 + max(depths.values(), default=0)
         await asyncio.sleep(0)
         depths[depth] = depth
@@ -166,8 +167,9 @@ def listed(keys):
         "img_{:08}.jpg".format,
         lambda number: hashlib.md5(b"%d" % number).hexdigest(),
         lambda number: f"case_{number // 2}/{'xy'[number % 2]}.npy",
+        lambda number: f"case_{number // 3}/{['', 'x.npy', 'y.npy'][number % 3]}",
     ],
-    ids=["numbered", "padded", "hashed", "small subfolders"],
+    ids=["numbered", "padded", "hashed", "small subfolders", "with markers"],
 )
 def test_a_large_folder_is_listed_in_few_round_trips(name, monkeypatch):
     monkeypatch.setattr(listing, "PAGE_KEYS", 100)
@@ -182,7 +184,8 @@ def test_a_listing_is_whole_however_it_is_divided(names):
         patch.setattr(listing, "PAGE_KEYS", 3)
         patch.setattr(listing, "SERIAL_PAGES", 1)
         keys = [f"x/{stem}{name}" for name in names for stem in ("", "a000")]
-        assert listed({*keys})[0] == sorted({*keys})
+        keys = {f"{key}0" if key.endswith("/") else key for key in keys}
+        assert listed(keys)[0] == sorted(keys)
 
 
 def test_a_folder_with_a_large_subfolder_is_left_to_the_plain_listing():

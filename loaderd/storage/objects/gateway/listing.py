@@ -29,10 +29,12 @@ async def list_tree(prefix: str, page_after: Page) -> Listed:
     async def between(after: str, last: str | None, serial_pages: int) -> Listed:
         found: Listed = []
         for number in count(1):
-            page = await page_after(after)
+            is_full = len(page := await page_after(after)) == PAGE_KEYS
+            while is_full and len(page) > 1 and page[-1][0].endswith("/"):  # obstore cannot begin after a marker
+                page.pop()
             _check_order(after, page)
             found += (each for each in page if last is None or each[0] <= last)
-            if len(page) < PAGE_KEYS or (last is not None and page[-1][0] >= last):
+            if not is_full or (last is not None and page[-1][0] >= last):
                 break
             after, children = page[-1][0], _children(prefix, page)
             if len(page) > CHILD_KEYS * len(children):
