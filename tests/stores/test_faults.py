@@ -149,7 +149,7 @@ def test_no_sample_is_skipped_however_an_outage_looks(bucket, tmp_path, fault):
         delivered = [next(batches := iter(loader))]
         bucket.proxy.break_one_in(1, [fault])
         take_until_the_outage_shows(batches, delivered, "not an object store's|not as an object store|in time")
-        bucket.proxy.restore()
+        bucket.proxy.break_one_in(0)
         take_after_recovery(batches, delivered)
         assert loader.stats().worker_restarts == 0
     assert_same(values_of(delivered), VALUES)

@@ -129,6 +129,10 @@ class ReadAhead:
         try:
             await _all_done({span.content for span in spans})
             return [span.content.result()[start:stop] for span, start, stop in pieces]
+        except asyncio.CancelledError:  # the reader has given up, and its next try must not wait for the same requests
+            for span in [span for span in spans | reader.spans if not span.content.done()]:
+                self._drop(span)
+            raise
         finally:
             for span, start, stop in pieces:
                 span.unread -= stop - start
