@@ -52,7 +52,8 @@ def seaweedfs():
     """Runs the program that $WEED names, or else `weed`. Gives its endpoint once BUCKET can be used."""
     if not (weed := shutil.which(os.environ.get("WEED", "weed"))):
         raise RuntimeError("SeaweedFS is missing. Use the Makefile's target, or set WEED to the path of `weed`.")
-    ports = _free_ports([f"{service}.port{kind}" for service in SERVICES for kind in ("", ".grpc")])
+    reservations = ExitStack()
+    ports = {f"{service}.port{kind}": _reserve_port(reservations) for service in SERVICES for kind in ("", ".grpc")}
     options = ports | {
         "dir": ".",
         "ip": LOOPBACK,
@@ -75,15 +76,19 @@ def seaweedfs():
         log = stack.enter_context(tempfile.TemporaryFile("w+"))
         variables = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY, "HOME": folder}
         server = stack.enter_context(running(command, cwd=folder, env=variables, stdout=log, stderr=log))
-        if not _becomes_usable(server, endpoint := f"http://{LOOPBACK}:{ports['s3.port']}"):
+        with reservations:
+            is_usable = _becomes_usable(server, endpoint := f"http://{LOOPBACK}:{ports['s3.port']}")
+        if not is_usable:
             log.seek(0)
             raise RuntimeError(f"SeaweedFS did not start:\n{log.read()[-3000:]}")
         yield endpoint
 
 
-def _free_ports(names):
-    with ExitStack() as held:
-        return {name: held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for name in names}
+def _reserve_port(held):
+    """The server may bind it meanwhile, but the kernel gives it to nobody else."""
+    (reservation := held.enter_context(socket.socket())).setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((LOOPBACK, 0))
+    return reservation.getsockname()[1]
 
 
 def _becomes_usable(server, endpoint):
