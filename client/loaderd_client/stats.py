@@ -10,6 +10,7 @@ from statistics import quantiles
 from typing import Any, Literal, NamedTuple
 
 from loaderd.errors import printable
+from loaderd.protocol.messages import TRAFFIC_COUNTS
 from loaderd.protocol.requests import Report, add_traffic
 from loaderd.system.sizes import format_bytes
 
@@ -243,7 +244,7 @@ class StatsRecorder:
             *self._trend(),
             self._step_s / (self._timed or 1),
             self._batches - self._timed,
-            *(int(self._traffic.get(name, 0)) for name in ("requests", "retries", "network_bytes", "cache_hits")),
+            *(int(self._traffic.get(name, 0)) for name in TRAFFIC_COUNTS),
         )
 
     def _trend(self) -> tuple[float, float]:

@@ -5,19 +5,12 @@ from collections import Counter, deque
 from statistics import fmean
 from typing import Any
 
-from loaderd.protocol.messages import PACE_INTERVAL_S, Done, Pace
+from loaderd.protocol.messages import PACE_INTERVAL_S, TRAFFIC_COUNTS, Done, Pace
 
 HISTORY_SECONDS = 30
 RECENT_SECONDS = 5
 WAITING_MATTERS = 0.15  # the share of the client's time from which the daemon counts as the bottleneck
 STAGES = ("disk", "decode", "transform")
-# The keys of the status report, and what a worker's traffic calls each.
-COUNTS = {
-    "requests": "requests",
-    "retries": "retries",
-    "network_bytes": "network_bytes",
-    "disk_cache_hits": "cache_hits",
-}
 
 
 class Activity:
@@ -73,7 +66,7 @@ class Activity:
             "cached_fraction": round(cached, 3),
             "worker_seconds": seconds,
             "bottleneck": max(seconds, key=seconds.__getitem__) if waiting >= WAITING_MATTERS else "consumer",
-            **{key: self._traffic[name] for key, name in COUNTS.items()},
+            **{name: self._traffic[name] for name in TRAFFIC_COUNTS},
         }
 
     def _share_spared_the_network(self) -> float:

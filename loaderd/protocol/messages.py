@@ -25,6 +25,7 @@ SLOT_LIMIT = 1024  # for each job
 CLIENT_SLOTS = 5  # beyond those read ahead: the one that the client is taking batches from, and those that it has lent
 SLOT_HEADROOM = 1.125  # a slot is this much larger than what it is made for, since batches vary a little
 PACE_INTERVAL_S = 1.0
+TRAFFIC_COUNTS = "requests", "retries", "network_bytes", "disk_cache_hits"  # that `Stats` and the status show
 NO_CULPRIT, SHORTAGE = -1, -2  # after the second, the same batch may well succeed
 ATTACH_SOCKET, CONTROL_SOCKET = "attach.sock", "control.sock"
 

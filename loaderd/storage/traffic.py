@@ -11,7 +11,7 @@ class Traffic:
     retries: int = 0
     network_bytes: int = 0
     network_s: float = 0.0  # spent waiting for answers
-    cache_hits: int = 0  # reads that the disk cache has served
+    disk_cache_hits: int = 0  # reads that the disk cache has served
     cache_bytes: int = 0
 
 

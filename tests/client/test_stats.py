@@ -171,4 +171,4 @@ def test_the_advice_on_the_network_fits_the_figures():
     assert "4.0 times what was used" in fetching(requests=64, network_bytes=2**25)
     assert "larger batch_size" in fetching(2, requests=2, network_bytes=2**23)
     assert "20% of the requests were retries" in fetching(requests=80, retries=16, network_bytes=2**23)
-    assert "served 640 read(s)" in fetching(cache_hits=64)
+    assert "served 640 read(s)" in fetching(disk_cache_hits=64)

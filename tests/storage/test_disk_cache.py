@@ -68,7 +68,7 @@ def test_a_later_job_reads_nothing_from_the_source(source, tmp_path):
         assert source.misses(store, paths) == {*paths}
     with job(source, tmp_path, paths[2:], traffic=(traffic := Traffic())) as store:
         assert source.misses(store, paths[2:]) == set()
-    assert (traffic.cache_hits, traffic.cache_bytes) == (3 + 3, 3 * FILE_BYTES + 2 * STRIPE_BYTES + 1)
+    assert (traffic.disk_cache_hits, traffic.cache_bytes) == (3 + 3, 3 * FILE_BYTES + 2 * STRIPE_BYTES + 1)
 
 
 @pytest.mark.parametrize("limit", [1000, STRIPE_BYTES + 200_000, None], ids=["none", "a part", "all"])

@@ -82,7 +82,7 @@ def _check_whole(path: str, manifest: Manifest) -> None:
     if not manifest.samples:
         raise DataError(path, "the export has no samples", "Check what its loader and batch_fn gave")
     if not (store := store_for(path)).can_list:
-        return  # indexing will miss a shard
+        return  # indexing will name a missing shard
     present = set(chain(*store.list(path) or ()))
     for number in range(manifest.shards):
         for field in manifest.fields.values():

@@ -99,7 +99,7 @@ def _content_of(path: str) -> bytes:
     if (store := store_for(path)).stat(path) is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     with store.open(path) as file:
-        return bytes(file.read(0, file.stat.size))
+        return file.read(0, file.stat.size)
 
 
 def _parsed(content: dict[str, Any]) -> Manifest:

@@ -86,7 +86,7 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
     failures: list[tuple[Snippet, str]] = []
     for snippet in snippets:
         with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as warned:
-            fault = _fault_of(snippet, found)
+            samples, fault = _try_out(snippet, found)
         if fault:
             failures.append((snippet, fault))
             continue
@@ -95,7 +95,6 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
         if any(_is_broken(file) for file in found.files):
             yield 'A broken value fails when it is read; the Loader\'s on_error="skip" passes over it.'
         yield from dict.fromkeys(f"Warning: {warning.message}" for warning in warned or ())
-        samples = snippet.samples if _is_counted(snippet, found) else len(snippet.build())
         yield from (f"This declaration was indexed, and has {_counted(samples, 'sample')}:", "")
         yield from snippet.lines()
         return
@@ -109,18 +108,14 @@ def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
     yield from ("", f"It fails: {fault}")
 
 
-def _is_counted(snippet: Snippet, found: Survey) -> bool:
-    """Whether the survey knows the number of samples. A file that it has not opened may hold any number of rows."""
-    return not (found.unopened and snippet.cuts_rows)
-
-
-def _fault_of(snippet: Snippet, found: Survey) -> str | None:
-    """Index a snippet and read its first and last samples. Returns what went wrong, if anything did."""
+def _try_out(snippet: Snippet, found: Survey) -> tuple[int, str | None]:
+    """Index a snippet and read its first and last samples. Returns their number, and what went wrong, if anything."""
+    is_counted = not (found.unopened and snippet.cuts_rows)  # a file that was not opened may hold any number of rows
     known = {problem.path for problem in found.problems if isinstance(problem, DataError)}
     try:
         dataset = snippet.build()
-        if len(dataset) != snippet.samples and _is_counted(snippet, found):
-            return f"it makes {_counted(len(dataset), 'sample')} where the files hold {snippet.samples:,}."
+        if (samples := len(dataset)) != snippet.samples and is_counted:
+            return samples, f"it makes {_counted(samples, 'sample')} where the files hold {snippet.samples:,}."
         for end in (0, -1):
             try:
                 dataset[end]
@@ -128,8 +123,8 @@ def _fault_of(snippet: Snippet, found: Survey) -> str | None:
                 if problem.path not in known:
                     raise
     except (LoaderError, ValueError, IndexError) as problem:
-        return str(problem)
-    return None
+        return 0, str(problem)
+    return samples, None
 
 
 def _describe_files(files: FileSet, inside: Sequence[Series]) -> Iterator[str]:

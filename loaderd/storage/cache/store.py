@@ -73,7 +73,7 @@ class CachingStore(Store):
                     reads.append((file, count, buffer))
                     count += len(buffer)
             counts.append(count)
-        self._traffic.cache_hits += len(counts) - len(others)
+        self._traffic.disk_cache_hits += len(counts) - len(others)
         self._traffic.cache_bytes += sum(counts) - sum(len(buffer) for _, _, buffer in reads)
         try:
             self.read_all(reads)
@@ -87,7 +87,7 @@ class CachingStore(Store):
         for (file, stripe), parts in _by_stripe(cast("Sequence[tuple[CachedFile, int, memoryview]]", reads)).items():
             found = self.cache.read_parts(f"{stem}{stripe}", parts) if (stem := file.stem) else Found.NOTHING
             if found is Found.ALL:
-                self._traffic.cache_hits += len(parts)
+                self._traffic.disk_cache_hits += len(parts)
                 self._traffic.cache_bytes += sum(len(part) for _, part in parts)
             else:
                 misses.append(_Miss(file, stripe, parts, is_unfinished=found is Found.UNFINISHED))
