@@ -2,7 +2,7 @@
 
 Declare where the data lies with `dataset` and fields such as `npy`, `h5` and `column`, then iterate over a `Loader`,
 which also takes any PyTorch dataset. `mix` draws from several datasets, `keras` feeds Keras, and `export` and
-`exported` write a dataset out and read it back.
+`exported` write a dataset out and read it back. `watch` says why a loop over any other loader is slow.
 
 These names come from `loaderd_client`. The subpackages here are internal: `daemon` schedules batches, `worker` makes
 them, and `protocol` defines what the processes say to each other.
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from loaderd_client.mixture import mix
     from loaderd_client.stats import Stats
     from loaderd_client.table_input import csv
+    from loaderd_client.watching import watch
 
 __all__ = [
     "DaemonError",
@@ -71,6 +72,7 @@ __all__ = [
     "raw",
     "safetensors",
     "text",
+    "watch",
     "zarr",
 ]
 
@@ -83,6 +85,7 @@ _HOMES = {
     "loaderd_client.mixture": ("mix",),
     "loaderd_client.stats": ("Stats",),
     "loaderd_client.table_input": ("csv",),
+    "loaderd_client.watching": ("watch",),
 }
 
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists

@@ -4,5 +4,5 @@
 
 To follow a batch, start in `iteration/`. A pass there takes the next request from a queue (`sampling/`), and gets its
 batch from a daemon (`transport/`) or from this process (`in_process/`), as arrays or tensors (`devices/`). `keras/` and
-`exporting/` build on the Loader.
+`exporting/` build on the Loader. `diagnosis/` finds out why a loop is slow, and `watching/` does so for other loaders.
 """

@@ -94,6 +94,8 @@ class Loader:
             $LOADERD_DISK_CACHE_SIZE, or else half of the free space.
         address: A shared daemon's socket folder. By default $LOADERD_ADDRESS, or else the loader starts a private
             daemon. A shared daemon runs no code of yours.
+        progress: Show a bar for a long scan of the files, and for `ld.export`. False and LOADERD_PROGRESS=0 turn it
+            off, and it never goes into a file or a pipe.
         drop_last: Leave out an incomplete last batch.
         sampler: Yields the indices to read, in place of `shuffle`. It is never divided among ranks.
         batch_sampler: Yields a list of indices for each batch, in place of `batch_size`, `shuffle`, `sampler` and
@@ -142,6 +144,7 @@ class Loader:
         disk_cache: str | os.PathLike[str] | Literal[False] | None = None,
         disk_cache_size: int | str | None = None,
         address: str | os.PathLike[str] | None = None,
+        progress: bool = True,
         drop_last: bool = False,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Iterable[Any]] | None = None,
@@ -235,6 +238,7 @@ class Loader:
             in_blocks=shuffle == "blocks",
             persistent_workers=bool(persistent_workers),
             start_method=options.start_method(multiprocessing_context),
+            shows_progress=bool(progress),
         )
         make_delivery = partial(options.choose_delivery, framework, device, pin_memory)
         make_plan = partial(self._make_plan, kind, shard, own_order, job.settings.pad_multiple)

@@ -1,26 +1,17 @@
-"""`Loader.stats()`: where the time went, which stage is the bottleneck, and what to do about it."""
+"""`stats()`: where the time went, which stage is the bottleneck, and what to do about it."""
 
-import logging
-import warnings
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
-from statistics import quantiles
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from loaderd.errors import printable
-from loaderd.protocol.messages import TRAFFIC_COUNTS
-from loaderd.protocol.requests import Report, add_traffic
 from loaderd.system.sizes import format_bytes
 
 Bottleneck = Literal["disk", "network", "decode", "transform", "consumer"]
 
-WAITING_MATTERS = 0.15  # the share of the loop's time from which the loader counts as the bottleneck
-TREND_STEPS = 100  # compared at the start and the end of a run
 TREND_MATTERS = 1.5
 SHORTEST_STEP_S = 2e-3  # the time of a shorter step is mostly noise
-SKIPS_LISTED = 10_000
 IDLE_STEP_S = 1e-4  # a loop with shorter steps only measures the loader
 SMALL_BATCH_S = 2e-4  # handing a batch over costs about this much
 OVERREAD_MATTERS = 2.0
@@ -28,7 +19,7 @@ STARTUP_MATTERS = 0.3  # as a share of the whole run
 RETRIES_MATTER = 0.02  # as a share of the requests
 SMALL_REQUEST_BYTES = 32 * 2**10  # such a request costs far more than its bytes do
 FEW_REQUESTS = 16  # for a batch, to hide the latency
-_ADVICE: dict[Bottleneck, str] = {
+ADVICE: dict[Bottleneck, str] = {
     "consumer": "The bottleneck is the consumer: batches are ready before your step asks for them.",
     "disk": "The bottleneck is the disk. Try shuffle='blocks' for small samples, more num_workers, or faster storage.",
     "network": "The bottleneck is the network. With a disk_cache= that has room for the data, only epoch 1 needs it.",
@@ -38,8 +29,6 @@ _ADVICE: dict[Bottleneck, str] = {
         "num_workers=0 lets a profiler see it."
     ),
 }
-
-logger = logging.getLogger("loaderd")
 
 
 class Skipped(NamedTuple):
@@ -51,7 +40,7 @@ class Skipped(NamedTuple):
 
 @dataclass(frozen=True)
 class Stats:
-    """The figures of a loader's whole run, from `Loader.stats()`. Printed, they read as advice.
+    """The figures of a loader's whole run, from `stats()` of a Loader or of `ld.watch`. Printed, they read as advice.
 
     Attributes:
         samples: The samples that were handed out.
@@ -74,6 +63,8 @@ class Stats:
         retries: How many of those repeated one that had failed.
         network_bytes: The bytes that they brought.
         disk_cache_hits: The reads that the disk cache served.
+        findings: The text of each warning so far, by its cause: "step", "memory", "worker memory", "page cache",
+            "read amplification" or "cpu".
     """
 
     samples: int
@@ -95,11 +86,15 @@ class Stats:
     retries: int = 0
     network_bytes: int = 0
     disk_cache_hits: int = 0
+    findings: dict[str, str] = field(default_factory=dict, kw_only=True)
+
+    _advice: ClassVar[Mapping[Bottleneck, str]] = ADVICE
 
     def __str__(self) -> str:
         if not self.batches:
             return "No batch has been delivered yet."
-        return "\n".join(chain(self._speed(), self._fetching(), self._reading(), self._trends(), self._faults()))
+        parts = self._speed(), self._fetching(), self._reading(), self._trends(), self._faults(), self._findings()
+        return "\n".join(chain(*parts))
 
     def _speed(self) -> Iterator[str]:
         rate = f"{self.samples:,} samples at {self.samples_per_second:,.0f} a second"
@@ -112,7 +107,7 @@ class Stats:
         if self.bottleneck != "consumer" and sum(self.worker_seconds.values()) < SMALL_BATCH_S * self.batches:
             yield "Batches are so quickly made that handing them over is the bottleneck. Use a larger batch_size."
         else:
-            yield _ADVICE[self.bottleneck]
+            yield self._advice[self.bottleneck]
         if self.passes > 2 and self.startup_seconds > STARTUP_MATTERS * self.samples / self.samples_per_second:
             yield (
                 f"Besides, each pass waited {self.startup_seconds / self.passes:.2g} s for its first batch. "
@@ -150,12 +145,13 @@ class Stats:
 
     def _trends(self) -> Iterator[str]:
         has_slowed = self.loader_growth >= TREND_MATTERS and self.bottleneck != "consumer"
+        start = "in epoch 1" if self.passes > 1 else "at the start"
         if has_slowed:
-            yield f"The loader has slowed: a sample now takes {self.loader_growth:.1f} times as long as in epoch 1."
+            yield f"The loader has slowed: a sample now takes {self.loader_growth:.1f} times as long as {start}."
         if self.step_growth >= TREND_MATTERS:
             opening = "Besides," if has_slowed else "Over the run, the loader's share is unchanged;"
             yield (
-                f"{opening} your step now takes {self.step_growth:.1f} times as long as in epoch 1. "
+                f"{opening} your step now takes {self.step_growth:.1f} times as long as {start}. "
                 "Look for something that it keeps or accumulates."
             )
 
@@ -165,97 +161,7 @@ class Stats:
         if self.skipped:
             yield f"{len(self.skipped):,} sample(s) were skipped; the first: {printable(self.skipped[0].error)}"
 
-
-class StatsRecorder:
-    """Adds up the workers' reports and the loop's timings, from which it makes `Stats`."""
-
-    def __init__(self) -> None:
-        self._samples = self._batches = self._bytes_read = self._bytes_used = 0
-        self._startup_s = self._wait_s = self._step_s = 0.0
-        self._worker_s: dict[Bottleneck, float] = {"disk": 0.0, "decode": 0.0, "transform": 0.0}
-        self._traffic: dict[str, float] = {}
-        self._skipped: dict[Any, str] = {}
-        self._warned: set[str] = set()
-        self._first: list[tuple[float, float]] = []  # each a step's time, and the workers' time on a sample
-        self._latest: deque[tuple[float, float]] = deque(maxlen=TREND_STEPS)
-        self._timed, self._sample_s = 0, 0.0
-
-    def add_report(self, report: Report) -> None:
-        """Count a batch's work, and log its skipped samples and warnings."""
-        samples, disk_s, decode_s, transform_s, bytes_read, bytes_used, skipped, warned_of, _, _, traffic = report
-        self._samples += samples
-        self._bytes_read += bytes_read
-        self._bytes_used += bytes_used
-        self._worker_s["disk"] += disk_s
-        self._worker_s["decode"] += decode_s
-        self._worker_s["transform"] += transform_s
-        self._sample_s = (disk_s + decode_s + transform_s) / (samples or 1)
-        if traffic:
-            add_traffic(self._traffic, traffic)
-            self._sample_s += traffic.get("network_s", 0) / (samples or 1)
-        if skipped or warned_of:
-            self._log_and_warn(report)
-
-    def _log_and_warn(self, report: Report) -> None:
-        for sample, error in report.skipped:
-            if sample not in self._skipped:
-                logger.warning("skipped sample %s: %s", printable(str(sample)), printable(error))
-                if len(self._skipped) < SKIPS_LISTED:
-                    self._skipped[sample] = error
-        for topic, text in report.warnings:
-            if not topic:
-                logger.warning("%s", text)
-            elif topic not in self._warned:
-                self._warned.add(topic)
-                warnings.warn(text, RuntimeWarning, stacklevel=4)
-
-    def add_step(self, step_s: float | None, wait_s: float) -> None:
-        """Count a batch that was handed out. `step_s` is the time since the last one; None for a pass's first."""
-        self._batches += 1
-        if step_s is None:
-            self._startup_s += wait_s
-            return
-        self._step_s += step_s
-        self._wait_s += wait_s
-        self._timed += 1
-        self._latest.append((step_s, self._sample_s))
-        if len(self._first) < TREND_STEPS:
-            self._first.append((step_s, self._sample_s))
-
-    def stats(self, worker_restarts: int) -> Stats:
-        loop_s = self._wait_s + self._step_s
-        waiting = self._wait_s / loop_s if loop_s else 0.0
-        is_waiting = waiting >= WAITING_MATTERS or self._batches > self._timed == 0
-        worker_s = self._worker_s.copy()
-        if "network_s" in self._traffic:
-            worker_s["network"] = self._traffic["network_s"]
-        return Stats(
-            self._samples,
-            self._batches,
-            self._samples / (loop_s + self._startup_s) if self._batches else 0.0,
-            waiting,
-            self._startup_s,
-            max(worker_s, key=worker_s.__getitem__) if is_waiting else "consumer",
-            {str(stage): seconds for stage, seconds in worker_s.items()},
-            self._bytes_read,
-            self._bytes_used,
-            worker_restarts,
-            [Skipped(*item) for item in self._skipped.items()],
-            *self._trend(),
-            self._step_s / (self._timed or 1),
-            self._batches - self._timed,
-            *(int(self._traffic.get(name, 0)) for name in TRAFFIC_COUNTS),
-        )
-
-    def _trend(self) -> tuple[float, float]:
-        """Return how much the user's step, and the workers' time on a sample, have grown since the start."""
-        if (span := min(TREND_STEPS, self._timed // 4)) < 3:
-            return 1.0, 1.0
-        # The lower quartile, since a busy machine slows some steps and a growing step slows all.
-        (early_step, early_sample), (late_step, late_sample) = (
-            [quantiles(seconds, method="inclusive")[0] for seconds in zip(*steps, strict=True)]
-            for steps in (self._first[:span], list(self._latest)[-span:])
-        )
-        step_growth = max(late_step, SHORTEST_STEP_S) / max(early_step, SHORTEST_STEP_S)
-        least = SHORTEST_STEP_S * self._batches / self._samples
-        return step_growth, max(late_sample, least) / max(early_sample, least)
+    def _findings(self) -> Iterator[str]:
+        yield from (f"Warning: {text}" for text in self.findings.values())
+        if not self.findings and self.bottleneck == "consumer" and self.step_growth < TREND_MATTERS:
+            yield "The loop looks healthy: neither its step nor its memory has been seen to grow."

@@ -13,7 +13,7 @@ import loaderd_client.iteration.iterator
 from clocks import Clock
 from loaderd.batch import batch_stats
 from loaderd.protocol.requests import Report
-from loaderd_client.stats import StatsRecorder
+from loaderd_client.diagnosis.recorder import StatsRecorder
 from loaderd_client.transport.feed import DaemonFeed
 from support import numbered
 

@@ -50,7 +50,11 @@ def export(loader: Loader, folder: PathLike, batch_fn: Callable[[Any], Any] | No
         if target.manifest.finished:
             logger.warning("%s is already a finished export, so nothing was written", printable(str(target.path)))
         else:
-            _write(epoch, splitter, target)
+            loader._state.recorder.history.is_export = True
+            try:
+                _write(epoch, splitter, target, shows_progress=loader._state.job.shows_progress)
+            finally:
+                loader._state.recorder.history.is_export = False
 
 
 def exported(folder: PathLike) -> Dataset:
@@ -91,8 +95,9 @@ def _check_whole(path: str, manifest: Manifest) -> None:
                 raise DataError(os.path.join(path, name), "this shard of the export is missing", remedy)
 
 
-def _write(epoch: ResumableEpoch, splitter: ColumnSplitter, target: ExportFolder) -> None:
-    bar = progress.bar(f"exporting {target.path.name}", epoch.length, "batch", target.manifest.position.batches)
+def _write(epoch: ResumableEpoch, splitter: ColumnSplitter, target: ExportFolder, *, shows_progress: bool) -> None:
+    done = target.manifest.position.batches
+    bar = progress.bar(f"exporting {target.path.name}", epoch.length, "batch", done, is_wanted=shows_progress)
     with closing(bar), closing(epoch.batches()) as batches:
         try:
             for batch, count, position in batches:

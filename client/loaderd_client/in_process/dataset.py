@@ -121,7 +121,7 @@ def _array_of(values: list[Any]) -> np.ndarray:
     return np.fromiter(values, object) if is_mixed or is_ragged else np.array(values)
 
 
-def index_here(declaration: Declaration) -> Index:
+def index_here(declaration: Declaration, *, shows_progress: bool = True) -> Index:
     """Build a dataset's index in this process, with a progress bar, and log its warnings."""
 
     def scan(requests: Sequence[ScanRequest], label: str) -> Iterator[ScanResult]:
@@ -130,7 +130,7 @@ def index_here(declaration: Declaration) -> Index:
             bar.show(Progress(label, done, len(requests)))
             yield result
 
-    with closing(ProgressBar()) as bar:
+    with closing(ProgressBar(is_wanted=shows_progress)) as bar:
         index = build_index(declaration, scan, read_field)
     for warning in index.summary.warnings:
         logger.warning("%s", warning)

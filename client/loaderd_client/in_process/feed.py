@@ -23,7 +23,7 @@ class InProcessFeed:
     workers = worker_restarts = 0
 
     def __init__(self, job: JobSpec, delivery: Delivery) -> None:
-        index = None if job.declaration is None else index_here(job.declaration)
+        index = None if job.declaration is None else index_here(job.declaration, shows_progress=job.shows_progress)
         self.summary = None if index is None else index.summary
         self.identity = identify(job.declaration, index) if index and job.declaration else None
         self.outline = (index and job.declaration and outline_of(job.declaration, index)) or Outline()

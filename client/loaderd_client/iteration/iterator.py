@@ -35,6 +35,7 @@ class LoaderIterator:
         state = self._state
         with state.lock:
             try:
+                state.recorder.check()  # before there is a batch to lose, since a warning may be raised
                 asked_at, this_pass = perf_counter(), self._pass or self._begin()
                 while not this_pass.is_over:
                     batch, report = this_pass.take()
@@ -46,6 +47,7 @@ class LoaderIterator:
                         state.recorder.add_step(step_s, self._handed_out_at - asked_at)
                         return batch
                 state.record_position(self, this_pass.position())
+                state.recorder.end_pass()
                 raise StopIteration
             finally:
                 if state.is_close_due:
@@ -57,6 +59,8 @@ class LoaderIterator:
         if code := state.job.code:
             code.begin_pass(state.dataset_epoch.begin_pass(start.epoch) if state.dataset_epoch else None)
             plan = plan.for_pass(code.epoch)
+        if plan.is_pure:  # a sampler's __len__ may be slow, or draw random numbers
+            state.recorder.history.pass_length = len(state)
         kind = IterablePass if plan.is_stream else Pass
         self._pass = kind(state, plan, start, read_ahead=self._read_ahead, ends_pass=self._ends_pass)
         return self._pass

@@ -9,12 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 from loaderd.protocol.requests import Order, Outline
 from loaderd_client.devices.host import Delivery
+from loaderd_client.diagnosis.recorder import StatsRecorder
 from loaderd_client.iteration.state_dict import IDENTITY_FIELDS, SavedState, StateError
 from loaderd_client.iteration.worker_overlap import OverlapCheck
 from loaderd_client.sampling.dataset_epoch import DatasetEpoch, takes_an_epoch
 from loaderd_client.sampling.plan import Plan
 from loaderd_client.sampling.request_queue import PlannedRequest, RequestQueue
-from loaderd_client.stats import Stats, StatsRecorder
+from loaderd_client.stats import Stats
 from loaderd_client.transport.feed import DaemonFeed, Feed, JobSpec
 
 # Nothing tells how large a map-style dataset's samples are, so its blocks have a fixed length.
@@ -46,7 +47,8 @@ class LoaderState:
         make_delivery: Callable[[], Delivery],
     ) -> None:
         """Open the feed, and then make the plan from `order` and the dataset's outline."""
-        self.job, self.shuffle, self.recorder = job, shuffle, StatsRecorder()
+        self.job, self.shuffle = job, shuffle
+        self.recorder = StatsRecorder(with_descendants=bool(job.code and job.workers))  # only user code can leak there
         self._dataset, self._seed, self._make_delivery = dataset, seed, make_delivery
         self._saved_blocks: tuple[int, int] | None = None  # a loaded state's, which outrank this release's choice
         self._next_start = Position(0, 0)

@@ -63,6 +63,7 @@ class JobSpec:
     in_blocks: bool
     persistent_workers: bool
     start_method: str
+    shows_progress: bool
 
 
 class RetryableError(Exception):
@@ -274,7 +275,7 @@ class DaemonFeed:
         )
         with closing_fd(fd := None if job.declaration is None else parcel_memfd(job.declaration)):
             connection.tell(request, fd)
-        with closing(ProgressBar()) as bar, _explaining_an_older_daemon():
+        with closing(ProgressBar(is_wanted=job.shows_progress)) as bar, _explaining_an_older_daemon():
             while True:
                 match connection.hear():
                     case messages.Progress() as progress, _:

@@ -1,0 +1,118 @@
+"""Find memory that keeps growing, and tell it from a warm-up and from a cache that fills."""
+
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from loaderd.errors import printable
+from loaderd.system.sizes import format_bytes
+from loaderd.system.usage import COPY_ON_WRITE
+from loaderd_client.diagnosis.history import Finding, History, Snapshot, Span
+
+GROWTH_MATTERS_BYTES = 80 * 2**20  # in the later half of a process's life
+COPIES_MATTER_BYTES = 128 * 2**20  # the interpreter alone makes a worker copy a third of this
+LEAST_SNAPSHOTS, LEAST_BATCHES = 5, 12  # in that half
+STEADY = 0.6  # the least that each third of it must grow by, against the largest
+CACHE_OVERHEAD = 2.0  # the most that a cache is taken to keep for each byte that is read or delivered
+HORIZON_S = 24 * 3600  # growth that leaves memory for longer is harmless
+_LEAK_REMEDY = (
+    "Look for something that keeps every batch or result: a list, a dict, or tensors that still hold their graph "
+    "(use torch.no_grad(), .detach() or .item())."
+)
+_CACHE_REMEDY = (
+    "It keeps about as much as it loads, so it seems to hold the data itself, and that will not fit. Read only each "
+    "batch's part of a file and keep none of it, as ld.dataset does."
+)
+
+
+class Growth(NamedTuple):
+    """One process's steady growth over a span."""
+
+    pid: int
+    span: Span
+    bytes: int
+    age: int  # the batches since the process was first seen
+
+    @property
+    def bytes_per_batch(self) -> float:
+        return self.bytes / self.span.batches
+
+    @property
+    def loaded_per_batch(self) -> float:
+        """The bytes that the process has read for each batch, or the batch's own if those are more."""
+        first, last = (snapshot.usage.processes[self.pid].read_bytes for snapshot in self.span)
+        return max(last - first, self.span.bytes_used) / self.span.batches
+
+
+def find_trainer_growth(history: History) -> Finding | None:
+    usage = history.snapshots[-1].usage
+    if text := _judge(history, [usage.trainer]):
+        return Finding("memory", text)
+    return None
+
+
+def find_worker_growth(history: History) -> Finding | None:
+    usage = history.snapshots[-1].usage
+    for pid, copied in usage.copied_bytes.items():
+        if copied >= COPIES_MATTER_BYTES:
+            where = _describe(pid, history.snapshots[-1])
+            return Finding("worker memory", f"Memory grows in {where}, by {format_bytes(copied)}: {COPY_ON_WRITE}.")
+    if text := _judge(history, [pid for pid in usage.processes if pid != usage.trainer]):
+        return Finding("worker memory", text)
+    return None
+
+
+def _judge(history: History, pids: list[int]) -> str | None:
+    """Describe the joint growth of these processes, if it is a leak or a cache that will not fit."""
+    growths = [growth for pid in pids if (growth := _steady_growth(history.snapshots, pid, len(pids)))]
+    if (grown := sum(growth.bytes for growth in growths)) < GROWTH_MATTERS_BYTES:
+        return None
+    largest, available = max(growths, key=lambda growth: growth.bytes), history.available_bytes()
+    per_batch, span = sum(growth.bytes_per_batch for growth in growths), largest.span
+    if (left_s := available / per_batch * span.seconds / span.batches) > HORIZON_S:
+        return None
+    remedy = _LEAK_REMEDY
+    if not history.is_export and largest.bytes_per_batch <= CACHE_OVERHEAD * largest.loaded_per_batch:
+        # A cache is full once its process has met each sample, and a worker meets only its share in a pass.
+        length = history.pass_length
+        if length is None or largest.age < 2 * len(growths) * length:
+            still_to_load = length - largest.age if length else 2 * largest.age
+            if per_batch * still_to_load < available:
+                return None
+            remedy = f"{_CACHE_REMEDY} If it is no cache: {_LEAK_REMEDY[0].lower()}{_LEAK_REMEDY[1:]}"
+    others = f" and {len(growths) - 1} more" if len(growths) > 1 else ""
+    return (
+        f"Memory keeps growing in {_describe(largest.pid, span.last)}{others}: by {format_bytes(grown)} over the last "
+        f"{span.batches:,} batches, {format_bytes(per_batch)} a batch. At that rate the {format_bytes(available)} that "
+        f"are left last {_duration(left_s)}. {remedy}"
+    )
+
+
+def _steady_growth(snapshots: list[Snapshot], pid: int, sharers: int) -> Growth | None:
+    """Return a process's growth in the later half of its life, if its peak has risen evenly and stayed up."""
+    life = [each for each in snapshots if pid in each.usage.processes]
+    sizes = [each.usage.processes[pid].memory_bytes for each in life]
+    peaks, batches = list(accumulate(sizes, max)), [each.batches for each in life]
+    start = max(place for place, count in enumerate(batches) if 2 * count <= batches[0] + batches[-1])
+    span, grown = Span(life[start], life[-1]), peaks[-1] - peaks[start]
+    if grown * sharers < GROWTH_MATTERS_BYTES or len(life) - start < LEAST_SNAPSHOTS or span.batches < LEAST_BATCHES:
+        return None
+    marks = np.interp(np.linspace(batches[start], batches[-1], 4), batches, peaks)
+    thirds = [later - earlier for earlier, later in pairwise(marks)]
+    is_steady = min(thirds[1:]) >= STEADY * thirds[0] >= STEADY**3 * max(thirds)  # it may speed up a little
+    if not is_steady or sizes[-1] < peaks[-1] - grown / 2:
+        return None
+    return Growth(pid, span, grown, batches[-1] - batches[0])
+
+
+def _describe(pid: int, snapshot: Snapshot) -> str:
+    if pid == snapshot.usage.trainer:
+        return f"the main process (pid {pid})"
+    return f"a worker process (pid {pid}, {printable(snapshot.usage.processes[pid].name)})"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"

@@ -1,0 +1,33 @@
+"""`ld.watch`, which diagnoses a loop that uses another loader.
+
+Start at `watch`, below. `wrappers.py` makes what stands in for the loader, and `timer.py` times its batches, in other
+processes through `relay.py`. `recorder.py` works out where that time went, for the rules in `diagnosis/`.
+"""
+
+import sys
+from typing import Any
+
+from loaderd_client.watching.timer import BatchTimer
+from loaderd_client.watching.wrappers import Watched, proxy, subclassed
+
+
+def watch(batches: Any) -> Any:
+    """Wrap any source of batches, to be warned once of each cause that slows the loop over it.
+
+    It finds a step that grows, memory that grows, data that has outgrown the page cache, reads of many times the bytes
+    used, and loading that is bound by the CPU. The result yields the same batches, passes on `len()` and other
+    attributes, and has a `stats()` like a Loader's. docs/guides/slow-training.md explains each warning.
+
+    Args:
+        batches: A DataLoader, a generator, a Keras PyDataset or any other iterable. An `ld.Loader` or `ld.keras`
+            watches itself, and is returned as it is.
+    """
+    kind = type(batches)
+    if isinstance(batches, Watched) or (kind.__module__.startswith("loaderd_client.") and hasattr(kind, "stats")):
+        return batches
+    if not (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")):
+        remedy = " Call it, and pass what it returns." if callable(batches) else ""
+        raise TypeError(f"watch takes something that yields batches, not a {kind.__name__}.{remedy}")
+    data = sys.modules.get("torch.utils.data")
+    wrap = subclassed if data and isinstance(batches, data.DataLoader) else proxy
+    return wrap(batches, BatchTimer(batches))

@@ -1,0 +1,137 @@
+"""Time the calls that give batches, and divide the loop's time into steps and waits."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from time import perf_counter, thread_time
+from typing import Any, NamedTuple
+
+from loaderd_client.stats import Stats
+from loaderd_client.watching.recorder import WatchRecorder
+from loaderd_client.watching.relay import Relay
+
+SATURATED = 0.1  # a prefetcher that pauses for less than this share of its calls is being waited for
+MEMBERS_MEASURED = 16  # a longer list is taken to hold more of the same
+DEPTH_MEASURED = 4
+
+
+class Call(NamedTuple):
+    """One call that gave a batch. `perf_counter` is the same clock in every process."""
+
+    caller: int  # the kernel's id of the thread
+    began: float
+    ended: float
+    cpu_s: float
+    samples: int
+    size: int  # in bytes
+
+
+class BatchTimer:
+    """Times one source's batches, whichever threads and processes ask for them.
+
+    The thread that made the timer waits for as long as its call takes. Any other is taken to be a prefetcher, such as
+    Keras's, which keeps the loop waiting only when it never gets to pause.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._recorder, self._lock = WatchRecorder(), threading.RLock()
+        with suppress(Exception):  # each kind of source has its own way of having no length
+            self._recorder.history.pass_length = len(source) if hasattr(source, "__len__") else source.num_batches
+        self._pid, self._loop_thread = os.getpid(), threading.get_ident()
+        is_pooled = hasattr(type(source), "use_multiprocessing")  # a PyDataset
+        self._prefetchers = max(1, source.workers) if is_pooled else 1
+        self._relay = Relay(self._add_prefetched) if is_pooled and source.use_multiprocessing else None
+        self._last_ended: dict[int, float] = {}  # in this pass, by prefetcher; the loop's own thread is 0
+        self._last_began = self._startup_s = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle for a process that multiprocessing starts."""
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock(), _loop_thread=threading.get_ident())
+
+    def begin_pass(self, make_iterator: Callable[[], Any]) -> Any:
+        began = perf_counter()
+        iterator = self.between_passes(make_iterator)
+        self._startup_s = perf_counter() - began  # in which a DataLoader starts its workers
+        return iterator
+
+    def between_passes(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Call a function that begins or ends a pass. The time until the next batch is no step."""
+        with self._lock:
+            self._last_ended.clear()
+        return function(*arguments, **keywords)
+
+    def time(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that gives a batch."""
+        relay = self._relay if self._relay and os.getpid() != self._pid else None
+        if not relay:
+            with self._lock:
+                self._recorder.check()  # before there is a batch to lose, since a warning may be raised
+        began, cpu_s = perf_counter(), thread_time()
+        try:
+            batch = function(*arguments)
+        except StopIteration:
+            with self._lock:
+                self._recorder.end_pass()
+            raise
+        cpu_s, ended = thread_time() - cpu_s, perf_counter()
+        call = Call(threading.get_native_id(), began, ended, cpu_s, *_measure(batch))
+        if relay:
+            relay.send(call)
+        elif threading.get_ident() == self._loop_thread:
+            self._add_awaited(call)
+        else:
+            self._add_prefetched(call)
+        return batch
+
+    def stats(self) -> Stats:
+        with self._lock:
+            return self._recorder.stats()
+
+    def _add_awaited(self, call: Call) -> None:
+        with self._lock:
+            last_ended, self._last_ended[0] = self._last_ended.get(0), call.ended
+            self._add(call, None if last_ended is None else call.began - last_ended, call.ended - call.began)
+
+    def _add_prefetched(self, call: Call) -> None:
+        # TensorFlow's one prefetcher moves between threads.
+        caller, busy_s = call.caller if self._prefetchers > 1 else 1, call.ended - call.began
+        with self._lock:
+            if not self._last_ended:
+                self._add(call, None, busy_s)
+            elif (paused_s := call.began - self._last_ended.get(caller, call.began)) < SATURATED * busy_s:
+                self._add(call, max(0.0, paused_s) / self._prefetchers, busy_s / self._prefetchers)
+            else:  # it waited for room in its queue, so the loop's steps set its pace
+                self._add(call, max(0.0, call.began - self._last_began), 0.0)
+            self._last_ended[caller], self._last_began = call.ended, max(self._last_began, call.began)
+            if self._relay:
+                self._recorder.check()
+
+    def _add(self, call: Call, step_s: float | None, wait_s: float) -> None:
+        self._recorder.add_call(call.caller, call.ended - call.began, call.cpu_s, call.samples, call.size)
+        self._recorder.add_step(step_s, wait_s + self._startup_s)
+        self._startup_s = 0.0
+
+
+def _measure(batch: Any, depth: int = DEPTH_MEASURED) -> tuple[int, int]:
+    """Return a batch's count of samples, which is the length of its first array, and its bytes. 0 is unknown."""
+    if isinstance(batch, str | bytes):
+        return 0, len(batch)
+    if not isinstance(batch, tuple | list | Mapping):
+        try:
+            return (int(batch.shape[0]) if len(batch.shape) else 0), int(batch.nbytes)
+        except Exception:  # it is no array, or a sparse or nested one
+            batch = getattr(batch, "__dict__", ())
+    if not depth or not batch:
+        return 0, 0
+    members = list(batch.values()) if isinstance(batch, Mapping) else batch
+    if len(members) > MEMBERS_MEASURED and not isinstance(batch, Mapping):
+        return len(members), len(members) * _measure(members[0], depth - 1)[1]
+    samples = size = 0
+    for member in members:
+        count, member_size = _measure(member, depth - 1)
+        samples, size = samples or count, size + member_size
+    return samples, size

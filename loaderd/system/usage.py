@@ -1,0 +1,106 @@
+"""Read what the kernel counts for a process: its memory, its reads and its time.
+
+A counter is 0 if it cannot be read, since the process may have ended and sandboxes leave files out.
+"""
+
+import mmap
+import os
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+COPY_ON_WRITE = (
+    "a forked worker copies every page with a Python object that it reads. Keep long lists and dicts, such as paths "
+    "and labels, in NumPy arrays instead"
+)
+_TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_SHARED_IN_PRIVATE_MAPPING = re.compile(rb"\n[0-9a-f]+-[0-9a-f]+ ...p .*?\nShared_Dirty: +(\d+)", re.DOTALL)
+
+
+class Usage(NamedTuple):
+    """One process's counters. Those of reads and writes include its children that have ended."""
+
+    name: str
+    memory_bytes: int  # resident or swapped out, without the files and shared memory that it maps
+    page_faults: int
+    cpu_s: float
+    storage_bytes: int  # read from storage
+    read_bytes: int  # that its calls to read have returned, whether from storage, the page cache or a pipe
+    written_bytes: int  # for storage
+
+
+class Scheduling(NamedTuple):
+    """How long a thread has run, and how long it has been ready to run without getting a CPU."""
+
+    running_s: float
+    queued_s: float
+
+    def since(self, before: "Scheduling") -> "Scheduling":
+        return Scheduling(max(0.0, self.running_s - before.running_s), max(0.0, self.queued_s - before.queued_s))
+
+
+def usage_of(pid: int) -> Usage:
+    status, io = _read(f"{pid}/status"), _read(f"{pid}/io")
+    head, _, tail = _read(f"{pid}/stat").rpartition(b")")
+    faults, user, system = (int(tail.split()[place]) if tail else 0 for place in (7, 11, 12))
+    return Usage(
+        os.fsdecode(head.partition(b"(")[2]),
+        (_counter(status, b"\nRssAnon:") + _counter(status, b"\nVmSwap:")) * 1024,
+        faults,
+        (user + system) * _TICK_S,
+        *(_counter(io, name) for name in (b"\nread_bytes:", b"rchar:", b"\nwrite_bytes:")),
+    )
+
+
+def scheduling_of(pid: int, thread: int) -> Scheduling:
+    running_ns, queued_ns, *_ = _read(f"{pid}/task/{thread}/schedstat").split() or (b"0", b"0")
+    return Scheduling(int(running_ns) / 1e9, int(queued_ns) / 1e9)
+
+
+def threads_of(pid: int) -> list[int]:
+    with suppress(OSError):
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    return []
+
+
+def descendants_of(pid: int) -> list[int]:
+    """List a process's children, their children and so on, each after its parent."""
+    children = (int(child) for thread in threads_of(pid) for child in _read(f"{pid}/task/{thread}/children").split())
+    return [each for child in children for each in (child, *descendants_of(child))]
+
+
+class CopiedPages:
+    """Counts the bytes that a forked process has copied from its parent's memory by writing to them.
+
+    Its resident size does not show them. Finding them means walking its page tables, which takes milliseconds, so they
+    are counted in steps: each time that its page faults could have copied another `step_bytes`. The first step goes
+    uncounted.
+    """
+
+    def __init__(self, pid: int, page_faults: int, step_bytes: int) -> None:
+        self.pid, self._page_faults, self._step_faults = pid, page_faults, step_bytes // mmap.PAGESIZE
+        self._inherited_bytes: int | None = None
+        self.bytes = 0
+
+    def update(self, page_faults: int) -> None:
+        if (faults := page_faults - self._page_faults) <= self._step_faults:
+            return
+        if not (mappings := _read(f"{self.pid}/smaps")):
+            return
+        inherited = sum(map(int, _SHARED_IN_PRIVATE_MAPPING.findall(b"\n" + mappings))) * 1024
+        if self._inherited_bytes is not None:  # a page is also no longer shared once the parent has copied it
+            self.bytes = max(0, self.bytes + min(self._inherited_bytes - inherited, faults * mmap.PAGESIZE))
+        self._page_faults, self._inherited_bytes = page_faults, inherited
+
+
+def _counter(text: bytes, name: bytes) -> int:
+    words = text.partition(name)[2].split(maxsplit=1)
+    return int(words[0]) if words else 0
+
+
+def _read(name: str) -> bytes:
+    try:
+        with open(f"/proc/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
