@@ -73,6 +73,19 @@ def test_tables_that_name_different_keys_of_a_file_both_stay_cached(tmp_path, sc
     assert scanned == ["a.h5"] * 2
 
 
+def test_long_indexes_that_differ_only_in_the_middle_do_not_share_a_scan(tmp_path, scanned):
+    (tmp_path / "a.jsonl").write_text(f"{list(range(2000))}\n" * 2)
+    settle(tmp_path / "a.jsonl")
+    for length in 500, 900, 500:
+        mask = np.zeros(2000, bool)
+        mask[100 : 100 + length] = True
+        field = ld.jsonl("a.jsonl").rows()[mask]
+        assert len(ld.dataset(x=field.rows(), root=tmp_path)) == 2 * length
+        scanned.clear()
+        assert ld.dataset(x=field, root=tmp_path).lengths("x").tolist() == [length] * 2
+    assert not scanned
+
+
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-5], lambda data: data[:-9] + b"\7" * 9])
 def test_a_damaged_cache_is_rebuilt(tmp_path, scanned, damage):
     declare = settled_shards(tmp_path)

@@ -1,6 +1,7 @@
 """Replace each file that a field matched by the values in it that match the field's key."""
 
 import dataclasses
+import sys
 from array import array
 from collections.abc import Iterator, Sequence
 
@@ -130,7 +131,8 @@ def _scan(
     listed_keys = [cells for name, cells in query.cells.items() if name in query.key.names]
     format = spec.format, FORMATS[spec.format].version
     steps = spec.operations[:1], bool(row_slice(spec.operations)), steps_before_shapes(spec), query.row_steps
-    identity = repr((context.root, format, spec.path, spec.key, spec.options, steps, listed_keys))
+    with np.printoptions(threshold=sys.maxsize):  # or long index arrays that differ in the middle would read the same
+        identity = repr((context.root, format, spec.path, spec.key, spec.options, steps, listed_keys))
     return scan_files(requests, identity, context.executor, partial=bool(query.cells))
 
 
