@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loaderd.arrays.layout import Layout, Region, all_of, c_strides, span
+from loaderd.arrays.layout import Layout, Region, all_of, c_strides, shape_of, span
 from loaderd.storage.file import File
 
 # A gap below this is cheaper to read through than to skip with another call.
@@ -33,7 +33,7 @@ class Extent:
         return Extent(
             offset + sum(part.start * stride for part, stride in axes),
             layout.dtype,
-            tuple(len(range(part.start, part.stop, part.step)) for part in region),
+            shape_of(region),
             tuple(part.step * stride for part, stride in axes),
         )
 

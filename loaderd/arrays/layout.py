@@ -45,6 +45,10 @@ def all_of(shape: tuple[int, ...]) -> Region:
     return tuple(slice(0, length, 1) for length in shape)
 
 
+def shape_of(region: Region) -> tuple[int, ...]:
+    return tuple(len(range(part.start, part.stop, part.step)) for part in region)
+
+
 def rows_holding(layout: Layout, start: int, size: int) -> Region:
     """Return the region of an array in C order that is these bytes, which must be whole rows."""
     row_bytes = layout.nbytes // layout.shape[0]

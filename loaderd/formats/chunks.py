@@ -92,7 +92,3 @@ def _cut_axis(part: slice, chunk_length: int, done: int = 0) -> Iterator[tuple[i
         first = position - corner
         yield corner, slice(first, first + (count - 1) * part.step + 1, part.step), slice(done, done + count)
         position, done = position + count * part.step, done + count
-
-
-def shape_of(region: Region) -> tuple[int, ...]:
-    return tuple(len(range(part.start, part.stop, part.step)) for part in region)

@@ -7,14 +7,13 @@ from typing import NamedTuple
 from loaderd.errors import DataError, ShortageError, printable
 from loaderd.formats.file_kinds import NEEDS_PLUGIN, TEXT, Kind, kind_of
 from loaderd.formats.registry import FORMATS, is_folder_format
-from loaderd.storage.file import File
+from loaderd.storage.file import FETCH_AGAIN, File
 from loaderd.storage.registry import open_file
 from loaderd.system.causes import causes
 from loaderd.system.shortage import can_allocate
 
 DECODER_BYTES = 2**30  # enough to decode any usual sample
 HEAD_BYTES = 64  # enough to recognise an impostor
-_FETCH_AGAIN = "Copy, download or write it again"
 POINTERS = _LFS, _ANNEX = b"version https://git-lfs", b"/annex/objects/"  # how files that stand in for data begin
 _IMPOSTORS = (
     (_LFS, "it is a Git LFS pointer, not the data", "Run 'git lfs pull' in its repository"),
@@ -51,7 +50,7 @@ def diagnose(
             raise OSError(failure, os.strerror(failure))
         if is_folder_format(format):
             return DataError(
-                path, _cannot_be_read(format, error), f"It is damaged, or not supported. {_FETCH_AGAIN}", key
+                path, _cannot_be_read(format, error), f"It is damaged, or not supported. {FETCH_AGAIN}", key
             )
         with content or open_file(path) as file:
             head, kind = file.read(0, HEAD_BYTES), kind_of(file)
@@ -61,7 +60,7 @@ def diagnose(
         return DataError(path, f"it cannot be read: {failure_now.strerror}", "Check its disk and its file system", key)
 
     if not head:
-        return DataError(path, "the file is empty", _FETCH_AGAIN, key)
+        return DataError(path, "the file is empty", FETCH_AGAIN, key)
     if found := impostor(head):
         return DataError(path, found.cause, found.remedy, key)
     cause = _cannot_be_read(format, error)
@@ -76,9 +75,9 @@ def diagnose(
         doubt = "Either it is damaged, or memory has run out: little is left. Raise the limit (ulimit -v) to find out."
         return ShortageError(printable(f"{path}: {cause}. {doubt}"))
     if kind:
-        return DataError(path, cause, f"It is damaged or truncated. {_FETCH_AGAIN}", key)
+        return DataError(path, cause, f"It is damaged or truncated. {FETCH_AGAIN}", key)
     remedy = (isinstance(error, UnknownFormat) and error.remedy) or (_BARE_ARRAY if format == "npy" else _CONVERT)
-    return DataError(path, cause, f"{remedy}. Otherwise {_FETCH_AGAIN.lower()}", key)
+    return DataError(path, cause, f"{remedy}. Otherwise {FETCH_AGAIN.lower()}", key)
 
 
 def impostor(content: bytes) -> Impostor | None:

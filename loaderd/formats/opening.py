@@ -13,8 +13,8 @@ from loaderd.formats.records import BadValue
 from loaderd.formats.registry import FORMATS, is_folder_format, source_type
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
+from loaderd.storage.confinement import is_confined
 from loaderd.storage.file import File, MemoryFile
-from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.registry import open_file, store_for
 from loaderd.storage.store import no_such_file
 from loaderd.system.shortage import ExcessiveRequest, can_allocate, shortage_behind

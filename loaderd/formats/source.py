@@ -16,7 +16,7 @@ from loaderd.formats.tables import TypedTable
 from loaderd.protocol.declaration import Key
 from loaderd.protocol.dtypes import dtype_from_text
 from loaderd.storage.byte_runs import run_slices
-from loaderd.storage.file import File, Stamp
+from loaderd.storage.file import FETCH_AGAIN, File, Stamp
 from loaderd.system.sizes import DECODED_LIMIT, format_bytes
 
 REDUCTIONS = (1, 2, 4)  # at which a picture may be decoded; at 8, JPEG's colours are off by over a grey level
@@ -202,6 +202,11 @@ class Source(ABC):
         return DataError(self.path, cause, remedy, "/".join(key))
 
 
+def without_dots(key: Key) -> Key:
+    """Leave out the empty names and dots, which mean nothing in a key that is a path."""
+    return tuple(name for name in key if name not in ("", "."))
+
+
 def row_runs(rows: np.ndarray) -> list[slice]:
     """Return the slices that select the same as these rising numbers."""
     return [slice(rows.item(run.start), rows.item(run.stop - 1) + 1, 1) for run in run_slices(np.diff(rows) == 1)]
@@ -211,6 +216,6 @@ def truncated(path: str, size: int, needed: int, key: Key = ()) -> DataError:
     return DataError(
         path,
         f"the file is truncated: it has {size:,} bytes, but its header declares {needed:,}",
-        "Copy, download or write it again",
+        FETCH_AGAIN,
         "/".join(key),
     )

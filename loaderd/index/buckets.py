@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from loaderd.errors import DaemonError
 from loaderd.protocol.declaration import NO_OPTIONS_WHEN_SHARED, CsvTable, Part
 from loaderd.protocol.urls import OBJECT_SCHEMES, bucket_of, url_scheme
-from loaderd.storage.local.confinement import is_confined
+from loaderd.storage.confinement import is_confined
 from loaderd.storage.objects.store import Bucket
 from loaderd.storage.registry import active_stores
 

@@ -92,7 +92,7 @@ class FieldShapes:
         stored = np.where(field.file == NONE, ABSENT, field.layout)
         if (records := _listed_records(field)) is not None:
             stored[(field.file != NONE) & (records.form[field.file] != NONE)] = NONE
-        steps = list(zip(field.spec.operations, field.starts, strict=True))
+        steps = field.steps
         return self._renumbered(field, stored, lambda number: _cut(layout_from_text(field.layouts[number]), steps))
 
     def _of_records(self, field: FileTable | Column) -> np.ndarray | None:

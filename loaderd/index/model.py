@@ -163,6 +163,11 @@ class FileTable:
         return Layout(dtype_from_text(self.spec.dtype) if self.spec.dtype else example.dtype, example.shape)
 
     @property
+    def steps(self) -> list[tuple[Operation, Starts | None]]:
+        """Each operation with its starts, as `Cut` and `measure` take them."""
+        return list(zip(self.spec.operations, self.starts, strict=True))
+
+    @property
     def holds_many(self) -> bool:
         """Whether a file holds many samples."""
         return bool(self.records or self.step.any() or 0 < len(self.stamps) < np.count_nonzero(self.file != NONE))

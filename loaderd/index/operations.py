@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from loaderd.arrays.extents import Extent
-from loaderd.arrays.layout import Layout, Region
+from loaderd.arrays.layout import Layout, Region, shape_of
 from loaderd.arrays.lazy import LazyArray, LazyList, loaded
 from loaderd.arrays.resampling import resample
 from loaderd.formats.embedded import EmbeddedFile
@@ -223,7 +223,7 @@ def _measure(layout: Layout, steps: Steps) -> Measure:
         return Measure((), (), True, Layout(dtype, layout.shape), (0, 0))
 
     def blank(region: Region) -> np.ndarray:
-        return np.broadcast_to(np.zeros((), dtype), Extent.of(layout, 0, region).shape)
+        return np.broadcast_to(np.zeros((), dtype), shape_of(region))
 
     whole = LazyArray.whole(blank, dtype, layout.shape)
     cut = Cut(whole, steps, (), 0, is_blank=True)

@@ -37,4 +37,4 @@ def blank_mask(table: FileTable) -> np.ndarray:
     """Return the mask of a padded window in which nothing is real."""
     layout = layout_from_text(table.layouts[table.layout.item(int(np.argmax(table.layout != NONE)))])
     blank = np.broadcast_to(np.zeros((), layout.dtype), layout.shape)
-    return np.zeros_like(Cut(blank, list(zip(table.spec.operations, table.starts, strict=True)), (), 0).mask())
+    return np.zeros_like(Cut(blank, table.steps, (), 0).mask())

@@ -15,7 +15,7 @@ import numpy as np
 
 from loaderd.arrays.casting import CastError, delivered
 from loaderd.arrays.extents import Extent
-from loaderd.arrays.layout import Layout, Region
+from loaderd.arrays.layout import Layout, Region, shape_of
 from loaderd.arrays.lazy import lazily, loaded
 from loaderd.errors import DataError
 from loaderd.formats.opening import reading
@@ -64,7 +64,7 @@ class ValueReader:
         self._unscanned = UnscannedFiles(table, resources, storage, decoder, space)
         self._records = records
         self._embedded = EmbeddedChecks(table.spec.path, resources.warnings, self._first_decoded)
-        self._steps = list(zip(table.spec.operations, table.starts, strict=True))
+        self._steps = table.steps
         # Where a group is one record, its layout is what is left after further steps.
         self._all_steps = [*((step, None) for step in (table.records.steps[1:] if table.records else ())), *self._steps]
         self.dtype = dtype_from_text(table.spec.dtype) if table.spec.dtype else None
@@ -137,7 +137,7 @@ class ValueReader:
 
         def record(region: Region) -> np.ndarray:
             regions.append(region)
-            return np.broadcast_to(np.zeros((), layout.dtype), Extent.of(layout, 0, region).shape)
+            return np.broadcast_to(np.zeros((), layout.dtype), shape_of(region))
 
         if layout.dtype is not None:
             with suppress(BadValue):

@@ -22,7 +22,9 @@ def by_value(numbers: np.ndarray) -> Iterator[tuple[int, slice]]:
 
 def end_to_end(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     """Return where runs of these sizes begin if they follow one another, and then where the last one ends."""
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, dtype=np.int64, out=bounds[1:])
+    return bounds
 
 
 RUN_BYTES = 16 * 2**10  # from this size on, a copy of its own beats NumPy's gather

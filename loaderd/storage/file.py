@@ -19,6 +19,10 @@ _COARSE_CLOCK_TICK_NS = 2_000_000_000
 Stamp = tuple[int, ...]
 STAMP_LENGTH = 5
 
+# The remedies for a file that is damaged, and for one that has changed.
+FETCH_AGAIN = "Copy, download or write it again"
+DECLARE_AGAIN = "Finish writing it, then declare the dataset again"
+
 
 class Stat(NamedTuple):
     """What a store says of a file. It changes with the content, though not for every write through a memory map."""
@@ -93,7 +97,7 @@ class File(ABC):
         """Fill all of `out`, or raise EOFError. Linux ends one read at 2 GiB, and network file systems sooner."""
         while len(out):
             if not (count := self.readv(offset, (out,))):
-                raise EOFError(f"the file is truncated: it ends at byte {offset:,}, before its data does")
+                raise ends_early(offset)
             out, offset = out[count:], offset + count
 
     def stream(self) -> io.BufferedReader:
@@ -124,7 +128,7 @@ class File(ABC):
             return
         shrunk = f"been truncated or rewritten, from {then.size:,} to {now.size:,} bytes,"
         cause = f"the file has {shrunk if now.size < then.size else 'changed'} since it was indexed"
-        raise DataError(self.path, cause, "Finish writing it, then declare the dataset again")
+        raise DataError(self.path, cause, DECLARE_AGAIN)
 
 
 class MemoryFile(File):
@@ -143,6 +147,10 @@ class MemoryFile(File):
 
     def current_stat(self) -> Stat:
         return self.stat
+
+
+def ends_early(size: int) -> EOFError:
+    return EOFError(f"the file is truncated: it ends at byte {size:,}, before its data does")
 
 
 def first_bytes(buffers: Sequence[memoryview | bytearray], count: int) -> list[memoryview]:

@@ -15,8 +15,8 @@ from loaderd.storage.archives.store import ArchiveStore
 from loaderd.storage.cache.disk import DiskCache
 from loaderd.storage.cache.store import CachingStore
 from loaderd.storage.concurrent_calls import batches
+from loaderd.storage.confinement import is_confined
 from loaderd.storage.file import File
-from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.local.store import LocalStore
 from loaderd.storage.objects.file import LEAST_WINDOW_BYTES, WHOLE_BYTES
 from loaderd.storage.objects.store import Bucket, ObjectStore

@@ -86,6 +86,10 @@ def no_such_file(path: str) -> DataError:
     return DataError(path, "the file does not exist", "Restore it, or declare the dataset without it")
 
 
+def irregular(path: str) -> DataError:
+    return DataError(path, "it is not a regular file", "Narrow the pattern so that it matches only data files")
+
+
 def is_hidden(name: str) -> bool:
     """Whether wildcards pass over this name."""
     return name[:1] == "." or name in ("__MACOSX", "lost+found")

@@ -22,8 +22,8 @@ from formats.located import read_located, regions, seeded
 from loaderd.formats.hdf5 import dependencies
 from loaderd.formats.hdf5.source import Hdf5Source
 from loaderd.formats.opening import opened, reading
+from loaderd.storage import confinement
 from loaderd.storage.file import Stat
-from loaderd.storage.local import confinement
 from loaderd.storage.local.file import stat_of
 from loaderd.storage.registry import open_file
 

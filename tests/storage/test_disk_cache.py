@@ -18,10 +18,10 @@ import numpy as np
 import pytest
 
 import loaderd as ld
+from loaderd.storage import confinement
 from loaderd.storage.cache import disk, eviction
 from loaderd.storage.cache.entries import STRIPE_BYTES
 from loaderd.storage.file import Stat
-from loaderd.storage.local import confinement
 from loaderd.storage.registry import LOCAL
 from loaderd.storage.traffic import Traffic
 from storage.caching import Source, entries, job, ledger, on_disk

@@ -20,7 +20,16 @@ from loaderd.formats.columnar.arrow_messages import DICTIONARY_BATCH, RECORD_BAT
 from loaderd.formats.columnar.buffers import is_null, member, offsets
 from loaderd.formats.columnar.column import SLICE_ROWS, Column, Spans
 from loaderd.formats.columnar.source import ColumnSource
-from loaderd.formats.columnar.types import dtype_of, is_binary, is_permuted, is_text, is_view, member_type, storage_type
+from loaderd.formats.columnar.types import (
+    dtype_of,
+    has_large_offsets,
+    is_binary,
+    is_permuted,
+    is_text,
+    is_view,
+    member_type,
+    storage_type,
+)
 from loaderd.formats.records import NULL
 
 _VIEW = np.dtype([("size", "<i4"), ("prefix", "V4"), ("buffer", "<i4"), ("offset", "<i4")])
@@ -149,8 +158,7 @@ class ArrowColumn(Column):
             if pa.types.is_fixed_size_list(type) or pa.types.is_fixed_size_binary(type):
                 lists = pa.list_(items.type, type.list_size if node.children else type.byte_width)
             else:
-                is_large = pa.types.is_large_list(type) or type in (pa.large_string(), pa.large_binary())
-                lists = pa.large_list(items.type) if is_large else pa.list_(items.type)
+                lists = pa.large_list(items.type) if has_large_offsets(type) else pa.list_(items.type)
                 buffers.append(read_buffer(self._file, node, node.buffers[1]))
             return pa.Array.from_buffers(lists, node.length, buffers, node.null_count, children=[items])
 

@@ -15,14 +15,13 @@ import pyarrow as pa
 from loaderd.errors import DataError
 from loaderd.formats.columnar.flatbuffers import Table
 from loaderd.formats.source import truncated
-from loaderd.storage.file import File
+from loaderd.storage.file import FETCH_AGAIN, File
 
 MAGIC, FEATHER_1_MAGIC = b"ARROW1", b"FEA1"
 SCHEMA, DICTIONARY_BATCH, RECORD_BATCH = 1, 2, 3
 METADATA_LIMIT = 2**28
 _CONTINUATION = b"\xff" * 4  # before a message's length, since Arrow 0.15
 _TRAILER = struct.Struct("<i6s")
-_AGAIN = "Copy, download or write it again"
 
 
 class Message(NamedTuple):
@@ -57,7 +56,7 @@ def _from_footer(file: File) -> tuple[Message, list[Message]]:
     end = max(0, file.stat.size - _TRAILER.size)
     length, magic = _TRAILER.unpack(file.read(end, _TRAILER.size).ljust(_TRAILER.size))
     if magic != MAGIC:
-        raise DataError(file.path, "the file is truncated: it lacks Arrow's footer", _AGAIN)
+        raise DataError(file.path, "the file is truncated: it lacks Arrow's footer", FETCH_AGAIN)
     if not 0 < length < min(end, METADATA_LIMIT):
         raise ValueError("its footer has no valid length")
     footer = Table(file.read(end - length, length))
@@ -92,13 +91,13 @@ def _walk(file: File) -> Iterator[Message]:
             if offset < file.stat.size:
                 cause = f"its stream ends at byte {offset:,} of {file.stat.size:,}"
                 raise DataError(
-                    file.path, cause, f"If it holds several streams, give each a file. Otherwise {_AGAIN.lower()}"
+                    file.path, cause, f"If it holds several streams, give each a file. Otherwise {FETCH_AGAIN.lower()}"
                 )
             return
         yield message
     if offset:
         raise DataError(
-            file.path, "the file is truncated: its stream has no end marker", f"{_AGAIN}, and close the writer"
+            file.path, "the file is truncated: its stream has no end marker", f"{FETCH_AGAIN}, and close the writer"
         )
 
 

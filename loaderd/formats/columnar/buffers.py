@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from loaderd.formats.columnar.types import dtype_of, is_binary, is_list, is_permuted, is_text, is_view
+from loaderd.formats.columnar.types import (
+    dtype_of,
+    has_large_offsets,
+    is_binary,
+    is_list,
+    is_permuted,
+    is_text,
+    is_view,
+)
 from loaderd.formats.records import NULL
+from loaderd.storage.byte_runs import end_to_end
 
 
 class NullItem(ValueError):
@@ -70,8 +79,8 @@ def offsets(array: pa.Array) -> np.ndarray:
         return np.arange(array.offset, array.offset + len(array) + 1) * width
     if not len(array):
         return np.zeros(1, np.int64)
-    is_large = pa.types.is_large_list(type) or type in (pa.large_string(), pa.large_binary())
-    return _view(array.buffers()[1], "<i8" if is_large else "<i4", array.offset, len(array) + 1).astype(np.int64)
+    stored = "<i8" if has_large_offsets(type) else "<i4"
+    return _view(array.buffers()[1], stored, array.offset, len(array) + 1).astype(np.int64)
 
 
 def list_lengths(array: pa.Array) -> np.ndarray:
@@ -91,7 +100,7 @@ def flattened(array: pa.Array) -> Flattened:
         own = list_lengths(array)
         if not pa.types.is_fixed_size_list(array.type):
             lengths.append(own[~is_null(array)])
-        bounds, array = running_total(own)[bounds], expanded(array.flatten())
+        bounds, array = end_to_end(own)[bounds], expanded(array.flatten())
         has_null_lists |= is_list(array.type) and array.null_count > 0
     if pa.types.is_integer(array.type) or pa.types.is_boolean(array.type):
         for item in np.flatnonzero(is_null(array))[:1] if array.null_count else ():
@@ -122,13 +131,6 @@ def byte_strings(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         bounds = offsets(array := array.drop_null())
     data = _view(array.buffers()[-1], "u1", bounds[0], bounds[-1] - bounds[0])
     return np.where(nulls, NULL, sizes), data
-
-
-def running_total(sizes: np.ndarray | Sequence[int]) -> np.ndarray:
-    """Return where each of these sizes begins if they lie end to end, and where the last one ends."""
-    totals = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, dtype=np.int64, out=totals[1:])
-    return totals
 
 
 def _view(buffer: pa.Buffer, dtype: Any, first: int, count: int) -> np.ndarray:

@@ -7,9 +7,10 @@ import msgpack
 import numpy as np
 import pyarrow as pa
 
-from loaderd.formats.columnar.buffers import expanded, is_null, list_lengths, numbers, running_total
+from loaderd.formats.columnar.buffers import expanded, is_null, list_lengths, numbers
 from loaderd.formats.columnar.types import Numbers, dtype_of, is_list, member_names, numbers_of
 from loaderd.formats.records import ANY_LENGTH, NULL
+from loaderd.storage.byte_runs import end_to_end
 
 _ARRAY_TAG = 1
 
@@ -51,7 +52,7 @@ def parse(record: bytes) -> Any:
 
 
 def _lists(array: pa.Array, form: Numbers | None) -> list[Any]:
-    items, bounds = expanded(array.flatten()), pairwise(running_total(list_lengths(array)).tolist())
+    items, bounds = expanded(array.flatten()), pairwise(end_to_end(list_lengths(array)).tolist())
     is_flat = (dtype := dtype_of(items.type)) is not None and (dtype.kind in "fmM" or not items.null_count)
     values = numbers(items) if is_flat else python_values(array.flatten())
     rows = [values[start:stop] for start, stop in bounds]

@@ -12,6 +12,7 @@ from loaderd.formats.columnar.parquet_footer import DECRYPT, Chunk, Footer
 from loaderd.formats.columnar.parquet_pages import DICTIONARY_PAGE, byte_array_spans, read_page_header
 from loaderd.formats.columnar.source import ColumnSource
 from loaderd.formats.columnar.types import child_types, is_binary, is_text, member_type, storage_type, value_type
+from loaderd.storage.file import FETCH_AGAIN
 
 MAGIC, ENCRYPTED_MAGIC = b"PAR1", b"PARE"
 SLICE_BYTES = 4 * 2**20  # are decoded at a time, if the metadata is a fair guide
@@ -29,7 +30,7 @@ class ParquetSource(ColumnSource):
         if head != MAGIC:
             raise ValueError("it does not begin like one")
         if tail != MAGIC:
-            raise self.error("the file is truncated: it lacks Parquet's footer", "Copy, download or write it again")
+            raise self.error("the file is truncated: it lacks Parquet's footer", FETCH_AGAIN)
         self.file.expect_random_reads()  # the kernel's read-ahead would bring in other columns, and skipped values
         # Pre-buffering would start pyarrow's threads.
         self.parquet = pq.ParquetFile(self.file.stream(), pre_buffer=False, page_checksum_verification=True)

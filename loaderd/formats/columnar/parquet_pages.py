@@ -20,7 +20,7 @@ from loaderd.storage.file import File
 
 LARGE_VALUE_BYTES = 8 * 2**10  # from this mean size on, a read for each length beats reading the whole page
 HEADER_BYTES, HEADER_LIMIT = 256, 16 * 2**20  # statistics can make a header long
-DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
+DICTIONARY_PAGE = 2  # data pages have the type 0, or 3 in version 2
 PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY = 0, 2, 3, 8
 _LENGTH = struct.Struct("<I")
 

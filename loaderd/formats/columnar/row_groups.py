@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loaderd.arrays.extents import Extent
-from loaderd.arrays.layout import Layout, Region
+from loaderd.arrays.layout import Layout, Region, shape_of
 from loaderd.formats.columnar.buffers import byte_strings, flattened, numbers
 from loaderd.formats.columnar.column import Column
 from loaderd.formats.columnar.objects import serialized
@@ -39,7 +39,7 @@ class RowGroupReader:
     def read(self, region: Region) -> np.ndarray:
         """Decode a region of the array or the stream. The result may be a read-only view."""
         part, *rest = region
-        shape = [len(range(axis.start, axis.stop, axis.step)) for axis in region]
+        shape = shape_of(region)
         parts = list(self._parts(part))
         if len(parts) == 1 and parts[0][2] == slice(0, shape[0]):
             return self._read_group(parts[0][0], (parts[0][1], *rest))

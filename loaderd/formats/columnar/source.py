@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from loaderd.arrays.layout import Layout, Region
 from loaderd.errors import DataError
-from loaderd.formats.columnar.buffers import NullItem, byte_strings, running_total
+from loaderd.formats.columnar.buffers import NullItem, byte_strings
 from loaderd.formats.columnar.cells import all_cells, is_light
 from loaderd.formats.columnar.column import Column, Spans
 from loaderd.formats.columnar.objects import parse
@@ -39,6 +39,7 @@ from loaderd.formats.tables import TypedTable
 from loaderd.protocol.declaration import ENCODED_OPTION, WITHIN_OPTION, Key
 from loaderd.protocol.dtypes import dtype_to_text
 from loaderd.protocol.parcel import aligned
+from loaderd.storage.byte_runs import end_to_end
 
 INDEX_BYTES = 16  # for each record's start and size
 SMALL_ROW_BYTES = 256  # below this, keeping the rows themselves costs little more than keeping their places
@@ -193,7 +194,7 @@ class ColumnSource(Source):
             sizes = _joined(
                 sizes for group in self._column.groups for sizes, _ in self._reader.serialize(group, form.kind)
             )
-        ends = running_total(np.maximum(sizes, 0))
+        ends = end_to_end(np.maximum(sizes, 0))
         group_starts = ends[self._column.first_rows]
         if not ends[-1]:
             return Records(ends[:-1], sizes, form)

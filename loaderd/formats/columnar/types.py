@@ -59,6 +59,11 @@ def is_binary(type: pa.DataType) -> bool:
     return type in _BINARY or bool(pa.types.is_fixed_size_binary(type))
 
 
+def has_large_offsets(type: pa.DataType) -> bool:
+    """Whether the offsets of its lists, strings or binary values have 64 bits."""
+    return bool(pa.types.is_large_list(type)) or type in (pa.large_string(), pa.large_binary())
+
+
 def is_view(type: pa.DataType) -> bool:
     return type in (pa.string_view(), pa.binary_view())
 

@@ -13,9 +13,9 @@ import numpy as np
 from h5py import h5z
 
 from loaderd.arrays.extents import GAP_BYTES
-from loaderd.arrays.layout import Region
+from loaderd.arrays.layout import Region, shape_of
 from loaderd.errors import DataError
-from loaderd.formats.chunks import RECENT_LIMIT, Corner, RecentChunks, cut_into_pieces, shape_of
+from loaderd.formats.chunks import RECENT_LIMIT, Corner, RecentChunks, cut_into_pieces
 
 Filters = list[tuple[int, tuple[int, ...]]]  # the code and the parameters of each, in the order of writing
 

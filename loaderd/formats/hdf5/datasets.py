@@ -12,8 +12,8 @@ import numpy as np
 from h5py import h5d, h5i, h5p, h5t, h5z
 
 from loaderd.arrays.extents import Extent
-from loaderd.arrays.layout import Layout, Region
-from loaderd.formats.chunks import RecentChunks, shape_of
+from loaderd.arrays.layout import Layout, Region, shape_of
+from loaderd.formats.chunks import RecentChunks
 from loaderd.formats.hdf5.chunks import Chunk, ChunkReader, Filters, is_decodable
 from loaderd.formats.hdf5.dependencies import Dependencies
 from loaderd.formats.hdf5.external import ExternalStorage

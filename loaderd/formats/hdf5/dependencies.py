@@ -16,8 +16,8 @@ from loaderd.formats.hdf5.files import Hdf5File
 from loaderd.formats.opening import reading
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
+from loaderd.storage.confinement import is_confined
 from loaderd.storage.file import File, Stamp
-from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.open_files import KEPT_LOAD, is_crowded
 from loaderd.storage.registry import LOCAL
 from loaderd.system.paths import absolute

@@ -10,10 +10,10 @@ import h5py
 import numpy as np
 from h5py import h5d
 
-from loaderd.arrays.layout import Layout, Region, all_of, last_axes
+from loaderd.arrays.layout import Layout, Region, all_of, last_axes, shape_of
 from loaderd.arrays.packing import Packing
 from loaderd.errors import examples
-from loaderd.formats.chunks import RecentChunks, shape_of
+from loaderd.formats.chunks import RecentChunks
 from loaderd.formats.hdf5 import conventions
 from loaderd.formats.hdf5.chunk_ranges import chunk_ranges
 from loaderd.formats.hdf5.chunks import Chunk
@@ -24,7 +24,7 @@ from loaderd.formats.hdf5.dimensions import UnlimitedDimensions
 from loaderd.formats.hdf5.files import Hdf5File
 from loaderd.formats.hdf5.links import Node, follow_link
 from loaderd.formats.hdf5.superblock import appended_bytes
-from loaderd.formats.source import Source, Stored
+from loaderd.formats.source import Source, Stored, without_dots
 from loaderd.formats.unpacking import AS_STORED
 from loaderd.protocol.declaration import Key
 
@@ -61,7 +61,7 @@ class Hdf5Source(Source):
         self._is_end_checked = False  # which is left to `locate`, since a file is opened again for reading
 
     def children(self, group: Key) -> Iterable[str]:
-        self._listed.add(_plain(group))
+        self._listed.add(without_dots(group))
         if (found := self._follow(group)) is None:
             return []
         with self._watching(found, group):
@@ -168,7 +168,7 @@ class Hdf5Source(Source):
         )
 
     def _is_below_wildcard(self, key: Key) -> bool:
-        return any(_plain(key[:depth]) in self._listed for depth in range(len(key)))
+        return any(without_dots(key[:depth]) in self._listed for depth in range(len(key)))
 
     def _locate_dataset(self, found: Node, attributes: Attributes, key: Key) -> Stored:
         is_as_stored = found.file is self._root and not any(conventions.meaning_of(self, found.id, attributes, key))
@@ -278,10 +278,6 @@ class Hdf5Source(Source):
         self.check_decoded_size(target.nbytes)
         array = as_array(target[reference], target.dtype, bool(shape))
         return packing.unpacked(array) if packing else self._dereferenced(array, file, depth + 1)
-
-
-def _plain(key: Key) -> Key:
-    return tuple(name for name in key if name not in ("", "."))
 
 
 def _slab(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...] | None:

@@ -8,8 +8,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5p, h5s
 
-from loaderd.arrays.layout import Region
-from loaderd.formats.chunks import shape_of
+from loaderd.arrays.layout import Region, shape_of
 from loaderd.formats.hdf5.dependencies import RESTORE, VIRTUAL_SOURCE, Dependencies
 from loaderd.formats.hdf5.links import Node, descend
 from loaderd.formats.hdf5.selections import Selection, copy_selected, unlimited_axis

@@ -12,6 +12,7 @@ from loaderd.formats.tables import SPARE_TEXT_BYTES, TypedTable
 from loaderd.formats.text.json_values import parse, value_at, with_arrays
 from loaderd.formats.text.lines import LinesSource
 from loaderd.protocol.declaration import WITHIN_OPTION, Key
+from loaderd.storage.file import FETCH_AGAIN
 
 LINES_SAMPLED = 256  # spread over the file
 
@@ -35,7 +36,7 @@ class JsonLinesSource(LinesSource):
                 raise ValueError(problem)  # the diagnosis says what it is
             raise self.error(problem, "Correct the line. If the file is one JSON document, read it with ld.json")
         if lines.starts[-1] + lines.sizes[-1] == self.file.stat.size and (problem := self._problem(lines, -1)):
-            raise self.error(f"the file is truncated: {problem}", "Copy, download or write it again")
+            raise self.error(f"the file is truncated: {problem}", FETCH_AGAIN)
         return lines
 
     @classmethod

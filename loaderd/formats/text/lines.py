@@ -8,6 +8,7 @@ import numpy as np
 from loaderd.formats.diagnosis import POINTERS
 from loaderd.formats.records import SAVE_AS_UTF8, BadValue, RecordForm, Records
 from loaderd.formats.source import Source
+from loaderd.storage.file import FETCH_AGAIN
 
 BLOCK_BYTES = 2**20
 HEAD_BYTES = 2**12
@@ -76,7 +77,7 @@ def check_has_no_hole(content: bytes, offset: int = 0) -> None:
     """Raise BadValue if zeros stand for lost lines, as in an unfinished download that has reserved its space."""
     if b"\0" in content and (at := content.find(_HOLE)) >= 0:
         cause = f"it has a run of zeros at byte {offset + at:,}, where text should be"
-        raise BadValue(cause, "Copy, download or write it again")
+        raise BadValue(cause, FETCH_AGAIN)
 
 
 def _are_filled(block: bytes, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:

@@ -8,9 +8,9 @@ from operator import floordiv, mod, mul
 
 import numpy as np
 
-from loaderd.arrays.layout import Region, c_strides
+from loaderd.arrays.layout import Region, c_strides, shape_of
 from loaderd.errors import DataError
-from loaderd.formats.chunks import Corner, RecentChunks, pieces_by_chunk, shape_of
+from loaderd.formats.chunks import Corner, RecentChunks, pieces_by_chunk
 from loaderd.formats.diagnosis import HEAD_BYTES, impostor
 from loaderd.formats.source import Source, row_runs
 from loaderd.formats.zarr.chunk_files import Cell, Changed, ChunkFiles
@@ -19,10 +19,9 @@ from loaderd.formats.zarr.shards import Range
 from loaderd.protocol.declaration import Key
 from loaderd.storage.byte_runs import by_value
 from loaderd.storage.concurrent_calls import ConcurrentCalls
-from loaderd.storage.file import File
+from loaderd.storage.file import DECLARE_AGAIN, FETCH_AGAIN, File
 from loaderd.system.shortage import shortage_behind
 
-DECLARE_AGAIN = "Finish writing it, then declare the dataset again"
 SMALL_CHUNK_BYTES = 32 * 2**10  # chunks up to this size are decoded together
 SMALL_CHUNKS_BYTES = 4 * 2**20  # so much of them at a time
 
@@ -199,7 +198,7 @@ class ChunkReader:
             cause = f"{what} cannot be read: {error.strerror}"
             return self._source.error(cause, "Check its disk and its file system", self._key)
         cause = f"{what} is damaged: {str(error).rstrip('.') or type(error).__name__}"
-        return self._source.error(cause, "Copy, download or write it again", self._key)
+        return self._source.error(cause, FETCH_AGAIN, self._key)
 
 
 def _joined(ranges: Iterable[Range]) -> list[Range]:

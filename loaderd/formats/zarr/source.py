@@ -11,12 +11,13 @@ from loaderd.arrays.layout import Layout, Region
 from loaderd.arrays.packing import Packing
 from loaderd.errors import DataError, examples
 from loaderd.formats.chunks import RecentChunks
-from loaderd.formats.source import Source, Stored
+from loaderd.formats.source import Source, Stored, without_dots
 from loaderd.formats.unpacking import packing_to_apply
-from loaderd.formats.zarr.arrays import DECLARE_AGAIN, ChunkReader
+from loaderd.formats.zarr.arrays import ChunkReader
 from loaderd.formats.zarr.chunk_files import Changed, ChunkFiles, Inventory
 from loaderd.formats.zarr.metadata import Node, dimensions_and_coordinates, parse_array, read_node
 from loaderd.protocol.declaration import Key
+from loaderd.storage.file import DECLARE_AGAIN, FETCH_AGAIN
 from loaderd.storage.registry import store_for
 from loaderd.storage.store import is_hidden
 
@@ -48,7 +49,7 @@ class ZarrSource(Source):
         self._listed: set[Key] = set()  # the groups in which a wildcard has looked
 
     def children(self, group: Key) -> Iterable[str]:
-        self._listed.add(group := tuple(name for name in group if name not in ("", ".")))
+        self._listed.add(group := without_dots(group))
         if (node := self._node(group)) and node.is_array:
             return []
         return self._members(group)
@@ -109,7 +110,7 @@ class ZarrSource(Source):
         try:
             return read_node(self._folder(key))
         except ValueError as error:
-            raise self.error(str(error), "Copy, download or write it again", key) from None
+            raise self.error(str(error), FETCH_AGAIN, key) from None
 
     def _members(self, group: Key) -> list[str]:
         entries = self._store.list(self._folder(group))

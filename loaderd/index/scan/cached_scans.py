@@ -10,8 +10,8 @@ from loaderd.index.scan.cache import ScanCache, signature
 from loaderd.index.scan.scanner import Executor, Inlined, Scan, ScanRequest, ScanResult
 from loaderd.index.scan.shared_scans import SharedScans
 from loaderd.storage.concurrent_calls import ConcurrentCalls
+from loaderd.storage.confinement import is_confined
 from loaderd.storage.file import Stat
-from loaderd.storage.local.confinement import is_confined
 from loaderd.storage.registry import open_file, store_for
 
 SPOT_CHECKS = 256  # of a field's cached scans are compared with their files' checksums

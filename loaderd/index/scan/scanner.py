@@ -19,7 +19,7 @@ from loaderd.arrays.layout import all_of
 from loaderd.errors import DataError, error_to_wire
 from loaderd.formats.opening import opened, reading
 from loaderd.formats.records import Records
-from loaderd.formats.source import Source, Stored
+from loaderd.formats.source import Source, Stored, without_dots
 from loaderd.index.model import NONE, key_to_text, layout_from_text, layout_to_text
 from loaderd.index.operations import row_slice, steps_before_shapes, takes_rows
 from loaderd.index.patterns.namespaces import Keys
@@ -176,7 +176,7 @@ class _Scanner:
         if self._source.keys_are_paths:
             if key[-1:] == ("",):  # an empty cell of the table must not stand for the group above it
                 return None
-            key = tuple(name for name in key if name not in ("", "."))
+            key = without_dots(key)
         try:
             with reading(self._request.field.format, self._source.path, key):
                 if (stored := self._locate(key)) is None:

@@ -148,7 +148,7 @@ def _rows_of(table: FileTable, number: int) -> _Rows | None:
     whole = layout_from_text(table.layouts[number])
     if whole.dtype is None or not is_number(whole.dtype) or not whole.shape or not whole.nbytes or whole.strides:
         return None
-    measured = measure(whole, list(zip(table.spec.operations, table.starts, strict=True)))
+    measured = measure(whole, table.steps)
     row_bytes = whole.nbytes // whole.shape[0]
     if measured.run is None or not measured.sample.nbytes:
         return None

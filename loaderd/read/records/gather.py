@@ -66,7 +66,7 @@ class RecordGatherer(InPlaceReader):
 
         Decoded chunks that no cache keeps go through the shuffle `buffer`, if there is one.
         """
-        is_plain = ~self._is_decoded[pieces.files] & (pieces.sizes > 0)
+        is_plain = self._are_plain(pieces)
         if is_plain.any() and not self._storage.read_pieces(pieces.select(is_plain), out, places[is_plain]):
             return False
         with suppress(*FAILURES):
@@ -98,7 +98,11 @@ class RecordGatherer(InPlaceReader):
             self._storage.files.check_unchanged(files.tolist())
 
     def _plain(self, pieces: Pieces) -> Pieces:
-        return pieces.select(~self._is_decoded[pieces.files] & (pieces.sizes > 0))
+        return pieces.select(self._are_plain(pieces))
+
+    def _are_plain(self, pieces: Pieces) -> np.ndarray:
+        """Return a mask of the pieces that have bytes, and have them in the file itself."""
+        return np.asarray(~self._is_decoded[pieces.files] & (pieces.sizes > 0))
 
     def _prefetch_streams(self, pieces: Pieces) -> None:
         for group, stream, own in self._by_stream(pieces):

@@ -9,7 +9,7 @@ from functools import cached_property
 from loaderd.errors import DataError
 from loaderd.storage.archives.decompression import check_readable, decompress
 from loaderd.storage.archives.directory import Entry, Method
-from loaderd.storage.file import File, MemoryFile, Stamp, Stat
+from loaderd.storage.file import File, MemoryFile, Stamp, Stat, first_bytes
 
 # Open members keep their decompressed content. Of those that are not small, a process keeps this much, or else one.
 RETAINED_BYTES, SMALL_MEMBER_BYTES = 256 * 2**20, 64 * 2**10
@@ -55,10 +55,7 @@ class Member(File):
         return self.archive.held_fd
 
     def readv(self, offset: int, buffers: Sequence[memoryview | bytearray]) -> int:
-        room, within = max(0, self.entry.size - offset), []
-        for buffer in buffers:
-            within.append(memoryview(buffer)[:room])
-            room -= len(within[-1])
+        within = first_bytes(buffers, max(0, self.entry.size - offset))
         count = self.archive.readv(self.entry.offset + min(offset, self.entry.size), within)
         self._check_archive()
         return count

@@ -13,14 +13,13 @@ from loaderd.storage.archives.directory import Contents, Directory
 from loaderd.storage.archives.file import Member
 from loaderd.storage.archives.tar import BLOCK_BYTES, is_tar, list_tar
 from loaderd.storage.archives.zip import list_zip
-from loaderd.storage.file import File, Stat
+from loaderd.storage.file import FETCH_AGAIN, File, Stat
 from loaderd.system.cache_files import CacheFile
 from loaderd.system.shortage import shortage_behind
 
 VERSION = 1  # of a cached directory; raise it when a listing changes its answers
 RECENT_BYTES = 64 * 2**20  # of directories that stay although no index holds them
 SETTLING_POLL_S = 0.005
-_FETCH_AGAIN = "Copy, download or write it again"
 _DECOMPRESSORS = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bzip2",
@@ -119,6 +118,6 @@ def _list(archive: File) -> Contents:
     except ValueError as error:
         if is_zip and not head.startswith(b"PK"):
             found = f"it begins with {head[:40]!r}" if head else "it is empty"
-            raise DataError(archive.path, f"it is no sound tar or zip archive: {found}", _FETCH_AGAIN) from None
+            raise DataError(archive.path, f"it is no sound tar or zip archive: {found}", FETCH_AGAIN) from None
         cause = f"the {'zip' if is_zip else 'tar'} archive is truncated or damaged: {error}"
-        raise DataError(archive.path, cause, _FETCH_AGAIN) from None
+        raise DataError(archive.path, cause, FETCH_AGAIN) from None

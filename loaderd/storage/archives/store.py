@@ -15,7 +15,7 @@ from loaderd.storage.archives.file import member_stat, open_member
 from loaderd.storage.archives.listing import DIRECTORIES
 from loaderd.storage.archives.names import INTO_ARCHIVE
 from loaderd.storage.file import File, Stat
-from loaderd.storage.store import FolderEntries, Store, no_such_file
+from loaderd.storage.store import FolderEntries, Store, irregular, no_such_file
 
 
 class Place(NamedTuple):
@@ -64,7 +64,7 @@ class ArchiveStore(Store):
         if entry := place.entry:
             return self._open(path, place.directory, entry)
         if place.is_folder:
-            raise DataError(path, "it is not a regular file", "Narrow the pattern so that it matches only data files")
+            raise irregular(path)
         raise no_such_file(path)
 
     def read_start(self, path: str, buffers: Sequence[memoryview | bytearray]) -> int:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from loaderd.errors import DataError
 from loaderd.storage.cache.entries import STRIPE_BYTES, stripe_size
-from loaderd.storage.file import File, Stat, first_bytes
+from loaderd.storage.file import DECLARE_AGAIN, File, Stat, first_bytes
 from loaderd.storage.open_files import KEPT_LOAD, is_crowded
 from loaderd.storage.store import Buffers, no_such_file
 
@@ -90,8 +90,7 @@ class CachedFile(File):
         """Raise DataError if the source is not the file that earlier hits have come from, and nobody knows yet."""
         if self.stem is not None and source.stat[:3] != self.stat[:3]:
             if source.stat.serial != self.stat.serial or not source.stat.may_be(self.stat):
-                remedy = "Finish writing it, then declare the dataset again"
-                raise DataError(self.path, "the file has changed since it was opened", remedy)
+                raise DataError(self.path, "the file has changed since it was opened", DECLARE_AGAIN)
             self.stem = None
 
     def _prefetch(self, offset: int, size: int, *, is_block: bool) -> None:

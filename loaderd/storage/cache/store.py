@@ -13,8 +13,8 @@ from loaderd.storage.cache.disk import DiskCache, Found, Parts
 from loaderd.storage.cache.entries import STRIPE_BYTES, stripe_size
 from loaderd.storage.cache.file import CachedFile, stripes_of
 from loaderd.storage.concurrent_calls import batches
-from loaderd.storage.file import Stat, first_bytes
-from loaderd.storage.local.confinement import is_confined
+from loaderd.storage.confinement import is_confined
+from loaderd.storage.file import Stat, ends_early, first_bytes
 from loaderd.storage.ranges.reader import RangeReader
 from loaderd.storage.store import Buffers, FolderEntries, Read, Store, no_such_file
 from loaderd.storage.traffic import Traffic
@@ -143,7 +143,7 @@ def _by_stripe(reads: Sequence[tuple[CachedFile, int, memoryview]]) -> dict[tupl
     parts = defaultdict[tuple[CachedFile, int], Parts](list)
     for file, offset, out in reads:
         if len(out) and offset + len(out) > file.stat.size:
-            raise EOFError(f"the file is truncated: it ends at byte {file.stat.size:,}, before its data does")
+            raise ends_early(file.stat.size)
         for stripe, start, length in stripes_of(offset, len(out)):
             parts[file, stripe].append((start, out[:length]))
             out = out[length:]

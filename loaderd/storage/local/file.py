@@ -7,9 +7,9 @@ from functools import cached_property
 from stat import S_ISREG
 
 from loaderd.errors import DataError, ShortageError
+from loaderd.storage.confinement import check_allowed, check_resolved, is_confined
 from loaderd.storage.file import File, Stamp, Stat
-from loaderd.storage.local.confinement import check_allowed, check_resolved, is_confined
-from loaderd.storage.store import no_such_file
+from loaderd.storage.store import irregular, no_such_file
 from loaderd.system.shortage import shortage_behind
 
 # The kernel silently shortens a longer request to the device's read-ahead size, which can be as small as this.
@@ -79,10 +79,6 @@ def advise(fd: int, offset: int, size: int) -> None:
 
 def stat_of(status: os.stat_result) -> Stat:
     return Stat(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63)  # it must fit int64
-
-
-def irregular(path: str) -> DataError:
-    return DataError(path, "it is not a regular file", "Narrow the pattern so that it matches only data files")
 
 
 def unreachable(path: str, error: OSError) -> DataError | ShortageError:

@@ -5,11 +5,11 @@ import os
 from collections.abc import Sequence
 from stat import S_ISDIR, S_ISREG
 
+from loaderd.storage import confinement
 from loaderd.storage.file import Stat
-from loaderd.storage.local import confinement
-from loaderd.storage.local.file import LocalFile, broken_link_in, irregular, stat_of, unreachable
+from loaderd.storage.local.file import LocalFile, broken_link_in, stat_of, unreachable
 from loaderd.storage.local.range_reader import LocalRangeReader
-from loaderd.storage.store import FolderEntries, Store
+from loaderd.storage.store import FolderEntries, Store, irregular
 
 _ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG
 

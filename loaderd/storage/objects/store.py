@@ -10,8 +10,8 @@ from typing import Any
 from loaderd.errors import DataError
 from loaderd.protocol.parcel import portable
 from loaderd.protocol.urls import url_scheme
-from loaderd.storage.file import Stat, first_bytes
-from loaderd.storage.local.confinement import check_resolved, is_confined
+from loaderd.storage.confinement import check_resolved, is_confined
+from loaderd.storage.file import Stat, ends_early, first_bytes
 from loaderd.storage.objects.catalog import ABSENT, Catalog, Versions, stat_of
 from loaderd.storage.objects.connection import Gateway
 from loaderd.storage.objects.file import ObjectFile
@@ -76,7 +76,7 @@ class ObjectStore(Store):
             assert isinstance(file, ObjectFile)
             ranges.append(wanted := file.range(offset, len(out)))
             if wanted[3] - wanted[2] < len(out):
-                raise EOFError(f"the file is truncated: it ends at byte {file.stat.size:,}, before its data does")
+                raise ends_early(file.stat.size)
         self.gateway.call("read", ranges, into=lambda _: [out for _, _, out in reads])
 
     def read_starts(self, paths: Sequence[str], buffers: Sequence[Buffers]) -> Sequence[int]:
