@@ -54,7 +54,7 @@ def npy(path: PathLike | Field, *, trust: bool = False, dtype: DTypeLike | None 
             of Hugging Face's `{"bytes", "path"}` structs, whose values are such files.
         trust: Load any object in an array of objects, which runs code that the file names. A shared daemon refuses it.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
+        missing: The value for an absent file, which may be None. Left out, absence is an error.
     """
     return _file_or_value("npy", path, dtype, missing, trust=bool(trust))
 
@@ -64,7 +64,7 @@ def npz(path: PathLike, key: str, *, trust: bool = False, dtype: DTypeLike | Non
     """Declare a field that is one array of a .npz archive.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        path: A path or a pattern such as `"x_{id}.npz"`, relative to the dataset's root.
         key: The array's name, or a pattern.
         trust: Load any object in an array of objects, which runs code that the file names. A shared daemon refuses it.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
@@ -80,7 +80,7 @@ def h5(
     """Declare a field that is a dataset or an attribute in an HDF5 file, as h5py returns it.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        path: A path or a pattern such as `"x_{id}.h5"`, relative to the dataset's root.
         key: The dataset's path in the file, or a pattern. `"group/data@name"` is an attribute, and `@@` a literal @.
         unpack: True applies netCDF's `scale_factor`, `add_offset` and `_FillValue` (as NaN), as xarray does. False
             gives the stored numbers. Left out, a packed dataset gives them with a warning.
@@ -107,7 +107,7 @@ def pickle(
     Without `trust`, only arrays, tensors and plain containers load.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        path: A path or a pattern such as `"x_{id}.pkl"`, relative to the dataset's root.
         key: A dict key, an index, or a tuple of them for a nested value. None is the whole content.
         trust: Load any object, which runs code that the file names. A shared daemon refuses it.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
@@ -125,7 +125,7 @@ def pt(
     Without `trust`, only arrays, tensors and plain containers load.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        path: A path or a pattern such as `"x_{id}.pt"`, relative to the dataset's root.
         key: A dict key, an index, or a tuple of them for a nested value. None is the whole content.
         trust: Load any object, which runs code that the file names. A shared daemon refuses it.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
@@ -139,7 +139,7 @@ def safetensors(path: PathLike, key: str, *, dtype: DTypeLike | None = None, mis
     """Declare a field that is one tensor of a .safetensors file.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        path: A path or a pattern such as `"x_{id}.safetensors"`, relative to the dataset's root.
         key: The tensor's name, or a pattern.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
         missing: The value for an absent file or key, which may be None. Left out, absence is an error.
@@ -160,12 +160,12 @@ def raw(
     """Declare a field that is a file of plain items, as an array of as many as the file holds.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root.
+        path: A path or a pattern such as `"x_{id}.bin"`, relative to the dataset's root.
         stored_dtype: The type of the numbers in the file.
         shape: The shape of one item. The array's is `(items, *shape)`.
         header_bytes: The bytes to skip at the file's start.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
+        missing: The value for an absent file, which may be None. Left out, absence is an error.
     """
     lengths = tuple(integer("shape", n, least=1) for n in (shape if isinstance(shape, Iterable) else (shape,)))
     if not (name := _tensor_only(stored_dtype)):
@@ -293,12 +293,12 @@ def audio(
     """Declare a field that is an audio file, decoded to float32 `(channels, frames)`.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root. Or a field of `bytes`, or
+        path: A path or a pattern such as `"x_{id}.wav"`, relative to the dataset's root. Or a field of `bytes`, or
             of Hugging Face's `{"bytes", "path"}` structs, whose values are such files.
         rate: The sample rate to resample to. Without it, files of mixed rates are an error.
         mono: Take the mean of the channels, which gives `(frames,)`.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
+        missing: The value for an absent file, which may be None. Left out, absence is an error.
     """
     rate = None if rate is None else integer("rate", rate, least=1)
     return _file_or_value("audio", path, dtype, missing, rate=rate, mono=bool(mono))
@@ -317,7 +317,7 @@ def image(
     """Declare a field that is an image file, decoded to `(height, width, channels)`.
 
     Args:
-        path: A path or a pattern such as `"x_{id}.npy"`, relative to the dataset's root. Or a field of `bytes`, or
+        path: A path or a pattern such as `"x_{id}.jpg"`, relative to the dataset's root. Or a field of `bytes`, or
             of Hugging Face's `{"bytes", "path"}` structs, whose values are such files.
         mode: Pillow's mode: "L", "LA", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", or "P" for a palette's indices. All give
             uint8. None gives the stored values in their own type, as 16-bit masks and depth maps need.
@@ -325,7 +325,7 @@ def image(
         exif: True turns each image as its EXIF orientation says, and False turns none. Left out, only TIFF files are
             turned, as by Pillow, and a file that asks to be turned draws a warning.
         dtype: The type to cast to. Values are never rescaled, and one that does not fit is an error.
-        missing: The value for an absent file or key, which may be None. Left out, absence is an error.
+        missing: The value for an absent file, which may be None. Left out, absence is an error.
     """
     if size is not None and not (isinstance(size, Sequence) and len(size) == 2):
         raise TypeError(f"size must be (height, width), not {size!r}")

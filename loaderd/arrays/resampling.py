@@ -12,7 +12,7 @@ from loaderd.protocol.declaration import Filter
 from loaderd.system.extras import require
 
 
-class Span(NamedTuple):
+class CropAxis(NamedTuple):
     """One axis of a crop: the pixels from `start` to `stop` are resized to `scaled`, of which `length` are kept.
 
     Those begin at `first`. If that is negative, zeros surround the resized pixels.
@@ -54,7 +54,7 @@ class Box(NamedTuple):
 
 
 def resample(
-    image: LazyArray | np.ndarray, rows: Span, columns: Span, filter: Filter, reducing_gap: float = math.inf
+    image: LazyArray | np.ndarray, rows: CropAxis, columns: CropAxis, filter: Filter, reducing_gap: float = math.inf
 ) -> np.ndarray:
     """Return the crop, resized. The bilinear filters are antialiased, and take uint8.
 
@@ -74,7 +74,7 @@ def resample(
     return result if is_whole else np.pad(result, (rows.padding, columns.padding, (0, 0)))
 
 
-def _nearest(span: Span) -> np.ndarray:
+def _nearest(span: CropAxis) -> np.ndarray:
     """List the pixel under each kept one's centre. Pillow too adds up its steps, which decides the ties."""
     steps = np.full(span.kept.stop, span.step)
     steps[0] /= 2
@@ -82,7 +82,7 @@ def _nearest(span: Span) -> np.ndarray:
     return places.clip(max=span.stop - 1)
 
 
-def _reach(span: Span, reduction: int) -> tuple[slice, float, float]:
+def _reach(span: CropAxis, reduction: int) -> tuple[slice, float, float]:
     """Return the pixels that the filter touches, and where among them the kept part begins and ends."""
     start, stop, step = span.start / reduction, span.stop / reduction, span.step / reduction
     begin, end, radius = start + span.kept.start * step, min(start + span.kept.stop * step, stop), max(step, 1)

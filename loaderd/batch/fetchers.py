@@ -26,7 +26,8 @@ from loaderd.protocol.parcel import ByteStrings
 from loaderd.protocol.requests import Bundle, Request
 from loaderd.read.dataset_reader import DatasetReader, is_wanted
 from loaderd.read.limit import UNLIMITED, ReadLimit
-from loaderd.read.packed_reader import PackedReader, open_reader
+from loaderd.read.located import Located
+from loaderd.read.packed_reader import LocatedRows, PackedReader, open_reader
 from loaderd.read.resources import Resources
 from loaderd.read.sinks import PrivateSink, Sink, Stacked
 from loaderd.storage.traffic import TrafficMeter
@@ -42,7 +43,7 @@ class BatchPlan:
 
     request: Request
     indices: list[Any]
-    located: Any = None  # by the fetcher's reader
+    located: Located | LocatedRows | None = None  # the latter for a packed dataset
     stats: BatchStats = field(default_factory=BatchStats)
     columns: Columns | None = None  # its fields, if they have been read early
 
@@ -92,7 +93,7 @@ class DeclaredFetcher(Fetcher):
     def __init__(self, index: Index, resources: Resources, names: list[str] | None, *, repeats_samples: bool) -> None:
         self._stores, self._repeats_samples = resources.stores, repeats_samples
         with self._stores.active():
-            self._reader = open_reader(index, resources, names)
+            self._reader = open_reader(index, resources, names)  # each kind takes what its own `locate` returns
         self._meter = TrafficMeter(self._stores.traffic, is_remote=bool(index.buckets))
         self._has_checked_amplification = False
         self._epoch_size, self._count = index.summary.count, index.samples.count
@@ -128,7 +129,7 @@ class DeclaredFetcher(Fetcher):
             sink.nbytes += sum(column.handle.nbytes for column in columns.values() if isinstance(column, Stacked))
             sink.nbytes += sum(column.content.nbytes for column in columns.values() if isinstance(column, ByteStrings))
             return columns
-        located = plan.located or self._locate(np.array(plan.indices), [plan.request])
+        located: Any = plan.located or self._locate(np.array(plan.indices), [plan.request])
         with self._stores.active():
             columns = self._reader.read(located, sink, may_lend=may_lend, limit=limit)
         if self._sources:
@@ -159,7 +160,7 @@ class DeclaredFetcher(Fetcher):
         with self._stores.active():
             return self._reader.describe(index, name)
 
-    def _locate(self, indices: np.ndarray, requests: list[Request]) -> Any:
+    def _locate(self, indices: np.ndarray, requests: list[Request]) -> Located | LocatedRows:
         keys = None
         if self._repeats_samples:
             keys = np.concatenate([np.arange(each.start, each.stop, each.step) for each in requests])

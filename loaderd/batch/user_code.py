@@ -34,7 +34,7 @@ class UserCode:
     rank: int
     shard: dict[str, int]  # the keywords for a generator function
     drop_last: bool
-    channels_first: Collection[str] = ()  # the image fields that are so
+    channels_first: Collection[str] = ()  # the image fields whose channels come first
     pipe: PipeSettings | None = None  # if the dataset is a DataPipe
     epoch: int | None = None  # the last that this process's copy of an iterable got from `set_epoch`
 

@@ -6,4 +6,6 @@ worker's answer comes back the same way.
 
 `private` and `shared_daemon` are the two entry points. `pool` and `fork_server_manager` start workers, `indexing` has
 one build a job's index, and `budget` grants shared memory. `job_stats`, `metrics`, `logs` and `systemd` report.
+
+`config` holds the settings, `job` the state of one loader, and `async_channel` the daemon's end of each Unix socket.
 """

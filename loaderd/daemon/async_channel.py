@@ -16,7 +16,7 @@ BACKLOG_LIMIT = 4096  # messages; a peer that leaves more unread is dropped
 logger = logging.getLogger("loaderd")
 
 
-class Peer:
+class AsyncChannel:
     """The daemon's end of a channel to a client, a worker or a fork server.
 
     `on_message` borrows the descriptor, and must duplicate one that it keeps. `on_close` is called once.

@@ -8,8 +8,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from loaderd.daemon.async_channel import Peer
-from loaderd.daemon.job_stats import Activity
+from loaderd.daemon.async_channel import AsyncChannel
+from loaderd.daemon.job_stats import JobStats
 from loaderd.daemon.pool import Pool
 from loaderd.errors import printable
 from loaderd.protocol.messages import Open
@@ -80,7 +80,7 @@ class Job:
 
     number: int
     token: bytes
-    peer: Peer
+    peer: AsyncChannel
     request: Open
     timeout_s: float
     workers: int  # of the daemon's own, for which it reads ahead
@@ -99,7 +99,7 @@ class Job:
     cache_claim_bytes: int = 0  # what its samples can add to its cache
     restarts: int = 0
     began: float = field(default_factory=time.monotonic)
-    activity: Activity = field(default_factory=Activity)
+    stats: JobStats = field(default_factory=JobStats)
 
     @property
     def label(self) -> str:
@@ -120,7 +120,7 @@ class Job:
             "index_bytes": self.index.size if self.index else 0,
             "cache_bytes": self.cache.filled_bytes if self.cache else 0,
             "worker_restarts": self.restarts,
-            **self.activity.status(),
+            **self.stats.status(),
         }
 
     def release(self) -> None:

@@ -13,7 +13,7 @@ WAITING_MATTERS = 0.15  # the share of the client's time from which the daemon c
 STAGES = ("disk", "decode", "transform")
 
 
-class Activity:
+class JobStats:
     """Collects one job's statistics from workers' Done and the client's Pace messages, and names its bottleneck."""
 
     def __init__(self) -> None:

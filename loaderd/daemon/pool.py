@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from loaderd.daemon.async_channel import Peer
+from loaderd.daemon.async_channel import AsyncChannel
 from loaderd.errors import ShortageError
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Message, Reap, Reaped, Spawn, Started, Starved
@@ -48,7 +48,7 @@ class WorkerHandle:
         self._is_ending = False
         self._how = ""  # why the daemon ended it, if it did
         self._is_reaped = False
-        self.peer = Peer(channel, self._on_message, self._on_eof)
+        self.peer = AsyncChannel(channel, self._on_message, self._on_eof)
 
     @property
     def awaits_fork_server(self) -> bool:
@@ -101,7 +101,7 @@ class Pool:
         self.boot_failures = 0  # workers in a row that died before they had started
         self._pid, self._on_lost = pid, on_lost
         self._oom_kills = deque([oom_kills()], maxlen=OOM_CHECKS_KEPT)
-        self._server = Peer(channel, self._on_message, self._on_eof)
+        self._server = AsyncChannel(channel, self._on_message, self._on_eof)
 
     @property
     def is_alive(self) -> bool:

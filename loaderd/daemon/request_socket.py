@@ -12,11 +12,11 @@ BURST = 64  # messages handled before the loop's other work gets a turn
 _READABLE, _NO_WAIT, _MORE = map(int, (zmq.POLLIN, zmq.DONTWAIT, zmq.SNDMORE))  # enums are slow to combine
 
 
-class Control:
+class RequestSocket:
     """A ROUTER socket on the event loop, which addresses each client by its token."""
 
     def __init__(self, endpoint: str, on_message: Callable[[bytes, bytes], None]) -> None:
-        """`on_message` gets the sender's token and the message's bytes."""
+        """Bind the socket. `on_message` gets each sender's token and its message's bytes."""
         self._on_message, self._loop = on_message, asyncio.get_running_loop()
         self._context = new_context()
         self._socket = self._context.socket(zmq.ROUTER)

@@ -12,14 +12,14 @@ import time
 from functools import partial
 from typing import Any
 
-from loaderd.daemon.async_channel import Peer
+from loaderd.daemon.async_channel import AsyncChannel
 from loaderd.daemon.budget import Budget
 from loaderd.daemon.config import Config
 from loaderd.daemon.fork_server_manager import ForkServerManager
 from loaderd.daemon.indexing import Indexing, check_declaration
 from loaderd.daemon.job import Job, SharedFile, SlotMemory
 from loaderd.daemon.pool import Pool
-from loaderd.daemon.request_socket import Control
+from loaderd.daemon.request_socket import RequestSocket
 from loaderd.daemon.scheduler import ANY_WORKER, Scheduler, Work
 from loaderd.daemon.supervisor import COMMON_POOL, Supervisor
 from loaderd.errors import DaemonError, error_to_wire
@@ -48,7 +48,7 @@ class Client:
         self.since = time.monotonic()
         self.job: Job | None = None
         self.indexing: Indexing | None = None
-        self.peer = Peer(channel, partial(daemon.on_message, self), partial(daemon.on_gone, self))
+        self.peer = AsyncChannel(channel, partial(daemon.on_message, self), partial(daemon.on_gone, self))
 
 
 class Daemon:
@@ -68,7 +68,7 @@ class Daemon:
             self._jobs, self._reply, self._on_grown, lambda job, error: self._refuse(job.peer, error)
         )
         self._fork_servers = ForkServerManager(config, self._supervisor, self._give_up)
-        self._control = Control(endpoint, self._on_control)  # before workers can take the last threads
+        self._control = RequestSocket(endpoint, self._on_control)  # before workers can take the last threads
         if config.workers:
             _require_descriptors(config.workers)
             self._fork_servers.pool(fork_server)
@@ -160,7 +160,7 @@ class Daemon:
             del self._jobs[job.number]
             job.release()
             self._supervisor.apply(self._scheduler.close_job(job.number))
-            logger.info("job %d ended after %d samples", job.number, job.activity.samples, extra={"job": job.number})
+            logger.info("job %d ended after %d samples", job.number, job.stats.samples, extra={"job": job.number})
         if not self._config.is_shared:
             self.stop()
 
@@ -268,7 +268,7 @@ class Daemon:
                 case m.Cancel() if job:
                     self._supervisor.apply(self._scheduler.cancel(job.number))
                 case m.Pace() if job and 0 <= message.waiting <= 1 and 0 <= message.cached <= 1:
-                    job.activity.note_pace(message)
+                    job.stats.note_pace(message)
                 case m.Ping():
                     client.peer.send(m.Pong())
                 case _:
@@ -283,13 +283,13 @@ class Daemon:
             slot.replace(None)
         worker = ANY_WORKER if self._config.is_shared else fill.worker
         self._supervisor.apply(self._scheduler.submit(Work(job.number, fill.slot, fill.request, worker)))
-        job.activity.note_pending(self._scheduler.pending(job.number))
+        job.stats.note_pending(self._scheduler.pending(job.number))
 
     def _reply(self, job: Job, message: m.Message) -> None:
         if not self._control.send(job.token, message):
             job.peer.close_soon()  # a client that lives reconnects, and asks again
 
-    def _refuse(self, peer: Peer, refusal: DaemonError) -> None:
+    def _refuse(self, peer: AsyncChannel, refusal: DaemonError) -> None:
         logger.info("refused a client: %s", refusal)
         peer.send(m.Refused(error_to_wire(refusal)))
         peer.close_soon()
@@ -336,7 +336,7 @@ class Daemon:
             if client.indexing:
                 client.indexing.check()
             if job := client.job:
-                job.activity.record(self._scheduler.pending(job.number))
+                job.stats.record(self._scheduler.pending(job.number))
                 if job.own_pool:
                     job.own_pool.check()
             elif self._config.is_shared and time.monotonic() - client.since > JOBLESS_LIMIT_S:

@@ -150,7 +150,7 @@ class Supervisor:
         running.since, running.culprit, running.stopped_checks = time.monotonic(), None, 0
         running.is_retiring = isinstance(message, m.Done) and message.retiring
         if job and isinstance(message, m.Done):
-            job.activity.add_batch(message)
+            job.stats.add_batch(message)
             self.samples += samples
             job.restarts += message.retiring
             if fd is not None:

@@ -1,8 +1,9 @@
 """Understand file formats: where a file's arrays lie, and how to decode those that are not plain bytes.
 
-Start with `source.Source`, the interface that each format implements, and `registry`, which lists the formats. `raw`
-and `safetensors` are short examples. `opening` opens a file as a Source, and `diagnosis` explains why one failed.
+Start with `source.Source`, the interface that each format implements, and `registry`, which names each format's module.
+`raw` and `safetensors` are short examples. `opening` opens a file as a Source, and `embedded` one that is another's
+value. `diagnosis` explains why that failed, with what `file_kinds` recognises.
 
-`containers/`, `unpickling/`, `chunks` and `records` serve several formats, and `embedded` opens a file that is
-another's value. `csv/` reads a part's table, and is not a Source.
+Several formats share `containers/`, `unpickling/`, `chunks`, `records`, `unpacking` and `watched_reads`. `csv/` and
+`tables` read a part's table; `csv/` is not a Source.
 """

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderd.arrays.packing import Packing
+from loaderd.arrays.cf_packing import CfPacking
 from loaderd.formats.source import Source
 from loaderd.protocol.declaration import Key
 
@@ -15,7 +15,7 @@ _UNPACK = f"Pass unpack=True to apply scale_factor, add_offset and _FillValue (a
 _FILLS = "_FillValue", "missing_value"
 
 
-def packing_to_apply(source: Source, dtype: np.dtype, stated: Mapping[str, Any], key: Key) -> Packing | None:
+def packing_to_apply(source: Source, dtype: np.dtype, stated: Mapping[str, Any], key: Key) -> CfPacking | None:
     """Return how the field unpacks an array with these attributes, if it does. Warns if `unpack` is left out."""
     if (unpack := source.options.get("unpack")) is False or not stated:
         return None
@@ -36,12 +36,12 @@ def with_parsed_fills(stated: dict[str, Any]) -> dict[str, Any]:
     return stated | {name: _parsed(stated[name]) for name in _FILLS if name in stated}
 
 
-def _packing_of(dtype: np.dtype, stated: Mapping[str, Any]) -> Packing | None:
-    """Like `Packing.of`, which ignores a fill value that is text. That is right only for one such as "none"."""
+def _packing_of(dtype: np.dtype, stated: Mapping[str, Any]) -> CfPacking | None:
+    """Like `CfPacking.of`, which ignores a fill value that is text. That is right only for one such as "none"."""
     for name in _FILLS if dtype.kind in "iuf" else ():
         if any(map(str.isdigit, text := _text_of(stated.get(name)))):
             raise ValueError(f"its {name} {text!r} is not a number")
-    return Packing.of(dtype, stated)
+    return CfPacking.of(dtype, stated)
 
 
 def _parsed(fill: Any) -> Any:

@@ -4,10 +4,12 @@ Start with `model`, which defines the index, and then `build.build_index`. For e
 
 - `match/` finds the files and keys that each field's `patterns/` name.
 - `scan/` opens those files, where that is needed, to locate their values.
-- `join/` pairs the fields' values into groups of samples, which `operations` cuts out of them.
+- `join/` pairs the fields' values into groups of samples, which `operations` and `crops` cut out of them.
 
-`select/` then applies subsets, splits, packing and mixing. `class_codes` numbers the classes of encoded fields across
-the parts, and `lengths` and `varying_axes` find the samples' shapes. `fingerprint` identifies the result, `summary`
-sums it up for the loader, and `decoded_cache_layout` lays out the decoded cache. `runs` is the run-length arithmetic
-that they share.
+`buckets` finds the object stores to do that in, and `archives` adds where members lie. `class_codes` numbers the
+classes of encoded fields across the parts. `select/` then applies subsets, splits, packing and mixing, and `lengths`
+and `varying_axes` find the samples' shapes.
+
+`fingerprint` and `identity` hash the result, `summary` sums it up for the loader, and `decoded_cache_layout` lays out
+the decoded cache. `runs` is the run-length arithmetic that they share, and `record_numbers` finds a sample's record.
 """

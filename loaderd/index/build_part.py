@@ -9,7 +9,7 @@ from loaderd.arrays.layout import Layout
 from loaderd.errors import DataError, printable
 from loaderd.formats.records import RecordForm
 from loaderd.index.join.columns import group_columns
-from loaderd.index.join.counting import Measured
+from loaderd.index.join.counting import CountedEntries
 from loaderd.index.join.masks import mask_warnings
 from loaderd.index.join.missing_shape import check_missing_shape, ragged_problem
 from loaderd.index.join.pairing import pair_by_name, pair_by_position
@@ -36,10 +36,10 @@ def index_part(part: Part, context: MatchContext) -> PartIndex:
     specs = {name: spec for name, spec in part.fields.items() if isinstance(spec, FileField)}
     found = match_fields(specs, context, by_name=part.pair == "name")
     starts = shared_starts([entries.spec for entries in found])
-    measured = [
-        Measured.of(entries, field_starts, context) for entries, field_starts in zip(found, starts, strict=True)
+    counted = [
+        CountedEntries.of(entries, field_starts, context) for entries, field_starts in zip(found, starts, strict=True)
     ]
-    groups = (pair_by_name if part.pair == "name" else pair_by_position)(measured, context)
+    groups = (pair_by_name if part.pair == "name" else pair_by_position)(counted, context)
     if not groups.counts.any():
         raise found[0].error(0, "the dataset has no samples", "Check that its arrays have rows, and fit a window")
 
@@ -71,7 +71,7 @@ def _whole_column_warnings(specs: dict[str, FileField]) -> Iterator[str]:
             yield printable(f"each sample gets a whole column as '{name}'. Add .rows(), or [:] if that is meant.")
 
 
-def _file_table(field: Measured, repeat: np.ndarray, missing_problem: str) -> FileTable:
+def _file_table(field: CountedEntries, repeat: np.ndarray, missing_problem: str) -> FileTable:
     entries = field.entries
     layouts = {text: number for number, text in enumerate(entries.layouts)}
     forms = np.full(len(field.measures) + 1, NONE)
@@ -105,7 +105,7 @@ def _file_table(field: Measured, repeat: np.ndarray, missing_problem: str) -> Fi
     )
 
 
-def _example(field: Measured) -> str:
+def _example(field: CountedEntries) -> str:
     """Return the layout of the field's first sample, as text. For an unscanned field, that opens a file."""
     entries = field.entries
     if usual := _usual_array(field):
@@ -121,7 +121,7 @@ def _example(field: Measured) -> str:
     raise problems[0]
 
 
-def _usual_array(field: Measured) -> Layout | None:
+def _usual_array(field: CountedEntries) -> Layout | None:
     """If the field's lists hold arrays, return the layout of a sample as if each had the mean length."""
     records = field.entries.records
     if records is None or records.steps or (form := RecordForm(*records.forms[0])).kind != "array":

@@ -6,7 +6,7 @@ Resumed runs repeat these choices, so their recipe must not change.
 import math
 from collections.abc import Iterator
 
-from loaderd.arrays.resampling import Span
+from loaderd.arrays.resampling import CropAxis
 from loaderd.order.permutation import uniforms
 from loaderd.protocol.declaration import CenterCrop, Crop, RandomFlip, RandomResizedCrop
 
@@ -26,7 +26,7 @@ class Draws:
     def flips(self, flip: RandomFlip) -> bool:
         return next(self._uniforms(RandomFlip)) < flip.p
 
-    def spans(self, crop: Crop, height: int, width: int) -> tuple[Span, Span]:
+    def spans(self, crop: Crop, height: int, width: int) -> tuple[CropAxis, CropAxis]:
         """Return the rows and the columns that a crop takes of an image."""
         if isinstance(crop, CenterCrop):
             return _center_spans(crop, height, width)
@@ -38,7 +38,9 @@ class Draws:
         return uniforms(self._draw, self._streams[kind])
 
 
-def _random_spans(crop: RandomResizedCrop, height: int, width: int, draws: Iterator[float]) -> tuple[Span, Span]:
+def _random_spans(
+    crop: RandomResizedCrop, height: int, width: int, draws: Iterator[float]
+) -> tuple[CropAxis, CropAxis]:
     down, across = next(draws), next(draws)
     if size := _box_size(crop, height, width, draws):
         box_height, box_width = size
@@ -47,14 +49,14 @@ def _random_spans(crop: RandomResizedCrop, height: int, width: int, draws: Itera
         box_height, box_width = _largest_box(crop, height, width)
         top, left = (height - box_height) // 2, (width - box_width) // 2
     rows, columns = crop.size
-    return Span(top, top + box_height, rows, 0, rows), Span(left, left + box_width, columns, 0, columns)
+    return CropAxis(top, top + box_height, rows, 0, rows), CropAxis(left, left + box_width, columns, 0, columns)
 
 
-def _center_spans(crop: CenterCrop, height: int, width: int) -> tuple[Span, Span]:
-    def span(side: int, length: int) -> Span:
+def _center_spans(crop: CenterCrop, height: int, width: int) -> tuple[CropAxis, CropAxis]:
+    def span(side: int, length: int) -> CropAxis:
         scaled = side if crop.resize is None else crop.resize * side // min(height, width)
         first = round((scaled - length) / 2) if scaled >= length else -((length - scaled) // 2)
-        return Span(0, side, scaled, first, length)
+        return CropAxis(0, side, scaled, first, length)
 
     return span(height, crop.size[0]), span(width, crop.size[1])
 

@@ -7,14 +7,18 @@ import numpy as np
 from loaderd.index.class_codes import encoded_alone
 from loaderd.index.fingerprint import dataset_fingerprint, digest, part_fingerprint
 from loaderd.index.model import NONE, FileTable, PartIndex, layout_from_text
-from loaderd.index.select.steps import Selection
+from loaderd.index.select.steps import SelectedSamples
 from loaderd.order.epoch import choose_blocks
 from loaderd.protocol.declaration import PACKING_FIELDS, Part, Rows
 from loaderd.protocol.requests import Summary
 
 
 def summarise(
-    declared: Sequence[Part], parts: Sequence[PartIndex], selection: Selection, size: int | None, warnings: list[str]
+    declared: Sequence[Part],
+    parts: Sequence[PartIndex],
+    selection: SelectedSamples,
+    size: int | None,
+    warnings: list[str],
 ) -> Summary:
     """Summarise what is selected of these parts. An epoch takes `size` samples, or by default as many as there are."""
     samples, packing, mixture = selection

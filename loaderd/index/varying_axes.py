@@ -24,7 +24,7 @@ def _of_pictures(parts: Sequence[PartIndex], name: str) -> Axes | None:
 
 
 def _of_measured(parts: Sequence[PartIndex], name: str) -> Axes | None:
-    """Returns None for values that the index does not look into, such as dicts."""
+    """Find the axes in which a field's shapes differ. Returns None if the index does not know them, as for dicts."""
     layouts = (measured := FieldShapes(parts, name)).layouts
     if all(layout.dtype is None for layout in layouts):
         if not any(layout.shape for layout in layouts):

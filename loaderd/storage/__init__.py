@@ -9,5 +9,8 @@ Start with the three interfaces:
 - `ranges.reader.RangeReader` reads all of a batch's byte ranges at once, and ahead of time.
 
 `local/` implements them for Linux file systems, and `objects/` for buckets. `archives/` makes a folder of each tar and
-zip file in any store, and `cache/` keeps copies of its files on a local disk. The other modules serve any store.
+zip file in any store, and `cache/` keeps copies of its files on a local disk.
+
+The rest serves any store. `open_files` keeps files open, `confinement` holds a shared daemon's workers to its roots,
+`concurrent_calls` overlaps slow listings, `byte_runs` copies many ranges at once, and `traffic` counts requests.
 """

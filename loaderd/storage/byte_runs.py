@@ -11,6 +11,7 @@ def run_begins(continues: np.ndarray) -> np.ndarray:
 
 
 def run_slices(continues: np.ndarray) -> list[slice]:
+    """Like `run_begins`, with a slice for each run."""
     begins = run_begins(continues).tolist()
     return list(map(slice, begins, [*begins[1:], len(continues) + 1]))
 
@@ -80,5 +81,5 @@ def _take(source: np.ndarray, offsets: np.ndarray, out: np.ndarray, places: np.n
 
 
 def _runs_of(memory: np.ndarray, size: int) -> np.ndarray:
-    """Element i is the `size` bytes from byte i on."""
+    """View memory as an array whose element i is the `size` bytes from byte i on."""
     return np.ndarray(len(memory) - size + 1, f"V{size}", memory, strides=(1,))

@@ -20,7 +20,7 @@ VERSION = Version(len(CONTENT), 1, "etag")
 
 
 class Objects:
-    """Stands in for a Client. Every key has CONTENT."""
+    """Stands in for a BucketClient. Every key has CONTENT."""
 
     def __init__(self):
         self.requests = []

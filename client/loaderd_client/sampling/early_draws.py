@@ -27,7 +27,10 @@ def begin_draws(sampler: Iterable[Any]) -> tuple[Iterator[Any], bool]:
 
 
 def _begin_torchs(draws: Iterator[Any], sampler: Any) -> tuple[Iterator[Any], bool]:
-    """Do so for one of torch's. They use a given generator at their first draw, but a RandomSampler later too."""
+    """Like `begin_draws`, for one of torch's samplers.
+
+    They use a given generator at their first draw, but a RandomSampler later too.
+    """
     if getattr(sampler, "generator", None) is None or not hasattr(sampler, "data_source"):
         return draws, True
     if sampler.replacement or len(sampler) > len(sampler.data_source):

@@ -13,7 +13,7 @@ from loaderd.batch.vision import steps
 
 
 def guarded(transform: Callable[[Any], Any], channels_first: Collection[str], sample: Any) -> Any:
-    """Transform a sample, and check each step's input on the way. `channels_first` names the fields that are so."""
+    """Transform a sample, and check each step's input. `channels_first` names the fields whose channels come first."""
     if steps.PACKAGE not in sys.modules:
         return transform(sample)
     check = partial(_check, {name: sample.get(name) for name in channels_first})

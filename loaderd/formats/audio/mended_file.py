@@ -1,4 +1,4 @@
-"""What libsndfile is given in place of a descriptor."""
+"""A file object for libsndfile, which can show it a corrected header in place of the file's own."""
 
 import os
 from dataclasses import dataclass

@@ -8,17 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from loaderd.formats.columnar.arrow_batches import (
-    Field,
-    Fields,
-    Node,
+    FieldNode,
+    SchemaField,
+    SchemaFields,
     decoded_size,
     read_array,
     read_buffer,
     read_validity,
 )
-from loaderd.formats.columnar.arrow_messages import DICTIONARY_BATCH, RECORD_BATCH, Message, read_contents
+from loaderd.formats.columnar.arrow_messages import DICTIONARY_BATCH, RECORD_BATCH, IpcMessage, read_contents
 from loaderd.formats.columnar.buffers import is_null, member, offsets
-from loaderd.formats.columnar.column import SLICE_ROWS, Column, Spans
+from loaderd.formats.columnar.column import SLICE_ROWS, Spans, StoredColumn
 from loaderd.formats.columnar.source import ColumnSource
 from loaderd.formats.columnar.types import (
     dtype_of,
@@ -43,28 +43,30 @@ class ArrowSource(ColumnSource):
         self.file.expect_random_reads()  # the kernel's read-ahead would bring in the bodies
         schema, tables, self._messages = read_contents(self.file)
         self.schema = pa.struct(schema)
-        self._fields = Fields([Field.of(type, table) for type, table in zip(schema.types, tables, strict=True)])
+        self._fields = SchemaFields(
+            [SchemaField.of(type, table) for type, table in zip(schema.types, tables, strict=True)]
+        )
         self._batches = [number for number, message in enumerate(self._messages) if message.kind == RECORD_BATCH]
         self._versions = _dictionary_versions(self._messages)
         self._dictionaries: dict[int, tuple[int, pa.Array]] = {}  # the latest of each id, after its version
-        self._latest: dict[tuple[int, int], Node] = {}  # one node, by its batch and column
+        self._latest: dict[tuple[int, int], FieldNode] = {}  # one node, by its batch and column
         self.rows = [self._messages[number].header.number(0, "q") for number in self._batches]
         if min(self.rows, default=0) < 0:
             raise ValueError("a batch has a negative length")
         for group in (group for group, rows in enumerate(self.rows) if not rows and tables):
             self.node(group, 0)  # nothing else would notice that it has lost its length
 
-    def column_at(self, path: Sequence[int]) -> Column:
+    def column_at(self, path: Sequence[int]) -> StoredColumn:
         return ArrowColumn(self, path)
 
-    def node(self, group: int, column: int) -> Node:
+    def node(self, group: int, column: int) -> FieldNode:
         """Describe a column of a record batch."""
         if (group, column) not in self._latest:
             message = self._messages[self._batches[group]]
             self._latest = {(group, column): self._fields.node(column, message.header, message)}
         return self._latest[group, column]
 
-    def array(self, group: int, node: Node) -> pa.Array:
+    def array(self, group: int, node: FieldNode) -> pa.Array:
         """Read and validate a node of a record batch, or of one of its dictionaries."""
         size = decoded_size(self.file, node)
         self.check_decoded_size(size)
@@ -75,7 +77,7 @@ class ArrowSource(ColumnSource):
         array.validate(full=True)
         return array
 
-    def _dictionary(self, group: int, id: int, field: Field) -> pa.Array:
+    def _dictionary(self, group: int, id: int, field: SchemaField) -> pa.Array:
         """Return a dictionary for a record batch. It includes later deltas, which leave its codes as they are."""
         versions = self._versions.get(id, [])
         if (version := bisect_left(versions, self._batches[group], key=lambda numbers: numbers[0]) - 1) < 0:
@@ -85,12 +87,12 @@ class ArrowSource(ColumnSource):
             for message in (self._messages[number] for number in versions[version]):
                 if (batch := message.header.table(1)) is None:
                     raise ValueError("a dictionary has no values")
-                arrays.append(self.array(group, Fields([field]).node(0, batch, message)))
+                arrays.append(self.array(group, SchemaFields([field]).node(0, batch, message)))
             self._dictionaries[id] = version, pa.concat_arrays(arrays)
         return self._dictionaries[id][1]
 
 
-class ArrowColumn(Column):
+class ArrowColumn(StoredColumn):
     """A column of an Arrow IPC file or stream."""
 
     def __init__(self, source: ArrowSource, path: Sequence[int]) -> None:
@@ -127,14 +129,14 @@ class ArrowColumn(Column):
     def ranges(self, group: int) -> list[tuple[int, int]]:
         return [(place.start, len(place)) for own in self._nodes(group)[-1].walk() for place in own.buffers if place]
 
-    def _nodes(self, group: int) -> list[Node]:
+    def _nodes(self, group: int) -> list[FieldNode]:
         """List the nodes of the structs above the column, and then its own."""
         nodes = [self._source.node(group, self._path[0])]
         for number in self._path[1:]:
             nodes.append(nodes[-1].children[number])
         return nodes
 
-    def _below(self, structs: list[Node], array: pa.Array) -> pa.Array:
+    def _below(self, structs: list[FieldNode], array: pa.Array) -> pa.Array:
         """Make a member null wherever one of the structs above it is."""
         for node in reversed(structs):
             self._source.check_decoded_size(decoded_size(self._file, node._replace(children=[])))
@@ -147,7 +149,7 @@ class ArrowColumn(Column):
     def _skeleton(self, group: int) -> pa.Array:
         """Read a plain column's nulls and offsets. Its numbers or bytes stay unread: empty structs stand for them."""
 
-        def skeleton(node: Node) -> pa.Array:
+        def skeleton(node: FieldNode) -> pa.Array:
             type, buffers = storage_type(node.field.type), [read_validity(self._file, node)]
             if node.children:
                 items = skeleton(node.children[0])
@@ -166,7 +168,7 @@ class ArrowColumn(Column):
         (array := skeleton(node)).validate(full=True)
         return self._below(structs, array)
 
-    def _view_spans(self, structs: list[Node], node: Node) -> Spans:
+    def _view_spans(self, structs: list[FieldNode], node: FieldNode) -> Spans:
         """Locate strings or binary values that are stored as views, as Polars writes them."""
         own = pa.Array.from_buffers(pa.struct([]), node.length, [read_validity(self._file, node)], node.null_count)
         own.validate(full=True)
@@ -185,7 +187,7 @@ class ArrowColumn(Column):
         return Spans(starts, np.where(nulls, NULL, sizes))
 
 
-def _dictionary_versions(messages: Sequence[Message]) -> dict[int, list[list[int]]]:
+def _dictionary_versions(messages: Sequence[IpcMessage]) -> dict[int, list[list[int]]]:
     """For each id, list the dictionaries that replace one another, each as the numbers of it and of its deltas."""
     found: dict[int, list[list[int]]] = {}
     for number, message in enumerate(messages):
@@ -197,7 +199,7 @@ def _dictionary_versions(messages: Sequence[Message]) -> dict[int, list[list[int
     return found
 
 
-def _plain_leaf(node: Node) -> Node | None:
+def _plain_leaf(node: FieldNode) -> FieldNode | None:
     """Return the node that holds a column's numbers or bytes, if they lie in the file just as they are delivered."""
     type = storage_type(node.field.type)
     if node.codec or is_permuted(node.field.type) or isinstance(node.field.type, pa.Bool8Type):
@@ -209,7 +211,7 @@ def _plain_leaf(node: Node) -> Node | None:
     return node if (is_text(type) or is_binary(type)) and not is_view(type) else None
 
 
-def _byte_bounds(leaf: Node, skeleton: pa.Array, rows: np.ndarray) -> np.ndarray:
+def _byte_bounds(leaf: FieldNode, skeleton: pa.Array, rows: np.ndarray) -> np.ndarray:
     """Return the offsets in the file at which these rows begin. They must rise."""
     while not pa.types.is_struct(skeleton.type):
         rows = rows * skeleton.type.list_size if pa.types.is_fixed_size_list(skeleton.type) else offsets(skeleton)[rows]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from loaderd.errors import DataError
-from loaderd.formats.columnar.flatbuffers import Table
+from loaderd.formats.columnar.flatbuffers import FlatTable
 from loaderd.formats.source import truncated
 from loaderd.storage.file import FETCH_AGAIN, File
 
@@ -24,24 +24,24 @@ _CONTINUATION = b"\xff" * 4  # before a message's length, since Arrow 0.15
 _TRAILER = struct.Struct("<i6s")
 
 
-class Message(NamedTuple):
+class IpcMessage(NamedTuple):
     """One message's metadata, and where its body lies."""
 
     kind: int
     version: int
-    header: Table
+    header: FlatTable
     body: range
 
 
-class Contents(NamedTuple):
+class IpcContents(NamedTuple):
     """What a file or a stream holds."""
 
     schema: pa.Schema
-    fields: list[Table]  # the same columns, with the ids of their dictionaries
-    messages: list[Message]  # each record batch comes after its dictionaries
+    fields: list[FlatTable]  # the same columns, with the ids of their dictionaries
+    messages: list[IpcMessage]  # each record batch comes after its dictionaries
 
 
-def read_contents(file: File) -> Contents:
+def read_contents(file: File) -> IpcContents:
     head = file.read(0, len(MAGIC))
     if head.startswith(FEATHER_1_MAGIC):
         remedy = "Read it with pyarrow.feather.read_table, and write it again as version 2"
@@ -49,17 +49,17 @@ def read_contents(file: File) -> Contents:
     schema, messages = _from_footer(file) if head == MAGIC else _from_stream(file)
     if schema.header.number(0, "h"):
         raise DataError(file.path, "its numbers are big-endian", "Read it with pyarrow, and write it again")
-    return Contents(pa.ipc.read_schema(pa.py_buffer(_encapsulated(schema))), schema.header.tables(1), messages)
+    return IpcContents(pa.ipc.read_schema(pa.py_buffer(_encapsulated(schema))), schema.header.tables(1), messages)
 
 
-def _from_footer(file: File) -> tuple[Message, list[Message]]:
+def _from_footer(file: File) -> tuple[IpcMessage, list[IpcMessage]]:
     end = max(0, file.stat.size - _TRAILER.size)
     length, magic = _TRAILER.unpack(file.read(end, _TRAILER.size).ljust(_TRAILER.size))
     if magic != MAGIC:
         raise DataError(file.path, "the file is truncated: it lacks Arrow's footer", FETCH_AGAIN)
     if not 0 < length < min(end, METADATA_LIMIT):
         raise ValueError("its footer has no valid length")
-    footer = Table(file.read(end - length, length))
+    footer = FlatTable(file.read(end - length, length))
     if (schema := footer.table(1)) is None:
         raise ValueError("its footer has no schema")
     messages = []
@@ -73,17 +73,17 @@ def _from_footer(file: File) -> tuple[Message, list[Message]]:
             if message is None or (message.kind, message.body.start) != (kind, body) or len(message.body) > body_size:
                 raise ValueError(f"its footer lists a batch at byte {offset:,}, where there is none")
             messages.append(message)
-    return Message(SCHEMA, footer.number(0, "h"), schema, range(0)), messages
+    return IpcMessage(SCHEMA, footer.number(0, "h"), schema, range(0)), messages
 
 
-def _from_stream(file: File) -> tuple[Message, list[Message]]:
+def _from_stream(file: File) -> tuple[IpcMessage, list[IpcMessage]]:
     messages = list(_walk(file))
     if [message.kind == SCHEMA for message in messages] != [True] + [False] * (len(messages) - 1):
         raise ValueError("it must have one schema, at its beginning")
     return messages[0], messages[1:]
 
 
-def _walk(file: File) -> Iterator[Message]:
+def _walk(file: File) -> Iterator[IpcMessage]:
     offset = 0
     while offset < file.stat.size:
         message, offset = _read_message(file, offset)
@@ -101,7 +101,7 @@ def _walk(file: File) -> Iterator[Message]:
         )
 
 
-def _read_message(file: File, offset: int) -> tuple[Message | None, int]:
+def _read_message(file: File, offset: int) -> tuple[IpcMessage | None, int]:
     """Read the message at `offset`, or None for an end marker. Also returns the offset of the next."""
     prefix = file.read(offset, 8) if offset >= 0 else b""
     is_modern = prefix.startswith(_CONTINUATION)
@@ -115,16 +115,16 @@ def _read_message(file: File, offset: int) -> tuple[Message | None, int]:
         raise truncated(file.path, file.stat.size, start + length)
     if not length:
         return None, start
-    root = Table(file.read(start, length))
+    root = FlatTable(file.read(start, length))
     kind, header, body_size = root.number(1, "B"), root.table(2), root.number(3, "q")
     if header is None or body_size < 0 or kind not in (SCHEMA, DICTIONARY_BATCH, RECORD_BATCH):
         raise ValueError(f"its message at byte {offset:,} is no schema, dictionary or record batch")
     if (end := start + length + body_size) > file.stat.size:
         raise truncated(file.path, file.stat.size, end)
-    return Message(kind, root.number(0, "h"), header, range(start + length, end)), end
+    return IpcMessage(kind, root.number(0, "h"), header, range(start + length, end)), end
 
 
-def _encapsulated(schema: Message) -> bytes:
+def _encapsulated(schema: IpcMessage) -> bytes:
     """Wrap a schema in a message of its own, which is how pyarrow takes one. A footer holds it bare."""
     vtable = struct.pack("<5H2x", 10, 12, 8, 10, 4)  # the sizes of it and of the table, and where the fields lie
     table = struct.pack("<iIhB5x", len(vtable), 12 + schema.header.position, schema.version, SCHEMA)

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from loaderd.formats.columnar.buffers import byte_strings, expanded, numbers
-from loaderd.formats.columnar.column import Column
+from loaderd.formats.columnar.column import StoredColumn
 from loaderd.formats.columnar.objects import python_values
 from loaderd.formats.columnar.types import is_text, numbers_of, value_type
 from loaderd.formats.tables import SPARE_TEXT_BYTES
 
 
-def all_cells(column: Column) -> np.ndarray | list[Any]:
+def all_cells(column: StoredColumn) -> np.ndarray | list[Any]:
     """Return numbers and times as an array, unless it would have no value for a null. The rest is a list."""
     if (form := numbers_of(column.type)) and not form.shape:
         slices = list(map(expanded, column.slices()))
@@ -21,7 +21,7 @@ def all_cells(column: Column) -> np.ndarray | list[Any]:
     return [cell for values in column.slices() for cell in python_values(values)]
 
 
-def is_light(column: Column) -> bool:
+def is_light(column: StoredColumn) -> bool:
     """Whether a column holds only numbers, times or short texts."""
     if is_text(type := value_type(column.type)):
         return all(byte_strings(values)[0].max() <= SPARE_TEXT_BYTES for values in column.slices())

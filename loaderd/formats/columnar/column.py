@@ -19,7 +19,7 @@ class Spans(NamedTuple):
     sizes: np.ndarray  # in bytes, or NULL
 
 
-class Column(ABC):
+class StoredColumn(ABC):
     """A column, or a member of a struct column. Its methods take the number of a row group that has rows."""
 
     type: pa.DataType

@@ -6,7 +6,7 @@ import struct
 from typing import Any
 
 
-class Table:
+class FlatTable:
     """A table, whose fields go by their number in its definition."""
 
     def __init__(self, data: bytes, pointer: int = 0) -> None:
@@ -19,11 +19,11 @@ class Table:
         """Read a field of this `struct` code. An absent one is 0."""
         return self._unpack(code, at) if (at := self._find(field)) else 0
 
-    def table(self, field: int) -> Table | None:
-        return Table(self.data, at) if (at := self._find(field)) else None
+    def table(self, field: int) -> FlatTable | None:
+        return FlatTable(self.data, at) if (at := self._find(field)) else None
 
-    def tables(self, field: int) -> list[Table]:
-        return [Table(self.data, at) for at in self._items(field, 4)]
+    def tables(self, field: int) -> list[FlatTable]:
+        return [FlatTable(self.data, at) for at in self._items(field, 4)]
 
     def structs(self, field: int, codes: str) -> list[Any]:
         """Read a vector of structs, each as a tuple."""

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from loaderd.formats.columnar.buffers import member
-from loaderd.formats.columnar.column import SLICE_ROWS, Column, Spans
-from loaderd.formats.columnar.parquet_footer import DECRYPT, Chunk, Footer
+from loaderd.formats.columnar.column import SLICE_ROWS, Spans, StoredColumn
+from loaderd.formats.columnar.parquet_footer import DECRYPT, ColumnChunk, Footer
 from loaderd.formats.columnar.parquet_pages import DICTIONARY_PAGE, byte_array_spans, read_page_header
 from loaderd.formats.columnar.source import ColumnSource
 from loaderd.formats.columnar.types import child_types, is_binary, is_text, member_type, storage_type, value_type
@@ -41,11 +41,11 @@ class ParquetSource(ColumnSource):
         self.footer = Footer(self.file, metadata.num_columns)
         self.first_leaves = [0, *accumulate(map(_count_leaves, child_types(self.schema)))]  # of each column
 
-    def column_at(self, path: Sequence[int]) -> Column:
+    def column_at(self, path: Sequence[int]) -> StoredColumn:
         return ParquetColumn(self, path)
 
 
-class ParquetColumn(Column):
+class ParquetColumn(StoredColumn):
     """A column of a Parquet file. Each of its leaves has a column chunk in each row group."""
 
     def __init__(self, source: ParquetSource, path: Sequence[int]) -> None:
@@ -92,7 +92,7 @@ class ParquetColumn(Column):
     def ranges(self, group: int) -> list[tuple[int, int]]:
         return [(chunk.start, chunk.size) for chunk in self._chunks(group)]
 
-    def _chunks(self, group: int) -> list[Chunk]:
+    def _chunks(self, group: int) -> list[ColumnChunk]:
         return [self._source.footer.chunk(group, leaf) for leaf in self._leaf_numbers]
 
     def _slices(self, parquet: pq.ParquetFile, group: int, rows: int) -> Iterator[pa.Array]:

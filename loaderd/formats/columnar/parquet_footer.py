@@ -20,7 +20,7 @@ _TRAILER_BYTES = 8
 _ROW_GROUPS, _COLUMNS = 4, 1  # fields of the footer, and of a row group
 
 
-class Chunk(NamedTuple):
+class ColumnChunk(NamedTuple):
     """One leaf column's share of a row group."""
 
     start: int
@@ -40,7 +40,7 @@ class Footer:
         self._path, self._data = file.path, file.read(end - length, length)
         self._offsets = _remembered.offsets(self._data, leaves)
 
-    def chunk(self, group: int, leaf: int) -> Chunk:
+    def chunk(self, group: int, leaf: int) -> ColumnChunk:
         reader = CompactReader(self._data)
         reader.position = self._offsets.item(group, leaf)
         return _chunk(self._path, reader.struct())
@@ -79,7 +79,7 @@ def _chunk_offsets(footer: bytes, leaves: int) -> np.ndarray:
     return np.array(groups)
 
 
-def _chunk(path: str, fields: Struct) -> Chunk:
+def _chunk(path: str, fields: Struct) -> ColumnChunk:
     match fields:
         case {8: _}:
             raise DataError(path, "the column is encrypted", DECRYPT)
@@ -89,5 +89,5 @@ def _chunk(path: str, fields: Struct) -> Chunk:
             dictionary, statistics = fields[3].get(11), fields[3].get(12) or {}
             start = min(dictionary or data, data)  # some writers give 0 for a dictionary page that is absent
             if min(start, size, decoded_size, values) >= 0:
-                return Chunk(start, size, decoded_size, bool(codec), values, statistics.get(3))
+                return ColumnChunk(start, size, decoded_size, bool(codec), values, statistics.get(3))
     raise ValueError("its footer describes a column in an impossible way")

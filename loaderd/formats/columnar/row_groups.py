@@ -12,7 +12,7 @@ import numpy as np
 from loaderd.arrays.extents import Extent
 from loaderd.arrays.layout import Layout, Region, shape_of
 from loaderd.formats.columnar.buffers import byte_strings, flattened, numbers
-from loaderd.formats.columnar.column import Column
+from loaderd.formats.columnar.column import StoredColumn
 from loaderd.formats.columnar.objects import serialized
 from loaderd.formats.columnar.shapes import ShapeSurvey
 from loaderd.formats.columnar.types import Numbers, numbers_of
@@ -31,7 +31,7 @@ class StreamPlan(NamedTuple):
 class RowGroupReader:
     """Reads a stream if its source has a StreamPlan, and otherwise an array. It keeps the latest row groups."""
 
-    def __init__(self, source: Source, column: Column) -> None:
+    def __init__(self, source: Source, column: StoredColumn) -> None:
         self._source, self._column = source, column
         self._recent: OrderedDict[int, np.ndarray] = OrderedDict()
         self._runs: dict[int, tuple[Layout, int]] = {}  # row groups that are plain arrays, with their offsets

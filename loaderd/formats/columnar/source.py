@@ -20,7 +20,7 @@ from loaderd.arrays.layout import Layout, Region
 from loaderd.errors import DataError
 from loaderd.formats.columnar.buffers import NullItem, byte_strings
 from loaderd.formats.columnar.cells import all_cells, is_light
-from loaderd.formats.columnar.column import Column, Spans
+from loaderd.formats.columnar.column import Spans, StoredColumn
 from loaderd.formats.columnar.objects import parse
 from loaderd.formats.columnar.row_groups import RowGroupReader, StreamPlan
 from loaderd.formats.columnar.shapes import ShapeSurvey
@@ -52,10 +52,10 @@ class ColumnSource(Source):
     schema: pa.StructType  # set by `open`
 
     @abstractmethod
-    def column_at(self, path: Sequence[int]) -> Column:
+    def column_at(self, path: Sequence[int]) -> StoredColumn:
         """Open the column that these numbers lead to: that of a column, and then those of members."""
 
-    def column(self, names: Key) -> Column | None:
+    def column(self, names: Key) -> StoredColumn | None:
         """Open a column, or a member of one. Returns None if there is none of this name."""
         path = self._path_to(names)
         return self.column_at(path) if names and len(path) == len(names) else None
@@ -129,7 +129,7 @@ class ColumnSource(Source):
         return (*names, "bytes") if is_file else names
 
     @cached_property
-    def _column(self) -> Column:
+    def _column(self) -> StoredColumn:
         if (column := self.column(self._names)) is None:
             raise self.error("there is no such column", "Check its name")
         return column

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from loaderd.formats.csv.rows import QUOTES_AS_TEXT, Body, RowError, Rows
+from loaderd.formats.csv.rows import QUOTES_AS_TEXT, Body, ParsedRows, RowError
 
 CORPUS_SEPARATORS = "\t|"
 CHANCE = 0.1  # so many of the cells of several lines may split like rows, with nothing else to suggest that they are
@@ -61,7 +61,7 @@ class _Marks:
         return self._body.start + 1 + len(re.findall(r"\r\n?|\n", self._text[:at]))
 
 
-def read_rows(body: Body, warn: Warn) -> Rows:
+def read_rows(body: Body, warn: Warn) -> ParsedRows:
     """Read the rows in the way that the table itself suggests."""
     if body.separator in CORPUS_SEPARATORS and not _quotes_its_header(body):
         return _read_either_way(body, warn)
@@ -83,7 +83,7 @@ def _quotes_its_header(body: Body) -> bool:
     return bool(body.header) and any(map(_ENCLOSED.fullmatch, body.lines[body.start - 1].split(body.separator)))
 
 
-def _read_either_way(body: Body, warn: Warn) -> Rows:
+def _read_either_way(body: Body, warn: Warn) -> ParsedRows:
     marks = _Marks(body)
     try:
         quoted = body.rows(quoted=True)
@@ -117,7 +117,7 @@ def _read_either_way(body: Body, warn: Warn) -> Rows:
     return quoted
 
 
-def _read_as_text(body: Body, marks: _Marks, fault: RowError, warn: Warn) -> Rows:
+def _read_as_text(body: Body, marks: _Marks, fault: RowError, warn: Warn) -> ParsedRows:
     """Read a table that has this `fault` if it is quoted. If it fails this way too, the later fault is the real one."""
     try:
         plain = body.rows(quoted=False)
@@ -132,19 +132,19 @@ def _read_as_text(body: Body, marks: _Marks, fault: RowError, warn: Warn) -> Row
     return plain
 
 
-def _separators(body: Body, rows: Rows) -> int:
+def _separators(body: Body, rows: ParsedRows) -> int:
     """Count the separators in these rows. There are too many if one that is quoted has pushed out an empty cell."""
     spare = len(body.header or body.names) - len(body.names)
     return sum(body.lines[line - 1].count(body.separator) - spare for line in rows.lines)
 
 
-def _swallowed(body: Body, rows: Rows) -> list[_Swallowed]:
+def _swallowed(body: Body, rows: ParsedRows) -> list[_Swallowed]:
     """List the cells of several lines that may be rows between two stray marks."""
     suspects = list(_suspects(body, rows))
     return [cell for cell in suspects if cell.is_evident or len(suspects) >= CHANCE * len(rows.spans)]
 
 
-def _suspects(body: Body, rows: Rows) -> Iterator[_Swallowed]:
+def _suspects(body: Body, rows: ParsedRows) -> Iterator[_Swallowed]:
     width, separator = len(body.names), body.separator
     for first, last in rows.spans:
         if body.lines[first - 1].count(separator) < width - 1 or body.lines[last - 1].count(separator) < width - 1:

@@ -42,7 +42,7 @@ class RowError(DataError):
         self.line = line
 
 
-class Rows(NamedTuple):
+class ParsedRows(NamedTuple):
     """One reading of a table's rows."""
 
     cells: list[str]  # flat, because a list for each row keeps the garbage collector busy for seconds
@@ -64,7 +64,7 @@ class Body:
     is_padded: bool = False  # spaces round unquoted names are layout, so those round unquoted cells are too
     keeps_spaces: bool = False  # a row whose cells hold nothing but spaces is not blank
 
-    def rows(self, quoted: bool) -> Rows:
+    def rows(self, quoted: bool) -> ParsedRows:
         """Read every row that is not blank. Raises RowError at the first that does not fit the names."""
         below = islice(self.lines, self.start, None)
         reader = split(below, self.separator, quoted, skipinitialspace=self.is_padded, strict=True)
@@ -92,7 +92,7 @@ class Body:
                     spans.append((line, last))
         except _PARSER.Error as error:
             raise stray_quote(self.path, last + 1, error) from None
-        return Rows(cells, lines, spans, spaces_line)
+        return ParsedRows(cells, lines, spans, spaces_line)
 
     def _is_meant(self, row: list[str], line: int) -> bool:
         """Whether a row of blank cells has quotation marks that make it a row, or that may be cells themselves."""

@@ -6,8 +6,8 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d
 
+from loaderd.arrays.cf_packing import ATTRIBUTES, CfPacking
 from loaderd.arrays.layout import Layout
-from loaderd.arrays.packing import ATTRIBUTES, Packing
 from loaderd.formats.source import Source
 from loaderd.formats.unpacking import AS_STORED, packing_to_apply, with_parsed_fills
 from loaderd.protocol.declaration import Key
@@ -32,7 +32,7 @@ class Meaning(NamedTuple):
     """How a dataset's value differs from what it stores."""
 
     empty: bool = False  # it stores the dimensions of an empty array
-    packing: Packing | None = None
+    packing: CfPacking | None = None
 
 
 class NoArray(NamedTuple):
@@ -120,7 +120,7 @@ def check_source_packing(source: Source, own: dict[str, Any], origin: Any, path:
         return
     differing = {name: it for name, it in stated.items() if list(np.ravel(it)) != list(np.ravel(own.get(name, ())))}
     try:
-        changes = (packing := Packing.of(origin.dtype, differing)) and packing.changes
+        changes = (packing := CfPacking.of(origin.dtype, differing)) and packing.changes
     except ValueError:
         changes = "scale_factor or add_offset"
     if changes:

@@ -24,7 +24,7 @@ from loaderd.protocol.declaration import Key
 NUMBERS = "biufc"  # kinds of dtype
 
 
-class Dataset:
+class OpenDataset:
     """An open dataset that is read for `key`. Without `recent`, its chunks are left to h5py."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Dataset:
         self.external = ExternalStorage(dependencies, node, key) if properties.get_external_count() else None
         self.virtual = None
         if layout == h5d.VIRTUAL:
-            open_source = partial(Dataset, dependencies, recent, key, depth=depth + 1)
+            open_source = partial(OpenDataset, dependencies, recent, key, depth=depth + 1)
             self.virtual = VirtualDataset(dependencies, node, properties, key, open_source)
         if self.chunks:
             self._source.check_decoded_size(math.prod(self.chunks) * self.dtype.itemsize, key)
@@ -53,7 +53,7 @@ class Dataset:
         """Its shape, or None for a null dataspace. For a virtual one, h5py would have HDF5 open the sources."""
         return self.virtual.shape if self.virtual else self.h5.shape
 
-    def checked_sources(self) -> Iterator["Dataset"]:
+    def checked_sources(self) -> Iterator["OpenDataset"]:
         """Check that all which it draws on is whole, and yield the datasets among that."""
         if self.external:
             self.external.check()
@@ -133,6 +133,7 @@ def contiguous_bytes(dataset: h5d.DatasetID) -> tuple[Layout, int] | None:
 
 @lru_cache(maxsize=256)
 def _unconverted_type(encoded: bytes) -> np.dtype | None:
+    """Return the dtype of an encoded HDF5 type, or None if h5py would convert its stored bytes."""
     dtype: np.dtype = (stored := h5t.decode(encoded)).dtype
     if dtype.hasobject or dtype.subdtype or stored != h5t.py_create(dtype, logical=True):
         return None

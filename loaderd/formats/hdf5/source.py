@@ -10,15 +10,15 @@ import h5py
 import numpy as np
 from h5py import h5d
 
+from loaderd.arrays.cf_packing import CfPacking
 from loaderd.arrays.layout import Layout, Region, all_of, last_axes, shape_of
-from loaderd.arrays.packing import Packing
 from loaderd.errors import examples
 from loaderd.formats.chunks import RecentChunks
 from loaderd.formats.hdf5 import conventions
 from loaderd.formats.hdf5.chunk_ranges import chunk_ranges
 from loaderd.formats.hdf5.chunks import Chunk
 from loaderd.formats.hdf5.conventions import Attributes
-from loaderd.formats.hdf5.datasets import NUMBERS, Dataset, as_array, contiguous_bytes
+from loaderd.formats.hdf5.datasets import NUMBERS, OpenDataset, as_array, contiguous_bytes
 from loaderd.formats.hdf5.dependencies import Dependencies
 from loaderd.formats.hdf5.dimensions import UnlimitedDimensions
 from loaderd.formats.hdf5.files import Hdf5File
@@ -38,9 +38,9 @@ _RENAMED = "_nc4_non_coord_"  # netCDF's prefix for a variable that has a dimens
 class _Value(NamedTuple):
     """An open dataset, and what is meant by it."""
 
-    dataset: Dataset
+    dataset: OpenDataset
     empty: Layout | None
-    packing: Packing | None
+    packing: CfPacking | None
 
 
 class Hdf5Source(Source):
@@ -187,7 +187,7 @@ class Hdf5Source(Source):
         dtype, inner = dataset.dtype.subdtype or (dataset.dtype, ())
         return Stored(Layout(dtype, shape + inner, chunks=dataset.chunks and dataset.chunks + inner))
 
-    def _check_sources(self, dataset: Dataset, attributes: Attributes, key: Key) -> None:
+    def _check_sources(self, dataset: OpenDataset, attributes: Attributes, key: Key) -> None:
         own = attributes.packing() if dataset.virtual else {}
         for origin in dataset.checked_sources():
             conventions.check_source_packing(self, own, origin.node.id, origin.node.file.path, key)
@@ -196,7 +196,7 @@ class Hdf5Source(Source):
         self, found: Node, attributes: Attributes, key: Key, recent: RecentChunks[Chunk] | None = None
     ) -> _Value:
         meaning = conventions.meaning_of(self, found.id, attributes, key)
-        dataset = Dataset(self._others, recent, key, found)
+        dataset = OpenDataset(self._others, recent, key, found)
         if not meaning.empty:
             return _Value(dataset, None, meaning.packing)
         dimensions = dataset.read(all_of(dataset.shape or ()), dataset.dtype)

@@ -15,7 +15,7 @@ from loaderd.formats.hdf5.selections import Selection, copy_selected, unlimited_
 from loaderd.protocol.declaration import Key
 
 if TYPE_CHECKING:
-    from loaderd.formats.hdf5.datasets import Dataset
+    from loaderd.formats.hdf5.datasets import OpenDataset
 
 _ENDLESS = np.iinfo(np.int64).max
 
@@ -23,7 +23,7 @@ _ENDLESS = np.iinfo(np.int64).max
 class _Mapping(NamedTuple):
     """An open source, the elements that are taken from it, and where they go."""
 
-    dataset: "Dataset"
+    dataset: "OpenDataset"
     source: Selection
     target: Selection
 
@@ -37,7 +37,7 @@ class VirtualDataset:
         node: Node,
         properties: h5p.PropDCID,
         key: Key,
-        open_dataset: Callable[[Node], "Dataset"],
+        open_dataset: Callable[[Node], "OpenDataset"],
     ) -> None:
         self._dependencies, self._node, self._properties, self._key = dependencies, node, properties, key
         self._open_dataset, self._name = open_dataset, object()
@@ -62,7 +62,7 @@ class VirtualDataset:
         ends = [self._mapping(number).target.ends for number in used] if endless else []
         return tuple(max(end[at] for end in ends) if at in endless else n for at, n in enumerate(self._stored_shape))
 
-    def sources(self) -> Iterator["Dataset"]:
+    def sources(self) -> Iterator["OpenDataset"]:
         """Open each source in turn. Raises unless it holds what is taken from it."""
         return (self._mapping(number).dataset for number in np.flatnonzero(self._is_used).tolist())
 

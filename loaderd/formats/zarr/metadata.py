@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loaderd.arrays.packing import ATTRIBUTES
+from loaderd.arrays.cf_packing import ATTRIBUTES
 from loaderd.formats.diagnosis import impostor
 from loaderd.formats.unpacking import with_parsed_fills
 from loaderd.formats.zarr.codecs import ChunkDecoder, codec_name, v2_decoder, v3_decoder, zarr
@@ -155,7 +155,10 @@ def _key_encoding(encoding: dict[str, Any]) -> tuple[tuple[str, ...], str]:
 
 
 def _v2_packing(attributes: dict[str, Any], fill_value: Any) -> dict[str, Any]:
-    """In version 2, xarray keeps `_FillValue` as the array's fill value. To other writers that marks nothing."""
+    """Collect an array's CF attributes in version 2.
+
+    xarray keeps `_FillValue` as the array's fill value. To other writers that marks nothing.
+    """
     stated = {name: attributes[name] for name in ATTRIBUTES if name in attributes}
     if "_ARRAY_DIMENSIONS" in attributes and fill_value is not None:
         stated["_FillValue"] = fill_value
@@ -163,7 +166,7 @@ def _v2_packing(attributes: dict[str, Any], fill_value: Any) -> dict[str, Any]:
 
 
 def _v3_packing(attributes: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
-    """In version 3, xarray keeps `_FillValue` as an attribute: for floats, a double in Base64."""
+    """Collect an array's CF attributes in version 3, where xarray writes a float `_FillValue` in Base64."""
     stated = {name: attributes[name] for name in ATTRIBUTES if name in attributes}
     if dtype.kind == "f" and isinstance(text := stated.get("_FillValue"), str) and text.endswith("="):
         with suppress(ValueError, struct.error):

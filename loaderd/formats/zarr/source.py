@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loaderd.arrays.cf_packing import CfPacking
 from loaderd.arrays.layout import Layout, Region
-from loaderd.arrays.packing import Packing
 from loaderd.errors import DataError, examples
 from loaderd.formats.chunks import RecentChunks
 from loaderd.formats.source import Source, Stored, without_dots
@@ -32,7 +32,7 @@ class _Array(NamedTuple):
     inventory: Inventory
     layout: Layout
     reader: ChunkReader
-    packing: Packing | None
+    packing: CfPacking | None
 
 
 class ZarrSource(Source):

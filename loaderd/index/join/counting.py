@@ -18,7 +18,7 @@ from loaderd.protocol.declaration import Rows, Windows
 
 
 @dataclass(frozen=True)
-class Measured:
+class CountedEntries:
     """A field's entries, with a Measure for each of their layouts. Named rows have become entries of their own."""
 
     entries: Entries
@@ -27,7 +27,7 @@ class Measured:
     named_levels: int = 0
 
     @staticmethod
-    def of(entries: Entries, starts: tuple[Starts | None, ...], context: MatchContext) -> Measured:
+    def of(entries: Entries, starts: tuple[Starts | None, ...], context: MatchContext) -> CountedEntries:
         """Measure a field's entries. Raises DataError if an operation does not apply, or sample rates differ."""
         steps, measures = list(zip(entries.spec.operations, starts, strict=True)), []
         _check_rates(entries)
@@ -36,11 +36,11 @@ class Measured:
                 measures.append(measure(layout, steps))
             except CutError as error:
                 raise entries.error(_first_with(entries, number), str(error), "Check the field's operations") from None
-        measured = Measured(entries, starts, measures)
+        counted = CountedEntries(entries, starts, measures)
         for step in entries.spec.operations:
             if isinstance(step, Rows) and step.name:
-                measured = measured._with_rows_named(step.name, context)
-        return measured
+                counted = counted._with_rows_named(step.name, context)
+        return counted
 
     @property
     def levels(self) -> int:
@@ -77,7 +77,7 @@ class Measured:
         except CutError as error:
             raise entries.error(entry, str(error), "Check the field's operations") from None
 
-    def taken(self, entries: np.ndarray, skipped: np.ndarray | int = 0) -> Measured:
+    def taken(self, entries: np.ndarray, skipped: np.ndarray | int = 0) -> CountedEntries:
         """Select these entries, each beginning `skipped` samples further on."""
         taken = self.entries.taken(entries)
         return dataclasses.replace(self, entries=dataclasses.replace(taken, first=taken.first + skipped))
@@ -86,7 +86,7 @@ class Measured:
         table = np.array([*by_layout, (NONE,) * width], np.int64).reshape(len(by_layout) + 1, width)
         return np.asarray(table[self.entries.layout])
 
-    def _with_rows_named(self, name: str, context: MatchContext) -> Measured:
+    def _with_rows_named(self, name: str, context: MatchContext) -> CountedEntries:
         """Make an entry of each row, or of each that the table lists, with its number as the placeholder `name`."""
         present = self.taken(np.flatnonzero(self.entries.file != NONE))
         counts = present.counts

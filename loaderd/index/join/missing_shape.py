@@ -7,7 +7,7 @@ import numpy as np
 
 from loaderd.errors import DataError
 from loaderd.formats.records import RecordForm
-from loaderd.index.join.counting import Measured
+from loaderd.index.join.counting import CountedEntries
 from loaderd.index.match.entries import Entries
 from loaderd.index.match.query import MatchContext
 from loaderd.index.model import NONE
@@ -21,7 +21,7 @@ MISSING_REMEDY = "Give missing= a whole array, such as an empty one, or None; or
 Shapes = dict[int, tuple[int, ...]]  # of samples, by group
 
 
-def check_missing_shape(field: Measured, fields: Sequence[Measured], context: MatchContext) -> str:
+def check_missing_shape(field: CountedEntries, fields: Sequence[CountedEntries], context: MatchContext) -> str:
     """Return why the field's absent samples have no shape, and warn of that. Returns "" if they have one."""
     entries, is_absent = field.entries, field.entries.file == NONE
     if not (is_absent.any() and _is_scalar(entries.spec.missing)):
@@ -54,14 +54,14 @@ def _is_scalar(missing: object) -> bool:
     return np.isscalar(missing) or getattr(missing, "shape", None) == ()
 
 
-def _variation(field: Measured, shapes: Shapes) -> str:
+def _variation(field: CountedEntries, shapes: Shapes) -> str:
     """Describe two of the field's samples that differ in shape, if there are any."""
     by_shape = {shape: group for group, shape in reversed(shapes.items())}
     described = [f"{shape} in {field.entries.place(group)}" for shape, group in by_shape.items()]
     return f"the field's samples differ: {described[-1]}, {described[0]}" if len(described) > 1 else ""
 
 
-def _link(own: Shapes, absent: list[int], others: Iterable[Measured]) -> str:
+def _link(own: Shapes, absent: list[int], others: Iterable[CountedEntries]) -> str:
     """Describe another field's axis that this one matches wherever it is present, but that is different elsewhere."""
     if not (lengths := {length for shape in own.values() for length in shape}):
         return ""
@@ -75,7 +75,7 @@ def _link(own: Shapes, absent: list[int], others: Iterable[Measured]) -> str:
     return ""
 
 
-def _telling(field: Measured, groups: np.ndarray) -> list[int]:
+def _telling(field: CountedEntries, groups: np.ndarray) -> list[int]:
     """Choose groups that show the field's shapes: some from all over, and one for each layout in the index."""
     _, firsts = np.unique(field.entries.layout[groups], return_index=True)
     return sorted({*_spread(groups), *groups[firsts].tolist()})
@@ -85,7 +85,7 @@ def _spread(groups: np.ndarray) -> list[int]:
     return list(groups[np.linspace(0, len(groups) - 1, min(len(groups), FILES_OPENED)).astype(int)].tolist())
 
 
-def _shapes(field: Measured, groups: list[int]) -> Shapes:
+def _shapes(field: CountedEntries, groups: list[int]) -> Shapes:
     def shape_of(group: int) -> tuple[int, ...] | None:
         with suppress(DataError):  # reading will report it
             return None if field.entries.file[group] == NONE else field.sample_layout(group).shape

@@ -10,7 +10,7 @@ import numpy as np
 
 from loaderd.errors import DataError, examples, printable
 from loaderd.index.join.companions import COMPANION_REMEDY, find_companion
-from loaderd.index.join.counting import Measured
+from loaderd.index.join.counting import CountedEntries
 from loaderd.index.join.relations import Relation
 from loaderd.index.match.entries import LIST_ROW, OWN, STARS, TABLE_ROW, Entries, Vocabulary
 from loaderd.index.match.query import MatchContext
@@ -18,7 +18,7 @@ from loaderd.index.model import NONE
 from loaderd.index.runs import Runs
 
 Codes = dict[str, np.ndarray]
-Leaders = Sequence[tuple[Measured, Relation]]  # the fields that have every placeholder
+Leaders = Sequence[tuple[CountedEntries, Relation]]  # the fields that have every placeholder
 _BY_POSITION = "pass pair='position' to pair them in their own order"
 
 
@@ -26,13 +26,13 @@ _BY_POSITION = "pass pair='position' to pair them in their own order"
 class Groups:
     """The result of pairing. A group has one entry of each field, and holds `counts` samples."""
 
-    fields: list[Measured]  # with one entry for each group
+    fields: list[CountedEntries]  # with one entry for each group
     repeats: list[np.ndarray]  # for each field and group, how many samples share one of the field's
     counts: np.ndarray
     codes: Codes
 
 
-def pair_by_name(fields: Sequence[Measured], context: MatchContext) -> Groups:
+def pair_by_name(fields: Sequence[CountedEntries], context: MatchContext) -> Groups:
     """Join the fields and the table on the values of their placeholders. Raises DataError if a partner is missing.
 
     Whatever has every placeholder decides which groups there are. The other fields are looked up in those.
@@ -67,7 +67,7 @@ def pair_by_name(fields: Sequence[Measured], context: MatchContext) -> Groups:
     return Groups(paired, [sizes[:, field.levels :].prod(axis=1) for field in paired], counts, groups.codes)
 
 
-def pair_by_position(fields: Sequence[Measured], context: MatchContext) -> Groups:
+def pair_by_position(fields: Sequence[CountedEntries], context: MatchContext) -> Groups:
     """Pair the n-th samples of all fields, with each field's samples laid end to end in its own natural order."""
     ordered = [field.taken(_relation(field).natural_order(context.vocabulary)) for field in fields]
     runs = [Runs.end_to_end(np.abs(field.counts).prod(axis=1)) for field in ordered]
@@ -91,7 +91,7 @@ def pair_by_position(fields: Sequence[Measured], context: MatchContext) -> Group
     return Groups(paired, [np.ones_like(counts)] * len(paired), counts, codes)
 
 
-def _relation(field: Measured) -> Relation:
+def _relation(field: CountedEntries) -> Relation:
     return Relation(field.entries.codes, len(field.entries))
 
 
@@ -100,7 +100,7 @@ def _named(relation: Relation) -> set[str]:
 
 
 def _without_needless_stars(
-    fields: Sequence[Measured], table: list[Relation], vocabulary: Vocabulary
+    fields: Sequence[CountedEntries], table: list[Relation], vocabulary: Vocabulary
 ) -> list[Relation]:
     """Build each field's relation. What a star matched is kept only where placeholders do not tell entries apart."""
     relations, needed = [_relation(field) for field in fields], set[str]()
@@ -123,7 +123,7 @@ def _without_needless_stars(
     return [relation.only(_named(relation) | needed) for relation in relations]
 
 
-def _unrelated(fields: Sequence[Measured], relations: Sequence[Relation], columns: Collection[str]) -> DataError:
+def _unrelated(fields: Sequence[CountedEntries], relations: Sequence[Relation], columns: Collection[str]) -> DataError:
     """Build the error for fields whose placeholders do not say how they pair up."""
 
     def listed(own: Relation) -> str:
@@ -190,7 +190,7 @@ def _not_among(numbers: np.ndarray, count: int) -> np.ndarray:
     return np.asarray(np.bincount(numbers[numbers != NONE], minlength=count) == 0)
 
 
-def _shared_counts(fields: Sequence[Measured], groups: int) -> np.ndarray:
+def _shared_counts(fields: Sequence[CountedEntries], groups: int) -> np.ndarray:
     """Count the rows or windows, of shape (groups, levels). The fields that have them must agree."""
     sizes = np.ones((groups, max((field.levels for field in fields), default=0)), np.int64)
     for level in range(sizes.shape[1]):
@@ -200,14 +200,14 @@ def _shared_counts(fields: Sequence[Measured], groups: int) -> np.ndarray:
     return sizes
 
 
-def _check_window_lengths(fields: Sequence[Measured]) -> None:
+def _check_window_lengths(fields: Sequence[CountedEntries]) -> None:
     lengths = [field.lengths for field in fields]
     for role in {role for own in lengths for role in own}:
         having = [(field, own[role]) for field, own in zip(fields, lengths, strict=True) if role in own]
         _agree([field for field, _ in having], [values for _, values in having], "steps to cut windows from")
 
 
-def _agree(fields: Sequence[Measured], numbers: Sequence[np.ndarray], unit: str) -> np.ndarray:
+def _agree(fields: Sequence[CountedEntries], numbers: Sequence[np.ndarray], unit: str) -> np.ndarray:
     """Return the number that the fields share in each group, absent entries aside. Raises DataError if they differ."""
     largest: np.ndarray = np.max(numbers, axis=0)
     for field, own in zip(fields, numbers, strict=True):
@@ -220,5 +220,5 @@ def _agree(fields: Sequence[Measured], numbers: Sequence[np.ndarray], unit: str)
     return largest
 
 
-def _are_long_enough(fields: Sequence[Measured], groups: int) -> np.ndarray:
+def _are_long_enough(fields: Sequence[CountedEntries], groups: int) -> np.ndarray:
     return reduce(np.logical_and, (field.is_long_enough for field in fields), np.ones(groups, bool))

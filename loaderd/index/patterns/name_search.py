@@ -23,7 +23,6 @@ class Listing(Generic[T]):
     """Sorted names, each with a note of where it lies, that can be searched for a pattern's segment."""
 
     def __init__(self, names: list[str], places: list[T]) -> None:
-        """`names` are sorted."""
         self._names, self._places, self._searched = names, places, 0
 
     @staticmethod

@@ -15,7 +15,7 @@ from loaderd.order.mixing import Mixture
 from loaderd.protocol.declaration import Concat, Declaration, Mix, Pack, Part, Split, Subset, steps_of
 
 
-class Selection(NamedTuple):
+class SelectedSamples(NamedTuple):
     """What a declaration holds, as the fields of its Index."""
 
     samples: Runs  # among the parts laid end to end
@@ -23,7 +23,7 @@ class Selection(NamedTuple):
     mixture: Mixture | None
 
 
-def select(declaration: Declaration, parts: Sequence[PartIndex], labels: Labels) -> Selection:
+def select(declaration: Declaration, parts: Sequence[PartIndex], labels: Labels) -> SelectedSamples:
     """Evaluate a declaration's steps to runs of numbers: those of samples, and after `pack` those of rows."""
     bounds = runs_of_parts(parts).bounds
     stack: list[Runs] = []
@@ -47,7 +47,11 @@ def select(declaration: Declaration, parts: Sequence[PartIndex], labels: Labels)
             packer = packer or Packer(parts, step)
             stack[-1] = packer.add(step, stack[-1])
     held = stack.pop().merged()
-    return Selection(packer.selection, packer.finish(held), mixture) if packer else Selection(held, None, mixture)
+    return (
+        SelectedSamples(packer.selection, packer.finish(held), mixture)
+        if packer
+        else SelectedSamples(held, None, mixture)
+    )
 
 
 def subset_places(subset: Subset, count: int) -> Runs:

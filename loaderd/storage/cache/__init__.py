@@ -1,6 +1,7 @@
 """Keep copies of remote or slow files on a local disk, for all of a user's ranks, jobs and runs on this machine.
 
 Start with `store.CachingStore`, which wraps another store, and `disk.DiskCache`, which holds the copies.
+`file` is an open file, and `folder` makes and checks the cache's folder:
 
     <the user's folder>/v1-<uid>/
         0/ ... f/    the entries: one file for each stripe of one version of a file (`entries.py`)

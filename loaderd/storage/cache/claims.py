@@ -40,7 +40,7 @@ class Claim:
 
     @property
     def is_held(self) -> bool:
-        """False too once the folder has been deleted."""
+        """Whether this process has the lock, on a file that has not been deleted since."""
         return self._fd >= 0 and os.fstat(self._fd).st_nlink > 0
 
     def hold(self) -> None:

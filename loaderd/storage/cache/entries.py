@@ -18,7 +18,7 @@ TAG_DIGITS = 16  # of a key, which a claim lists
 _NAME = re.compile(r"([0-9a-f]{32})_((\d+)_-?\d+_-?\d+)_(\d+)")
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """What an entry's name says."""
 
     name: str
@@ -27,11 +27,11 @@ class Entry(NamedTuple):
     size: int  # once it is complete
 
     @staticmethod
-    def named(name: str) -> Entry | None:
+    def named(name: str) -> CacheEntry | None:
         """Parse a file's name. Returns None if it is no entry's."""
         if not (parts := _NAME.fullmatch(name)):
             return None
-        return Entry(name, parts[1], parts[2], stripe_size(int(parts[3]), int(parts[4])))
+        return CacheEntry(name, parts[1], parts[2], stripe_size(int(parts[3]), int(parts[4])))
 
     def path_in(self, cache: str) -> str:
         return f"{cache}/{self.key[-1]}/{self.name}"

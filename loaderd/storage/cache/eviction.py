@@ -14,7 +14,7 @@ from contextlib import suppress
 import numpy as np
 
 from loaderd.storage.cache.claims import HeldClaims
-from loaderd.storage.cache.entries import BLOCK_BYTES, FOLDERS, KEY_DIGITS, Entry, disk_bytes, tag_of
+from loaderd.storage.cache.entries import BLOCK_BYTES, FOLDERS, KEY_DIGITS, CacheEntry, disk_bytes, tag_of
 from loaderd.storage.cache.folder import CLAIMS, make
 from loaderd.storage.cache.ledger import Ledger
 
@@ -57,7 +57,7 @@ def sweep(folder: str, ledger: Ledger, target: int) -> None:
         ledger.claims, ledger.next_sweep = claims.digest, (now := time.time()) + REST_FACTOR * (now - began)
         ledger.save()
 
-    def evictable() -> Iterator[tuple[int, Entry]]:
+    def evictable() -> Iterator[tuple[int, CacheEntry]]:
         nonlocal used
         for entries in _by_folder(folder):
             if time.time() - began > LONG_SWEEP_S:
@@ -80,14 +80,14 @@ def remove_other_versions(folder: str, ledger: Ledger, stems: Iterable[str]) -> 
     wanted = {name[:KEY_DIGITS]: name for name in map(os.path.basename, stems)}
     for names in (os.listdir(f"{folder}/{name}") for name in FOLDERS):
         for name in names:
-            if not name.startswith(wanted.get(name[:KEY_DIGITS], "")) and (entry := Entry.named(name)):
+            if not name.startswith(wanted.get(name[:KEY_DIGITS], "")) and (entry := CacheEntry.named(name)):
                 _remove(folder, entry)
                 ledger.used -= disk_bytes(entry.size)
 
 
-def _unneeded(folder: str, entries: list[Entry], claimed: np.ndarray) -> Iterator[Entry]:
+def _unneeded(folder: str, entries: list[CacheEntry], claimed: np.ndarray) -> Iterator[CacheEntry]:
     """Yield the entries of files that are not claimed, and those of a claimed file's earlier versions."""
-    by_file = defaultdict[str, list[Entry]](list)
+    by_file = defaultdict[str, list[CacheEntry]](list)
     for entry in entries:
         by_file[entry.key].append(entry)
     tags = np.fromiter(map(tag_of, by_file), "<u8")
@@ -100,8 +100,8 @@ def _unneeded(folder: str, entries: list[Entry], claimed: np.ndarray) -> Iterato
             yield from (entry for entry in own if entry.version != latest.version)
 
 
-def _by_folder(folder: str) -> Iterator[list[Entry]]:
-    return (list(filter(None, map(Entry.named, os.listdir(f"{folder}/{name}")))) for name in FOLDERS)
+def _by_folder(folder: str) -> Iterator[list[CacheEntry]]:
+    return (list(filter(None, map(CacheEntry.named, os.listdir(f"{folder}/{name}")))) for name in FOLDERS)
 
 
 def _bookkeeping_bytes(folder: str) -> int:
@@ -109,12 +109,12 @@ def _bookkeeping_bytes(folder: str) -> int:
         return BOOKKEEPING_BYTES + sum(disk_bytes(claim.stat().st_size) for claim in claims)
 
 
-def _written_at(folder: str, entry: Entry) -> int:
+def _written_at(folder: str, entry: CacheEntry) -> int:
     with suppress(FileNotFoundError):
         return os.stat(entry.path_in(folder)).st_mtime_ns
     return 0
 
 
-def _remove(folder: str, entry: Entry) -> None:
+def _remove(folder: str, entry: CacheEntry) -> None:
     with suppress(FileNotFoundError):
         os.unlink(entry.path_in(folder))

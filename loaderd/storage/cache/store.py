@@ -59,7 +59,7 @@ class CachingStore(Store):
         return CachedFile(self, path, stat)
 
     def read_starts(self, paths: Sequence[str], buffers: Sequence[Buffers]) -> Sequence[int]:
-        """A file of one stripe that the cache holds takes only the three system calls that a local one does."""
+        """Read the files' starts. A cached one of a single stripe takes only three system calls, like a local one."""
         self._check_all_allowed(paths)
         stem, read = self.cache.stem, self.cache.read_start
         counts, others, reads = [], [], []

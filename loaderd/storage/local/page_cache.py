@@ -65,6 +65,6 @@ def _stripes(files: Any, offsets: Any) -> Any:
 
 
 def _evict(fd: int, offset: int, size: int) -> None:
-    """Pages that the range shares with its neighbours stay."""
+    """Drop a range from the page cache, except for the pages that it shares with its neighbours."""
     if size:
         os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)

@@ -83,7 +83,10 @@ class LocalRangeReader(RangeReader):
         return is_whole
 
     def _is_refusal(self, error: OSError, sector: int) -> bool:
-        """Sandboxes refuse with any code, but from the start. A later error is the disk's, and may pass."""
+        """Whether an error means that direct reads with this sector size will never work.
+
+        Sandboxes refuse with any code, but from the start. A later error is the disk's, and may pass.
+        """
         return error.errno != errno.ENODATA and (error.errno == errno.EINVAL or sector not in self._accepted)
 
     def _read_pieces(self, pieces: Pieces, out: np.ndarray, places: np.ndarray) -> None:

@@ -50,7 +50,7 @@ class Link:
 
     @property
     def is_closed(self) -> bool:
-        """True too in a forked child, which must make its own."""
+        """Whether it has been closed, as it is in a forked child, which must make its own."""
         return self._socket.fileno() < 0
 
     def send(self, frames: bytes) -> None:
@@ -100,7 +100,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 def _launch_unless_running(address: str) -> None:
-    """Whoever can bind the address launches the gateway. The others' connections wait in its backlog meanwhile."""
+    """Launch the gateway if the address is free. Other processes' connections wait in its backlog meanwhile."""
     with _new_socket() as listener:
         try:
             listener.bind(address)

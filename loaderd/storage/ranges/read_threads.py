@@ -74,7 +74,7 @@ class ReadThreads:
             pool.shutdown()
 
     def _submit(self, function: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
-        """Raises RuntimeError if no further thread can be started, and from then on makes do with half as many."""
+        """Run a call on a thread. If none can be started, raise RuntimeError, and use half as many from then on."""
         self._pool = self._pool or ThreadPoolExecutor(self._count)
         try:
             return self._pool.submit(function, *arguments)

@@ -63,7 +63,7 @@ class RangeReader:
     def __init__(
         self, files: FileList, prefetcher: Prefetcher | None, resident_share: Callable[[], float], *, holds_many: bool
     ) -> None:
-        """Without a `prefetcher`, as in the trainer's process, it starts no thread and maps no file.
+        """Make a reader of `files`. Without a `prefetcher`, as in the trainer, it starts no thread and maps no file.
 
         `resident_share` tells how much of the field fits in memory. `holds_many` says that a file holds many samples.
         """

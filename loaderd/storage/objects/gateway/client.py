@@ -17,7 +17,7 @@ from loaderd.errors import DataError, ShortageError, printable
 from loaderd.protocol.urls import url_scheme
 from loaderd.storage.objects.gateway.concurrency import Concurrency
 from loaderd.storage.objects.gateway.configuration import Configured, configure
-from loaderd.storage.objects.gateway.failures import CHANGED, CUT_SHORT, IMPOSTOR, Failure, Kind, diagnose
+from loaderd.storage.objects.gateway.failures import CHANGED, CUT_SHORT, IMPOSTOR, Failure, FailureKind, diagnose
 from loaderd.storage.objects.gateway.listing import PAGE_KEYS, Listed, NotThisWay, list_tree
 from loaderd.storage.objects.wire import Greeting, Version
 from loaderd.storage.traffic import Traffic
@@ -34,8 +34,11 @@ _Result = TypeVar("_Result")
 logger = logging.getLogger("loaderd")
 
 
-class Client:
-    """Raises DataError for a fault of an object or of the declaration, and ShortageError for an outage."""
+class BucketClient:
+    """Makes one bucket's requests.
+
+    Its methods raise DataError for a fault of an object or of the declaration, and ShortageError for an outage.
+    """
 
     def __init__(self, greeting: Greeting) -> None:
         self._greeting, self._concurrency = greeting, Concurrency()
@@ -58,7 +61,7 @@ class Client:
             try:
                 return _version(await self._configured.store.head_async(key))
             except Exception as error:
-                is_absent = (failure := diagnose(error, is_store=False)).kind is Kind.ABSENT
+                is_absent = (failure := diagnose(error, is_store=False)).kind is FailureKind.ABSENT
                 if not (is_absent and self._is_store) and (self._has_answered or failure.may_pass):
                     raise
             # Only a body tells of a wrong bucket or credentials, and whether a 404 is the store's own.
@@ -71,7 +74,7 @@ class Client:
         try:
             return await self._persist(key, attempt, traffic)
         except Failure as failure:
-            if failure.kind is Kind.ABSENT:
+            if failure.kind is FailureKind.ABSENT:
                 return None
             raise self._error(key, failure) from None
 
@@ -122,7 +125,7 @@ class Client:
         try:
             return await self._persist(key, attempt, traffic, is_urgent=is_urgent)
         except Failure as failure:
-            known = Failure(*CHANGED) if failure.kind is Kind.ABSENT else failure
+            known = Failure(*CHANGED) if failure.kind is FailureKind.ABSENT else failure
             raise self._error(key, known) from None
 
     async def _with_markers(self, page: Listed, traffic: Traffic) -> Listed:
@@ -155,7 +158,7 @@ class Client:
                 failure = diagnose(error, is_store=self._is_store)
             finally:
                 self._concurrency.release()
-            self._has_answered |= failure.kind in (Kind.ABSENT, Kind.BUSY)
+            self._has_answered |= failure.kind in (FailureKind.ABSENT, FailureKind.BUSY)
             patience_s = retrying.patience_s if self._has_answered else min(retrying.patience_s, FIRST_CONTACT_S)
             left_s = patience_s - (waited_s := time.monotonic() - began)
             if not failure.may_pass or (left_s <= 0 and retries) or retries >= retrying.most_retries:
@@ -172,7 +175,7 @@ class Client:
     def _error(self, key: str, failure: Failure) -> DataError | ShortageError:
         """Blame the data only if it is at fault, or the declaration is. Otherwise its sample could be skipped."""
         error = DataError(self._path(key), failure.cause, failure.remedy)
-        if failure.kind is Kind.OBJECT:
+        if failure.kind is FailureKind.OBJECT:
             return error
         is_outage = self._has_answered if failure.may_pass else self._greeting.is_indexed
         return ShortageError(str(error)) if is_outage else error

@@ -14,7 +14,7 @@ from obstore.exceptions import UnknownConfigurationKeyError
 from obstore.store import HTTPStore, ObjectStore, from_url
 
 from loaderd.protocol.urls import url_scheme
-from loaderd.storage.objects.gateway.failures import CHECK_ADDRESS, Failure, Kind
+from loaderd.storage.objects.gateway.failures import CHECK_ADDRESS, Failure, FailureKind
 
 PATIENCE_S = 180.0  # for an outage, as in obstore
 CONNECT_S, STALL_S = 4.0, 10.0
@@ -53,7 +53,7 @@ class Configured(NamedTuple):
 
 
 def configure(url: str, options: dict[str, Any], patience_s: float) -> Configured:
-    """Raises a Failure that names no value of the options."""
+    """Make a bucket's stores, or raise a Failure that names no value of the options."""
     try:
         return _configure(url, dict(options), patience_s)
     except Failure:
@@ -65,14 +65,16 @@ def configure(url: str, options: dict[str, Any], patience_s: float) -> Configure
     except Exception as error:
         cause = f"obstore cannot use the storage options or the environment's ({type(error).__name__})"
         remedy = "Check their values. In client_options, a duration is a timedelta or text such as '30s'"
-    raise Failure(Kind.REFUSED, cause, remedy)
+    raise Failure(FailureKind.REFUSED, cause, remedy)
 
 
 def _configure(url: str, options: dict[str, Any], patience_s: float) -> Configured:
     client, retry = options.pop("client_options", {}), options.pop("retry_config", {})
     if unknown := retry.keys() - {"retry_timeout", "max_retries", "backoff"}:
         raise Failure(
-            Kind.REFUSED, f"retry_config has no key '{min(unknown)}'", "Use retry_timeout, max_retries or backoff"
+            FailureKind.REFUSED,
+            f"retry_config has no key '{min(unknown)}'",
+            "Use retry_timeout, max_retries or backoff",
         )
     patience_s = min(patience_s, retry.get("retry_timeout", PATIENCE_S))
     retrying = Retrying(patience_s, retry.get("max_retries", math.inf), **retry.get("backoff", {}))
@@ -80,7 +82,9 @@ def _configure(url: str, options: dict[str, Any], patience_s: float) -> Configur
     config = {name.lower().removeprefix("aws_").replace("endpoint_url", "endpoint"): given[name] for name in given}
     if config and url.startswith("http"):
         cause = f"a web server takes no option '{min(config)}'"
-        raise Failure(Kind.REFUSED, cause, "Use client_options, or for a bucket a root such as s3://bucket/folder")
+        raise Failure(
+            FailureKind.REFUSED, cause, "Use client_options, or for a bucket a root such as s3://bucket/folder"
+        )
     arguments = _for_s3(config) if url.startswith("s3:") else {"config": config} if config else {}
     endpoint = _checked_endpoint(url, arguments.get("config", {}))
     client = {
@@ -99,13 +103,15 @@ def _checked_endpoint(url: str, config: dict[str, Any]) -> str:
     """Return where the requests go, if that is not a cloud's own address. obstore would crash on these mistakes."""
     for name, value in config.items():
         if isinstance(value, str) and name in (*_KEYS, "token", "region", "endpoint") and re.search(r"[^!-~]", value):
-            raise Failure(Kind.REFUSED, f"the {name} holds a space, a line break or a special character", "Remove it")
+            raise Failure(
+                FailureKind.REFUSED, f"the {name} holds a space, a line break or a special character", "Remove it"
+            )
     in_environment = os.environ.get(_ENDPOINT_VARIABLES.get(url_scheme(url), ""), "")
     endpoint = next((value for name, value in config.items() if _ENDPOINT.fullmatch(name)), in_environment)
     if endpoint and not re.match(r"https?://[^/]", endpoint):
-        raise Failure(Kind.REFUSED, "the endpoint is no URL", "Begin it with http:// or https://")
+        raise Failure(FailureKind.REFUSED, "the endpoint is no URL", "Begin it with http:// or https://")
     if (port := re.match(r"https?://[^/]*:(\d+)(/|$)", endpoint or url)) and int(port[1]) >= 2**16:
-        raise Failure(Kind.REFUSED, f"there is no port {port[1]}", CHECK_ADDRESS)
+        raise Failure(FailureKind.REFUSED, f"there is no port {port[1]}", CHECK_ADDRESS)
     return endpoint or url
 
 
@@ -134,7 +140,7 @@ def _profile() -> dict[str, Any]:
         return dict(Session().get_scoped_config())
     except BotoCoreError as error:
         cause = f"AWS's profile cannot be read ({type(error).__name__})"
-    raise Failure(Kind.REFUSED, cause, "Check $AWS_PROFILE, and the file ~/.aws/config")
+    raise Failure(FailureKind.REFUSED, cause, "Check $AWS_PROFILE, and the file ~/.aws/config")
 
 
 def _credential_provider() -> Any:
@@ -152,4 +158,4 @@ def _credential_provider() -> Any:
     except ValueError:
         cause = "no credentials were found"
     remedy = "Set $AWS_PROFILE or the AWS_ keys, or pass them in storage_options. A public bucket needs skip_signature"
-    raise Failure(Kind.REFUSED, cause, remedy)
+    raise Failure(FailureKind.REFUSED, cause, remedy)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 
-from loaderd.storage.objects.gateway.client import Client
+from loaderd.storage.objects.gateway.client import BucketClient
 from loaderd.storage.objects.wire import Range, Version
 from loaderd.storage.traffic import Traffic
 
@@ -28,7 +28,7 @@ ABANDONED_S, ABANDONED_LEADS = 2.0, 4
 IDLE_S = 60.0  # after its last read, a span goes even if there is room: a disk cache may have taken over
 LEAD_DECAY = 0.999  # for each span that is read
 
-_Object = tuple[Client, str, Version]
+_Object = tuple[BucketClient, str, Version]
 _START, _STOP = attrgetter("start"), attrgetter("stop")
 
 
@@ -36,7 +36,7 @@ _START, _STOP = attrgetter("start"), attrgetter("stop")
 class Reader:
     """One connection, and the spans that were fetched on its account."""
 
-    client: Client
+    client: BucketClient
     traffic: Traffic
     spans: set[Span] = field(default_factory=set)
 

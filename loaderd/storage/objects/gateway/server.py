@@ -16,7 +16,7 @@ import uvloop
 from loaderd.errors import LoaderError, error_to_wire
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Listen
-from loaderd.storage.objects.gateway.client import Client
+from loaderd.storage.objects.gateway.client import BucketClient
 from loaderd.storage.objects.gateway.read_ahead import IDLE_S, ReadAhead, Reader
 from loaderd.storage.objects.wire import LENGTH, Greeting, Range, Reply, frame, parse
 from loaderd.storage.traffic import Traffic
@@ -49,7 +49,7 @@ class Server:
     """Gives each connection a Session. They share the clients of their buckets, and what has been prefetched."""
 
     def __init__(self, secret: bytes) -> None:
-        self._secret, self._clients = secret, dict[bytes, Client]()
+        self._secret, self._clients = secret, dict[bytes, BucketClient]()
         self._read_ahead = ReadAhead(min(HELD_BYTES_LIMIT, available_memory() // HELD_SHARE // local_ranks()))
         self._connections = 0
 
@@ -73,7 +73,7 @@ class Server:
                 writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
                 greeting = Greeting(*parse(packed := await _receive(reader)))
                 if hmac.compare_digest(greeting.secret, self._secret):
-                    client = self._clients.get(packed) or self._clients.setdefault(packed, Client(greeting))
+                    client = self._clients.get(packed) or self._clients.setdefault(packed, BucketClient(greeting))
                     with closing(Session(client, self._read_ahead, writer)) as session:
                         while True:
                             session.handle(*parse(await _receive(reader)))
@@ -86,7 +86,7 @@ class Server:
 class Session:
     """Answers the calls of one connection, which makes one at a time."""
 
-    def __init__(self, client: Client, read_ahead: ReadAhead, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, client: BucketClient, read_ahead: ReadAhead, writer: asyncio.StreamWriter) -> None:
         self._client, self._read_ahead, self._writer = client, read_ahead, writer
         self._reader = Reader(client, Traffic())
         self._answering: asyncio.Task[None] | None = None
@@ -108,7 +108,7 @@ class Session:
         return await self._client.head(key, self._reader.traffic), ()
 
     async def list(self, prefix: str) -> Answer:
-        """List a folder, and perhaps all below it, as `Client.list` does."""
+        """List a folder, and perhaps all below it, as `BucketClient.list` does."""
         return await self._client.list(prefix, self._reader.traffic), ()
 
     async def read(self, ranges: Sequence[Range]) -> Answer:

@@ -7,7 +7,7 @@ import socket
 import pytest
 import uvloop
 
-from loaderd.daemon.async_channel import Peer
+from loaderd.daemon.async_channel import AsyncChannel
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Ping, Started
 
@@ -28,7 +28,7 @@ def test_the_end_of_a_peer_is_seen_behind_its_last_messages_when_it_left_ours_un
     async def hear_out():
         channel, theirs = Channel.pair()
         heard, ended = [], asyncio.Event()
-        Peer(channel, lambda message, _: heard.append(message.pid), ended.set).send(Ping())
+        AsyncChannel(channel, lambda message, _: heard.append(message.pid), ended.set).send(Ping())
         other = Channel(theirs)
         for pid in range(3):
             other.send(Started(pid))

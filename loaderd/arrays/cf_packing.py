@@ -12,7 +12,7 @@ ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Uns
 
 
 @dataclass(frozen=True)
-class Packing:
+class CfPacking:
     """How one array's stored numbers become those that are meant. Types and rounding are xarray's."""
 
     dtype: np.dtype  # of the result
@@ -23,7 +23,7 @@ class Packing:
     changes: str  # names the attributes that alter a value, and not only its type
 
     @staticmethod
-    def of(stored: np.dtype, attributes: Mapping[str, Any]) -> Packing | None:
+    def of(stored: np.dtype, attributes: Mapping[str, Any]) -> CfPacking | None:
         """Read an array's attributes. Returns None if there is nothing to do, and raises ValueError for a bad one."""
         if stored.kind not in "iuf":
             return None
@@ -36,7 +36,7 @@ class Packing:
         dtype = _result_type(counted_as, scale, offset, bool(marks))
         effects = {"scale_factor": scale not in (None, 1), "add_offset": offset, **fills, "_Unsigned": sign}
         changes = ", ".join(name for name, effect in effects.items() if effect)
-        return Packing(dtype, counted_as, scale, offset, marks, changes) if changes or dtype != stored else None
+        return CfPacking(dtype, counted_as, scale, offset, marks, changes) if changes or dtype != stored else None
 
     def unpacked(self, stored: np.ndarray) -> np.ndarray:
         """Return the meant values, in a new array."""
