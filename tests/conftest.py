@@ -23,7 +23,7 @@ PR_SET_CHILD_SUBREAPER = 36
 LEAK_GRACE_S = 3
 # A shell inside a cluster job has a launcher's variables, which would make each test one rank of that job.
 INHERITED = re.compile(
-    r"LOADERD_(ADDRESS|DISK_CACHE.*)|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
+    r"LOADERD_(ADDRESS|PROGRESS|DISK_CACHE.*)|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
     r"|(SLURM|O?MPI|PMIX?|TORCHELASTIC)_.*"
 )
 
@@ -100,6 +100,13 @@ def no_leaks(tmp_path_factory, monkeypatch):
             process.kill()
     assert not processes, f"leaked processes: {processes}"
     assert not descriptors, f"leaked descriptors: {descriptors}"
+
+
+@pytest.fixture
+def terminal(capsys, monkeypatch):
+    """Like `capsys`, but standard error passes for a terminal."""
+    monkeypatch.setattr(type(sys.stderr), "isatty", lambda _: True)
+    return capsys
 
 
 @pytest.fixture(scope="session")

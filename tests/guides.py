@@ -25,11 +25,12 @@ def everything_in(dataset, **keywords):
 class Guide:
     """A page's blocks, whose variables are its attributes. Leaving the context fails if a block has not been run.
 
-    `replacements` maps the page's stand-ins, such as a bucket's name, to the test's own.
+    `replacements` maps the page's stand-ins, such as a bucket's name, to the test's own. `given` are the variables that
+    the reader is taken to have.
     """
 
-    def __init__(self, page, replacements=None):
-        self._page, self._names, self._blocks, self._loaders = page, {"__name__": "guide"}, [], ExitStack()
+    def __init__(self, page, replacements=None, **given):
+        self._page, self._names, self._blocks, self._loaders = page, {"__name__": "guide", **given}, [], ExitStack()
         text = (REPOSITORY / page).read_text()
         for stand_in, real in (replacements or {}).items():
             assert stand_in in text, f"{page} no longer has {stand_in}"

@@ -20,5 +20,5 @@ model = nn.Sequential(
 ).eval()
 features = []
 for pictures in ld.watch(DataLoader(Pictures(), batch_size=16, num_workers=2)):
-    features.append(model(pictures))  # noqa: PERF401
+    features.append(model(pictures))
 print(torch.cat(features).shape)

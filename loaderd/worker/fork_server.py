@@ -16,7 +16,7 @@ from loaderd.errors import ShortageError
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.messages import Reap, Reaped, Spawn, Starved
 from loaderd.protocol.requests import DiskCacheSettings
-from loaderd.storage.local.confinement import confine
+from loaderd.storage.confinement import confine
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.heap import release_free_heap
 from loaderd.system.shortage import starting_process

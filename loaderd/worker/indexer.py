@@ -22,7 +22,7 @@ from loaderd.protocol.parcel import parcel_bytes, parcel_memfd, read_parcel
 from loaderd.read.cache.shuffle_buffer import shuffle_buffer_bytes
 from loaderd.read.whole_field import read_field
 from loaderd.storage.concurrent_calls import Stopwatch
-from loaderd.storage.local.confinement import is_confined
+from loaderd.storage.confinement import is_confined
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.limits import available_memory, usable_cpus
 from loaderd.system.mapping import map_file

@@ -35,7 +35,7 @@ from loaderd.protocol.requests import Bundle, DiskCacheSettings, Report, add_tra
 from loaderd.read.cache.decoded import DecodedCache
 from loaderd.read.resources import Resources
 from loaderd.read.stores import open_stores
-from loaderd.storage.local.confinement import is_confined
+from loaderd.storage.confinement import is_confined
 from loaderd.system.descriptors import closing_fd
 from loaderd.system.mapping import create_memfd, map_file
 from loaderd.system.shortage import shortage_behind

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import loaderd as ld
-from support import numbered
+from support import numbered, wait_until
+from system.machines import in_fresh_process
 
 pytestmark = pytest.mark.filterwarnings(
     "error:Keras takes fewer",
@@ -544,3 +545,51 @@ def test_a_loop_of_ones_own_gets_new_orders(dataset, feed):
 def test_wrong_arguments_are_refused_at_once(feed, keywords, error, message):
     with pytest.raises(error, match=message):
         feed(**keywords)
+
+
+class Numbers(keras.utils.PyDataset):
+    """Every sample once, in batches."""
+
+    epochs = 0
+
+    def __len__(self):
+        return STEPS
+
+    def __getitem__(self, number):
+        numbers = np.arange(COUNT, dtype="float32")[number * BATCH :][:BATCH, None]
+        return numbers, numbers
+
+    def on_epoch_end(self):
+        self.epochs += 1
+
+
+def test_a_watched_py_dataset_trains_as_it_did():
+    watched, plain = ld.watch(Numbers()), Numbers()
+    assert fit(watched, epochs=2)["totals"] == fit(plain, epochs=2)["totals"] == [EVERY_SAMPLE_ONCE] * 2
+    assert (len(watched), watched.epochs) == (STEPS, plain.epochs) and watched.stats().samples >= 2 * COUNT
+
+
+def check_pools():
+    for use_multiprocessing in (False, True):
+        watched = ld.watch(Numbers(workers=2, use_multiprocessing=use_multiprocessing))
+        assert fit(watched, shuffle=False)["totals"] == [EVERY_SAMPLE_ONCE]
+        wait_until(lambda stats=watched.stats: stats().samples >= COUNT)  # timings may come through a pipe
+        assert watched.stats().bytes_used == 8 * watched.stats().samples
+
+
+def test_so_it_does_in_threads_and_processes():
+    in_fresh_process(check_pools)  # Keras never closes its pools' queues
+
+
+def test_so_does_a_watched_generator():
+    watched = ld.watch(Numbers()[number] for number in range(STEPS))
+    assert fit(watched, shuffle=False)["totals"] == [EVERY_SAMPLE_ONCE] and watched.stats().samples == COUNT
+
+
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="its batches are torch's")
+def test_so_does_a_watched_data_loader():
+    from torch.utils.data import DataLoader
+
+    watched = ld.watch(DataLoader([(np.float32([number]),) * 2 for number in range(COUNT)], BATCH))
+    assert fit(watched, epochs=2, shuffle=False)["totals"] == [EVERY_SAMPLE_ONCE] * 2
+    assert watched.stats().samples >= 2 * COUNT

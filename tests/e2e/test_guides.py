@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import h5py
@@ -261,3 +262,23 @@ def test_volumes_and_weather(data):
             assert x.shape == y.shape == (2, 64, 64, 64) and (x % 3 == y).all()
         with ld.Loader(ld.mix([guide.train], [1], size=10_000), 12, num_workers=0, framework="numpy") as repeated:
             assert len({patch.tobytes() for patch in next(iter(repeated))["x"]}) == 12
+
+
+@pytest.mark.torch
+def test_slow_training():
+    import keras
+
+    steps, pairs = [], [(np.float32([number]), np.float32([1])) for number in range(100)]
+    (model := keras.Sequential([keras.layers.Dense(1)])).compile("sgd", "mae")
+    given = {"dataset": pairs, "train_step": lambda x, _: steps.append(len(x)), "model": model}
+    with Guide(
+        "docs/guides/slow-training.md", **given, generate=lambda: ((x[None], y[None]) for x, y in pairs)
+    ) as guide:
+        guide.run("My training gets slower")
+        assert sum(steps) == guide.batches.stats().samples == 300
+        guide.run("With Keras")
+        assert model.optimizer.iterations == 20
+        with warnings.catch_warnings(record=True) as warned:
+            guide.run("When it keeps quiet")
+            warnings.warn("Your loop waited for data 50% of the last 10 s.", RuntimeWarning, stacklevel=1)
+        assert not warned

@@ -12,7 +12,7 @@ from loaderd_client.diagnosis.history import Finding, History, Snapshot, Span
 
 GROWTH_MATTERS_BYTES = 80 * 2**20  # in the later half of a process's life
 COPIES_MATTER_BYTES = 128 * 2**20  # the interpreter alone makes a worker copy a third of this
-LEAST_SNAPSHOTS, LEAST_BATCHES = 5, 12  # in that half
+LEAST_SNAPSHOTS, LEAST_BATCHES = 5, 16  # in that half
 STEADY = 0.6  # the least that each third of it must grow by, against the largest
 CACHE_OVERHEAD = 2.0  # the most that a cache is taken to keep for each byte that is read or delivered
 HORIZON_S = 24 * 3600  # growth that leaves memory for longer is harmless

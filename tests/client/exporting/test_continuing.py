@@ -210,9 +210,9 @@ def test_a_slow_model_is_committed_by_time(tmp_path, out, monkeypatch):
     assert committed == [0, 4, 8]
 
 
-def test_progress_starts_where_it_stopped(tmp_path, out, capsys):
+def test_progress_starts_where_it_stopped(tmp_path, out, terminal):
     interrupted(local(numbered(tmp_path, 20)), out, 2)
-    capsys.readouterr()
+    terminal.readouterr()
     ld.export(local(numbered(tmp_path, 20)), out, unchanged)
-    shown = capsys.readouterr().err
+    shown = terminal.readouterr().err
     assert "2/5" in shown and "5/5" in shown and "0/5" not in shown
