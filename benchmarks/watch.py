@@ -62,7 +62,9 @@ def make_data(folder):
 def running(*command, **options):
     """Run a Python program, and end it with all its processes."""
     environment = {"KERAS_BACKEND": "torch"} | os.environ
-    with subprocess.Popen([sys.executable, *map(str, command)], env=environment, process_group=0, **options) as process:
+    with subprocess.Popen(
+        [sys.executable, *map(str, command)], env=environment, start_new_session=True, **options
+    ) as process:
         try:
             yield process
         finally:

@@ -300,6 +300,7 @@ class Pooled:
 
 
 def check_relay(method):
+    os.setsid()  # for multiprocessing's resource tracker, which outlives this process by a moment
     watched, context = ld.watch(Pooled()), multiprocessing.get_context(method)
     (worker := context.Process(target=operator.getitem, args=(watched, 4))).start()
     worker.join()
