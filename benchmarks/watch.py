@@ -29,7 +29,7 @@ import loaderd as ld
 
 LOOPS = Path(__file__).with_name("loops")
 GIB, LIMIT_S, COST_LIMIT_S = 2**30, 60, 20e-6
-HEALTHY_RUNS, HEALTHY_S, HEALTHY_AT_ONCE = 20, 40, 3
+HEALTHY_RUNS, HEALTHY_S, HEALTHY_AT_ONCE = 20, 50, 3
 SLOW = {  # each program's files, and words that the first warning must have
     "keras_npy_files": ("npy-files", "outgrown the page cache"),
     "hdf5_kept_whole": ("hdf5", "seems to hold the data itself"),

@@ -16,11 +16,13 @@ from torch.utils.data import DataLoader, Dataset
 import loaderd as ld
 
 folder, number, seconds = Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
-paths, BATCH_SIZE = sorted(folder.glob("x/*.npy"))[:4000], 16
+paths, BATCH_SIZE = sorted(folder.glob("x/*.npy"))[:3200], 32
+if number % 3:  # the others' threads hold each other up whenever the machine is busy
+    torch.set_num_threads(1)
 
 
 class Cached(Dataset):
-    """Keeps each sample once it has been read: 500 MiB in all."""
+    """Keeps each sample once it has been read: 400 MiB in all."""
 
     def __init__(self, paths):
         self.paths, self.cache = paths, {}
@@ -53,8 +55,8 @@ LOADERS = [
     lambda: ld.Loader(Cached(paths), BATCH_SIZE, shuffle=True, num_workers=0),
     lambda: ld.Loader(declared(), BATCH_SIZE, shuffle=True, output="x"),
 ]
-loader, validation = LOADERS[number % len(LOADERS)](), ld.watch(DataLoader(Cached(paths[:640]), BATCH_SIZE))
-model = torch.nn.Sequential(torch.nn.LazyLinear(256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
+loader, validation = LOADERS[number % len(LOADERS)](), ld.watch(DataLoader(Cached(paths[:320]), BATCH_SIZE))
+model = torch.nn.Sequential(torch.nn.LazyLinear(128), torch.nn.ReLU(), torch.nn.Linear(128, 1))
 optimizer = torch.optim.Adam(model.parameters())
 has_accelerator, kept = number % 2, []
 ends_at, steps = time.monotonic() + seconds, itertools.count()
@@ -75,7 +77,7 @@ while time.monotonic() < ends_at:
         optimizer.zero_grad()
         loss_of(x).backward()
         optimizer.step()
-        if step % 100 == 99:
+        if step % 70 == 69:
             with torch.no_grad():
                 sum(map(loss_of, validation))
         if time.monotonic() > ends_at:

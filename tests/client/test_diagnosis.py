@@ -52,7 +52,7 @@ def diagnose(monkeypatch):
 
     def diagnose(**figures):
         run, recorder = Run(**figures), StatsRecorder(judges_idle_loops=figures.get("is_asked", True))
-        history, totals = recorder.history, dict.fromkeys(("queued_s", "by_calls", "written"), 0)
+        history, totals = recorder.history, dict.fromkeys(("step_s", "wait_s", "queued_s", "by_calls", "written"), 0)
         history.pass_length, history.is_export, history.available_bytes = (
             run.length,
             run.is_export,
@@ -67,7 +67,7 @@ def diagnose(monkeypatch):
             for place, memory in enumerate(run.workers, 1):
                 processes[TRAINER + 100 * lap + place] = Usage("worker", of(memory, age), 0, 0, 0, 0, 0)
             copied = {max(processes): of(run.copied, age)} if run.workers else {}
-            return TreeUsage(TRAINER, processes, copied, totals["queued_s"])
+            return TreeUsage(totals["step_s"] + totals["wait_s"], TRAINER, processes, copied, totals["queued_s"])
 
         monkeypatch.setattr(ProcessTree, "sample", sample)
         with warnings.catch_warnings(record=True) as warned:
@@ -112,6 +112,7 @@ HEALTHY = {
     "validation inside passes": {"step_s": lambda n: 0.02 if n % 50 else 5},
     "layers that are unfrozen": {"step_s": staged(0.02, 0.1, 0.1)},
     "a machine that gets busy": {"step_s": staged(0.02, 0.035, 0.08), "queued_s": staged(0, 0.015, 0.06)},
+    "threads that hold each other up": {"step_s": staged(0.04, 0.1, 0.4), "queued_s": staged(0.035, 0.09, 0.37)},
     "batches sorted by length": {"step_s": lambda n: 0.02 + n * 1e-4, "used": rising(5 * KIB, MIB)},
     "a GPU whose loader gets quicker": {
         "step_s": staged(0.003, 0.006, 0.012),

@@ -22,6 +22,7 @@ import loaderd as ld
 import loaderd_client.iteration.iterator
 from clocks import Clock
 from differential import Made, values
+from loaderd.system.usage import Scheduling
 from loaderd_client.diagnosis import monitor, process_tree
 from loaderd_client.watching import timer
 from support import numbered, wait_until
@@ -34,6 +35,7 @@ MIB = 2**20
 def clock(monkeypatch):
     monkeypatch.setattr(timer, "thread_time", (clock := Clock()).thread_time)
     monkeypatch.setattr(monitor, "TIME_SHARE", math.inf)
+    monkeypatch.setattr(process_tree, "scheduling_of", lambda *_: Scheduling(0, 0))  # an idle machine
     return clock.install(monkeypatch, timer, loaderd_client.iteration.iterator)
 
 

@@ -8,6 +8,7 @@ from loaderd.system import limits
 from loaderd_client.diagnosis.process_tree import TreeUsage
 from loaderd_client.stats import Bottleneck
 
+TREND_STEPS = 100  # the most that a typical time is taken from
 RECENT_SNAPSHOTS = 32  # all of these are kept
 OLDER_SPACING = 1.04  # of the others' batch counts, so that a run of any length leaves a few hundred
 
@@ -73,6 +74,12 @@ class Span(NamedTuple):
         return (self.last.wait_s - self.first.wait_s) / self.seconds if self.seconds else 0.0
 
     @property
+    def queued_fraction(self) -> float:
+        """How long the trainer's threads have together waited for a CPU, as a share of the time."""
+        first, last = self.first.usage, self.last.usage
+        return max(0.0, last.queued_s - first.queued_s) / (last.taken_at - first.taken_at)
+
+    @property
     def bytes_read(self) -> int:
         return self.last.bytes_read - self.first.bytes_read
 
@@ -87,3 +94,8 @@ class Span(NamedTuple):
     def counted(self, counter: str) -> int:
         """Return by how much one of `Usage`'s counters has risen, over all processes."""
         return self.last.usage.total(counter) - self.first.usage.total(counter)
+
+
+def typical_steps(steps: int) -> int:
+    """Return how many of a run's steps make up its start, or its present."""
+    return max(1, min(TREND_STEPS, steps // 4))

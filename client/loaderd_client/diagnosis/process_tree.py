@@ -13,6 +13,7 @@ TIME_SHARE = 1e-3  # the most that looking at the kernel's counters may take of 
 class TreeUsage(NamedTuple):
     """The counters of a process tree at one moment."""
 
+    taken_at: float
     trainer: int  # the root's id
     processes: dict[int, Usage]
     copied_bytes: dict[int, int]  # by process, where they have been counted
@@ -38,7 +39,7 @@ class ProcessTree:
         processes = {self.pid: usage_of(self.pid)}
         others = {pid: usage_of(pid) for pid in descendants_of(self.pid)} if self._with_descendants else {}
         queued_s = sum(scheduling_of(self.pid, thread).queued_s for thread in threads_of(self.pid))
-        return TreeUsage(self.pid, processes | others, self._copied_bytes(others), queued_s)
+        return TreeUsage(perf_counter(), self.pid, processes | others, self._copied_bytes(others), queued_s)
 
     def _copied_bytes(self, others: dict[int, Usage]) -> dict[int, int]:
         if not others:

@@ -10,13 +10,12 @@ from typing import Any, ClassVar
 from loaderd.errors import printable
 from loaderd.protocol.messages import TRAFFIC_COUNTS
 from loaderd.protocol.requests import Report, add_traffic
-from loaderd_client.diagnosis.history import History, Snapshot
+from loaderd_client.diagnosis.history import TREND_STEPS, History, Snapshot, typical_steps
 from loaderd_client.diagnosis.monitor import Monitor
 from loaderd_client.diagnosis.process_tree import TreeUsage
 from loaderd_client.stats import IDLE_STEP_S, SHORTEST_STEP_S, Bottleneck, Skipped, Stats
 
 WAITING_MATTERS = 0.15  # the share of the loop's time from which the loader counts as the bottleneck
-TREND_STEPS = 100  # compared at the start and the end of a run
 SKIPS_LISTED = 10_000
 
 logger = logging.getLogger("loaderd")
@@ -123,7 +122,7 @@ class StatsRecorder:
         )
 
     def _snapshot(self, usage: TreeUsage) -> Snapshot:
-        steps = [step_s for step_s, _ in self._latest][-max(1, self._timed // 4) :]
+        steps = [step_s for step_s, _ in self._latest][-typical_steps(self._timed) :]
         times = self._step_s, self._wait_s, _lower_quartile(steps), self._work_s()
         return Snapshot(self._batches, *times, self._bytes_read, self._bytes_used, usage)
 
@@ -135,7 +134,7 @@ class StatsRecorder:
 
     def _trend(self) -> tuple[float, float]:
         """Return how much the user's step, and the workers' time on a sample, have grown since the start."""
-        if (span := min(TREND_STEPS, self._timed // 4)) < 3:
+        if (span := typical_steps(self._timed)) < 3:
             return 1.0, 1.0
         (early_step, early_sample), (late_step, late_sample) = (
             [_lower_quartile(seconds) for seconds in zip(*steps, strict=True)]
