@@ -138,7 +138,7 @@ def hugging_face(folder):
 
 def tokens(folder):
     """500 windows of tokens, each token a small step up from the one before."""
-    steps = random.integers(1, 4, size=500 * 64 + 1)
+    steps = random.integers(1, 4, size=500 * 256 + 1)
     (steps.cumsum() % 256).astype(np.uint16).tofile(folder / "train.bin")
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import loaderd as ld
 
-CONTEXT, VOCABULARY = 64, 256
+CONTEXT, VOCABULARY = 256, 256
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder")
