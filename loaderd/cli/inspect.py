@@ -12,7 +12,7 @@ from loaderd.storage.registry import reaching
 @click.command()
 @click.argument("path", type=Location(exists=True))
 def inspect(path: str) -> None:
-    """Show what a file, archive or folder holds, what is broken, and a declaration ready to paste.
+    """Show what a file, archive or folder holds, what is broken, and a declaration and Loader ready to paste.
 
     PATH may be a URL such as s3://bucket/data. Credentials then come from the environment.
     """

@@ -1,6 +1,7 @@
 """Write small datasets, run `loaderd inspect` on them, and execute what it prints."""
 
 import pickle
+import re
 
 import h5py
 import numpy as np
@@ -21,11 +22,37 @@ def inspect(path):
     return result.stdout
 
 
-def pasted(output):
+def code_of(output):
     assert "\nimport loaderd as ld\n" in output, output
-    scope = {}
-    exec(output[output.index("\nimport loaderd as ld\n") :], scope)
-    return scope["ds"]
+    return output[output.index("\nimport loaderd as ld\n") :]
+
+
+def executed(output):
+    """The names that the printed code defines. Its Loader gets no workers, which spares each test a daemon."""
+    exec(code_of(output).replace("= ld.Loader(ds, ", "= ld.Loader(ds, num_workers=0, "), scope := {})
+    return scope
+
+
+def pasted(output):
+    return executed(output)["ds"]
+
+
+def epoch_of(output):
+    """All batches of the printed Loader."""
+    with executed(output)["loader"] as loader:
+        return list(loader)
+
+
+def other_reading(output, root):
+    """The dataset that the first doubt offers, which must be as long as it says."""
+    count, fields = re.search(r"other reading.* has ([\d,]+) samples? .*\n((?:    .*\n)+)", output).groups()
+    dataset = eval(f"ld.dataset({fields} root=root)", {"ld": ld, "root": root})
+    assert f"{len(dataset):,}" == count
+    return dataset
+
+
+def left_out(output):
+    return "\n".join(re.findall("# Left out: (.*)", output))
 
 
 def numbers_of(dataset, shapes):
@@ -53,7 +80,7 @@ def save(path, content):
             np.save(path, content)
         case ".npz":
             np.savez_compressed(path, **content)
-        case ".h5" | ".hdf5":
+        case ".h5" | ".hdf5" | ".mat" | ".h5ad":
             with h5py.File(path, "w") as file:
                 file.update(content)
         case ".pt":

@@ -4,6 +4,7 @@ import gzip
 import os
 import pickle
 import re
+import sys
 
 import h5py
 import numpy as np
@@ -244,6 +245,7 @@ def test_odd_names_stay_text(tmp_path, text):
 def test_a_long_scan_shows_progress_apart_from_the_report(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("COLUMNS", raising=False)  # the bar is cut to that width
     monkeypatch.setattr(progress, "QUIET_S", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)  # it shows only on a terminal
     for number in NUMBERS:
         save(tmp_path / f"{number}.npy", filled(number, 2))
     main(["inspect", str(tmp_path)], standalone_mode=False)

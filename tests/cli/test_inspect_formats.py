@@ -19,7 +19,7 @@ import zarr
 from PIL import Image
 
 import loaderd as ld
-from cli.inspecting import NAMES, NUMBERS, filled, inspect, numbers_of, only_batch, paint, pasted, rows, save
+from cli.inspecting import NAMES, NUMBERS, code_of, filled, inspect, numbers_of, only_batch, paint, pasted, rows, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 CROPPED = (12, 3, 224, 224)
@@ -55,10 +55,6 @@ def pack(folder, archive):
     """Move a folder's files into an archive."""
     shutil.make_archive(archive.with_suffix(""), archive.suffix[1:], folder)
     shutil.rmtree(folder)
-
-
-def code_of(output):
-    return output[output.index("\nimport loaderd as ld\n") :]
 
 
 EACH_FORMAT_OF_ROWS = pytest.mark.parametrize("extension", [".parquet", ".arrow", ".jsonl"])

@@ -1,7 +1,9 @@
 """The steps of `loaderd inspect`.
 
-Read them in order. `survey` opens the files that `walk` finds, and `values` and `rows` describe what they hold.
-In a bucket, `sampling` chooses which to open.
-`series` groups those values with the help of `name_patterns` and `tables`, and `sidecars` adds the texts beside them.
-`proposal` writes a declaration as a `snippet` with the help of `fields` and `pictures`, and `report` prints it all.
+Read them in order. `survey` opens the files that `walk` finds, and `values`, `rows`, `tokens` and `sparse` describe
+what they hold. In a bucket, `sampling` chooses which to open.
+`file_sets` and `series` group those files and values with the help of `name_patterns`, `partitions` and `tables`, and
+`sidecars` adds the texts beside them. `readings` decides what a sample is, along the `sample_axis`.
+`proposal` writes the code as a `snippet` with the help of `fields`, `pictures`, `batching` and `left_out`.
+`trial` runs that code, `verdict` says how it went, and `report` prints it all.
 """

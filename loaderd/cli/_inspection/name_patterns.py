@@ -26,6 +26,8 @@ ALIKE_FIELD_LIMIT = 8  # the same, where nothing but their names tells them apar
 
 TRAINING = {"train", "training"}
 HELD_OUT = {"val", "valid", "validation", "test", "testing", "dev", "eval"}
+ACTIONS = {"action", "actions"}
+_STEP_ROLES = {"obs", "observation", "observations", "next"}  # in keys only, since a class may be called so
 _ROLES = set(
     re.findall(
         r"\w+",
@@ -36,6 +38,7 @@ _ROLES = set(
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _NUMBER = re.compile(r"\d+")
+_PARTITION = re.compile(r"([^=]+)=.+", re.DOTALL)
 _SEPARATORS = "-_. "
 _SEPARATOR = re.compile(f"[{_SEPARATORS}]")
 
@@ -91,6 +94,12 @@ def words(text: str) -> set[str]:
     return {word.lower() for word in _WORD.findall(text)}
 
 
+def partition_key(texts: Iterable[str]) -> str | None:
+    """Return the key, if all of these folders are called key=value with the same one."""
+    keys = {match and match[1] for match in map(_PARTITION.fullmatch, set(texts))}
+    return keys.pop() if len(keys) == 1 else None
+
+
 def overlap(a: Collection[Ids], b: Collection[Ids]) -> bool:
     """Whether most ids of the smaller collection are in the larger.
 
@@ -105,7 +114,7 @@ class Sorter:
     """Sorts names of one depth into families. A layout is None where it is unknown, or says nothing."""
 
     layouts: Mapping[Name, Layout | None]
-    kind: Literal["keys", "files", "media"]
+    kind: Literal["keys", "files", "media", "tables"]
 
     def families(self, names: list[Name]) -> Iterator[Family]:
         """Divide names by data split, field or position for as long as one applies, and yield the families."""
@@ -120,6 +129,8 @@ class Sorter:
         """Group names by the part of a segment that best seems to name a field, or return None if none does."""
         scored = []
         for at in range(len(names[0])):
+            if self.kind == "tables" and at < len(names[0]) - 2 and partition_key(name[at] for name in names):
+                continue  # a partition's value is data, whatever it spells
             tried: list[list[list[Name]]] = []
             for label in (_without_numbers, _last_word, _first_word):
                 if (groups := _grouped(names, at, label)) and list(groups.values()) not in tried:
@@ -146,7 +157,8 @@ class Sorter:
         depth = len(next(iter(groups.values()))[0]) - (self.kind != "keys")  # an extension is no part of an id
         first, *others = (set(Family.of(group).ids(depth)) for group in groups.values())
         are_paired = all(overlap(first, other) for other in others)
-        spoken = [words(label) & _ROLES for label in groups]
+        roles = _ROLES | _STEP_ROLES if self.kind == "keys" else _ROLES
+        spoken = [words(label) & roles for label in groups]
         names_roles = any(own != spoken[0] for own in spoken)
         differ = _forms_differ([self._form(group) for group in groups.values()])
         is_leaf, is_extension = at == depth - 1, at == depth

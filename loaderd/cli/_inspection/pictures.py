@@ -10,8 +10,9 @@ import numpy as np
 
 import loaderd as ld
 from loaderd.cli._inspection.fields import call_of
+from loaderd.cli._inspection.file_sets import escaped
 from loaderd.cli._inspection.name_patterns import words
-from loaderd.cli._inspection.series import Series, escaped
+from loaderd.cli._inspection.series import Series
 from loaderd.cli._inspection.snippet import FieldCall, FirstChannel, MethodCall
 from loaderd.errors import LoaderError
 
@@ -153,7 +154,8 @@ class Pictures:
     def _first_of(self, series: Series, mode: str | None) -> np.ndarray | None:
         stored = series.whole or series
         path = next(file.path for ids, file in stored.files.members if stored.values.get(ids))
-        call = replace(call_of(stored, f"./{escaped(path)}", cuts_rows=stored is not series), keywords={"mode": mode})
+        cut = () if stored is series else (MethodCall("rows"),)
+        call = replace(call_of(stored, f"./{escaped(path)}", cut), keywords={"mode": mode})
         try:
             with warnings.catch_warnings(action="ignore"):  # those of the declaration itself are reported
                 return np.asarray(ld.dataset(x=call.build(), root=self.root)[0]["x"])

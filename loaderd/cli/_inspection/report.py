@@ -2,22 +2,23 @@
 
 import os
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from loaderd.arrays.layout import Layout, all_of
+from loaderd.cli._inspection.file_sets import MEDIA, FileSet, file_sets
 from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, words
 from loaderd.cli._inspection.proposal import propose
 from loaderd.cli._inspection.rows import BYTES, TEXT
-from loaderd.cli._inspection.series import MEDIA, FileSet, Series, file_sets, series_in
+from loaderd.cli._inspection.series import Series, series_in
 from loaderd.cli._inspection.sidecars import sidecar_sets
-from loaderd.cli._inspection.snippet import Snippet
-from loaderd.cli._inspection.survey import FoundFile, Survey
+from loaderd.cli._inspection.survey import Survey
 from loaderd.cli._inspection.tables import FoundTable
 from loaderd.cli._inspection.values import FoundValue
+from loaderd.cli._inspection.verdict import verdict
 from loaderd.cli._inspection.walk import ARCHIVE
+from loaderd.cli._inspection.wording import counted, either
 from loaderd.errors import DataError, LoaderError, examples
 from loaderd.formats.registry import is_folder_format
 from loaderd.system.sizes import format_bytes
@@ -26,24 +27,29 @@ LISTED = 20  # of any one kind of line
 # Chunks get a warning if a row costs both this many times its size and this many bytes.
 AMPLIFICATION_FACTOR, AMPLIFICATION_BYTES = 4, 64 * 2**10
 _TRAITS = {"palette": "with a palette", "exif": "with an EXIF orientation", "depth": "of over 8 bits"}
-_REMARKS = {"nulls": "with nulls", "coordinate": "a coordinate", "packed": "packed"}
+_REMARKS = {
+    "nulls": "with nulls",
+    "coordinate": "a coordinate",
+    "packed": "packed",
+    "sparse part": "part of a sparse matrix",
+}
 _KINDS = {TEXT.layout: "text", BYTES.layout: "bytes"}
 
 
 def report(found: Survey) -> Iterator[str]:
-    """Yield the report's lines: the files by pattern, the tables, what is broken, and a declaration to paste."""
+    """Yield the report's lines: the files by pattern, the tables, what is broken, and the code to paste."""
     samples = list(file_sets(found.files))
     sets = [(files, list(series_in(files))) for files in (*samples, *sidecar_sets(found, samples))]
     sets.sort(key=lambda entry: -sum(series.nbytes for series in entry[1]))
     tables = list(_read_tables(found))
 
-    yield f"{found.root}: {_counted(len(found.files), 'data file')}, {format_bytes(found.size)}"
+    yield f"{found.root}: {counted(len(found.files), 'data file')}, {format_bytes(found.size)}"
     for files, inside in sets[:LISTED]:
         yield from ("", *_describe_files(files, inside))
     if len(sets) > LISTED:
-        yield from ("", f"and {_counted(len(sets) - LISTED, 'more pattern')}")
+        yield from ("", f"and {counted(len(sets) - LISTED, 'more pattern')}")
     for table in tables:
-        yield from ("", f"{table.path}: a table of {_counted(table.length, 'row')}: {', '.join(table.columns)}")
+        yield from ("", f"{table.path}: a table of {counted(table.length, 'row')}: {', '.join(table.columns)}")
     ignored = Counter(os.path.splitext(path)[1] for path in found.ignored)
     if ignored := ignored + Counter({".csv or .tsv": len(found.tables) - LISTED}):
         kinds = (f"{count:,} {extension or 'without an extension'}" for extension, count in ignored.most_common())
@@ -55,16 +61,14 @@ def report(found: Survey) -> Iterator[str]:
     if found.unopened:
         yield from (
             "",
-            f"Not opened: {_counted(found.unopened, 'file')}, taken to be like a sample of those named alike.",
+            f"Not opened: {counted(found.unopened, 'file')}, taken to be like a sample of those named alike.",
         )
     if found.problems:
         yield from ("", f"Broken ({len(found.problems):,}):", *_describe_problems(found.problems))
 
-    with_tables = (
-        propose(found.root, [series for files in table.files for series in series_in(files)], table) for table in tables
-    )
-    by_names = propose(found.root, [series for _, inside in sets for series in inside], None, found.annotations)
-    yield from ("", *_declaration(chain(*with_tables, by_names), found))
+    series = [series for _, inside in sets for series in inside]
+    snippets = chain.from_iterable(propose(found, series, table) for table in (*tables, None))
+    yield from ("", *verdict(snippets, found, series))
 
 
 def _read_tables(found: Survey) -> Iterator[FoundTable]:
@@ -77,56 +81,6 @@ def _read_tables(found: Survey) -> Iterator[FoundTable]:
             found.note(problem)
 
 
-def _is_broken(file: FoundFile) -> bool:
-    return file.contents is None or any(value is None for _, value in file.contents)
-
-
-def _declaration(snippets: Iterable[Snippet], found: Survey) -> Iterator[str]:
-    """Yield the lines of the first snippet that works, or else say why the best one fails."""
-    failures: list[tuple[Snippet, str]] = []
-    for snippet in snippets:
-        with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as warned:
-            samples, fault = _try_out(snippet, found)
-        if fault:
-            failures.append((snippet, fault))
-            continue
-        unused = {failed.optional: why for failed, why in failures if failed.optional not in ("", snippet.optional)}
-        yield from (f"{name} is not used: {why}" for name, why in unused.items())
-        if any(_is_broken(file) for file in found.files):
-            yield 'A broken value fails when it is read; the Loader\'s on_error="skip" passes over it.'
-        yield from dict.fromkeys(f"Warning: {warning.message}" for warning in warned or ())
-        yield from (f"This declaration was indexed, and has {_counted(samples, 'sample')}:", "")
-        yield from snippet.lines()
-        return
-    if not failures:
-        remedy = "Install what is missing" if found.lacking else "For files without a header, see ld.raw"
-        yield f"No sound declaration was found: nothing here can be read. {remedy}."
-        return
-    snippet, fault = failures[0]
-    yield from ("No sound declaration was found. The closest has these fields:", "")
-    yield from (f"    {name}={call}" for name, call in snippet.parts[0].items())
-    yield from ("", f"It fails: {fault}")
-
-
-def _try_out(snippet: Snippet, found: Survey) -> tuple[int, str | None]:
-    """Index a snippet and read its first and last samples. Returns their number, and what went wrong, if anything."""
-    is_counted = not (found.unopened and snippet.cuts_rows)  # a file that was not opened may hold any number of rows
-    known = {problem.path for problem in found.problems if isinstance(problem, DataError)}
-    try:
-        dataset = snippet.build()
-        if (samples := len(dataset)) != snippet.samples and is_counted:
-            return samples, f"it makes {_counted(samples, 'sample')} where the files hold {snippet.samples:,}."
-        for end in (0, -1):
-            try:
-                dataset[end]
-            except DataError as problem:
-                if problem.path not in known:
-                    raise
-    except (LoaderError, ValueError, IndexError) as problem:
-        return 0, str(problem)
-    return samples, None
-
-
 def _describe_files(files: FileSet, inside: Sequence[Series]) -> Iterator[str]:
     yield f"{files.pattern}: {_files(len(files.members), files.format)}"
     for series in inside[:LISTED]:
@@ -134,32 +88,35 @@ def _describe_files(files: FileSet, inside: Sequence[Series]) -> Iterator[str]:
         yield f"  {key}{': ' * bool(key)}{_describe_series(series)}"
         yield from islice(filter(None, map(_chunk_warning, series.layouts)), 1)
     if len(inside) > LISTED:
-        yield f"  and {_counted(len(inside) - LISTED, 'more key')}"
+        yield f"  and {counted(len(inside) - LISTED, 'more key')}"
 
 
 def _describe_series(series: Series) -> str:
     remarks = "".join(f", {text}" for trait, text in _REMARKS.items() if series.traits[trait])
+    if series.is_sparse:
+        stored = sum(series.lengths.values())
+        return f"a sparse matrix of {either(map(_dtype_name, series.layouts))}, with {counted(stored, 'stored value')}"
     if series.rows:
-        storage = _either(map(_storage, series.kinds))
-        return f"{_counted(sum(series.lengths.values()), 'row')} of {_describe_values(series.rows)}, {storage}{remarks}"
+        storage = either(map(_storage, series.kinds))
+        return f"{counted(sum(series.lengths.values()), 'row')} of {_describe_values(series.rows)}, {storage}{remarks}"
     if series.files.format in MEDIA or series.files.are_sidecars:
         return _describe_values(series)
-    return f"{_describe_values(series)}, {_either(map(_storage, series.kinds))}{remarks}"
+    return f"{_describe_values(series)}, {either(map(_storage, series.kinds))}{remarks}"
 
 
 def _describe_values(series: Series) -> str:
     layouts = series.layouts
     if (series.whole or series.files.are_sidecars) and not any(layout.shape for layout in layouts):
-        return _either(_KINDS.get(layout, _dtype_name(layout)) for layout in layouts)
-    dtypes = _either(map(_dtype_name, layouts))
+        return either(_KINDS.get(layout, _dtype_name(layout)) for layout in layouts)
+    dtypes = either(map(_dtype_name, layouts))
     shapes: dict[int, list[tuple[int, ...]]] = defaultdict(list)
     for layout in layouts:
         shapes[len(layout.shape)].append((*layout.shape[:2], 1) if series.has_palette else layout.shape)
-    spans = _either(
+    spans = either(
         f"({', '.join(map(_span, zip(*alike, strict=True)))}{',' * (axes == 1)})" for axes, alike in shapes.items()
     )
     if series.files.format == "audio":
-        return f"{dtypes} {spans} at {_either(f'{layout.rate:,}' for layout in layouts)} Hz"
+        return f"{dtypes} {spans} at {either(f'{layout.rate:,}' for layout in layouts)} Hz"
     if series.files.format == "image":
         traits = (f", {series.traits[trait]:,} {text}" for trait, text in _TRAITS.items() if series.traits[trait])
         return f"{dtypes} {spans}{''.join(traits)}"
@@ -202,21 +159,12 @@ def _describe_problems(problems: Iterable[LoaderError]) -> Iterator[str]:
         if len(messages) > len(shown):
             yield f"  and {len(messages) - len(shown):,} more like that"
     if len(by_cause) > LISTED:
-        yield f"  and {_counted(len(by_cause) - LISTED, 'more cause')}"
+        yield f"  and {counted(len(by_cause) - LISTED, 'more cause')}"
 
 
 def _span(lengths: Collection[int]) -> str:
     return f"{min(lengths)}..{max(lengths)}" if len(set(lengths)) > 1 else str(min(lengths))
 
 
-def _either(texts: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(texts))
-    return " or ".join(distinct[:4]) + " or others" * (len(distinct) > 4)
-
-
 def _files(count: int, format: str) -> str:
-    return _counted(count, f"{format} {'store' if is_folder_format(format) else 'file'}")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return counted(count, f"{format} {'store' if is_folder_format(format) else 'file'}")

@@ -20,25 +20,47 @@ from loaderd.protocol.dtypes import dtype_from_text
 from loaderd.storage.file import MemoryFile, Stat
 
 LINES_PARSED = 200  # of each file: half at its start, and half spread over it
+WIDE_COLUMNS = 64
 KEYS_LIMIT = 256  # in those lines
 FILES_OPENED = 16  # of each column of bytes, at its start
 TEXT, BYTES, OBJECTS = (FoundValue(Layout(dtype)) for dtype in (np.dtype(str), np.dtype(bytes), None))
 
 _EMBEDDED = ("image", "audio", "npy")  # whose functions take a field of bytes
-_NULLS = frozenset(["nulls"])
+_NULLS, _SAMPLED = frozenset(["nulls"]), frozenset(["sampled"])
 
 
 def columns(source: Source, format: str, note: Note) -> Values:
-    """Locate each column, as its field would."""
-    for name in source.children(()):
+    """Locate each column, as its field would. In a wide table, one stands for all of its type that have no nulls."""
+    names = list(source.children(()))
+    types = _plain_types(source) if len(names) > WIDE_COLUMNS and len(set(names)) == len(names) else {}
+    by_type: dict[object, FoundValue] = {}
+    for number, name in enumerate(names):
+        value = by_type.get(types.get(number))
         try:
-            with opened(format, source.path, {WITHIN_OPTION: (name,), ENCODED_OPTION: True}) as column:
-                value = _column(column)
+            if value is None:  # opening parses the whole schema again
+                with opened(format, source.path, {WITHIN_OPTION: (name,), ENCODED_OPTION: True}) as column:
+                    value = _column(column)
         except DataError as problem:
             note(problem)
-            yield (name,), None
-        else:
-            yield (name,), value
+        if value and number in types:
+            by_type[types[number]] = value
+        yield (name,), value
+
+
+def _plain_types(source: Source) -> dict[int, object]:
+    """Find the types of the columns that have one number or text in every row, from the metadata alone."""
+    from loaderd.formats.columnar.source import ColumnSource
+    from loaderd.formats.columnar.types import is_text, numbers_of
+
+    assert isinstance(source, ColumnSource)
+    types: dict[int, object] = {}
+    for number, field in enumerate(source.schema):
+        if is_text(field.type) or ((form := numbers_of(field.type)) and not form.shape):
+            with suppress(DataError):  # locating it reports that
+                column = source.column_at([number])
+                if all(column.is_complete(group, column.rows[group]) for group in column.groups):
+                    types[number] = field.type
+    return types
 
 
 def keys_of_lines(source: Source, format: str, note: Note) -> Values:
@@ -47,7 +69,8 @@ def keys_of_lines(source: Source, format: str, note: Note) -> Values:
     assert stored.records is not None
     lines, [count] = [], stored.layout.shape
     parse, half = source.record_parser({}), min(count, LINES_PARSED // 2)
-    for number in sorted({*range(half), *np.linspace(0, count - 1, half).astype(int).tolist()}):
+    spread = range(count) if count <= LINES_PARSED else np.linspace(0, count - 1, half).astype(int).tolist()
+    for number in sorted({*range(half), *spread}):
         try:
             lines.append(members(parse(record_content(source, stored.records, number))))
         except BadValue as error:
@@ -58,6 +81,7 @@ def keys_of_lines(source: Source, format: str, note: Note) -> Values:
         lines, keys = [{(): OBJECTS}], {(): None}
     for key in keys:
         traits = frozenset() if all(key in line for line in lines) else _NULLS
+        traits |= _SAMPLED if count > 2 * half else frozenset()
         rows = tuple(dict.fromkeys(line[key] for line in lines if key in line))
         yield key, FoundValue(stored.layout, False, traits, rows, source.file.stat.size // len(keys))
 
@@ -88,11 +112,14 @@ def _column(source: Source) -> FoundValue:
     if not layout.shape[0]:  # an empty shard says nothing of the shapes of rows
         return value
     if records is None:
-        return value._replace(rows=(FoundValue(Layout(layout.dtype, layout.shape[1:])),), size=layout.nbytes)
+        row = FoundValue(Layout(layout.dtype, layout.shape[1:]))
+        return value._replace(rows=(row,), size=layout.nbytes, chunk_bytes=0 if value.is_plain else layout.chunk_bytes)
     present = np.flatnonzero(records.sizes != NULL)
     traits = _NULLS if len(present) < len(records.sizes) else frozenset()
     rows = tuple(_some_rows(source, records, present))
-    return value._replace(traits=traits, rows=rows, size=int(records.sizes[present].sum(dtype=np.int64)))
+    traits |= _SAMPLED if records.form.kind == "bytes" and len(present) > FILES_OPENED else frozenset()
+    size, chunk = int(records.sizes[present].sum(dtype=np.int64)), records.stream.chunk_bytes if records.stream else 0
+    return value._replace(traits=traits, rows=rows, size=size, chunk_bytes=chunk)
 
 
 def _some_rows(source: Source, records: Records, present: np.ndarray) -> Iterator[FoundValue]:

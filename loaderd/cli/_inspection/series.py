@@ -2,71 +2,28 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from loaderd.arrays.layout import Layout
+from loaderd.cli._inspection.file_sets import FileSet, numbered, patterns
 from loaderd.cli._inspection.name_patterns import (
-    HELD_OUT,
-    TRAINING,
+    ACTIONS,
     Family,
     Ids,
     Name,
-    NameSegment,
     Sorter,
-    overlap,
     words,
 )
-from loaderd.cli._inspection.survey import FoundFile
 from loaderd.cli._inspection.values import FoundValue
-from loaderd.cli._inspection.walk import is_in_archive
-from loaderd.formats.registry import FORMATS
 from loaderd.protocol.declaration import Key
 
-MEDIA = {name: format.medium for name, format in FORMATS.items() if format.medium}  # with the names of their fields
-CLASS = "label"  # the placeholder for folders that are classes
-SHARD = "shard"  # and for archives, which never are
-OF_ROWS = ("parquet", "arrow", "jsonl")  # the formats whose keys are columns
+MEMBER_LIMIT = 256  # fields that one episode may have under one pattern
 
 _NOT_LITERAL = re.compile(r"\{\{|\}\}|\{[^{}]*\}")
-
-
-@dataclass(frozen=True)
-class FileSet:
-    """Files of one format that one pattern matches."""
-
-    format: str
-    stem: str  # the pattern without its extension
-    extensions: list[str]
-    placeholders: tuple[str, ...]
-    members: list[tuple[Ids, FoundFile]]
-    are_sidecars: bool = False
-
-    @staticmethod
-    def of(
-        family: Family, placeholders: tuple[str, ...], files: Sequence[FoundFile], *, are_sidecars: bool = False
-    ) -> FileSet:
-        stem = "/".join(_patterns(family.segments[:-1], placeholders))
-        extensions = sorted(map(escaped, {name[-1] for name in family.names}))
-        members = list(zip(_file_ids(family), files, strict=True))
-        return FileSet(files[0].format, stem, extensions, placeholders, members, are_sidecars)
-
-    @property
-    def has_rows(self) -> bool:
-        """Whether its values are columns, which are only ever cut into rows."""
-        return self.format in OF_ROWS
-
-    @property
-    def is_in_archive(self) -> bool:
-        return is_in_archive(self.stem)
-
-    @property
-    def pattern(self) -> str:
-        return self.stem + (self.extensions[0] if len(self.extensions) == 1 else ".*")
 
 
 @dataclass(frozen=True)
@@ -82,6 +39,15 @@ class Series:
     @property
     def placeholders(self) -> tuple[str, ...]:
         return self.files.placeholders + self.key_placeholders
+
+    @property
+    def place(self) -> str:
+        """Its path and key patterns, for a message."""
+        return f"{self.files.pattern}, key {'/'.join(self.key)}" if self.key else self.files.pattern
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.traits["sparse"])
 
     @property
     def literal_text(self) -> str:
@@ -146,74 +112,47 @@ class Series:
         """The length of each value's first axis, where it has one."""
         return {ids: value.layout.shape[0] for ids, value in self.values.items() if value and value.layout.shape}
 
-
-def escaped(text: str) -> str:
-    """Escape braces, so that `text` is literal in a pattern."""
-    return text.replace("{", "{{").replace("}", "}}")
-
-
-def name_of(path: str) -> Name:
-    stem, extension = os.path.splitext(path)
-    return *stem.split("/"), extension
-
-
-def file_sets(files: Sequence[FoundFile]) -> Iterator[FileSet]:
-    """Group files by format and by the pattern that their paths follow. An archive may repeat the files beside it."""
-    for are_members in False, True:
-        yield from _file_sets(file for file in files if is_in_archive(file.path) == are_members)
-
-
-def _file_sets(files: Iterable[FoundFile]) -> Iterator[FileSet]:
-    by_depth: dict[tuple[str, int], dict[Name, FoundFile]] = defaultdict(dict)
-    for file in files:
-        name = name_of(file.path)
-        by_depth[file.format, len(name)][name] = file
-    families: list[tuple[str, Family]] = []
-    for (format, _), by_name in by_depth.items():
-        sorter = Sorter(
-            {name: _form_of(file) for name, file in by_name.items()}, "media" if format in MEDIA else "files"
-        )
-        families += [(format, family) for family in sorter.families(list(by_name))]
-    for format, family in families:
-        members = [by_depth[format, len(name)][name] for name in family.names]
-        others = [other for _, other in families if other is not family]
-        *folders, last = _numbered("folder", family.segments[:-1]) or [""]
-        placeholders = (*folders, "id") if last else ()
-        if folders and next(own for own in family.segments if own.suffix is not None).names_archives:
-            placeholders = (SHARD, *placeholders[1:])
-        elif folders and format not in OF_ROWS and _are_classes(family, members, others):
-            family, placeholders = _with_whole_names(family, others), (CLASS, *folders[1:], "name")
-        yield FileSet.of(family, placeholders, members)
-
-
-def _file_ids(family: Family) -> Iterator[Ids]:
-    return family.ids(len(family.segments) - 1)  # an extension is no part of an id
-
-
-def _are_classes(family: Family, members: Sequence[FoundFile], others: Sequence[Family]) -> bool:
-    """Whether the outermost folders label the files: some hold several, and no other value goes with a file."""
-    ids = set(_file_ids(family))
-    if len({each[0] for each in ids}) == len(ids) or any(len(file.contents or ()) > 1 for file in members):
-        return False
-    own = _splits(family)  # another split may repeat the names
-    return not any(overlap(ids, set(_file_ids(other))) for other in others if not own or _splits(other) in (own, set()))
-
-
-def _splits(family: Family) -> set[str]:
-    return words(" ".join(f"{prefix} {suffix or ''}" for prefix, suffix in family.segments)) & (TRAINING | HELD_OUT)
-
-
-def _with_whole_names(family: Family, others: Sequence[Family]) -> Family:
-    """Make ids of the classes' whole names, and of the files' too, as far as the pattern then matches no other file."""
-    for wider in family.with_whole_names():
-        if not any(wider.matches(name) for other in others for name in other.names):
-            return wider
-    return family
+    @cached_property
+    def last_lengths(self) -> dict[Ids, int]:
+        """The length of each value's last axis, where it has one."""
+        return {ids: value.layout.shape[-1] for ids, value in self.values.items() if value and value.layout.shape}
 
 
 def series_in(files: FileSet) -> Iterator[Series]:
     """Group the values in a set of files by the pattern that their keys follow."""
     families = list(_key_families(files))
+    found = list(_series_of(files, families))
+    steps = [series for _, series in found if _has_steps(series)]
+    members = [own for family, series in found for own in _members(family, series, steps)]
+    if len(members) > len(found):
+        found = list(_series_of(files, members))
+    return (series for _, series in found)
+
+
+def _has_steps(series: Series) -> bool:
+    """Whether the values' first axes seem to count the steps of episodes: they are actions, or vary in length."""
+    return bool(series.words & ACTIONS) or len(set(series.lengths.values())) > 1
+
+
+def _members(family: Family, series: Series, steps: Sequence[Series]) -> list[Family]:
+    """Divide a family whose last placeholders name the parts of an episode, such as its cameras, and no samples.
+
+    That shows in another series, which has one value where this has a few of the same length.
+    """
+    for other in steps:
+        shared = len(other.placeholders)
+        if shared >= len(series.placeholders) or not series.lengths:
+            continue
+        agreeing = sum(other.lengths.get(ids[:shared]) == length for ids, length in series.lengths.items())
+        parts: dict[Ids, list[Name]] = defaultdict(list)
+        for name, ids in zip(family.names, family.ids(len(family.segments)), strict=True):
+            parts[ids[len(other.key_placeholders) :]].append(name)
+        if 2 * agreeing > len(series.lengths) and len(parts) <= MEMBER_LIMIT:
+            return list(map(Family.of, parts.values()))
+    return [family]
+
+
+def _series_of(files: FileSet, families: Sequence[Family]) -> Iterator[tuple[Family, Series]]:
     values: list[dict[Ids, FoundValue | None]] = [{} for _ in families]
     places = {
         key: (own, ids)
@@ -226,12 +165,10 @@ def series_in(files: FileSet) -> Iterator[Series]:
             own, key_ids = places[key]
             own[file_ids + key_ids] = value
     for family, own in zip(families, values, strict=True):
-        placeholders = _numbered("key", family.segments)
-        key = (
-            family.names[0] if files.has_rows else _patterns(family.segments, placeholders)
-        )  # a column's is no pattern
+        placeholders = numbered("key", family.segments)
+        key = family.names[0] if files.has_rows else patterns(family.segments, placeholders)  # a column's is no pattern
         if (series := Series(files, key, placeholders, own)).kinds:
-            yield series
+            yield family, series
 
 
 def _key_families(files: FileSet) -> Iterator[Family]:
@@ -245,28 +182,7 @@ def _key_families(files: FileSet) -> Iterator[Family]:
         if files.has_rows or files.are_sidecars or are_variables:
             yield from (Family.of([key]) for key in values)
         else:
-            layouts = {key: value.layout if value else None for key, value in values.items()}
-            yield from Sorter(layouts, "keys").families(list(layouts))
-
-
-def _form_of(file: FoundFile) -> Layout | None:
-    """What tells this file from those of another field: its first layout, or for a table its columns."""
-    if file.format in MEDIA or not file.contents:
-        return None
-    if file.format in OF_ROWS:
-        return Layout(None, (0, hash(frozenset(key for key, _ in file.contents))))
-    return next((value.layout for _, value in file.contents if value), None)
-
-
-def _numbered(name: str, segments: Sequence[NameSegment]) -> tuple[str, ...]:
-    """A placeholder for each segment that varies: key, key2, key3."""
-    count = sum(segment.suffix is not None for segment in segments)
-    return tuple(f"{name}{number}" if number > 1 else name for number in range(1, count + 1))
-
-
-def _patterns(segments: Sequence[NameSegment], placeholders: Iterable[str]) -> tuple[str, ...]:
-    names = iter(placeholders)
-    return tuple(
-        escaped(prefix) + ("" if suffix is None else f"{{{next(names)}}}{escaped(suffix)}")
-        for prefix, suffix in segments
-    )
+            matrices = {key for key, value in values.items() if value and "sparse" in value.traits}
+            for keys in filter(None, ([key for key in values if key not in matrices], sorted(matrices))):
+                layouts = {key: value.layout if (value := values[key]) else None for key in keys}
+                yield from Sorter(layouts, "keys").families(keys)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from loaderd.arrays.layout import Layout, all_of
+from loaderd.cli._inspection.file_sets import FileSet, name_of
 from loaderd.cli._inspection.name_patterns import Family, Name, Sorter
 from loaderd.cli._inspection.rows import TEXT, members
-from loaderd.cli._inspection.series import FileSet, name_of
 from loaderd.cli._inspection.survey import TEXTS, Survey
 from loaderd.cli._inspection.tables import number_type
 from loaderd.cli._inspection.values import FoundValue, Note, Values

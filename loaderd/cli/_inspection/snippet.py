@@ -1,13 +1,15 @@
-"""A declaration that can be both printed and tried, so that what is tried is what is printed."""
+"""A declaration and its Loader, which can be both printed and tried, so that what is tried is what is printed."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add
 from typing import Any
 
 import loaderd as ld
 from loaderd.protocol.urls import written_location
+
+BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,38 @@ class FieldCall:
 
 
 @dataclass(frozen=True)
+class LoaderCall:
+    """The arguments of the proposed Loader."""
+
+    batch_size: int | None
+    shuffle: bool
+    pads: bool
+    skips: bool
+    has_torch: bool
+
+    @property
+    def keywords(self) -> dict[str, object]:
+        keywords: dict[str, object] = {"batch_size": self.batch_size, "shuffle": self.shuffle}
+        if self.pads and self.batch_size:
+            keywords["pad"] = 0
+        if self.skips:
+            keywords["on_error"] = "skip"
+        return keywords if self.has_torch else keywords | {"framework": "numpy"}
+
+    def __str__(self) -> str:
+        return f"ld.Loader(ds, {', '.join(f'{name}={_literal(value)}' for name, value in self.keywords.items())})"
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A reason why a snippet may be wrong, with the fields and the length of the other reading, if there is one."""
+
+    reason: str
+    fields: Mapping[str, FieldCall] = field(default_factory=dict)
+    samples: int = 0
+
+
+@dataclass(frozen=True)
 class Snippet:
     """A proposed declaration. `lines` gives its source code, and `build` the dataset that this code makes."""
 
@@ -71,10 +105,16 @@ class Snippet:
     samples: int  # how many the survey leads one to expect
     notes: list[str]
     optional: str  # names the table or the sidecars that a later snippet does without, if any
+    loader: LoaderCall
+    doubts: list[Doubt]
+    cuts: bool  # whether a value holds several samples
+    read_bytes: int  # about the most that one sample costs
 
-    @property
-    def cuts_rows(self) -> bool:
-        return any(method.name == "rows" for part in self.parts for call in part.values() for method in call.methods)
+    def narrowed(self, count: int) -> "Snippet":
+        """Keep at most `count` fields, from both ends: a table's labels are often its last columns."""
+        names = list(self.parts[0])
+        kept = {*names[: count // 2], *names[-(count // 2) :]}
+        return replace(self, parts=[{name: part[name] for name in names if name in kept} for part in self.parts])
 
     def build(self) -> ld.Dataset:
         fields = ({name: call.build() for name, call in part.items()} for part in self.parts)
@@ -90,7 +130,7 @@ class Snippet:
                 yield f"    {_literal(self.table)},"
             yield from (f"    {name}={call}," for name, call in part.items())
             yield f"    root={_literal(written_location(self.root))},"
-        yield ")"
+        yield from (")", f"loader = {self.loader}")
 
 
 def _literal(value: object) -> str:

@@ -9,11 +9,12 @@ from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
-from loaderd.cli._inspection import rows
-from loaderd.cli._inspection.name_patterns import words
+from loaderd.cli._inspection import rows, tokens
+from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, words
 from loaderd.cli._inspection.sampling import split_alike
-from loaderd.cli._inspection.values import Contents, Note, Values, keyed_values, variables
-from loaderd.cli._inspection.walk import ARCHIVE, TABLE, Entry, entry_of, format_of_store, walk
+from loaderd.cli._inspection.sparse import traits_of_sparse_files, with_sparse_matrices
+from loaderd.cli._inspection.values import Contents, Note, Values, keyed_values, raw_array, variables
+from loaderd.cli._inspection.walk import ARCHIVE, TABLE, Entry, entry_of, format_of_store, holds_json_lines, walk
 from loaderd.errors import DataError, LoaderError, ShortageError
 from loaderd.formats.opening import opened
 from loaderd.formats.registry import FORMATS, is_folder_format
@@ -30,6 +31,9 @@ DISK_BLOCK_BYTES = 4096  # are added for each file, so that an archive's headers
 
 _ANNOTATIONS = (".txt", ".xml", ".json")  # as YOLO, Pascal VOC and COCO keep their boxes
 _PAPERWORK = {"readme", "license", "licence", "notes", "requirements", "info", "infos", "config", "meta", "metadata"}
+_TOKENIZERS = {"vocab", "vocabulary", "tokenizer"}
+_CORPORA = {"token", "tokens", "tokenized", "corpus", *TRAINING, *HELD_OUT}
+_FILES_PROBED = 4  # of a kind, to tell what they hold
 
 Describe = Callable[[Source, str, Note], Values]
 _DESCRIBERS: dict[str, Describe] = {
@@ -38,6 +42,7 @@ _DESCRIBERS: dict[str, Describe] = {
     "zarr": variables,
     "jsonl": rows.keys_of_lines,
     "text": rows.lines_of_text,
+    tokens.RAW: raw_array,
 }
 
 
@@ -62,6 +67,12 @@ class Survey:
     lacking: Counter[tuple[str, str]] = field(default_factory=Counter)  # files, by format and the library's absence
     size: int = 0
     unopened: int = 0  # of the files, which have the contents of others
+    options: dict[str, dict[str, object]] = field(default_factory=dict)  # to open files with, by format
+    doubts: list[str] = field(default_factory=list)  # on what the files hold
+
+    @property
+    def broken_paths(self) -> set[str]:
+        return {problem.path for problem in self.problems if isinstance(problem, DataError)}
 
     def note(self, problem: LoaderError) -> None:
         if isinstance(problem, ShortageError):  # such as an outage, which says nothing of the data
@@ -125,11 +136,13 @@ class Survey:
         return self.files[before:]
 
     def _contents(self, path: str, format: str, describe: Describe) -> Contents | None:
-        with opened(format, os.path.join(self.root, path), {}) as source:
+        with opened(format, os.path.join(self.root, path), self.options.get(format, {})) as source:
             self.size += source.file.stat.size
             contents = tuple(describe(source, format, self.note))
         if is_folder_format(format):  # its chunks are not listed
             self.size += sum(value.layout.nbytes for _, value in contents if value)
+        if describe in (keyed_values, variables) and len(contents) > 1:
+            contents = with_sparse_matrices(contents)
         return None if contents == (((), None),) else contents
 
 
@@ -146,11 +159,55 @@ def survey(path: str) -> Survey:
         found.add([entry, *(other for other in walk(found.root, "", found.note) if other[1] != TABLE)])
     else:
         found.add([entry])
-        found.read(found.ignored_of(*TEXTS))
+        _read_texts(found, found.ignored_of(*TEXTS))
     _enter_archives(found)
+    _mark_sparse_files(found)
+    _read_tokens(found)
     if not (found.files or found.lacking or found.tables):
-        found.read([text for text in found.ignored_of(*TEXTS) if not words(os.path.basename(text)) & _PAPERWORK])
+        _read_texts(found, [text for text in found.ignored_of(*TEXTS) if not _says(text, _PAPERWORK)])
     return found
+
+
+def _says(path: str, wanted: set[str]) -> bool:
+    return bool(words(os.path.splitext(os.path.basename(path))[0]) & wanted)
+
+
+def _read_texts(found: Survey, paths: Sequence[str]) -> None:
+    """Read texts and documents as data. Files called .json often hold JSON Lines."""
+    for sample, rest in split_alike([path for path in paths if found.ignored[path] == "json"]):
+        if any(holds_json_lines(os.path.join(found.root, path)) for path in sample[:_FILES_PROBED]):
+            found.ignored.update(dict.fromkeys(sample + rest, "jsonl"))
+    found.read(paths)
+
+
+def _mark_sparse_files(found: Survey) -> None:
+    traits = traits_of_sparse_files(file.path for file in found.files if file.format == "npy")
+    for at, file in enumerate(found.files):
+        if file.path in traits and file.contents and (value := file.contents[0][1]):
+            found.files[at] = file._replace(contents=(((), value._replace(traits=frozenset([traits[file.path]]))),))
+
+
+def _read_tokens(found: Survey) -> None:
+    """Read files without a header as tokens, if there is no other data or they are named so and outweigh it."""
+    paths = [path for path in found.ignored if path.lower().endswith(tokens.EXTENSION)]
+    about = _PAPERWORK | _TOKENIZERS
+    if paths and (others := [file.path for file in found.files if not _says(file.path, about)]):
+        paths = [path for path in paths if _says(path, _CORPORA)]
+        if not paths or _disk_bytes(found.root, paths) <= found.size + DISK_BLOCK_BYTES * len(others):
+            return
+    if not paths:
+        return
+    beside = [*((file.path, file.format) for file in found.files), *found.ignored.items()]
+    described = [(path, str(format)) for path, format in beside if format in ("pickle", "json") and _says(path, about)]
+    vocabulary = tokens.vocabulary_in(found.root, described[:_FILES_PROBED])
+    for path in sorted(paths, key=lambda path: not _says(path, TRAINING))[:_FILES_PROBED]:
+        with suppress(DataError):  # reading it reports that
+            if guess := tokens.token_format(found.root, path, vocabulary):
+                found.options[tokens.RAW] = guess.options
+                found.doubts += [guess.doubt] * bool(guess.doubt)
+                found.ignored.update(dict.fromkeys(paths, tokens.RAW))
+                found.read(paths)
+                return
 
 
 def _checked_url(url: str) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from loaderd.cli._inspection.series import FileSet, escaped
+from loaderd.cli._inspection.file_sets import FileSet, escaped
 from loaderd.cli._inspection.snippet import FieldCall
 from loaderd.cli._inspection.survey import TEXTS, FoundFile, Survey
 from loaderd.errors import DataError

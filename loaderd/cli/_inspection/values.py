@@ -22,11 +22,14 @@ class FoundValue(NamedTuple):
 
     Attributes:
         is_plain: Whether part of it can be read without decoding.
-        traits: The topics of its file's warnings, such as "exif", and any of "palette", "nulls" or "coordinate".
+        traits: The topics of its file's warnings, such as "exif", and any of "palette", "nulls", "coordinate",
+            "sparse", "sparse part", or "sampled" if rows that were not looked at may have other shapes.
         rows: Some of its rows, if it is a column or a list of lines.
         size: The bytes of all its rows, if so.
         format: For a row that is a whole file, such as a JPEG: that file's format.
         first_axis: That axis's name, if the file gives one.
+        chunk_bytes: What must be decoded to get one of its rows, if it is a column.
+        header_bytes: What precedes it in a raw file.
     """
 
     layout: Layout
@@ -36,6 +39,8 @@ class FoundValue(NamedTuple):
     size: int = 0
     format: str | None = None
     first_axis: str | None = None
+    chunk_bytes: int = 0
+    header_bytes: int = 0
 
 
 Contents = tuple[tuple[Key, FoundValue | None], ...]  # None for a value that is broken
@@ -78,6 +83,11 @@ def variables(source: Source, format: str, note: Note) -> Values:
         found[key] = value and value._replace(traits=traits, first_axis=next(iter(axes), None))
     for key, value in found.items():
         yield key, value._replace(traits=value.traits | {"coordinate"}) if value and key in coordinates else value
+
+
+def raw_array(source: Source, format: str, note: Note) -> Values:
+    """Describe a file without a header, as the options that it was opened with have it."""
+    yield (), FoundValue(source.locate_existing(()).layout, True, header_bytes=source.options["header_bytes"])
 
 
 def is_plain(stored: Stored) -> bool:

@@ -1,5 +1,6 @@
 """Find the files and stores below a folder, and tell their formats by their names."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,6 +18,8 @@ from loaderd.storage.registry import open_file, store_for
 from loaderd.storage.store import is_hidden
 
 TABLE, ARCHIVE = "table", "archive"  # stand where a file has no format's name
+
+LINE_BYTES = (2**16, 2**24)  # how far the end of a first line is looked for, at first and at most
 
 _TABLES = (".csv", ".tsv")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".z")
@@ -78,6 +81,16 @@ def entry_of(root: str, path: str) -> Entry:
     with suppress(DataError, OSError), open_file(os.path.join(root, path)) as file:
         return path, format_beginning_with(file.read(0, MAGIC_BYTES))
     return path, None
+
+
+def holds_json_lines(path: str) -> bool:
+    """Whether a file's first line is a whole JSON value and more follows, as in JSON Lines and in no document."""
+    with suppress(DataError, OSError, ValueError, RecursionError), open_file(path) as file:
+        for size in LINE_BYTES:
+            first, _, rest = file.read(0, size).lstrip().partition(b"\n")
+            if rest.strip():
+                return isinstance(json.loads(first), dict | list | str)
+    return False
 
 
 def _format_of_folder(path: str, holds: Callable[[str], bool]) -> str | None:
