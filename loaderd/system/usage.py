@@ -6,6 +6,7 @@ A counter is 0 if it cannot be read, since the process may have ended and sandbo
 import mmap
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ COPY_ON_WRITE = (
     "a forked worker copies every page with a Python object that it reads. Keep long lists and dicts, such as paths "
     "and labels, in NumPy arrays instead"
 )
+BACK_OFF = 4
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _SHARED_IN_PRIVATE_MAPPING = re.compile(rb"\n[0-9a-f]+-[0-9a-f]+ ...p .*?\nShared_Dirty: +(\d+)", re.DOTALL)
 
@@ -21,7 +23,7 @@ class Usage(NamedTuple):
     """One process's counters. Those of reads and writes include its children that have ended."""
 
     name: str
-    memory_bytes: int  # resident or swapped out, without the files and shared memory that it maps
+    memory_bytes: int  # resident, without the files and shared memory that it maps
     page_faults: int
     cpu_s: float
     storage_bytes: int  # read from storage
@@ -40,12 +42,13 @@ class Scheduling(NamedTuple):
 
 
 def usage_of(pid: int) -> Usage:
-    status, io = _read(f"{pid}/status"), _read(f"{pid}/io")
+    io = _read(f"{pid}/io")
+    _, resident, shared, *_ = map(int, _read(f"{pid}/statm").split() or (0, 0, 0))
     head, _, tail = _read(f"{pid}/stat").rpartition(b")")
     faults, user, system = (int(tail.split()[place]) if tail else 0 for place in (7, 11, 12))
     return Usage(
         os.fsdecode(head.partition(b"(")[2]),
-        (_counter(status, b"\nRssAnon:") + _counter(status, b"\nVmSwap:")) * 1024,
+        (resident - shared) * mmap.PAGESIZE,
         faults,
         (user + system) * _TICK_S,
         *(_counter(io, name) for name in (b"\nread_bytes:", b"rchar:", b"\nwrite_bytes:")),
@@ -63,10 +66,10 @@ def threads_of(pid: int) -> list[int]:
     return []
 
 
-def descendants_of(pid: int) -> list[int]:
-    """List a process's children, their children and so on, each after its parent."""
-    children = (int(child) for thread in threads_of(pid) for child in _read(f"{pid}/task/{thread}/children").split())
-    return [each for child in children for each in (child, *descendants_of(child))]
+def descendants_of(pid: int, threads: Iterable[int]) -> list[int]:
+    """List the processes that these threads have started, those that their first threads have, and so on."""
+    children = (int(child) for thread in threads for child in _read(f"{pid}/task/{thread}/children").split())
+    return [each for child in children for each in (child, *descendants_of(child, [child]))]
 
 
 class CopiedPages:
@@ -74,22 +77,25 @@ class CopiedPages:
 
     Its resident size does not show them. Finding them means walking its page tables, which takes milliseconds, so they
     are counted in steps: each time that its page faults could have copied another `step_bytes`. The first step goes
-    uncounted.
+    uncounted, and steps get longer while the faults turn out to have other causes.
     """
 
     def __init__(self, pid: int, page_faults: int, step_bytes: int) -> None:
         self.pid, self._page_faults, self._step_faults = pid, page_faults, step_bytes // mmap.PAGESIZE
         self._inherited_bytes: int | None = None
+        self._steps = 1
         self.bytes = 0
 
     def update(self, page_faults: int) -> None:
-        if (faults := page_faults - self._page_faults) <= self._step_faults:
+        if (faults := page_faults - self._page_faults) <= self._steps * self._step_faults:
             return
         if not (mappings := _read(f"{self.pid}/smaps")):
             return
         inherited = sum(map(int, _SHARED_IN_PRIVATE_MAPPING.findall(b"\n" + mappings))) * 1024
-        if self._inherited_bytes is not None:  # a page is also no longer shared once the parent has copied it
-            self.bytes = max(0, self.bytes + min(self._inherited_bytes - inherited, faults * mmap.PAGESIZE))
+        if self._inherited_bytes is not None:
+            copied = min(self._inherited_bytes - inherited, most := faults * mmap.PAGESIZE)
+            self.bytes = max(0, self.bytes + copied)
+            self._steps = 1 if copied * BACK_OFF > most else self._steps * BACK_OFF
         self._page_faults, self._inherited_bytes = page_faults, inherited
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from loaderd.protocol.requests import Report
 from loaderd.system.usage import Usage
+from loaderd_client.diagnosis import monitor
 from loaderd_client.diagnosis.process_tree import ProcessTree, TreeUsage
 from loaderd_client.diagnosis.recorder import StatsRecorder
 
@@ -29,6 +30,7 @@ class Run:
     length: int | None = 1000
     step_s: object = 0.02
     wait_s: object = 0.0
+    elsewhere_s: object = 0.0  # in other loops
     queued_s: object = 0.0
     disk_s: object = 0.0
     decode_s: object = 0.0
@@ -52,7 +54,10 @@ def diagnose(monkeypatch):
 
     def diagnose(**figures):
         run, recorder = Run(**figures), StatsRecorder(judges_idle_loops=figures.get("is_asked", True))
-        history, totals = recorder.history, dict.fromkeys(("step_s", "wait_s", "queued_s", "by_calls", "written"), 0)
+        history, totals = (
+            recorder.history,
+            dict.fromkeys(("step_s", "wait_s", "elsewhere_s", "queued_s", "by_calls", "written"), 0),
+        )
         history.pass_length, history.is_export, history.available_bytes = (
             run.length,
             run.is_export,
@@ -67,7 +72,13 @@ def diagnose(monkeypatch):
             for place, memory in enumerate(run.workers, 1):
                 processes[TRAINER + 100 * lap + place] = Usage("worker", of(memory, age), 0, 0, 0, 0, 0)
             copied = {max(processes): of(run.copied, age)} if run.workers else {}
-            return TreeUsage(totals["step_s"] + totals["wait_s"], TRAINER, processes, copied, totals["queued_s"])
+            return TreeUsage(
+                totals["step_s"] + totals["wait_s"] + totals["elsewhere_s"],
+                TRAINER,
+                processes,
+                copied,
+                totals["queued_s"],
+            )
 
         monkeypatch.setattr(ProcessTree, "sample", sample)
         with warnings.catch_warnings(record=True) as warned:
@@ -84,9 +95,7 @@ def diagnose(monkeypatch):
         assert all(warning.filename == __file__ for warning in warned) and len(history.snapshots) < 300
         return findings
 
-    monkeypatch.setattr("loaderd_client.diagnosis.monitor.perf_counter", iter(range(1, 2**60)).__next__)
-    monkeypatch.setattr("loaderd_client.diagnosis.monitor.TIME_SHARE", math.inf)
-    monkeypatch.setattr("loaderd_client.diagnosis.monitor._memory_warned_at", {})
+    monkeypatch.setattr(monitor, "thread_time", lambda: 0)
     return diagnose
 
 
@@ -129,6 +138,8 @@ HEALTHY = {
     "a cache in each worker": {"workers": [saturating(GIB, 8000)] * 8, "batches": 40_000},
     "caches that end with each pass": {"workers": [rising(MIB / 2)] * 2, "are_persistent": False},
     "a cache under an endless generator": {"trainer": rising(MIB, until=1500), "length": None},
+    "validation beside a cache": {"trainer": rising(MIB), "length": 10, "elsewhere_s": 0.04},
+    "brief validation beside one": {"trainer": rising(4 * MIB), "length": 10, "elsewhere_s": 0.2},
     "memory that rises and falls": {"trainer": lambda n: GIB + n % 29 * 20 * MIB},
     "growth that would take weeks to matter": {"trainer": rising(8 * KIB), "step_s": 2, "batches": 50_000},
     "a cold first pass over data that fits": {**READING, "batches": 1000},
@@ -167,6 +178,7 @@ SLOW = {
     "scattered reads": ({**READING, "from_storage": 40 * MIB, "length": 10**5}, "read amplification", "40 times"),
     "whole files for a row": ({**COMPUTING, "by_calls": 100 * MIB}, "read amplification", "100 times.*whole file"),
     "a slow transform": ({**COMPUTING, "batches": 200}, "cpu", "waited for data 71%.* 140 ms of work.*your transform"),
+    "one with tiny batches": ({**COMPUTING, "used": 8, "length": None, "trainer": rising(100)}, "cpu", ""),
     "decoding that no cache saves": (DECODING, "cpu", "work to decode"),
     "decoding beyond memory": ({**DECODING, "length": 10**5, "from_storage": MIB, "disk_s": 0.01}, "cpu", "decode"),
 }

@@ -1,6 +1,7 @@
 """ld.watch stands in for any source of batches, and it and the Loader warn by themselves."""
 
 import copy
+import errno
 import gc
 import inspect
 import math
@@ -12,8 +13,10 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Sized
+from collections import UserDict, UserList
+from collections.abc import Mapping, Sized
 from contextlib import suppress
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -34,14 +37,14 @@ MIB = 2**20
 @pytest.fixture
 def clock(monkeypatch):
     monkeypatch.setattr(timer, "thread_time", (clock := Clock()).thread_time)
-    monkeypatch.setattr(monitor, "TIME_SHARE", math.inf)
+    monkeypatch.setattr(monitor, "thread_time", lambda: 0)
     monkeypatch.setattr(process_tree, "scheduling_of", lambda *_: Scheduling(0, 0))  # an idle machine
     return clock.install(monkeypatch, timer, loaderd_client.iteration.iterator)
 
 
 def look_often():
     """Let the batches alone decide when the kernel is asked, however quick this machine is."""
-    monitor.LEAST_GAP_S, process_tree.TIME_SHARE = 0, math.inf
+    monitor.LEAST_GAP_S, monitor.EARLY_TIME_SHARE = 0, math.inf
 
 
 def pairs(count, size=4):
@@ -84,6 +87,48 @@ def test_a_copy_is_watched_anew(duplicate):
     assert list(twin := duplicate(watched)) == [0, 1, 2] and twin.stats().batches == watched.stats().batches == 3
 
 
+def test_a_copy_has_attributes_of_its_own():
+    watched = ld.watch(UserList([1]))
+    copy.copy(watched).data = [2]
+    assert list(watched) == [1]
+
+
+class Touchy(Mapping):
+    """A batch that must be left alone, as a lazy one or a TensorDict must."""
+
+    def __getitem__(self, *_):
+        pytest.fail("it was touched")
+
+    __iter__ = __len__ = __bool__ = __getitem__
+
+
+@pytest.mark.parametrize(
+    ("batch", "samples", "size"),
+    [
+        (UserDict(x=np.zeros((3, 2)), note=None), 3, 56),
+        (make_dataclass("Batch", ["x"])(np.zeros(5, "uint8")), 5, 5),
+        ([{"tokens": list(range(100))}] * 32, 32, 25_600),
+        ((np.zeros(7), Touchy()), 7, 0),
+        (np.float32(1), 1, 4),
+    ],
+    ids=["UserDict", "dataclass", "lists", "opaque", "scalar"],
+)
+def test_batches_are_measured_or_count_as_unknown(batch, samples, size):
+    watched = ld.watch([batch] * 3)
+    assert all(each is batch for each in watched)
+    assert (watched.stats().samples, watched.stats().bytes_used) == (3 * samples, 3 * size)
+
+
+def test_a_failed_diagnosis_does_not_reach_the_loop(numbers, monkeypatch):
+    def fail(history):
+        failures.append(len(history.snapshots))
+        raise OSError(errno.EMFILE, "no descriptors")
+
+    failures = []
+    monkeypatch.setattr(monitor, "find_trainer_growth", fail)
+    assert list(numbers(20)) == list(range(20)) and failures
+
+
 def test_an_error_passes_through_and_the_pass_goes_on():
     watched = ld.watch(map(operator.floordiv, [6, 6, 6], [1, 0, 2]))
     assert next(watched) == 6
@@ -98,7 +143,10 @@ def test_what_gives_no_batches_is_refused():
 
 
 def test_a_loader_watches_itself():
-    with ld.Loader(range(4), 2, num_workers=0, framework="numpy") as loader:
+    class Own(ld.Loader):
+        pass
+
+    with Own(range(4), 2, num_workers=0, framework="numpy") as loader:
         assert ld.watch(loader) is loader
 
 
@@ -218,6 +266,18 @@ def test_a_leak_is_found_in_its_process_with_the_defaults(check, workers):
     in_fresh_process(check, workers)
 
 
+def check_single_batches():
+    look_often()
+    loader = ld.Loader(leaking(10**6), 4, num_workers=0, framework="numpy")
+    with loader, pytest.warns(RuntimeWarning, match="the main process"):
+        for _ in range(60):
+            next(iter(loader))
+
+
+def test_so_is_one_in_a_loop_that_takes_one_batch_a_pass():
+    in_fresh_process(check_single_batches)
+
+
 def check_two_loops():
     look_often()
     kept, train, validation = [], ld.watch(range(60)), iter(ld.watch(range(60)))
@@ -262,7 +322,21 @@ def test_a_data_loader_stays_one():
     assert [values(watched), values(watched)] == [values(plain), values(plain)]
     assert (watched.stats().samples, watched.stats().bytes_used) == (20, 160)
     assert values(type(watched)(range(3), 2)) == [0, 1, 2] and watched.stats().samples == 23  # as Lightning does
-    assert pickle.loads(pickle.dumps(ld.watch(DataLoader(range(3))))).stats().batches == 0
+    for original in ld.watch(DataLoader(range(3))), type(watched)(range(3), 2):
+        for twin in copy.copy(original), pickle.loads(pickle.dumps(original)):
+            assert values(twin) == [0, 1, 2] and twin.stats().samples == 3 and vars(twin) is not vars(original)
+
+
+@pytest.mark.torch
+def test_a_samplers_length_is_not_asked_for():
+    from torch.utils.data import DataLoader
+
+    class Drawing(list):
+        def __len__(self):
+            pytest.fail("counting may draw random numbers")
+
+    watched = ld.watch(DataLoader(range(4), batch_sampler=Drawing([[3, 1], [0]])))
+    assert values(watched) == [3, 1, 0]
 
 
 @pytest.mark.torch
@@ -273,7 +347,6 @@ def test_persistent_workers_end_with_the_last_reference():
     assert values(watched) == values(watched) == [0, 1, 2, 3]
     workers = weakref.ref(watched._iterator)
     del watched
-    gc.collect()
     assert workers() is None
 
 

@@ -19,6 +19,7 @@ class Snapshot(NamedTuple):
     batches: int
     step_s: float
     wait_s: float  # without the wait for each pass's first batch
+    startup_s: float  # that wait
     typical_step_s: float  # of the latest steps
     work_s: Mapping[Bottleneck, float]  # where the making of batches has spent its time
     bytes_read: int  # from storage
@@ -70,14 +71,22 @@ class Span(NamedTuple):
         return self.last.loop_s - self.first.loop_s
 
     @property
+    def wall_s(self) -> float:
+        return self.last.usage.taken_at - self.first.usage.taken_at
+
+    @property
+    def active_fraction(self) -> float:
+        """The share of the time that was spent inside this loop's passes."""
+        return (self.seconds + self.last.startup_s - self.first.startup_s) / self.wall_s
+
+    @property
     def wait_fraction(self) -> float:
         return (self.last.wait_s - self.first.wait_s) / self.seconds if self.seconds else 0.0
 
     @property
     def queued_fraction(self) -> float:
         """How long the trainer's threads have together waited for a CPU, as a share of the time."""
-        first, last = self.first.usage, self.last.usage
-        return max(0.0, last.queued_s - first.queued_s) / (last.taken_at - first.taken_at)
+        return max(0.0, self.last.usage.queued_s - self.first.usage.queued_s) / self.wall_s
 
     @property
     def bytes_read(self) -> int:

@@ -9,11 +9,13 @@ from loaderd.errors import printable
 from loaderd.system.sizes import format_bytes
 from loaderd.system.usage import COPY_ON_WRITE
 from loaderd_client.diagnosis.history import Finding, History, Snapshot, Span
+from loaderd_client.diagnosis.process_tree import COPIES_MATTER_BYTES
 
 GROWTH_MATTERS_BYTES = 80 * 2**20  # in the later half of a process's life
-COPIES_MATTER_BYTES = 128 * 2**20  # the interpreter alone makes a worker copy a third of this
 LEAST_SNAPSHOTS, LEAST_BATCHES = 5, 16  # in that half
-STEADY = 0.6  # the least that each third of it must grow by, against the largest
+SLOWING, QUICKENING = 0.6, 2.5  # how its later thirds may grow, against the first
+MAIN_LOOP = 0.5  # the share of the time from which a loop's passes tell when a cache is full
+SIDE_LOOP = 0.2  # one with less, such as validation, has no bearing on what grows
 CACHE_OVERHEAD = 2.0  # the most that a cache is taken to keep for each byte that is read or delivered
 HORIZON_S = 24 * 3600  # growth that leaves memory for longer is harmless
 _LEAK_REMEDY = (
@@ -22,7 +24,7 @@ _LEAK_REMEDY = (
 )
 _CACHE_REMEDY = (
     "It keeps about as much as it loads, so it seems to hold the data itself, and that will not fit. Read only each "
-    "batch's part of a file and keep none of it, as ld.dataset does."
+    "batch's part of a file and keep none of it, as ld.dataset does. If you do, look for a list of every batch."
 )
 
 
@@ -46,10 +48,8 @@ class Growth(NamedTuple):
 
 
 def find_trainer_growth(history: History) -> Finding | None:
-    usage = history.snapshots[-1].usage
-    if text := _judge(history, [usage.trainer]):
-        return Finding("memory", text)
-    return None
+    text = _judge(history, [history.snapshots[-1].usage.trainer])
+    return Finding("memory", text) if text else None
 
 
 def find_worker_growth(history: History) -> Finding | None:
@@ -70,17 +70,19 @@ def _judge(history: History, pids: list[int]) -> str | None:
         return None
     largest, available = max(growths, key=lambda growth: growth.bytes), history.available_bytes()
     per_batch, span = sum(growth.bytes_per_batch for growth in growths), largest.span
-    if (left_s := available / per_batch * span.seconds / span.batches) > HORIZON_S:
+    if (left_s := available / per_batch * span.wall_s / span.batches) > HORIZON_S or span.active_fraction < SIDE_LOOP:
         return None
     remedy = _LEAK_REMEDY
     if not history.is_export and largest.bytes_per_batch <= CACHE_OVERHEAD * largest.loaded_per_batch:
+        if span.active_fraction < MAIN_LOOP:
+            return None
         # A cache is full once its process has met each sample, and a worker meets only its share in a pass.
         length = history.pass_length
         if length is None or largest.age < 2 * len(growths) * length:
             still_to_load = length - largest.age if length else 2 * largest.age
             if per_batch * still_to_load < available:
                 return None
-            remedy = f"{_CACHE_REMEDY} If it is no cache: {_LEAK_REMEDY[0].lower()}{_LEAK_REMEDY[1:]}"
+            remedy = _CACHE_REMEDY
     others = f" and {len(growths) - 1} more" if len(growths) > 1 else ""
     return (
         f"Memory keeps growing in {_describe(largest.pid, span.last)}{others}: by {format_bytes(grown)} over the last "
@@ -100,7 +102,7 @@ def _steady_growth(snapshots: list[Snapshot], pid: int, sharers: int) -> Growth 
         return None
     marks = np.interp(np.linspace(batches[start], batches[-1], 4), batches, peaks)
     thirds = [later - earlier for earlier, later in pairwise(marks)]
-    is_steady = min(thirds[1:]) >= STEADY * thirds[0] >= STEADY**3 * max(thirds)  # it may speed up a little
+    is_steady = all(SLOWING * thirds[0] <= third <= QUICKENING * thirds[0] for third in thirds[1:])
     if not is_steady or sizes[-1] < peaks[-1] - grown / 2:
         return None
     return Growth(pid, span, grown, batches[-1] - batches[0])
@@ -109,7 +111,7 @@ def _steady_growth(snapshots: list[Snapshot], pid: int, sharers: int) -> Growth 
 def _describe(pid: int, snapshot: Snapshot) -> str:
     if pid == snapshot.usage.trainer:
         return f"the main process (pid {pid})"
-    return f"a worker process (pid {pid}, {printable(snapshot.usage.processes[pid].name)})"
+    return f"a worker or other child process (pid {pid}, {printable(snapshot.usage.processes[pid].name)})"
 
 
 def _duration(seconds: float) -> str:

@@ -93,9 +93,9 @@ class StatsRecorder:
 
     def check(self) -> None:
         """Look for causes of slowness if that is due, and warn of new ones. Call it before each batch."""
-        if self._monitor.is_due(self._batches, self._step_s + self._wait_s):
-            is_idle = self._step_s < IDLE_STEP_S * self._timed
-            self._monitor.check(self._snapshot, judges_waiting=self._judges_idle_loops or not is_idle)
+        if self._monitor.is_due(self._batches, active_s := self._step_s + self._wait_s + self._startup_s):
+            judges_waiting = self._judges_idle_loops or self._step_s >= IDLE_STEP_S * self._timed
+            self._monitor.check(self._batches, active_s, self._snapshot, judges_waiting=judges_waiting)
 
     def stats(self, worker_restarts: int = 0) -> Stats:
         loop_s = self._wait_s + self._step_s
@@ -123,7 +123,7 @@ class StatsRecorder:
 
     def _snapshot(self, usage: TreeUsage) -> Snapshot:
         steps = [step_s for step_s, _ in self._latest][-typical_steps(self._timed) :]
-        times = self._step_s, self._wait_s, _lower_quartile(steps), self._work_s()
+        times = self._step_s, self._wait_s, self._startup_s, _lower_quartile(steps), self._work_s()
         return Snapshot(self._batches, *times, self._bytes_read, self._bytes_used, usage)
 
     def _work_s(self) -> dict[Bottleneck, float]:

@@ -3,12 +3,13 @@
 from loaderd.system.sizes import format_bytes
 from loaderd_client.diagnosis.history import Finding, History, Snapshot, Span
 
-WAITING_MATTERS = 1 / 3  # of the loop's time
+WAITING_WARNED_OF = 1 / 3  # of the loop's time
 HALF_SPAN_S, HALF_SPAN_BATCHES = 5.0, 8  # a cause must show in two such spans in a row
 DISK_MATTERS = 1 / 3  # of the work on a batch
 AMPLIFICATION_MATTERS = 4.0  # for reads from storage; twice that for others, which are cheaper
 READING_MATTERS = 20 * 2**20  # bytes a second; pipes and imports read less
 STORING_MATTERS = 0.1  # of the bytes delivered
+DRIFT_BYTES = 2 * 2**20  # by which memory moves anyway
 
 
 def find_cause_of_waiting(history: History) -> Finding | None:
@@ -18,7 +19,7 @@ def find_cause_of_waiting(history: History) -> Finding | None:
     if not (middle and (first := _half_a_span_before(middle, history))):
         return None
     halves, whole = (Span(first, middle), Span(middle, last)), Span(first, last)
-    if any(half.wait_fraction < WAITING_MATTERS for half in halves):
+    if any(half.wait_fraction < WAITING_WARNED_OF for half in halves):
         return None
     for cause, explain in _CAUSES.items():
         if all(explain(half, history) for half in halves) and (text := explain(whole, history)):
@@ -85,7 +86,7 @@ def _is_filling_a_cache(span: Span, history: History) -> bool:
     work_s, kept = span.work_s, max(span.counted("memory_bytes"), span.counted("written_bytes"))
     if length and work_s.get("decode", 0) > sum(work_s.values()) / 2:  # only a Loader decodes, and it has a cache
         return span.bytes_used / span.batches * length < history.available_bytes()
-    return kept > STORING_MATTERS * span.bytes_used > 0
+    return kept > max(DRIFT_BYTES, STORING_MATTERS * span.bytes_used)
 
 
 def _overread(read: int, span: Span) -> str:

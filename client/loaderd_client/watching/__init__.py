@@ -1,14 +1,15 @@
 """`ld.watch`, which diagnoses a loop that uses another loader.
 
 Start at `watch`, below. `wrappers.py` makes what stands in for the loader, and `timer.py` times its batches, in other
-processes through `relay.py`. `recorder.py` works out where that time went, for the rules in `diagnosis/`.
+processes through `relay.py`. `batch_meter.py` and `length.py` find the sizes of a batch and of a pass. `recorder.py`
+works out where the time went, for the rules in `diagnosis/`.
 """
 
-import sys
 from typing import Any
 
+from loaderd_client.watching.length import is_data_loader
 from loaderd_client.watching.timer import BatchTimer
-from loaderd_client.watching.wrappers import Watched, proxy, subclassed
+from loaderd_client.watching.wrappers import proxy, subclassed
 
 
 def watch(batches: Any) -> Any:
@@ -23,11 +24,10 @@ def watch(batches: Any) -> Any:
             watches itself, and is returned as it is.
     """
     kind = type(batches)
-    if isinstance(batches, Watched) or (kind.__module__.startswith("loaderd_client.") and hasattr(kind, "stats")):
+    if any(base.__module__.startswith("loaderd_client.") and "stats" in vars(base) for base in kind.__mro__):
         return batches
     if not (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")):
         remedy = " Call it, and pass what it returns." if callable(batches) else ""
         raise TypeError(f"watch takes something that yields batches, not a {kind.__name__}.{remedy}")
-    data = sys.modules.get("torch.utils.data")
-    wrap = subclassed if data and isinstance(batches, data.DataLoader) else proxy
+    wrap = subclassed if is_data_loader(batches) else proxy
     return wrap(batches, BatchTimer(batches))

@@ -1,12 +1,11 @@
 """Work out where another loader's time goes, from what the kernel counts for its threads and processes."""
 
-import threading
 from collections.abc import Mapping
 from typing import ClassVar
 
 from loaderd.system.usage import Scheduling, scheduling_of
 from loaderd_client.diagnosis.history import Snapshot
-from loaderd_client.diagnosis.process_tree import TreeUsage
+from loaderd_client.diagnosis.process_tree import TreeUsage, python_threads
 from loaderd_client.diagnosis.recorder import StatsRecorder
 from loaderd_client.stats import ADVICE, Bottleneck, Stats
 
@@ -77,12 +76,12 @@ class WatchRecorder(StatsRecorder):
         helpers = [times for task, times in spent.items() if task not in self._callers and task != usage.trainer]
         busiest_s = max((times.running_s for times in helpers), default=0.0)
         workers = [times for times in helpers if times.running_s >= WORKER_SHARE * busiest_s]
-        if sum(times.running_s for times in workers) > self._call_cpu_s:
-            computing_s, available_s = sum(map(sum, workers)), loop_s * len(workers)
+        if (together := _added(workers)).running_s > self._call_cpu_s:
+            computing_s, available_s = together.running_s + together.queued_s, loop_s * len(workers)
         else:
-            callers = [spent[task] for task in self._callers & spent.keys()]
-            running_s, queued_s = (sum(times[place] for times in callers) for place in (0, 1))
-            computing_s, available_s = self._call_cpu_s * (1 + queued_s / (running_s or 1)), self._call_s
+            together = _added([spent[task] for task in self._callers & spent.keys()])
+            computing_s = self._call_cpu_s * (1 + together.queued_s / (together.running_s or 1))
+            available_s = self._call_s
         self._worker_s["transform"] += computing_s
         self._worker_s["disk" if read > STORAGE_SHARE * used else "network"] += max(0.0, available_s - computing_s)
         self._bytes_read += read
@@ -94,10 +93,13 @@ class WatchRecorder(StatsRecorder):
 
 def _times_of_all(usage: TreeUsage) -> dict[int, Scheduling]:
     """Return the times of the trainer's Python threads and of its descendants, by the kernel's ids."""
-    threads = (thread.native_id for thread in threading.enumerate())
-    times = {thread: scheduling_of(usage.trainer, thread) for thread in threads if thread}
+    times = {thread: scheduling_of(usage.trainer, thread) for thread in python_threads()}
     for pid, process in usage.processes.items():
         if pid != usage.trainer:
             running_s, queued_s = scheduling_of(pid, pid)  # finer than `cpu_s`, but only of its first thread
             times[pid] = Scheduling(max(running_s, process.cpu_s), queued_s)
     return times
+
+
+def _added(times: list[Scheduling]) -> Scheduling:
+    return Scheduling(sum(each.running_s for each in times), sum(each.queued_s for each in times))

@@ -1,6 +1,7 @@
 """Bring timings back from the processes in which Keras runs a PyDataset."""
 
 import multiprocessing
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ class Relay:
 
     def __init__(self, receive: Callable[[Any], None]) -> None:
         reader, self._writer = multiprocessing.Pipe(duplex=False)
+        os.set_blocking(self._writer.fileno(), False)
         arguments = reader, WeakMethod(receive)
         threading.Thread(target=_deliver, args=arguments, name="loaderd-watch", daemon=True).start()
 
@@ -27,8 +29,7 @@ def _deliver(reader: Connection, receiver: WeakMethod[Callable[[Any], None]]) ->
     with reader, suppress(EOFError):
         while True:
             message = reader.recv()
-            # A warning may be set to raise, and writers block once nobody reads.
-            with suppress(Warning):
+            with suppress(Warning):  # which may be set to raise, but has nobody to catch it here
                 if receive := receiver():
                     receive(message)
             receive = None

@@ -2,18 +2,18 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from loaderd_client.stats import Stats
+from loaderd_client.watching.batch_meter import BatchMeter
+from loaderd_client.watching.length import harmless_length
 from loaderd_client.watching.recorder import WatchRecorder
 from loaderd_client.watching.relay import Relay
 
 SATURATED = 0.1  # a prefetcher that pauses for less than this share of its calls is being waited for
-MEMBERS_MEASURED = 16  # a longer list is taken to hold more of the same
-DEPTH_MEASURED = 4
 
 
 class Call(NamedTuple):
@@ -35,10 +35,9 @@ class BatchTimer:
     """
 
     def __init__(self, source: Any) -> None:
-        self._recorder, self._lock = WatchRecorder(), threading.RLock()
-        with suppress(Exception):  # each kind of source has its own way of having no length
-            self._recorder.history.pass_length = len(source) if hasattr(source, "__len__") else source.num_batches
-        self._pid, self._loop_thread = os.getpid(), threading.get_ident()
+        self._recorder, self._meter, self._pid = WatchRecorder(), BatchMeter(), os.getpid()
+        self._recorder.history.pass_length = harmless_length(source)
+        self._enter_process()
         is_pooled = hasattr(type(source), "use_multiprocessing")  # a PyDataset
         self._prefetchers = max(1, source.workers) if is_pooled else 1
         self._relay = Relay(self._add_prefetched) if is_pooled and source.use_multiprocessing else None
@@ -50,7 +49,12 @@ class BatchTimer:
         return vars(self) | {"_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock(), _loop_thread=threading.get_ident())
+        vars(self).update(state)
+        self._enter_process()
+
+    def note_length(self, length: int) -> int:
+        self._recorder.history.pass_length = length
+        return length
 
     def begin_pass(self, make_iterator: Callable[[], Any]) -> Any:
         began = perf_counter()
@@ -78,7 +82,7 @@ class BatchTimer:
                 self._recorder.end_pass()
             raise
         cpu_s, ended = thread_time() - cpu_s, perf_counter()
-        call = Call(threading.get_native_id(), began, ended, cpu_s, *_measure(batch))
+        call = Call(threading.get_native_id(), began, ended, cpu_s, *self._meter.measure(batch))
         if relay:
             relay.send(call)
         elif threading.get_ident() == self._loop_thread:
@@ -90,6 +94,10 @@ class BatchTimer:
     def stats(self) -> Stats:
         with self._lock:
             return self._recorder.stats()
+
+    def _enter_process(self) -> None:
+        self._lock, self._loop_thread = threading.RLock(), threading.get_ident()
+        _timers.add(self)
 
     def _add_awaited(self, call: Call) -> None:
         with self._lock:
@@ -116,22 +124,11 @@ class BatchTimer:
         self._startup_s = 0.0
 
 
-def _measure(batch: Any, depth: int = DEPTH_MEASURED) -> tuple[int, int]:
-    """Return a batch's count of samples, which is the length of its first array, and its bytes. 0 is unknown."""
-    if isinstance(batch, str | bytes):
-        return 0, len(batch)
-    if not isinstance(batch, tuple | list | Mapping):
-        try:
-            return (int(batch.shape[0]) if len(batch.shape) else 0), int(batch.nbytes)
-        except Exception:  # it is no array, or a sparse or nested one
-            batch = getattr(batch, "__dict__", ())
-    if not depth or not batch:
-        return 0, 0
-    members = list(batch.values()) if isinstance(batch, Mapping) else batch
-    if len(members) > MEMBERS_MEASURED and not isinstance(batch, Mapping):
-        return len(members), len(members) * _measure(members[0], depth - 1)[1]
-    samples = size = 0
-    for member in members:
-        count, member_size = _measure(member, depth - 1)
-        samples, size = samples or count, size + member_size
-    return samples, size
+def _renew_locks() -> None:
+    """Give a forked child locks of its own, since a thread that it lacks may hold its parent's."""
+    for timer in list(_timers):
+        timer._enter_process()
+
+
+_timers: WeakSet[BatchTimer] = WeakSet()
+os.register_at_fork(after_in_child=_renew_locks)

@@ -1,5 +1,6 @@
 """Stand in for a source of batches, so closely that frameworks take it for the source."""
 
+import copy
 from collections.abc import Callable
 from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
@@ -9,7 +10,7 @@ from loaderd_client.stats import Stats
 from loaderd_client.watching.timer import BatchTimer
 
 # Python looks these up on the type, and a proxy must have only those that its source has.
-_PASSED_ON = ("__len__", "__bool__", "__contains__", "__reversed__", "__call__", "__exit__", "__repr__")
+_PASSED_ON = ("__bool__", "__contains__", "__reversed__", "__call__", "__exit__", "__repr__")
 _EPOCH_HOOKS = ("on_epoch_begin", "on_epoch_end")
 
 
@@ -48,6 +49,9 @@ class _Proxy(Watched):
     def __dir__(self) -> list[str]:
         return [*dir(self._loaderd_source), "stats"]
 
+    def __copy__(self) -> Any:
+        return _watch_anew(proxy, copy.copy(self._loaderd_source))
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _watch_anew, (proxy, self._loaderd_source)
 
@@ -66,23 +70,38 @@ def subclassed(source: Any, timer: BatchTimer) -> Any:
     """
     base = type(source)
 
-    def iterate(self: Any) -> Any:
-        return proxy(timer.begin_pass(partial(base.__iter__, self)), timer)
+    class Twin(Watched, base):  # type: ignore[misc, valid-type]
+        __slots__ = ("_loaderd_source",)  # not in a closure, since only the cycle collector frees a class
+        _loaderd_timer = timer
 
-    members = {
-        "__iter__": iterate,
-        "__del__": lambda _: None,  # that is left to the source, which the next line keeps alive
-        "__reduce_ex__": lambda *_: (_watch_anew, (subclassed, source)),
-        "_loaderd_timer": timer,
-    }
-    twin: Any = object.__new__(type(base.__name__, (Watched, base), members))
+        def __iter__(self) -> Any:
+            return proxy(timer.begin_pass(super().__iter__), timer)
+
+        def __len__(self) -> int:
+            return timer.note_length(super().__len__())
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return _watch_rebuilt, (base, self.__getstate__())
+
+        def __getstate__(self) -> Any:
+            state = super().__getstate__()
+            return state[0] if isinstance(state, tuple) else state  # without the slot
+
+        def __del__(self) -> None:
+            """Leave the clean-up of shared attributes to their owner."""
+            if hasattr(base, "__del__") and not hasattr(self, "_loaderd_source"):
+                super().__del__()
+
+    Twin.__name__ = Twin.__qualname__ = base.__name__
+    twin = object.__new__(Twin)
     object.__setattr__(twin, "__dict__", vars(source))
+    object.__setattr__(twin, "_loaderd_source", source)
     return twin
 
 
 @cache
 def _proxy_class(kind: type) -> type[_Proxy]:
-    own = {"__iter__": _iterate, "__next__": _next, "__getitem__": _getitem, "__enter__": _enter}
+    own = {"__len__": _length, "__iter__": _iterate, "__next__": _next, "__getitem__": _getitem, "__enter__": _enter}
     methods = {name: _passing_on(name) for name in _PASSED_ON} | own
     members = {name: method for name, method in methods.items() if any(name in vars(base) for base in kind.__mro__)}
     proxy_class = type(kind.__name__, (_Proxy,), {"__slots__": (), **members})
@@ -92,6 +111,10 @@ def _proxy_class(kind: type) -> type[_Proxy]:
 
 def _passing_on(name: str) -> Callable[..., Any]:
     return lambda self, *arguments, **keywords: getattr(self._loaderd_source, name)(*arguments, **keywords)
+
+
+def _length(self: _Proxy) -> int:
+    return self._loaderd_timer.note_length(len(self._loaderd_source))
 
 
 def _iterate(self: _Proxy) -> Any:
@@ -115,3 +138,9 @@ def _enter(self: _Proxy) -> Any:
 
 def _watch_anew(wrap: Callable[[Any, BatchTimer], Any], source: Any) -> Any:
     return wrap(source, BatchTimer(source))
+
+
+def _watch_rebuilt(kind: type, attributes: dict[str, Any]) -> Any:
+    source: Any = object.__new__(kind)
+    source.__dict__.update(attributes)
+    return _watch_anew(subclassed, source)

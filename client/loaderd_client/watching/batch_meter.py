@@ -1,0 +1,53 @@
+"""Measure a batch of any make, without running code of the user's."""
+
+from collections import UserDict
+from dataclasses import is_dataclass
+from itertools import islice
+from math import isnan, nan
+from typing import Any
+
+MEMBERS_MEASURED = 16  # of a list or a dict; the rest are taken to be like them
+DEPTH_MEASURED = 4
+VALUES_PER_BATCH = 8  # about a microsecond each
+NUMBER_BYTES = 8
+
+
+class BatchMeter:
+    """Gives each batch's count of samples, which is the length of its first array, and its bytes. 0 is unknown.
+
+    A batch of many values is measured only now and then, and stands for those that follow it.
+    """
+
+    def __init__(self) -> None:
+        self._latest, self._values = (0, 0), 0
+
+    def measure(self, batch: Any) -> tuple[int, int]:
+        self._values = max(0, self._values - VALUES_PER_BATCH)
+        if not self._values:
+            try:
+                samples, size = self._measure(batch, DEPTH_MEASURED)
+            except Exception:  # sparse and nested tensors, for example, refuse to say
+                samples, size = 0, nan
+            self._latest = samples, 0 if isnan(size) else int(size)
+        return self._latest
+
+    def _measure(self, value: Any, depth: int) -> tuple[int, float]:
+        self._values += 1
+        if hasattr(type(value), "nbytes"):
+            shape: Any = getattr(value, "shape", ())
+            return int(shape[0]) if len(shape) else 0, value.nbytes
+        if isinstance(value, str | bytes):
+            return 0, len(value)
+        if value is None or isinstance(value, int | float):
+            return 0, NUMBER_BYTES
+        if isinstance(value, UserDict) or is_dataclass(value):
+            value = value.data if isinstance(value, UserDict) else vars(value)
+        if not (depth and isinstance(value, dict | list | tuple)):
+            return 0, nan
+        samples, size = 0, 0.0
+        for member in islice(dict.values(value) if isinstance(value, dict) else value, MEMBERS_MEASURED):
+            member_samples, member_size = self._measure(member, depth - 1)
+            samples, size = samples or member_samples, size + member_size
+        if len(value) <= MEMBERS_MEASURED:
+            return samples, size
+        return samples if isinstance(value, dict) else len(value), size * len(value) / MEMBERS_MEASURED
