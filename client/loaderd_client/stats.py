@@ -16,6 +16,7 @@ IDLE_STEP_S = 1e-4  # a loop with shorter steps only measures the loader
 SMALL_BATCH_S = 2e-4  # handing a batch over costs about this much
 OVERREAD_MATTERS = 2.0
 STARTUP_MATTERS = 0.3  # as a share of the whole run
+GROWTH_MENTIONED_BYTES = 128 * 2**20
 RETRIES_MATTER = 0.02  # as a share of the requests
 SMALL_REQUEST_BYTES = 32 * 2**10  # such a request costs far more than its bytes do
 FEW_REQUESTS = 16  # for a batch, to hide the latency
@@ -63,6 +64,7 @@ class Stats:
         retries: How many of those repeated one that had failed.
         network_bytes: The bytes that they brought.
         disk_cache_hits: The reads that the disk cache served.
+        memory_growth: The bytes by which this process and its workers had grown when they were last looked at.
         findings: The text of each warning so far, by its cause: "step", "memory", "worker memory", "page cache",
             "read amplification" or "cpu".
     """
@@ -86,6 +88,7 @@ class Stats:
     retries: int = 0
     network_bytes: int = 0
     disk_cache_hits: int = 0
+    memory_growth: int = field(default=0, kw_only=True)
     findings: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     _advice: ClassVar[Mapping[Bottleneck, str]] = ADVICE
@@ -163,5 +166,7 @@ class Stats:
 
     def _findings(self) -> Iterator[str]:
         yield from (f"Warning: {text}" for text in self.findings.values())
-        if not self.findings and self.bottleneck == "consumer" and self.step_growth < TREND_MATTERS:
-            yield "The loop looks healthy: neither its step nor its memory has been seen to grow."
+        if self.memory_growth >= GROWTH_MENTIONED_BYTES and not self.findings.keys() & {"memory", "worker memory"}:
+            yield f"Memory has grown by {format_bytes(self.memory_growth)}, which may be a warm-up or a cache."
+        elif not self.findings and self.bottleneck == "consumer" and self.step_growth < TREND_MATTERS:
+            yield "The loop looks healthy so far."

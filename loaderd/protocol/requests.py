@@ -160,10 +160,11 @@ class Report(NamedTuple):
     is_exhausted: bool  # an iterable has ended, and there is no batch
     is_substitute: bool = False  # it stands in for a batch whose samples were all skipped
     traffic: dict[str, float] | None = None  # by the names in `storage.traffic.Traffic`; "network_s" only for buckets
+    memory: tuple[int, int] | None = None  # the id of a worker that runs user code, and its bytes after this batch
 
     def to_list(self, *, with_traffic: bool) -> list[Any]:
-        """Return what goes into the slot. Released clients know of no traffic."""
-        return list(self if with_traffic and self.traffic else self[:-1])
+        """Return what goes into the slot. Released clients know of no traffic, and send this daemon no user code."""
+        return list(self if self.memory or (with_traffic and self.traffic) else self[:-2])
 
 
 NO_WORK = Report(0, 0.0, 0.0, 0.0, 0, 0, [], [], False)

@@ -55,6 +55,11 @@ def usage_of(pid: int) -> Usage:
     )
 
 
+def shared_memory_of(pid: int) -> int:
+    """Return the resident bytes of shared memory that a process maps."""
+    return _counter(_read(f"{pid}/status"), b"\nRssShmem:") * 1024
+
+
 def scheduling_of(pid: int, thread: int) -> Scheduling:
     running_ns, queued_ns, *_ = _read(f"{pid}/task/{thread}/schedstat").split() or (b"0", b"0")
     return Scheduling(int(running_ns) / 1e9, int(queued_ns) / 1e9)

@@ -19,18 +19,21 @@ class MemoryGrowth:
     def __init__(self, limit: int) -> None:
         self._limit, self._statm = limit, os.open("/proc/self/statm", os.O_RDONLY)
         self._copied: CopiedPages | None = None
-        self._baseline = self._samples = 0
+        self.resident_bytes = self._baseline = self._samples = 0
 
     def after_batch(self, samples: int) -> str:
         """Return a warning if the worker has grown by more than the limit, and else an empty string."""
         _, resident, shared, *_ = map(int, os.pread(self._statm, 256, 0).split())
-        anonymous, page_faults = (resident - shared) * mmap.PAGESIZE, getrusage(RUSAGE_SELF).ru_minflt
+        self.resident_bytes, page_faults = (resident - shared) * mmap.PAGESIZE, getrusage(RUSAGE_SELF).ru_minflt
         if self._copied is None:
-            self._baseline, self._copied = anonymous, CopiedPages(os.getpid(), page_faults, self._limit // COPY_STEPS)
+            self._baseline, self._copied = (
+                self.resident_bytes,
+                CopiedPages(os.getpid(), page_faults, self._limit // COPY_STEPS),
+            )
             return ""
         self._samples += samples
         self._copied.update(page_faults)
-        if (grown := anonymous - self._baseline + self._copied.bytes) <= self._limit:
+        if (grown := self.resident_bytes - self._baseline + self._copied.bytes) <= self._limit:
             return ""
         cause = COPY_ON_WRITE if self._copied.bytes > grown / 2 else "the dataset's code probably leaks memory"
         return (

@@ -199,7 +199,7 @@ class Worker:
 
 def _done(reports: list[Report], *, is_retiring: bool) -> Done:
     """Sum up a task's reports for the daemon."""
-    samples, disk_s, decode_s, transform_s, *_, traffics = zip(*reports, strict=True)
+    samples, disk_s, decode_s, transform_s, *_, traffics, _ = zip(*reports, strict=True)
     traffic: dict[str, float] = {}
     for each in filter(None, traffics):
         add_traffic(traffic, each)

@@ -1,5 +1,6 @@
 """Make the batches of one request in a slot, each with its own report or error."""
 
+import os
 import sys
 from contextlib import suppress
 from itertools import accumulate, groupby
@@ -94,4 +95,6 @@ class SlotFiller:
             self.is_ending |= not is_stream
             action = "An iterable's worker cannot be replaced" if is_stream else "Such workers are replaced"
             report.warnings.append(("growth", f"{grown}. {action}; max_worker_growth= sets the limit."))
+        if self._growth:
+            report = report._replace(memory=(os.getpid(), self._growth.resident_bytes))
         return batch, report

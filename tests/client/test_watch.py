@@ -190,6 +190,49 @@ def test_a_prefetcher_is_waited_for_only_if_it_never_pauses(clock, batch_s, wait
     assert watched.stats().samples_per_second == pytest.approx(20, rel=0.01)
 
 
+class Queued:
+    """Has what tells a PyDataset that Keras reads ahead of, into a queue."""
+
+    workers, use_multiprocessing, max_queue_size = 1, False, 10
+
+    def __init__(self, clock):
+        self.compute = clock.compute
+
+    def __getitem__(self, number):
+        return self.compute(0.01)
+
+    def on_epoch_end(self):
+        pass
+
+
+@pytest.mark.parametrize("length", [8, 50])
+def test_filling_a_queue_is_no_wait(clock, length):
+    def prefetch():
+        for _ in range(20):
+            ends_at = clock.perf_counter() + 0.01 + (length - 1) * 0.05
+            for number in range(length):
+                clock.sleep(0.04 * (number > 10))
+                watched[number]
+            clock.sleep(ends_at - clock.perf_counter())
+            watched.on_epoch_end()
+
+    watched = ld.watch(Queued(clock))
+    (thread := threading.Thread(target=prefetch)).start()
+    thread.join()
+    stats = watched.stats()
+    assert (stats.batches, stats.passes, stats.findings) == (20 * length, 20, {})
+    assert (stats.wait_fraction, stats.step_seconds, stats.step_growth) == pytest.approx((0, 0.05, 1))
+
+
+def test_wrapping_in_each_epoch_forgets_nothing(clock):
+    source = UserList(range(5))
+    with pytest.warns(RuntimeWarning, match="step keeps growing") as warned:
+        for epoch in range(100):
+            for _ in ld.watch(source):
+                clock.sleep(0.005 + epoch * 1e-3)
+    assert len(warned) == 1 and ld.watch(source).stats().passes == 100
+
+
 @pytest.fixture(params=["watch", "Loader"])
 def numbers(request):
     """Makes a source of the numbers up to a count."""
@@ -205,6 +248,15 @@ def test_a_growing_step_is_warned_of_once_at_the_loop(clock, numbers):
             clock.sleep(0.005 + number * 2e-4)
     assert [warning.filename for warning in warned] == [__file__]
     assert str(warned[0].message) in str(batches.stats())
+
+
+def test_so_is_one_in_epochs_of_one_batch(clock, numbers):
+    batches = numbers(1)
+    with pytest.warns(RuntimeWarning, match="step keeps growing"):
+        for epoch in range(400):
+            for _ in batches:
+                clock.sleep(0.005 + epoch * 2e-4)
+    assert batches.stats().bottleneck == "consumer"
 
 
 def test_a_warning_that_is_raised_loses_no_batch(clock, numbers):
@@ -235,7 +287,6 @@ def leaking(count):
 
     def leak(index):
         kept.append(np.ones(MIB, "uint8"))
-        time.sleep(0.01 * (index % 2))  # or a worker would run far ahead of the loop
         return index, os.getpid()
 
     return Made(leak, count)
@@ -250,7 +301,7 @@ def check_leak(make, where):
 
 
 def in_a_loader(workers):
-    loader = lambda data: ld.Loader(data, 2, num_workers=workers, prefetch_factor=2, framework="numpy")  # noqa: E731
+    loader = lambda data: ld.Loader(data, 2, num_workers=workers, framework="numpy")  # noqa: E731
     check_leak(loader, "a worker" if workers else "the main process")
 
 
@@ -264,6 +315,21 @@ def in_a_data_loader(workers):
 @pytest.mark.parametrize("check", [in_a_loader, pytest.param(in_a_data_loader, marks=pytest.mark.torch)])
 def test_a_leak_is_found_in_its_process_with_the_defaults(check, workers):
     in_fresh_process(check, workers)
+
+
+def check_kept_batches():
+    from torch.utils.data import DataLoader
+
+    look_often()
+    watched = ld.watch(DataLoader(Made(lambda _: np.ones(MIB, "uint8"), 40), 2, num_workers=1, persistent_workers=True))
+    with pytest.warns(RuntimeWarning, match="the main process"):
+        kept = [(batch, batch.max()) for _ in range(7) for batch in watched]
+    assert len(kept) == 140
+
+
+@pytest.mark.torch
+def test_so_are_a_data_loaders_batches_that_are_kept():
+    in_fresh_process(check_kept_batches)
 
 
 def check_single_batches():
@@ -368,7 +434,7 @@ def test_workers_that_compute_are_told_from_ones_that_sleep():
 class Pooled:
     """Has what tells a PyDataset that Keras runs in other processes."""
 
-    workers, use_multiprocessing = 2, True
+    workers, use_multiprocessing, max_queue_size = 2, True, 10
 
     def __getitem__(self, number):
         return np.zeros(number + 1)

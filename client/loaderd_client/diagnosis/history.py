@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loaderd.system import limits
+from loaderd.system.usage import Usage
 from loaderd_client.diagnosis.process_tree import TreeUsage
 from loaderd_client.stats import Bottleneck
 
@@ -54,6 +55,14 @@ class History:
             older, leaving = self.snapshots[-RECENT_SNAPSHOTS - 2 : -RECENT_SNAPSHOTS]
             if leaving.batches < older.batches * OLDER_SPACING:
                 del self.snapshots[-RECENT_SNAPSHOTS - 1]
+
+    def memory_growth(self) -> int:
+        """Return the bytes that the processes of the latest snapshot have gained since each was first seen."""
+        latest = self.snapshots[-1].usage.processes if self.snapshots else {}
+        return sum(usage.memory_bytes - self.first_usage(pid).memory_bytes for pid, usage in latest.items())
+
+    def first_usage(self, pid: int) -> Usage:
+        return next(each.usage.processes[pid] for each in self.snapshots if pid in each.usage.processes)
 
 
 class Span(NamedTuple):

@@ -17,7 +17,8 @@ from loaderd_client.diagnosis.waiting import find_cause_of_waiting
 # A snapshot is due when the batches have grown by a tenth, or else after an interval that grows with the run.
 BATCHES_FACTOR, BATCHES_APART = 1.1, 2
 INTERVAL_S, INTERVAL_SHARE = 1.0, 0.02
-LEAST_GAP_S, EARLY_TIME_SHARE = 0.005, 0.1
+LEAST_GAP_S = 0.005
+FREE_S, EARLY_TIME_SHARE = 0.1, 0.01  # what the early, frequent ones may cost: so much, and that share besides
 
 logger = logging.getLogger("loaderd")
 _warned_at = {"memory": 0.0, "worker memory": 0.0}  # loops that run side by side see the same processes
@@ -52,7 +53,8 @@ class Monitor:
             found = []
         cost_s = thread_time() - began
         self._due_s = active_s + max(INTERVAL_S, INTERVAL_SHARE * active_s, cost_s / TIME_SHARE)
-        self._earliest_s = active_s + max(LEAST_GAP_S, cost_s / EARLY_TIME_SHARE)
+        self._spent_s += cost_s
+        self._earliest_s = max(active_s + LEAST_GAP_S, (self._spent_s - FREE_S) / EARLY_TIME_SHARE)
         self._due_batches = max(batches + BATCHES_APART, batches * BATCHES_FACTOR)
         for cause, text in found:
             self.findings[cause] = text
@@ -71,9 +73,13 @@ class Monitor:
         self._tree, self._began = ProcessTree(with_descendants=self._with_descendants), perf_counter()
         self.history.snapshots.clear()
         self._due_batches, self._due_s, self._earliest_s = float(BATCHES_APART), INTERVAL_S, 0.0
+        self._spent_s: float = 0
 
 
 def _level_of_user_code() -> int:
-    """Return the `stacklevel` at which the caller's warning names the innermost line outside this package."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((level for level, name in enumerate(modules, 1) if not name.startswith("loaderd_client.")), 1)
+    """Return the `stacklevel` at which the caller's warning names the innermost line outside all libraries."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in {"loaderd_client", *sys.stdlib_module_names} and "-packages/" not in frame.f_code.co_filename:
+            return level
+    return 1

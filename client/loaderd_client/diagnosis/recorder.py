@@ -40,13 +40,17 @@ class StatsRecorder:
         self._traffic: dict[str, float] = {}
         self._skipped: dict[Any, str] = {}
         self._warned: set[str] = set()
+        self._worker_bytes: dict[int, int] = {}
         self._first: list[tuple[float, float]] = []  # each a step's time, and the workers' time on a sample
         self._latest: deque[tuple[float, float]] = deque(maxlen=TREND_STEPS)
-        self._timed, self._sample_s, self._before_pass = 0, 0.0, 0
+        self._timed = self._passes = self._before_pass = 0
+        self._sample_s = 0.0
 
     def add_report(self, report: Report) -> None:
         """Count a batch's work, and log its skipped samples and warnings."""
-        samples, disk_s, decode_s, transform_s, bytes_read, bytes_used, skipped, warned_of, _, _, traffic = report
+        samples, disk_s, decode_s, transform_s, bytes_read, bytes_used, skipped, warned_of, _, _, traffic, memory = (
+            report
+        )
         self._samples += samples
         self._bytes_read += bytes_read
         self._bytes_used += bytes_used
@@ -57,6 +61,8 @@ class StatsRecorder:
         if traffic:
             add_traffic(self._traffic, traffic)
             self._sample_s += traffic.get("network_s", 0) / (samples or 1)
+        if memory:
+            self._worker_bytes[memory[0]] = memory[1]
         if skipped or warned_of:
             self._log_and_warn(report)
 
@@ -78,18 +84,20 @@ class StatsRecorder:
         self._batches += 1
         if step_s is None:
             self._startup_s += wait_s
-            self._before_pass = self._batches - 1
-            return
-        self._step_s += step_s
-        self._wait_s += wait_s
-        self._timed += 1
-        self._latest.append((step_s, self._sample_s))
-        if len(self._first) < TREND_STEPS:
-            self._first.append((step_s, self._sample_s))
+            self._passes, self._before_pass = self._passes + 1, self._batches - 1
+        else:
+            self._time(step_s, wait_s)
 
-    def end_pass(self) -> None:
+    def add_untimed(self, batches: int) -> None:
+        """Count batches whose steps cannot be seen."""
+        self._batches += batches
+
+    def end_pass(self, last_step_s: float) -> None:
         """Note that a pass has run to its end, which tells the length of a source that has none."""
-        self.history.pass_length = self.history.pass_length or self._batches - self._before_pass or None
+        batches, self._before_pass = self._batches - self._before_pass, self._batches
+        self.history.pass_length = self.history.pass_length or batches or None
+        if batches == 1:  # it has no other step to show
+            self._time(last_step_s, 0.0)
 
     def check(self) -> None:
         """Look for causes of slowness if that is due, and warn of new ones. Call it before each batch."""
@@ -100,7 +108,8 @@ class StatsRecorder:
     def stats(self, worker_restarts: int = 0) -> Stats:
         loop_s = self._wait_s + self._step_s
         waiting = self._wait_s / loop_s if loop_s else 0.0
-        is_waiting = waiting >= WAITING_MATTERS or self._batches > self._timed == 0
+        has_only_first_batches = 0 < self._batches == self._passes and self._startup_s >= WAITING_MATTERS * loop_s
+        is_waiting = waiting >= WAITING_MATTERS or has_only_first_batches
         worker_s = self._work_s()
         return self.stats_class(
             self._samples,
@@ -116,15 +125,34 @@ class StatsRecorder:
             [Skipped(*item) for item in self._skipped.items()],
             *self._trend(),
             self._step_s / (self._timed or 1),
-            self._batches - self._timed,
+            self._passes,
             *(int(self._traffic.get(name, 0)) for name in TRAFFIC_COUNTS),
+            memory_growth=self.history.memory_growth(),
             findings=self._monitor.findings.copy(),
         )
+
+    def _time(self, step_s: float, wait_s: float) -> None:
+        self._step_s += step_s
+        self._wait_s += wait_s
+        self._timed += 1
+        self._latest.append((step_s, self._sample_s))
+        if len(self._first) < TREND_STEPS:
+            self._first.append((step_s, self._sample_s))
 
     def _snapshot(self, usage: TreeUsage) -> Snapshot:
         steps = [step_s for step_s, _ in self._latest][-typical_steps(self._timed) :]
         times = self._step_s, self._wait_s, self._startup_s, _lower_quartile(steps), self._work_s()
-        return Snapshot(self._batches, *times, self._bytes_read, self._bytes_used, usage)
+        return Snapshot(self._batches, *times, self._bytes_read, self._bytes_used, self._as_reported(usage))
+
+    def _as_reported(self, usage: TreeUsage) -> TreeUsage:
+        """Give a Loader's workers the memory that they had at the loop's latest batch. They may be far ahead of it."""
+        if not self._worker_bytes:
+            return usage
+        self._worker_bytes = {pid: size for pid, size in self._worker_bytes.items() if pid in usage.processes}
+        workers = {pid: usage.processes[pid]._replace(memory_bytes=size) for pid, size in self._worker_bytes.items()}
+        processes = {usage.trainer: usage.processes[usage.trainer]} | workers
+        copied = {pid: size for pid, size in usage.copied_bytes.items() if pid in workers}
+        return usage._replace(processes=processes, copied_bytes=copied)
 
     def _work_s(self) -> dict[Bottleneck, float]:
         work_s = self._worker_s.copy()

@@ -8,6 +8,7 @@ HALF_SPAN_S, HALF_SPAN_BATCHES = 5.0, 8  # a cause must show in two such spans i
 DISK_MATTERS = 1 / 3  # of the work on a batch
 AMPLIFICATION_MATTERS = 4.0  # for reads from storage; twice that for others, which are cheaper
 READING_MATTERS = 20 * 2**20  # bytes a second; pipes and imports read less
+COPYING_RATE = 100 * 2**20  # bytes for each second of work; decoders take in less
 STORING_MATTERS = 0.1  # of the bytes delivered
 DRIFT_BYTES = 2 * 2**20  # by which memory moves anyway
 
@@ -31,10 +32,9 @@ def find_cause_of_waiting(history: History) -> Finding | None:
 def _amplification(span: Span, history: History) -> str | None:
     if not span.bytes_used:
         return None
-    called_for = span.counted("read_bytes")
-    if called_for >= max(2 * AMPLIFICATION_MATTERS * span.bytes_used, READING_MATTERS * span.seconds):
-        if _is_filling_a_cache(span, history):
-            return None
+    if (called_for := _overread_bytes(span)) and not _is_filling_a_cache(span, history):
+        if not _is_disk_bound(span) and called_for < COPYING_RATE * sum(span.work_s.values()):
+            return None  # decoding what is read takes the time, as for big pictures
         return (
             f"{_overread(called_for, span)}. The code loads more than a batch needs, such as a whole file or array for "
             "a few rows. Read only that part: file[key][rows], not file[key][:][rows]. ld.dataset's rows, windows and "
@@ -51,8 +51,7 @@ def _amplification(span: Span, history: History) -> str | None:
 
 
 def _beyond_page_cache(span: Span, history: History) -> str | None:
-    work_s = span.work_s
-    if not span.bytes_read or work_s.get("disk", 0) < DISK_MATTERS * sum(work_s.values()):
+    if not _is_disk_bound(span):
         return None
     wanted = max(span.bytes_used, span.counted("read_bytes")) or span.bytes_read
     in_a_pass = min(span.bytes_read, wanted) / span.batches * (history.pass_length or 0)
@@ -76,7 +75,20 @@ def _computing(span: Span, history: History) -> str | None:
     if computing_s <= (1 - DISK_MATTERS) * sum(work_s.values()) or _is_filling_a_cache(span, history):
         return None
     advice = history.advice["decode" if work_s.get("decode", 0) > computing_s / 2 else "transform"]
+    if called_for := _overread_bytes(span):
+        advice += f" {_overread(called_for, span)}, so smaller files or chunks would save much of that work."
     return f"A batch takes {computing_s / span.batches * 1000:,.0f} ms of work. {advice}"
+
+
+def _is_disk_bound(span: Span) -> bool:
+    return span.bytes_read > 0 and span.work_s.get("disk", 0) >= DISK_MATTERS * sum(span.work_s.values())
+
+
+def _overread_bytes(span: Span) -> int:
+    """Return the bytes that calls to read have asked for, if they are many times those used. Otherwise 0."""
+    read = span.counted("read_bytes")
+    is_many = read >= max(2 * AMPLIFICATION_MATTERS * span.bytes_used, READING_MATTERS * span.seconds)
+    return read if span.bytes_used and is_many else 0
 
 
 def _is_filling_a_cache(span: Span, history: History) -> bool:

@@ -47,7 +47,7 @@ class LoaderIterator:
                         state.recorder.add_step(step_s, self._handed_out_at - asked_at)
                         return batch
                 state.record_position(self, this_pass.position())
-                state.recorder.end_pass()
+                state.recorder.end_pass(asked_at - (self._handed_out_at or asked_at))
                 raise StopIteration
             finally:
                 if state.is_close_due:

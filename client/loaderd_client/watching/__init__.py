@@ -8,7 +8,7 @@ works out where the time went, for the rules in `diagnosis/`.
 from typing import Any
 
 from loaderd_client.watching.length import is_data_loader
-from loaderd_client.watching.timer import BatchTimer
+from loaderd_client.watching.timer import timer_for
 from loaderd_client.watching.wrappers import proxy, subclassed
 
 
@@ -30,4 +30,4 @@ def watch(batches: Any) -> Any:
         remedy = " Call it, and pass what it returns." if callable(batches) else ""
         raise TypeError(f"watch takes something that yields batches, not a {kind.__name__}.{remedy}")
     wrap = subclassed if is_data_loader(batches) else proxy
-    return wrap(batches, BatchTimer(batches))
+    return wrap(batches, timer_for(batches))

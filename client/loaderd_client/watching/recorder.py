@@ -1,13 +1,13 @@
 """Work out where another loader's time goes, from what the kernel counts for its threads and processes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from loaderd.system.usage import Scheduling, scheduling_of
+from loaderd.system.usage import Scheduling, scheduling_of, shared_memory_of
 from loaderd_client.diagnosis.history import Snapshot
 from loaderd_client.diagnosis.process_tree import TreeUsage, python_threads
 from loaderd_client.diagnosis.recorder import StatsRecorder
-from loaderd_client.stats import ADVICE, Bottleneck, Stats
+from loaderd_client.stats import ADVICE, TREND_MATTERS, Bottleneck, Stats
 
 WORKER_SHARE = 0.25  # of the busiest helper's CPU time, below which one is taken to do something else
 STORAGE_SHARE = 0.05  # of the bytes used, below which reading is not what a loader sleeps for
@@ -31,6 +31,10 @@ class WatchStats(Stats):
             "another program. More workers overlap such waits."
         ),
     }
+
+    def _trends(self) -> Iterator[str]:
+        if self.step_growth >= TREND_MATTERS and "step" not in self.findings:
+            yield f"Your step takes {self.step_growth:.1f} times as long as at first, but has not grown steadily."
 
 
 class WatchRecorder(StatsRecorder):
@@ -65,7 +69,9 @@ class WatchRecorder(StatsRecorder):
 
     def _snapshot(self, usage: TreeUsage) -> Snapshot:
         self._settle(usage)
-        return super()._snapshot(usage)
+        own = usage.processes[usage.trainer]  # a DataLoader's batches arrive in shared memory, and may be kept
+        own = own._replace(memory_bytes=own.memory_bytes + shared_memory_of(usage.trainer))
+        return super()._snapshot(usage._replace(processes=usage.processes | {usage.trainer: own}))
 
     def _settle(self, usage: TreeUsage) -> None:
         """Divide the time since the last snapshot into computing and sleeping, and blame the disk or the network."""
