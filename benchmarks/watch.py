@@ -18,7 +18,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import median
 from threading import Event, Thread
 
 import h5py
@@ -131,17 +130,16 @@ def healthy(folder):
 def added_time(batches, step_s):
     """Return the seconds that watch adds to each batch: all the time in next(), less that of the bare source."""
 
-    def in_next(source):
-        iterator, total = iter(source), 0.0
-        for _ in batches:
-            began = time.perf_counter()
-            next(iterator)
-            total += (ended := time.perf_counter()) - began
-            while time.perf_counter() < ended + step_s:
-                pass
-        return total / len(batches)
-
-    return in_next(ld.watch(batches)) - in_next(batches)
+    watched, bare, added_s = iter(ld.watch(batches)), iter(batches), 0.0
+    for _ in batches:
+        began = time.perf_counter()
+        next(bare)
+        between = time.perf_counter()
+        next(watched)
+        added_s += (ended := time.perf_counter()) - between - (between - began)
+        while time.perf_counter() < ended + step_s:
+            pass
+    return added_s / len(batches)
 
 
 def cost(_):
@@ -150,11 +148,11 @@ def cost(_):
     pair = torch.zeros(64, 3, 32, 32), torch.zeros(64)
     fields = {name: torch.zeros(8, 512) for name in ("input_ids", "attention_mask", "labels")}
     cases = [("a pair, no step", pair, 0, 100_000), ("a dict, no step", fields, 0, 100_000)]
-    cases += [("a pair, 1 ms step", pair, 1e-3, 5000), ("a pair, 10 ms step", pair, 1e-2, 3000)]
+    cases += [("a pair, 1 ms step", pair, 1e-3, 60_000), ("a pair, 10 ms step", pair, 1e-2, 6000)]
     costs = []
     workers = iter(torch.utils.data.DataLoader(range(10), num_workers=2))  # for watch to look at
     for name, batch, step_s, count in cases:
-        costs.append(median(added_time([batch] * count, step_s) for _ in range(1 if step_s > 1e-3 else 3)))
+        costs.append(added_time([batch] * count, step_s))
         print(f"{name}: {costs[-1] * 1e6:.1f} µs a batch   target: under {COST_LIMIT_S * 1e6:.0f}", flush=True)
     del workers
     return max(costs) < COST_LIMIT_S

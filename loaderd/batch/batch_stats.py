@@ -52,10 +52,12 @@ class BatchStats:
         self._copy_s += 0 if decoded else wall - asleep
 
     def charge_user_code(self) -> None:
-        """Book the time to user code, less its sleep if it read from storage."""
+        """Book the time to user code, less its sleep and its time in the kernel if it read from storage."""
+        system_s = self._usage.ru_stime
         wall, asleep, read_storage = self._lap(_BRIEF_S)
-        self._disk_s += asleep if read_storage else 0
-        self._transform_s += wall - asleep if read_storage else wall
+        disk_s = min(wall, asleep + self._usage.ru_stime - system_s) if read_storage else 0
+        self._disk_s += disk_s
+        self._transform_s += wall - disk_s
 
     def charge_collation(self) -> None:
         self._decode_s += self._lap(_BRIEF_S)[0]

@@ -15,6 +15,7 @@ COPY_ON_WRITE = (
     "and labels, in NumPy arrays instead"
 )
 BACK_OFF = 4
+_READ_BYTES = 2**14
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _SHARED_IN_PRIVATE_MAPPING = re.compile(rb"\n[0-9a-f]+-[0-9a-f]+ ...p .*?\nShared_Dirty: +(\d+)", re.DOTALL)
 
@@ -26,6 +27,7 @@ class Usage(NamedTuple):
     memory_bytes: int  # resident, without the files and shared memory that it maps
     page_faults: int
     cpu_s: float
+    system_s: float  # the part of that in the kernel
     storage_bytes: int  # read from storage
     read_bytes: int  # that its calls to read have returned, whether from storage, the page cache or a pipe
     written_bytes: int  # for storage
@@ -51,6 +53,7 @@ def usage_of(pid: int) -> Usage:
         (resident - shared) * mmap.PAGESIZE,
         faults,
         (user + system) * _TICK_S,
+        system * _TICK_S,
         *(_counter(io, name) for name in (b"\nread_bytes:", b"rchar:", b"\nwrite_bytes:")),
     )
 
@@ -110,8 +113,12 @@ def _counter(text: bytes, name: bytes) -> int:
 
 
 def _read(name: str) -> bytes:
+    """Read a file under /proc. `open` would take three times as long."""
     try:
-        with open(f"/proc/{name}", "rb", buffering=0) as file:
-            return file.readall()
+        fd = os.open(f"/proc/{name}", os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(fd, _READ_BYTES), b""))
+        finally:
+            os.close(fd)
     except OSError:
         return b""

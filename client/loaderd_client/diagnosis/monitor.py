@@ -16,7 +16,7 @@ from loaderd_client.diagnosis.waiting import find_cause_of_waiting
 
 # A snapshot is due when the batches have grown by a tenth, or else after an interval that grows with the run.
 BATCHES_FACTOR, BATCHES_APART = 1.1, 2
-INTERVAL_S, INTERVAL_SHARE = 1.0, 0.02
+INTERVAL_S, INTERVAL_SHARE, LONGEST_INTERVAL_S = 1.0, 0.1, 30.0
 LEAST_GAP_S = 0.005
 FREE_S, EARLY_TIME_SHARE = 0.1, 0.01  # what the early, frequent ones may cost: so much, and that share besides
 
@@ -52,7 +52,9 @@ class Monitor:
             logger.debug("the loop could not be diagnosed", exc_info=True)
             found = []
         cost_s = thread_time() - began
-        self._due_s = active_s + max(INTERVAL_S, INTERVAL_SHARE * active_s, cost_s / TIME_SHARE)
+        self._due_s = active_s + max(
+            INTERVAL_S, min(INTERVAL_SHARE * active_s, LONGEST_INTERVAL_S), cost_s / TIME_SHARE
+        )
         self._spent_s += cost_s
         self._earliest_s = max(active_s + LEAST_GAP_S, (self._spent_s - FREE_S) / EARLY_TIME_SHARE)
         self._due_batches = max(batches + BATCHES_APART, batches * BATCHES_FACTOR)

@@ -5,7 +5,7 @@ from loaderd_client.diagnosis.history import Finding, History, Snapshot, Span
 
 WAITING_WARNED_OF = 1 / 3  # of the loop's time
 HALF_SPAN_S, HALF_SPAN_BATCHES = 5.0, 8  # a cause must show in two such spans in a row
-DISK_MATTERS = 1 / 3  # of the work on a batch
+DISK_MATTERS = 1 / 4  # of the work on a batch
 AMPLIFICATION_MATTERS = 4.0  # for reads from storage; twice that for others, which are cheaper
 READING_MATTERS = 20 * 2**20  # bytes a second; pipes and imports read less
 COPYING_RATE = 100 * 2**20  # bytes for each second of work; decoders take in less

@@ -10,6 +10,7 @@ MEMBERS_MEASURED = 16  # of a list or a dict; the rest are taken to be like them
 DEPTH_MEASURED = 4
 VALUES_PER_BATCH = 8  # about a microsecond each
 NUMBER_BYTES = 8
+_CONTAINERS, _TEXTS, _NUMBERS = (tuple, list, dict), (str, bytes), (int, float, type(None))
 
 
 class BatchMeter:
@@ -33,21 +34,24 @@ class BatchMeter:
 
     def _measure(self, value: Any, depth: int) -> tuple[int, float]:
         self._values += 1
+        if isinstance(value, _CONTAINERS):
+            return self._measure_members(value, depth - 1) if depth else (0, nan)
+        if isinstance(value, _TEXTS):
+            return 0, len(value)
+        if isinstance(value, _NUMBERS):
+            return 0, NUMBER_BYTES
         if hasattr(type(value), "nbytes"):
             shape: Any = getattr(value, "shape", ())
             return int(shape[0]) if len(shape) else 0, value.nbytes
-        if isinstance(value, str | bytes):
-            return 0, len(value)
-        if value is None or isinstance(value, int | float):
-            return 0, NUMBER_BYTES
-        if isinstance(value, UserDict) or is_dataclass(value):
-            value = value.data if isinstance(value, UserDict) else vars(value)
-        if not (depth and isinstance(value, dict | list | tuple)):
-            return 0, nan
-        samples, size = 0, 0.0
-        for member in islice(dict.values(value) if isinstance(value, dict) else value, MEMBERS_MEASURED):
-            member_samples, member_size = self._measure(member, depth - 1)
+        if isinstance(value, UserDict):
+            return self._measure(value.data, depth)
+        return self._measure(vars(value), depth) if is_dataclass(value) else (0, nan)
+
+    def _measure_members(self, container: Any, depth: int) -> tuple[int, float]:
+        samples, size, is_dict = 0, 0.0, isinstance(container, dict)
+        for member in islice(dict.values(container) if is_dict else container, MEMBERS_MEASURED):
+            member_samples, member_size = self._measure(member, depth)
             samples, size = samples or member_samples, size + member_size
-        if len(value) <= MEMBERS_MEASURED:
+        if len(container) <= MEMBERS_MEASURED:
             return samples, size
-        return samples if isinstance(value, dict) else len(value), size * len(value) / MEMBERS_MEASURED
+        return samples if is_dict else len(container), size * len(container) / MEMBERS_MEASURED

@@ -52,6 +52,7 @@ class WatchRecorder(StatsRecorder):
         self._call_s = self._call_cpu_s = self._settled_loop_s = 0.0  # the first two since the last snapshot
         self._settled_bytes_used = 0
         self._times: dict[int, Scheduling] = {}
+        self._system_s: dict[int, float] = {}  # by process
         self._storage_bytes = self._monitor.usage().total("storage_bytes")
 
     def add_call(self, caller: int, seconds: float, cpu_s: float, samples: int, size: int) -> None:
@@ -77,24 +78,35 @@ class WatchRecorder(StatsRecorder):
         """Divide the time since the last snapshot into computing and sleeping, and blame the disk or the network."""
         read = max(0, usage.total("storage_bytes") - self._storage_bytes)
         used, loop_s = self._bytes_used - self._settled_bytes_used, self._step_s + self._wait_s - self._settled_loop_s
-        before, self._times = self._times, _times_of_all(usage)
-        spent = {task: times.since(before[task]) for task, times in self._times.items() if task in before}
-        helpers = [times for task, times in spent.items() if task not in self._callers and task != usage.trainer]
-        busiest_s = max((times.running_s for times in helpers), default=0.0)
-        workers = [times for times in helpers if times.running_s >= WORKER_SHARE * busiest_s]
-        if (together := _added(workers)).running_s > self._call_cpu_s:
-            computing_s, available_s = together.running_s + together.queued_s, loop_s * len(workers)
-        else:
-            together = _added([spent[task] for task in self._callers & spent.keys()])
-            computing_s = self._call_cpu_s * (1 + together.queued_s / (together.running_s or 1))
-            available_s = self._call_s
+        computing_s, in_kernel_s, available_s = self._loading_time(usage, loop_s)
+        is_reading = read > STORAGE_SHARE * used
+        if is_reading:  # the kernel's work to fill and to reclaim the page cache is the disk's doing
+            computing_s, available_s = computing_s - in_kernel_s, max(available_s, computing_s)
         self._worker_s["transform"] += computing_s
-        self._worker_s["disk" if read > STORAGE_SHARE * used else "network"] += max(0.0, available_s - computing_s)
+        self._worker_s["disk" if is_reading else "network"] += max(0.0, available_s - computing_s)
         self._bytes_read += read
         self._storage_bytes += read
         self._settled_bytes_used, self._settled_loop_s = self._bytes_used, self._step_s + self._wait_s
         self._call_s = self._call_cpu_s = 0.0
         self._callers.clear()
+
+    def _loading_time(self, usage: TreeUsage, loop_s: float) -> tuple[float, float, float]:
+        """Return how long the loaders have wanted a CPU, how much of that in the kernel, and all the time they had."""
+        before, self._times = self._times, _times_of_all(usage)
+        spent = {task: times.since(before[task]) for task, times in self._times.items() if task in before}
+        system_s, self._system_s = self._system_s, {pid: process.system_s for pid, process in usage.processes.items()}
+        helpers = {task: spent[task] for task in spent.keys() - self._callers - {usage.trainer}}
+        busiest_s = max((times.running_s for times in helpers.values()), default=0.0)
+        loaders = {task for task, times in helpers.items() if times.running_s >= WORKER_SHARE * busiest_s}
+        if (running_s := sum(spent[task].running_s for task in loaders)) > self._call_cpu_s:
+            available_s = loop_s * len(loaders)
+        else:
+            loaders, running_s, available_s = self._callers & spent.keys(), self._call_cpu_s, self._call_s
+        processes = {task if task in usage.processes else usage.trainer for task in loaders} & system_s.keys()
+        in_kernel_s = min(running_s, sum(self._system_s[pid] - system_s[pid] for pid in processes))
+        times = [spent[task] for task in loaders]
+        stretch = 1 + sum(each.queued_s for each in times) / (sum(each.running_s for each in times) or 1)
+        return running_s * stretch, in_kernel_s * stretch, available_s
 
 
 def _times_of_all(usage: TreeUsage) -> dict[int, Scheduling]:
@@ -105,7 +117,3 @@ def _times_of_all(usage: TreeUsage) -> dict[int, Scheduling]:
             running_s, queued_s = scheduling_of(pid, pid)  # finer than `cpu_s`, but only of its first thread
             times[pid] = Scheduling(max(running_s, process.cpu_s), queued_s)
     return times
-
-
-def _added(times: list[Scheduling]) -> Scheduling:
-    return Scheduling(sum(each.running_s for each in times), sum(each.queued_s for each in times))

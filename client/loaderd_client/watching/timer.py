@@ -18,7 +18,7 @@ SATURATED = 0.1  # a prefetcher that pauses for less than this share of its call
 
 
 class Call(NamedTuple):
-    """One call that gave a batch. `perf_counter` is the same clock in every process."""
+    """A prefetcher's call that gave a batch. `perf_counter` is the same clock in every process."""
 
     caller: int  # the kernel's id of the thread
     began: float
@@ -88,13 +88,15 @@ class BatchTimer:
                 self._recorder.end_pass(began - self._last_ended.get(0, began))
             raise
         cpu_s, ended = thread_time() - cpu_s, perf_counter()
-        call = Call(threading.get_native_id(), began, ended, cpu_s, *self._meter.measure(batch))
-        if relay:
-            relay.send(call)
-        elif threading.get_ident() == self._loop_thread:
-            self._add_awaited(call)
-        else:
-            self._add_prefetched(call)
+        samples, size = self._meter.measure(batch)
+        if relay or threading.get_ident() != self._loop_thread:
+            call = Call(threading.get_native_id(), began, ended, cpu_s, samples, size)
+            (relay.send if relay else self._add_prefetched)(call)
+            return batch
+        with self._lock:
+            last_ended, self._last_ended[0] = self._last_ended.get(0), ended
+            self._recorder.add_call(self._loop_thread_id, ended - began, cpu_s, samples, size)
+            self._add_step(None if last_ended is None else began - last_ended, ended - began)
         return batch
 
     def stats(self) -> Stats:
@@ -104,19 +106,14 @@ class BatchTimer:
 
     def _enter_process(self) -> None:
         self._lock, self._loop_thread = threading.RLock(), threading.get_ident()
+        self._loop_thread_id = threading.get_native_id()
         _timers.add(self)
-
-    def _add_awaited(self, call: Call) -> None:
-        with self._lock:
-            last_ended, self._last_ended[0] = self._last_ended.get(0), call.ended
-            self._count(call)
-            self._add_step(None if last_ended is None else call.began - last_ended, call.ended - call.began)
 
     def _add_prefetched(self, call: Call) -> None:
         # TensorFlow's one prefetcher moves between threads.
         caller, busy_s = call.caller if self._prefetchers > 1 else 1, call.ended - call.began
         with self._lock:
-            self._count(call)
+            self._recorder.add_call(call.caller, busy_s, call.cpu_s, call.samples, call.size)
             paused_s = max(0.0, call.began - self._last_ended.get(caller, call.began))
             self._calls = self._calls + 1 if self._last_ended else 1
             if self._calls == 1:
@@ -143,9 +140,6 @@ class BatchTimer:
     def _leave_untimed(self) -> None:
         self._recorder.add_untimed(len(self._filling))
         self._filling.clear()
-
-    def _count(self, call: Call) -> None:
-        self._recorder.add_call(call.caller, call.ended - call.began, call.cpu_s, call.samples, call.size)
 
     def _add_step(self, step_s: float | None, wait_s: float) -> None:
         if self._filling:
