@@ -177,6 +177,11 @@ SLOW = {
     "endless data beyond memory": ({**READING, "length": None, "available": GIB}, "page cache", "have been read"),
     "scattered reads": ({**READING, "from_storage": 40 * MIB, "length": 10**5}, "read amplification", "40 times"),
     "whole files for a row": ({**COMPUTING, "by_calls": 100 * MIB}, "read amplification", "100 times.*whole file"),
+    "whole files beyond memory, while memory drifts": (
+        {**READING, "by_calls": 100 * MIB, "from_storage": 80 * MIB, "trainer": rising(MIB / 4), "batches": 250},
+        "read amplification",
+        "whole file",
+    ),
     "big pictures": ({**COMPUTING, "by_calls": 10 * MIB}, "cpu", "10 times the bytes.*smaller files"),
     "a slow transform": ({**COMPUTING, "batches": 200}, "cpu", "waited for data 71%.* 140 ms of work.*your transform"),
     "one with tiny batches": ({**COMPUTING, "used": 8, "length": None, "trainer": rising(100)}, "cpu", ""),

@@ -9,7 +9,7 @@ DISK_MATTERS = 1 / 4  # of the work on a batch
 AMPLIFICATION_MATTERS = 4.0  # for reads from storage; twice that for others, which are cheaper
 READING_MATTERS = 20 * 2**20  # bytes a second; pipes and imports read less
 COPYING_RATE = 100 * 2**20  # bytes for each second of work; decoders take in less
-STORING_MATTERS = 0.1  # of the bytes delivered
+STORING_MATTERS = 0.1  # of the bytes loaded
 DRIFT_BYTES = 2 * 2**20  # by which memory moves anyway
 
 
@@ -32,9 +32,11 @@ def find_cause_of_waiting(history: History) -> Finding | None:
 def _amplification(span: Span, history: History) -> str | None:
     if not span.bytes_used:
         return None
-    if (called_for := _overread_bytes(span)) and not _is_filling_a_cache(span, history):
-        if not _is_disk_bound(span) and called_for < COPYING_RATE * sum(span.work_s.values()):
-            return None  # decoding what is read takes the time, as for big pictures
+    if called_for := _overread_bytes(span):
+        # Decoding what is read may take the time, as for big pictures.
+        is_decoding = not _is_disk_bound(span) and called_for < COPYING_RATE * sum(span.work_s.values())
+        if is_decoding or _is_filling_a_cache(span, history, called_for):
+            return None
         return (
             f"{_overread(called_for, span)}. The code loads more than a batch needs, such as a whole file or array for "
             "a few rows. Read only that part: file[key][rows], not file[key][:][rows]. ld.dataset's rows, windows and "
@@ -72,7 +74,7 @@ def _beyond_page_cache(span: Span, history: History) -> str | None:
 def _computing(span: Span, history: History) -> str | None:
     work_s = span.work_s
     computing_s = work_s.get("decode", 0) + work_s.get("transform", 0)
-    if computing_s <= (1 - DISK_MATTERS) * sum(work_s.values()) or _is_filling_a_cache(span, history):
+    if computing_s <= (1 - DISK_MATTERS) * sum(work_s.values()) or _is_filling_a_cache(span, history, span.bytes_used):
         return None
     advice = history.advice["decode" if work_s.get("decode", 0) > computing_s / 2 else "transform"]
     if called_for := _overread_bytes(span):
@@ -91,14 +93,14 @@ def _overread_bytes(span: Span) -> int:
     return read if span.bytes_used and is_many else 0
 
 
-def _is_filling_a_cache(span: Span, history: History) -> bool:
-    """Say whether this is a first pass whose work is being kept, so that later ones will be quick."""
+def _is_filling_a_cache(span: Span, history: History, loaded: int) -> bool:
+    """Say whether this is a first pass that keeps the bytes it has `loaded`, so that later ones will be quick."""
     if (length := history.pass_length) and span.first.batches >= length:
         return False
     work_s, kept = span.work_s, max(span.counted("memory_bytes"), span.counted("written_bytes"))
     if length and work_s.get("decode", 0) > sum(work_s.values()) / 2:  # only a Loader decodes, and it has a cache
         return span.bytes_used / span.batches * length < history.available_bytes()
-    return kept > max(DRIFT_BYTES, STORING_MATTERS * span.bytes_used)
+    return kept > max(DRIFT_BYTES, STORING_MATTERS * loaded)
 
 
 def _overread(read: int, span: Span) -> str:
