@@ -59,7 +59,7 @@ class LoaderIterator:
         if code := state.job.code:
             code.begin_pass(state.dataset_epoch.begin_pass(start.epoch) if state.dataset_epoch else None)
             plan = plan.for_pass(code.epoch)
-        if plan.is_pure:  # a sampler's __len__ may be slow, or draw random numbers
+        if plan.is_pure and plan.has_one_length():  # others may be slow to count, or draw random numbers for it
             state.recorder.history.pass_length = len(state)
         kind = IterablePass if plan.is_stream else Pass
         self._pass = kind(state, plan, start, read_ahead=self._read_ahead, ends_pass=self._ends_pass)

@@ -28,7 +28,7 @@ TRAINING = {"train", "training"}
 HELD_OUT = {"val", "valid", "validation", "test", "testing", "dev", "eval"}
 ACTIONS = {"action", "actions"}
 _STEP_ROLES = {"obs", "observation", "observations", "next"}  # in keys only, since a class may be called so
-_ROLES = set(
+ROLES = set(
     re.findall(
         r"\w+",
         """x y input inputs output outputs source src target targets tgt data feature features label labels gt truth
@@ -157,9 +157,11 @@ class Sorter:
         depth = len(next(iter(groups.values()))[0]) - (self.kind != "keys")  # an extension is no part of an id
         first, *others = (set(Family.of(group).ids(depth)) for group in groups.values())
         are_paired = all(overlap(first, other) for other in others)
-        roles = _ROLES | _STEP_ROLES if self.kind == "keys" else _ROLES
+        roles = ROLES | _STEP_ROLES if self.kind == "keys" else ROLES
         spoken = [words(label) & roles for label in groups]
-        names_roles = any(own != spoken[0] for own in spoken)
+        # Among many classes or samples, one may happen to be called "left" or "x".
+        are_common = self.kind == "keys" or 2 * sum(map(bool, spoken)) >= len(spoken)
+        names_roles = are_common and any(own != spoken[0] for own in spoken)
         differ = _forms_differ([self._form(group) for group in groups.values()])
         is_leaf, is_extension = at == depth - 1, at == depth
         are_few = len(groups) <= ALIKE_FIELD_LIMIT and (self.kind == "keys" or len(groups) <= sizes[0])

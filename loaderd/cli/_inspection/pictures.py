@@ -19,7 +19,20 @@ from loaderd.errors import LoaderError
 TINY_SIDE = 64  # pictures of one size up to this, such as CIFAR's, are trained on as they are
 CROP_SIDE, RESIZED_SIDE = 224, 256  # what most pretrained models expect
 
-_MASKS = {"mask", "masks", "seg", "segmentation", "annotation", "annotations", "label", "labels", "trimap", "trimaps"}
+_MASKS = {
+    "mask",
+    "masks",
+    "gt",
+    "truth",
+    "seg",
+    "segmentation",
+    "annotation",
+    "annotations",
+    "label",
+    "labels",
+    "trimap",
+    "trimaps",
+}
 _MEASUREMENTS = {"depth", "disparity"}
 _ANNOTATIONS = {"annotation", "annotations", "instances"}
 _FIRST = MethodCall("channels_first")

@@ -11,6 +11,7 @@ from loaderd.cli._inspection.fields import call_of, identifiers, name_of_sidecar
 from loaderd.cli._inspection.file_sets import CLASS, MEDIA
 from loaderd.cli._inspection.left_out import left_out
 from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, overlap, words
+from loaderd.cli._inspection.pairing_doubts import pairing_doubts
 from loaderd.cli._inspection.pictures import Pictures
 from loaderd.cli._inspection.readings import Reading, Readings
 from loaderd.cli._inspection.rows import TEXT
@@ -88,11 +89,17 @@ class Proposal:
 
     @cached_property
     def _partners(self) -> list[Series]:
-        """The lead, and the series that have a value for each of its. A copy of its columns is none."""
+        """The lead, and the series that have a value for each of its. A table that shares a column with it is none."""
         files = self._lead.files
         columns = {series.key for series in self._eligible if series.files is files and files.has_rows}
-        originals = [series for series in self._eligible if series.files is files or series.key not in columns]
-        paired = filter(self._pairs, originals)
+        # It is a copy, holds further rows, or has to be joined by that column.
+        sharing = {
+            id(s.files) for s in self._eligible if s.files is not files and s.files.has_rows and s.key in columns
+        }
+        others = (
+            s for s in self._eligible if s.files is files or (s.key not in columns and id(s.files) not in sharing)
+        )
+        paired = filter(self._pairs, others)
         return [s for s in paired if not s.files.has_rows or mostly_agree(self._lead.lengths, s.lengths)]
 
     def _pairs(self, series: Series) -> bool:
@@ -194,6 +201,7 @@ class Proposal:
     def _doubts(self) -> Iterator[Doubt]:
         for reason, other in self._readings.doubts():
             yield Doubt(reason, self._fields(other, None, ()), other.samples) if other else Doubt(reason)
+        yield from map(Doubt, pairing_doubts(self._chosen, self._eligible, self.table))
 
     def _notes(self, sidecars: Sequence[Series], batching: Batching) -> Iterator[str]:
         yield from self._readings.notes()

@@ -149,6 +149,8 @@ class Readings:
                 f"the arrays of {lead.place} are taken for shards, by their shapes. Each may be one sample.",
                 self._whole,
             )
+        elif self._may_be_tokens and min(lead.lengths.values()) > SMALL_CONTEXT:
+            yield f"each integer of {lead.place} is taken for a sample. They may be tokens.", self._tokens
         chosen = set(map(id, self.best.series))
         if dropped := [series.place for series in self.partners if id(series) not in chosen]:
             reason = f"{examples(dropped, len(dropped))}: left out for having other lengths than {lead.place}."
@@ -192,14 +194,15 @@ class Readings:
     @cached_property
     def _are_tokens(self) -> bool:
         """Whether the lead is a stream of tokens: a raw file, or long vectors of integers that nothing goes with."""
-        lead = self.lead
-        if lead.files.format == RAW:
+        if self.lead.files.format == RAW:
             return True
-        types = {str(layout.dtype) for layout in lead.layouts}
+        return self._may_be_tokens and max(self.lead.lengths.values()) > BATCH_SIZE * CONTEXT and self._are_few
+
+    @cached_property
+    def _may_be_tokens(self) -> bool:
+        types = {str(layout.dtype) for layout in self.lead.layouts}
         is_alone = len(self.partners) == 1 and not (self.is_labelled or self.has_classes)
-        is_long = self._has_rows and max(lead.lengths.values()) > BATCH_SIZE * CONTEXT and self._are_few
-        is_vector = rank(lead) == 1 and types <= {"uint16", "uint32", "int32", "int64"}
-        return is_alone and is_long and is_vector
+        return is_alone and self._has_rows and rank(self.lead) == 1 and types <= {"uint16", "uint32", "int32", "int64"}
 
     @cached_property
     def _are_episodes(self) -> bool:
@@ -233,7 +236,10 @@ class Readings:
     def _is_plainly_rows(self) -> bool:
         """Whether names or labels show that the values are cut, and not just their shapes."""
         is_named = self._are_collections or self._are_episodes or self._is_time_series
-        return is_named or self.lead.files.has_rows or any(map(is_target, self._axes.others(self._axes.best)))
+        # The points of a cloud and the frames of a clip have labels too, but unlike shards those differ in length.
+        are_even = len(set(lengths_along(self.lead, self._axes.best).values())) <= 2
+        has_labels = any(map(is_target, self._axes.others(self._axes.best)))
+        return is_named or self.lead.files.has_rows or (are_even and has_labels)
 
     @cached_property
     def _may_be_shards(self) -> bool:

@@ -15,7 +15,7 @@ from loaderd.cli._inspection.sampling import split_alike
 from loaderd.cli._inspection.sparse import traits_of_sparse_files, with_sparse_matrices
 from loaderd.cli._inspection.values import Contents, Note, Values, keyed_values, raw_array, variables
 from loaderd.cli._inspection.walk import ARCHIVE, TABLE, Entry, entry_of, format_of_store, holds_json_lines, walk
-from loaderd.errors import DataError, LoaderError, ShortageError
+from loaderd.errors import DataError, LoaderError, ShortageError, examples
 from loaderd.formats.opening import opened
 from loaderd.formats.registry import FORMATS, is_folder_format
 from loaderd.formats.source import Source
@@ -192,8 +192,10 @@ def _read_tokens(found: Survey) -> None:
     paths = [path for path in found.ignored if path.lower().endswith(tokens.EXTENSION)]
     about = _PAPERWORK | _TOKENIZERS
     if paths and (others := [file.path for file in found.files if not _says(file.path, about)]):
-        paths = [path for path in paths if _says(path, _CORPORA)]
-        if not paths or _disk_bytes(found.root, paths) <= found.size + DISK_BLOCK_BYTES * len(others):
+        paths = [path for path in paths if _says(path, _CORPORA) or f"{os.path.splitext(path)[0]}.idx" in found.ignored]
+        if paths and _disk_bytes(found.root, paths) <= found.size + DISK_BLOCK_BYTES * len(others):
+            listed = examples(paths, len(paths))
+            found.doubts.append(f"{listed} may hold tokens, and the rest be their source. Inspect such a file alone.")
             return
     if not paths:
         return

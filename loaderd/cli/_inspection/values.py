@@ -63,7 +63,8 @@ def keyed_values(source: Source, format: str, note: Note) -> Values:
         else:
             pending += children
             if stored is not None and not children:
-                yield key, FoundValue(stored.layout, is_plain(stored), traits)
+                packed = ["packed"] if source.warnings.pop("packed", None) else []
+                yield key, FoundValue(stored.layout, is_plain(stored), traits.union(packed))
         if not pending:
             return
     raise source.error(f"it has over {KEY_LIMIT:,} keys, too many to inspect", "Declare its fields yourself")
@@ -77,10 +78,9 @@ def variables(source: Source, format: str, note: Note) -> Values:
     found: dict[Key, FoundValue | None] = {}
     coordinates: set[Key] = set()
     for key, value in keyed_values(source, format, note):
-        traits = frozenset(["packed"] if source.warnings.pop("packed", None) else [])
         axes, others = source.dimensions_and_coordinates(key) if value else ([], [])
         coordinates.update((*key[:-1], name) for name in (*axes, *others))
-        found[key] = value and value._replace(traits=traits, first_axis=next(iter(axes), None))
+        found[key] = value and value._replace(first_axis=next(iter(axes), None))
     for key, value in found.items():
         yield key, value._replace(traits=value.traits | {"coordinate"}) if value and key in coordinates else value
 

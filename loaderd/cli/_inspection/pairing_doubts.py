@@ -1,0 +1,57 @@
+"""Say where it is in doubt that the chosen series belong together, or that they are all of the data."""
+
+from collections.abc import Iterator, Sequence
+
+from loaderd.cli._inspection.file_sets import MEDIA
+from loaderd.cli._inspection.name_patterns import HELD_OUT, ROLES, TRAINING
+from loaderd.cli._inspection.series import Series
+from loaderd.cli._inspection.tables import FoundTable
+from loaderd.errors import examples
+
+
+def pairing_doubts(chosen: Sequence[Series], eligible: Sequence[Series], table: FoundTable | None) -> Iterator[str]:
+    yield from _on_tables_of_rows(chosen, eligible)
+    yield from _on_split_columns(table) if table else _on_folders(chosen)
+
+
+def _on_tables_of_rows(chosen: Sequence[Series], eligible: Sequence[Series]) -> Iterator[str]:
+    columns = [series for series in chosen if series.files.has_rows]
+    if len(joined := sorted({series.files.pattern for series in columns})) > 1:
+        yield f"{_listed(joined)} are joined row by row. Nothing shows that their rows are in the same order."
+    keys = {series.key for series in columns}
+    alike = {series.files.pattern for series in eligible if series.files.has_rows and series.key in keys}
+    if others := sorted(alike - {*joined}):
+        yield (
+            f"{_listed(others)}: left out, though they share a column with {_listed(joined)}. If they hold more "
+            "samples, declare them too and add the datasets with +. If they hold more columns, join them by their key "
+            "first."
+        )
+
+
+def _on_folders(chosen: Sequence[Series]) -> Iterator[str]:
+    """Files of the same names in several folders may be the fields of a sample, or numbered anew in each class."""
+    media = [series for series in chosen if series.files.format in MEDIA]
+    if len(media) < 2 or len({series.files.pattern.rpartition("/")[0] for series in media}) < len(media):
+        return
+    shared = set.intersection(*(set(series.words) for series in media))
+    roles = [frozenset(series.words - shared) & ROLES for series in media]
+    are_alike = len({series.files.format for series in media}) == 1
+    if are_alike and not (all(roles) and len(set(roles)) == len(roles)):
+        yield (
+            f"{_listed([series.files.pattern for series in media])} are taken for the fields of a sample, since their "
+            "names repeat. If the folders are classes, declare one field with {label} in place of the folder, and "
+            'label=ld.column("label", encode=True).'
+        )
+
+
+def _on_split_columns(table: FoundTable) -> Iterator[str]:
+    for name, cells in table.columns.items():
+        if (values := {cell.lower() for cell in set(cells)}) <= TRAINING | HELD_OUT and len(values) > 1:
+            yield (
+                f"the column {name!r} seems to divide the rows into {_listed(sorted(values))}, and all are declared. "
+                f"Keep the training rows, which ds.column({name!r}) tells, with ds.subset."
+            )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return examples(names, len(names))

@@ -1,0 +1,83 @@
+"""Folders that can be read in two ways: inspect takes the safer one, or says that it is unsure."""
+
+import re
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from cli.inspecting import NAMES, NUMBERS, filled, inspect, left_out, other_reading, paint, pasted, rows, save
+
+
+def doubts(output):
+    return "\n".join(re.findall("Unsure: (.*)", output))
+
+
+def test_tables_with_a_key_are_not_joined_by_position(tmp_path):
+    pq.write_table(pa.table({"id": NUMBERS, "text": [name * 50 for name in NAMES]}), tmp_path / "texts.parquet")
+    pq.write_table(pa.table({"id": NUMBERS[::-1], "label": NUMBERS[::-1]}), tmp_path / "labels.parquet")
+    output = inspect(tmp_path)
+    assert pasted(output)[0].keys() == {"id", "text"}
+    assert "labels.parquet" in left_out(output) and "join them by their key" in doubts(output)
+
+
+def test_a_join_by_position_is_in_doubt(tmp_path):
+    pq.write_table(pa.table({"text": NAMES}), tmp_path / "texts.parquet")
+    pq.write_table(pa.table({"label": NUMBERS}), tmp_path / "labels.parquet")
+    assert "joined row by row" in doubts(inspect(tmp_path))
+
+
+def paint_folders(root, folders):
+    for folder in folders:
+        for number in NUMBERS:
+            paint(root / folder / f"{number}.png", number)
+
+
+def test_a_few_classes_may_be_called_like_roles(tmp_path):
+    paint_folders(tmp_path, ["left", "right", "up", "down", "stop"])
+    dataset = pasted(inspect(tmp_path))
+    assert len(dataset) == 60 and dataset[0].keys() == {"image", "label"}
+
+
+@pytest.mark.parametrize(
+    ("folders", "is_in_doubt"),
+    [(["clean", "dirty"], True), (["with_mask", "without_mask", "other"], True), (["noisy", "clean"], False)],
+)
+def test_folders_that_may_be_classes(tmp_path, folders, is_in_doubt):
+    paint_folders(tmp_path, folders)
+    assert ("If the folders are classes" in doubts(inspect(tmp_path))) == is_in_doubt
+
+
+def test_point_clouds_may_be_whole_samples(tmp_path):
+    for number in NUMBERS:
+        points = 300 + number
+        save(tmp_path / f"{number}.npz", {"points": filled(number, points, 3), "labels": np.zeros(points, "int64")})
+    assert len(other_reading(inspect(tmp_path), tmp_path)) == 12
+
+
+def test_tokens_beside_their_larger_source_are_named(tmp_path):
+    save(tmp_path / "raw.npy", rows(NUMBERS, 5000))
+    np.arange(3000, dtype="uint16").tofile(tmp_path / "train.bin")
+    assert "train.bin may hold tokens" in doubts(inspect(tmp_path))
+
+
+def test_a_short_run_of_integers_may_be_tokens(tmp_path):
+    save(tmp_path / "ids.npy", np.arange(30_000, dtype="uint16"))
+    assert other_reading(inspect(tmp_path), tmp_path)[1]["x"].tolist() == list(range(256, 512))
+
+
+def test_packed_netcdf_is_unpacked(tmp_path):
+    with h5py.File(tmp_path / "air.nc", "w") as file:
+        file["t2m"] = np.full((12, 4, 5), 10, "int16")
+        file["t2m"].attrs.update(scale_factor=0.5, add_offset=275.0)
+    [value] = pasted(inspect(tmp_path))[0].values()
+    assert (value == 280).all()
+
+
+def test_a_column_of_splits_is_pointed_out(tmp_path):
+    paint_folders(tmp_path, ["pictures"])
+    lines = [f"pictures/{number}.png,{'train' if number % 3 else 'test'}" for number in NUMBERS]
+    (tmp_path / "index.csv").write_text("\n".join(["file,part", *lines]))
+    assert "'part' seems to divide the rows into test; train" in doubts(inspect(tmp_path))
