@@ -109,7 +109,7 @@ def test_language_models(data, monkeypatch):
 
         guide.run("My tokens are in one flat file")
         batch = everything_in(guide.windows)
-        assert shapes(batch) == {"x": (31, 1024), "y": (31, 1024)}
+        assert shapes(batch) == {"x": (125, 1024), "y": (125, 1024)}  # of 500 * 256 + 1 tokens
         assert np.array_equal(batch["x"][:, 1:], batch["y"][:, :-1])
 
         guide.run("Mixing corpora")

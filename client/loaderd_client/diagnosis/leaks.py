@@ -28,7 +28,7 @@ _WORKER_REMEDY = (
 )
 _CACHE_REMEDY = (
     "It keeps about as much as it loads, so it seems to hold the data itself, and that will not fit. Read only each "
-    "batch's part of a file and keep none of it, as ld.dataset does. If you do, look for a list of every batch."
+    "batch's part of a file and keep none of it, as ld.dataset does. A list of all batches grows like this too."
 )
 
 
@@ -49,9 +49,8 @@ class Growth(NamedTuple):
         """The bytes that they have read for each batch, or the batch's own if those are more."""
         first, last = self.span.first.usage, self.span.last.usage
         if self.pids == [last.trainer]:
-            read = (
-                last.processes[last.trainer].read_bytes - first.processes[last.trainer].read_bytes
-            ) / self.span.batches
+            before, after = (usage.processes[last.trainer].read_bytes for usage in (first, last))
+            read = (after - before) / self.span.batches
         else:  # workers run ahead of the loop, but count from 0
             read = sum(last.processes[pid].read_bytes for pid in self.pids) / self.age
         return max(read, self.span.bytes_used / self.span.batches)

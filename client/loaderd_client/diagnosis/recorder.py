@@ -48,9 +48,7 @@ class StatsRecorder:
 
     def add_report(self, report: Report) -> None:
         """Count a batch's work, and log its skipped samples and warnings."""
-        samples, disk_s, decode_s, transform_s, bytes_read, bytes_used, skipped, warned_of, _, _, traffic, memory = (
-            report
-        )
+        samples, disk_s, decode_s, transform_s, bytes_read, bytes_used, skipped, warned_of, *_, traffic, memory = report
         self._samples += samples
         self._bytes_read += bytes_read
         self._bytes_used += bytes_used
