@@ -350,4 +350,4 @@ def test_a_wide_table_is_not_opened_for_each_column(tmp_path, monkeypatch):
     assert len(openings) < 200
     assert len(re.findall("=ld.parquet", output)) == 600
     assert re.findall(r"(\w+)=.*missing=None", output) == ["c150", "t150"]
-    assert "pad=0)" in output and "Only 64 of the 600 fields" in output
+    assert re.search(r"ld.Loader\(.*pad=0[,)]", output) and "Only 64 of the 600 fields" in output
