@@ -17,9 +17,10 @@ import numpy as np
 
 from loaderd.system.environment import variable
 from loaderd.system.extras import require
-from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, plain_workers, resident_bytes
+from loaderd.system.limits import WORKERS_LIMIT, available_memory, computing_workers, plain_workers
 from loaderd.system.paths import absolute
 from loaderd.system.ranks import Ranks, task_ranks, torch_ranks
+from loaderd.system.usage import resident_bytes
 from loaderd_client.argument_checks import integer, one_of, size
 from loaderd_client.bytecode import assigned_attributes
 from loaderd_client.dataset import Dataset

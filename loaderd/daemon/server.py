@@ -26,8 +26,8 @@ from loaderd.errors import DaemonError, error_to_wire
 from loaderd.protocol import messages as m
 from loaderd.protocol.channel import Channel
 from loaderd.protocol.launch import Launched
-from loaderd.system.limits import resident_bytes
 from loaderd.system.shortage import naming_shortages, require_descriptors
+from loaderd.system.usage import resident_bytes
 
 TICK_S = 0.1  # how often deadlines are checked
 TICKS_PER_SECOND = 10

@@ -12,9 +12,9 @@ from loaderd.daemon.pool import OUT_OF_MEMORY, START_ATTEMPTS, Pool, WorkerHandl
 from loaderd.daemon.scheduler import Action, Culprit, Dispatch, Outcome, Release, Return, Scheduler, Work
 from loaderd.errors import DaemonError, DataError, LoaderError, ShortageError, error_to_wire, printable
 from loaderd.protocol import messages as m
-from loaderd.system.limits import resident_bytes
 from loaderd.system.processes import state_of
 from loaderd.system.shortage import NO_MEMORY
+from loaderd.system.usage import resident_bytes
 
 COMMON_POOL = -1  # the scheduler's name for the clean workers, whichever fork server they come from
 OVERDUE_S = 0.3  # a worker that has held a task for so long is looked at

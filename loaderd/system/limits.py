@@ -1,7 +1,6 @@
 """How much of this machine a process may use, with container limits counted."""
 
 import math
-import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -30,15 +29,6 @@ def available_memory() -> int:
 def oom_kills() -> int:
     """How many processes the kernel has killed for lack of memory, in any cgroup."""
     return _counters(VMSTAT).get("oom_kill", 0)
-
-
-def resident_bytes(pid: int | None) -> int:
-    """Return a process's resident memory, without the files and rings that it maps. 0 once it is gone."""
-    try:
-        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
-    except OSError:
-        return 0
-    return (resident - shared) * mmap.PAGESIZE
 
 
 def usable_cpus(ranks: int | None = None) -> int:

@@ -45,17 +45,22 @@ class Scheduling(NamedTuple):
 
 def usage_of(pid: int) -> Usage:
     io = _read(f"{pid}/io")
-    _, resident, shared, *_ = map(int, _read(f"{pid}/statm").split() or (0, 0, 0))
     head, _, tail = _read(f"{pid}/stat").rpartition(b")")
     faults, user, system = (int(tail.split()[place]) if tail else 0 for place in (7, 11, 12))
     return Usage(
         os.fsdecode(head.partition(b"(")[2]),
-        (resident - shared) * mmap.PAGESIZE,
+        resident_bytes(pid),
         faults,
         (user + system) * _TICK_S,
         system * _TICK_S,
         *(_counter(io, name) for name in (b"\nread_bytes:", b"rchar:", b"\nwrite_bytes:")),
     )
+
+
+def resident_bytes(pid: int | None) -> int:
+    """Return a process's resident memory, without the files and rings that it maps."""
+    _, resident, shared, *_ = map(int, _read(f"{pid}/statm").split() or (0, 0, 0))
+    return (resident - shared) * mmap.PAGESIZE
 
 
 def shared_memory_of(pid: int) -> int:

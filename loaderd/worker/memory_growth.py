@@ -26,10 +26,8 @@ class MemoryGrowth:
         _, resident, shared, *_ = map(int, os.pread(self._statm, 256, 0).split())
         self.resident_bytes, page_faults = (resident - shared) * mmap.PAGESIZE, getrusage(RUSAGE_SELF).ru_minflt
         if self._copied is None:
-            self._baseline, self._copied = (
-                self.resident_bytes,
-                CopiedPages(os.getpid(), page_faults, self._limit // COPY_STEPS),
-            )
+            self._baseline = self.resident_bytes
+            self._copied = CopiedPages(os.getpid(), page_faults, self._limit // COPY_STEPS)
             return ""
         self._samples += samples
         self._copied.update(page_faults)
