@@ -3,7 +3,7 @@
 import click
 
 from loaderd.cli._inspection.report import report
-from loaderd.cli._inspection.survey import survey
+from loaderd.cli._inspection.surveying.survey import survey
 from loaderd.cli._locations import Location
 from loaderd.errors import printable
 from loaderd.storage.registry import reaching

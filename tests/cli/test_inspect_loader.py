@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from cli.inspecting import NUMBERS, epoch_of, filled, inspect, paint, rows, save
-from loaderd.cli._inspection import batching, trial
+from loaderd.cli._inspection import trial
+from loaderd.cli._inspection.proposing import batching
 from loaderd_client.in_process import dataset as in_process
 
 

@@ -26,7 +26,7 @@ from formats.columns import write_arrow, write_parquet
 from formats.located import read_located
 from loaderd.cli import main
 from loaderd.cli._inspection.report import report
-from loaderd.cli._inspection.survey import survey
+from loaderd.cli._inspection.surveying.survey import survey
 from loaderd.formats.opening import open_source
 from loaderd.formats.registry import (
     FORMATS,

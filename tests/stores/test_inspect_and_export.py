@@ -11,7 +11,7 @@ from PIL import Image
 import loaderd as ld
 from every_route import save
 from loaderd.cli import main
-from loaderd.cli._inspection import sampling
+from loaderd.cli._inspection.surveying import sampling
 from support import numbered, numbers_in
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import loaderd as ld
 from every_route import check, save
-from loaderd.cli._inspection.survey import survey
+from loaderd.cli._inspection.surveying.survey import survey
 from loaderd.system.paths import absolute
 from support import Served
 

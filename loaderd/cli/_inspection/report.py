@@ -7,17 +7,17 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from loaderd.arrays.layout import Layout, all_of
-from loaderd.cli._inspection.file_sets import MEDIA, FileSet, file_sets
-from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, words
-from loaderd.cli._inspection.proposal import propose
-from loaderd.cli._inspection.rows import BYTES, TEXT
-from loaderd.cli._inspection.series import Series, series_in
-from loaderd.cli._inspection.sidecars import sidecar_sets
-from loaderd.cli._inspection.survey import Survey
-from loaderd.cli._inspection.tables import FoundTable
-from loaderd.cli._inspection.values import FoundValue
+from loaderd.cli._inspection.grouping.file_sets import MEDIA, FileSet, file_sets
+from loaderd.cli._inspection.grouping.series import Series, series_in
+from loaderd.cli._inspection.grouping.sidecars import sidecar_sets
+from loaderd.cli._inspection.grouping.tables import FoundTable
+from loaderd.cli._inspection.lexicon import HELD_OUT, TRAINING, words
+from loaderd.cli._inspection.proposing.proposal import propose
+from loaderd.cli._inspection.surveying.rows import BYTES, TEXT
+from loaderd.cli._inspection.surveying.survey import Survey
+from loaderd.cli._inspection.surveying.values import FoundValue
+from loaderd.cli._inspection.surveying.walk import ARCHIVE
 from loaderd.cli._inspection.verdict import verdict
-from loaderd.cli._inspection.walk import ARCHIVE
 from loaderd.cli._inspection.wording import counted, either
 from loaderd.errors import DataError, LoaderError, examples
 from loaderd.formats.registry import is_folder_format

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import loaderd as ld
 from loaderd.cli._inspection.snippet import LoaderCall, Snippet
-from loaderd.cli._inspection.survey import Survey
+from loaderd.cli._inspection.surveying.survey import Survey
 from loaderd.cli._inspection.wording import counted
 from loaderd.errors import DataError, LoaderError, ShortageError
 from loaderd.protocol.urls import url_scheme

@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
-from loaderd.cli._inspection.series import Series
+from loaderd.cli._inspection.grouping.series import Series
 from loaderd.cli._inspection.snippet import Doubt, FieldCall, Snippet
-from loaderd.cli._inspection.survey import Survey
+from loaderd.cli._inspection.surveying.survey import Survey
 from loaderd.cli._inspection.trial import Trial, try_out
 from loaderd.cli._inspection.wording import counted
 from loaderd.errors import examples

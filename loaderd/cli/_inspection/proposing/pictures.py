@@ -9,31 +9,16 @@ from functools import cached_property
 import numpy as np
 
 import loaderd as ld
-from loaderd.cli._inspection.fields import call_of
-from loaderd.cli._inspection.file_sets import escaped
-from loaderd.cli._inspection.name_patterns import words
-from loaderd.cli._inspection.series import Series
+from loaderd.cli._inspection.grouping.file_sets import escaped
+from loaderd.cli._inspection.grouping.series import Series
+from loaderd.cli._inspection.lexicon import MASKS, words
+from loaderd.cli._inspection.proposing.fields import call_of
 from loaderd.cli._inspection.snippet import FieldCall, FirstChannel, MethodCall
 from loaderd.errors import LoaderError
 
 TINY_SIDE = 64  # pictures of one size up to this, such as CIFAR's, are trained on as they are
 CROP_SIDE, RESIZED_SIDE = 224, 256  # what most pretrained models expect
 
-_MASKS = {
-    "mask",
-    "masks",
-    "gt",
-    "truth",
-    "seg",
-    "segmentation",
-    "annotation",
-    "annotations",
-    "label",
-    "labels",
-    "trimap",
-    "trimaps",
-}
-_MEASUREMENTS = {"depth", "disparity"}
 _ANNOTATIONS = {"annotation", "annotations", "instances"}
 _FIRST = MethodCall("channels_first")
 _FOR_TRAINING = MethodCall("random_resized_crop", (CROP_SIDE,)), MethodCall("random_flip")
@@ -149,9 +134,7 @@ class Pictures:
         shared = set.intersection(*(series.words for series in self.series))
         has_photo = not all(series.has_palette for series in self.series)
         masks = [
-            series
-            for series in self.series
-            if (series.words - shared) & (_MASKS | _MEASUREMENTS) or (has_photo and series.has_palette)
+            series for series in self.series if (series.words - shared) & MASKS or (has_photo and series.has_palette)
         ]
         if len(masks) == len(self.series):
             masks.remove(max(masks, key=lambda series: (not series.has_palette, series.nbytes)))

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from loaderd.cli._inspection.file_sets import MEDIA
-from loaderd.cli._inspection.name_patterns import Ids
-from loaderd.cli._inspection.series import Series
+from loaderd.cli._inspection.grouping.file_sets import MEDIA
+from loaderd.cli._inspection.grouping.name_patterns import Ids
+from loaderd.cli._inspection.grouping.series import Series
+from loaderd.cli._inspection.lexicon import TARGETS
 
 FIRST, LAST = 0, -1
-
-_TARGETS = {"y", "label", "labels", "target", "targets", "class", "classes", "gnd"}
 
 
 @dataclass(frozen=True)
@@ -88,4 +87,4 @@ def is_target(series: Series) -> bool:
     """Whether a series looks like labels: by its name, or as one integer for each sample."""
     layout = series.layouts[0]
     is_flat = sum(length > 1 for length in layout.shape) == 1
-    return bool(series.words & _TARGETS) or (is_flat and layout.dtype is not None and layout.dtype.kind in "biu")
+    return bool(series.words & TARGETS) or (is_flat and layout.dtype is not None and layout.dtype.kind in "biu")

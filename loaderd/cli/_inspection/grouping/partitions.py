@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from loaderd.cli._inspection.name_patterns import Family, NameSegment, partition_key
+from loaderd.cli._inspection.grouping.name_patterns import Family, NameSegment, partition_key
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 

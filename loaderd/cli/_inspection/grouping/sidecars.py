@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from loaderd.arrays.layout import Layout, all_of
-from loaderd.cli._inspection.file_sets import FileSet, name_of
-from loaderd.cli._inspection.name_patterns import Family, Name, Sorter
-from loaderd.cli._inspection.rows import TEXT, members
-from loaderd.cli._inspection.survey import TEXTS, Survey
-from loaderd.cli._inspection.tables import number_type
-from loaderd.cli._inspection.values import FoundValue, Note, Values
-from loaderd.cli._inspection.walk import is_in_archive
+from loaderd.cli._inspection.grouping.file_sets import FileSet, name_of
+from loaderd.cli._inspection.grouping.name_patterns import Family, Name, Sorter
+from loaderd.cli._inspection.grouping.tables import number_type
+from loaderd.cli._inspection.surveying.rows import TEXT, members
+from loaderd.cli._inspection.surveying.survey import TEXTS, Survey
+from loaderd.cli._inspection.surveying.values import FoundValue, Note, Values
+from loaderd.cli._inspection.surveying.walk import is_in_archive
 from loaderd.formats.source import Source
 
 

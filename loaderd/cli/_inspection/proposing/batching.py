@@ -6,12 +6,12 @@ from functools import cached_property
 from importlib.metadata import distributions
 
 from loaderd.arrays.layout import all_of
-from loaderd.cli._inspection.file_sets import MEDIA
-from loaderd.cli._inspection.readings import Reading
-from loaderd.cli._inspection.rows import OBJECTS
-from loaderd.cli._inspection.series import Series
+from loaderd.cli._inspection.grouping.file_sets import MEDIA
+from loaderd.cli._inspection.grouping.series import Series
+from loaderd.cli._inspection.proposing.readings import Reading
 from loaderd.cli._inspection.snippet import BATCH_SIZE, LoaderCall
-from loaderd.cli._inspection.values import FoundValue
+from loaderd.cli._inspection.surveying.rows import OBJECTS
+from loaderd.cli._inspection.surveying.values import FoundValue
 from loaderd.errors import examples
 
 BATCH_BYTES = 256 * 2**20  # larger samples make smaller batches, since a Loader holds several

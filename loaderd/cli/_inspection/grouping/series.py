@@ -9,16 +9,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from loaderd.arrays.layout import Layout
-from loaderd.cli._inspection.file_sets import FileSet, numbered, patterns
-from loaderd.cli._inspection.name_patterns import (
-    ACTIONS,
-    Family,
-    Ids,
-    Name,
-    Sorter,
-    words,
-)
-from loaderd.cli._inspection.values import FoundValue
+from loaderd.cli._inspection.grouping.file_sets import FileSet, numbered, patterns
+from loaderd.cli._inspection.grouping.name_patterns import Family, Ids, Name, Sorter
+from loaderd.cli._inspection.lexicon import ACTIONS, words
+from loaderd.cli._inspection.surveying.values import FoundValue
 from loaderd.protocol.declaration import Key
 
 MEMBER_LIMIT = 256  # fields that one episode may have under one pattern

@@ -8,12 +8,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from loaderd.cli._inspection.file_sets import MEDIA
-from loaderd.cli._inspection.name_patterns import ACTIONS, words
-from loaderd.cli._inspection.sample_axis import FIRST, LAST, SampleAxis, is_target, lengths_along, mostly_agree, rank
-from loaderd.cli._inspection.series import Series
+from loaderd.cli._inspection.grouping.file_sets import MEDIA
+from loaderd.cli._inspection.grouping.series import Series
+from loaderd.cli._inspection.lexicon import ACTIONS, words
+from loaderd.cli._inspection.proposing.sample_axis import (
+    FIRST,
+    LAST,
+    SampleAxis,
+    is_target,
+    lengths_along,
+    mostly_agree,
+    rank,
+)
 from loaderd.cli._inspection.snippet import BATCH_SIZE, MethodCall
-from loaderd.cli._inspection.tokens import RAW
+from loaderd.cli._inspection.surveying.tokens import RAW
 from loaderd.errors import examples
 from loaderd.storage.archives.names import INTO_ARCHIVE
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from loaderd.cli._inspection.series import Series
+from loaderd.cli._inspection.grouping.series import Series
 from loaderd.cli._inspection.wording import counted
 
 KEYS_IN_A_LINE = 8

@@ -8,20 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from loaderd.arrays.layout import Layout
-from loaderd.cli._inspection.name_patterns import (
-    HELD_OUT,
-    TRAINING,
-    Family,
-    Ids,
-    Name,
-    NameSegment,
-    Sorter,
-    overlap,
-    words,
-)
-from loaderd.cli._inspection.partitions import placeholders_of, with_partitions
-from loaderd.cli._inspection.survey import FoundFile
-from loaderd.cli._inspection.walk import is_in_archive
+from loaderd.cli._inspection.grouping.name_patterns import Family, Ids, Name, NameSegment, Sorter, overlap
+from loaderd.cli._inspection.grouping.partitions import placeholders_of, with_partitions
+from loaderd.cli._inspection.lexicon import HELD_OUT, TRAINING, words
+from loaderd.cli._inspection.surveying.survey import FoundFile
+from loaderd.cli._inspection.surveying.walk import is_in_archive
 from loaderd.formats.registry import FORMATS
 
 MEDIA = {name: format.medium for name, format in FORMATS.items() if format.medium}  # with the names of their fields

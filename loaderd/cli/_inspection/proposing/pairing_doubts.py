@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from loaderd.cli._inspection.file_sets import MEDIA
-from loaderd.cli._inspection.name_patterns import HELD_OUT, ROLES, TRAINING
-from loaderd.cli._inspection.series import Series
-from loaderd.cli._inspection.tables import FoundTable
+from loaderd.cli._inspection.grouping.file_sets import MEDIA
+from loaderd.cli._inspection.grouping.series import Series
+from loaderd.cli._inspection.grouping.tables import FoundTable
+from loaderd.cli._inspection.lexicon import HELD_OUT, ROLES, TRAINING
 from loaderd.errors import examples
 
 

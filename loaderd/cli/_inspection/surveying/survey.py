@@ -9,12 +9,20 @@ from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
-from loaderd.cli._inspection import rows, tokens
-from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, words
-from loaderd.cli._inspection.sampling import split_alike
-from loaderd.cli._inspection.sparse import traits_of_sparse_files, with_sparse_matrices
-from loaderd.cli._inspection.values import Contents, Note, Values, keyed_values, raw_array, variables
-from loaderd.cli._inspection.walk import ARCHIVE, TABLE, Entry, entry_of, format_of_store, holds_json_lines, walk
+from loaderd.cli._inspection.lexicon import HELD_OUT, TRAINING, words
+from loaderd.cli._inspection.surveying import rows, tokens
+from loaderd.cli._inspection.surveying.sampling import split_alike
+from loaderd.cli._inspection.surveying.sparse import traits_of_sparse_files, with_sparse_matrices
+from loaderd.cli._inspection.surveying.values import Contents, Note, Values, keyed_values, raw_array, variables
+from loaderd.cli._inspection.surveying.walk import (
+    ARCHIVE,
+    TABLE,
+    Entry,
+    entry_of,
+    format_of_store,
+    holds_json_lines,
+    walk,
+)
 from loaderd.errors import DataError, LoaderError, ShortageError, examples
 from loaderd.formats.opening import opened
 from loaderd.formats.registry import FORMATS, is_folder_format

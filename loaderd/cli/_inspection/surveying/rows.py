@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loaderd.arrays.layout import Layout
-from loaderd.cli._inspection.values import FoundValue, Note, Values, is_plain, traits_of_picture
+from loaderd.cli._inspection.surveying.values import FoundValue, Note, Values, is_plain, traits_of_picture
 from loaderd.errors import DataError
 from loaderd.formats.file_kinds import kind_of
 from loaderd.formats.opening import open_source, opened, reading

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from loaderd.cli._inspection.series import Series
+from loaderd.cli._inspection.grouping.series import Series
 from loaderd.cli._inspection.snippet import FieldCall, MethodCall
-from loaderd.cli._inspection.tokens import RAW
+from loaderd.cli._inspection.surveying.tokens import RAW
 from loaderd.storage.archives.names import INTO_ARCHIVE
 
 _RESERVED = ("table", "root", "pair", "fields", *keyword.kwlist)

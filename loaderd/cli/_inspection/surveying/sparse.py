@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from loaderd.arrays.layout import Layout
-from loaderd.cli._inspection.values import Contents, FoundValue
+from loaderd.cli._inspection.surveying.values import Contents, FoundValue
 from loaderd.protocol.declaration import Key
 
 _SCHEMES = (

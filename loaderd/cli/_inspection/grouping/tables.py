@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from loaderd.cli._inspection.file_sets import FileSet, escaped
+from loaderd.cli._inspection.grouping.file_sets import FileSet, escaped
 from loaderd.cli._inspection.snippet import FieldCall
-from loaderd.cli._inspection.survey import TEXTS, FoundFile, Survey
+from loaderd.cli._inspection.surveying.survey import TEXTS, FoundFile, Survey
 from loaderd.errors import DataError
 from loaderd.formats.csv.table import read_csv
 from loaderd.protocol.declaration import CsvTable

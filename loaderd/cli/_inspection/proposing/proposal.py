@@ -6,21 +6,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from loaderd.cli._inspection.batching import Batching
-from loaderd.cli._inspection.fields import call_of, identifiers, name_of_sidecar, names_of, unexpanded
-from loaderd.cli._inspection.file_sets import CLASS, MEDIA
-from loaderd.cli._inspection.left_out import left_out
-from loaderd.cli._inspection.name_patterns import HELD_OUT, TRAINING, overlap, words
-from loaderd.cli._inspection.pairing_doubts import pairing_doubts
-from loaderd.cli._inspection.pictures import Pictures
-from loaderd.cli._inspection.readings import Reading, Readings
-from loaderd.cli._inspection.rows import TEXT
-from loaderd.cli._inspection.sample_axis import mostly_agree
-from loaderd.cli._inspection.series import Series, series_in
+from loaderd.cli._inspection.grouping.file_sets import CLASS, MEDIA
+from loaderd.cli._inspection.grouping.name_patterns import overlap
+from loaderd.cli._inspection.grouping.series import Series, series_in
+from loaderd.cli._inspection.grouping.tables import FoundTable, number_type
+from loaderd.cli._inspection.lexicon import HELD_OUT, TRAINING, words
+from loaderd.cli._inspection.proposing.batching import Batching
+from loaderd.cli._inspection.proposing.fields import call_of, identifiers, name_of_sidecar, names_of, unexpanded
+from loaderd.cli._inspection.proposing.left_out import left_out
+from loaderd.cli._inspection.proposing.pairing_doubts import pairing_doubts
+from loaderd.cli._inspection.proposing.pictures import Pictures
+from loaderd.cli._inspection.proposing.readings import Reading, Readings
+from loaderd.cli._inspection.proposing.sample_axis import mostly_agree
 from loaderd.cli._inspection.snippet import Doubt, FieldCall, MethodCall, Snippet
-from loaderd.cli._inspection.survey import Survey
-from loaderd.cli._inspection.tables import FoundTable, number_type
-from loaderd.cli._inspection.tokens import RAW
+from loaderd.cli._inspection.surveying.rows import TEXT
+from loaderd.cli._inspection.surveying.survey import Survey
+from loaderd.cli._inspection.surveying.tokens import RAW
 from loaderd.errors import examples
 
 _NAMES = MEDIA | {"text": "text"}

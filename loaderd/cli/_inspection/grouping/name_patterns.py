@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from loaderd.arrays.layout import Layout
+from loaderd.cli._inspection.lexicon import HELD_OUT, ROLES, STEP_ROLES, TRAINING, words
 from loaderd.storage.archives.names import is_archive_name
 
 # The segments of a key; or the folders, the stem and the extension of a path.
@@ -24,19 +25,6 @@ NameGroups = dict[str, list[Name]]
 FIELD_LIMIT = 32  # more kinds of names than this are ids or classes
 ALIKE_FIELD_LIMIT = 8  # the same, where nothing but their names tells them apart
 
-TRAINING = {"train", "training"}
-HELD_OUT = {"val", "valid", "validation", "test", "testing", "dev", "eval"}
-ACTIONS = {"action", "actions"}
-_STEP_ROLES = {"obs", "observation", "observations", "next"}  # in keys only, since a class may be called so
-ROLES = set(
-    re.findall(
-        r"\w+",
-        """x y input inputs output outputs source src target targets tgt data feature features label labels gt truth
-        image images img imgs mask masks seg annotations depth rgb noisy clean mix mixture lr hr blur sharp left right
-        before after""",
-    )
-)
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _NUMBER = re.compile(r"\d+")
 _PARTITION = re.compile(r"([^=]+)=.+", re.DOTALL)
 _SEPARATORS = "-_. "
@@ -87,11 +75,6 @@ class Family:
             text == prefix if suffix is None else text.startswith(prefix) and text[len(prefix) :].endswith(suffix)
             for text, (prefix, suffix) in zip(name, self.segments, strict=True)
         )
-
-
-def words(text: str) -> set[str]:
-    """Split text into its lower-case words, at changes of case too."""
-    return {word.lower() for word in _WORD.findall(text)}
 
 
 def partition_key(texts: Iterable[str]) -> str | None:
@@ -157,7 +140,7 @@ class Sorter:
         depth = len(next(iter(groups.values()))[0]) - (self.kind != "keys")  # an extension is no part of an id
         first, *others = (set(Family.of(group).ids(depth)) for group in groups.values())
         are_paired = all(overlap(first, other) for other in others)
-        roles = ROLES | _STEP_ROLES if self.kind == "keys" else ROLES
+        roles = ROLES | STEP_ROLES if self.kind == "keys" else ROLES
         spoken = [words(label) & roles for label in groups]
         # Among many classes or samples, one may happen to be called "left" or "x".
         are_common = self.kind == "keys" or 2 * sum(map(bool, spoken)) >= len(spoken)
