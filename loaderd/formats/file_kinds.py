@@ -21,6 +21,7 @@ class Kind(NamedTuple):
 
 
 TO_FLAC = "Convert it to FLAC or WAV, as with 'ffmpeg -i FILE out.flac'"
+_FROM_VIDEO = "Extract its sound with 'ffmpeg -i FILE out.flac', or its frames with 'ffmpeg -i FILE %06d.png'"
 WITH_PLUGIN = "pass num_workers=0, or give the Loader a Dataset class of your own that opens the files"
 NEEDS_PLUGIN = (
     "Convert it to PNG or JPEG. A Pillow plugin that the program registers does not reach the daemon's workers: "
@@ -107,19 +108,19 @@ _KINDS = (
     _read_with("image", rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51", "a JPEG 2000 image"),
     _read_with("image", rb"P[1-6f]\s+[#\d]", "a Netpbm image"),
     # Sounds and films
-    Kind(rb"....(?:ftyp|moov|mdat)", "an MP4 file, such as M4A (AAC) audio or a video", TO_FLAC),
-    Kind(rb"\x1a\x45\xdf\xa3", "a WebM or Matroska file", TO_FLAC),
-    Kind(rb"\x30\x26\xb2\x75\x8e\x66", "a WMA or WMV (ASF) file", TO_FLAC),
-    Kind(rb"RIFF....AVI ", "an AVI video", TO_FLAC),
-    Kind(rb"FLV\x01|\.RMF", "a Flash or RealMedia file", TO_FLAC),
-    Kind(rb"\0\0\x01[\xb3\xba]|G@[\0\x11].{185}(?:G.{187}){2}", "an MPEG stream", TO_FLAC),
+    Kind(rb"....(?:ftyp|moov|mdat)", "an MP4 file, such as M4A (AAC) audio or a video", _FROM_VIDEO),
+    Kind(rb"\x1a\x45\xdf\xa3", "a WebM or Matroska file", _FROM_VIDEO),
+    Kind(rb"\x30\x26\xb2\x75\x8e\x66", "a WMA or WMV (ASF) file", _FROM_VIDEO),
+    Kind(rb"RIFF....AVI ", "an AVI video", _FROM_VIDEO),
+    Kind(rb"FLV\x01|\.RMF", "a Flash or RealMedia file", _FROM_VIDEO),
+    Kind(rb"\0\0\x01[\xb3\xba]|G@[\0\x11].{185}(?:G.{187}){2}", "an MPEG stream", _FROM_VIDEO),
     Kind(rb"#!AMR", "AMR audio", TO_FLAC),
     Kind(rb"\x02?#!SILK", "SILK audio", "Convert it to WAV with a SILK decoder"),
     Kind(rb"\xff[\xf0\xf1\xf8\xf9][\0-\xb3]|ADIF", "AAC audio", TO_FLAC),
     Kind(rb"\x0b\x77...[\x20-\x87]|\x7f\xfe\x80\x01", "AC-3 or DTS audio", TO_FLAC),
     Kind(rb"wvpk|MAC .\x0f|TTA1|MPCK|DSD \x1c|ajkg", "WavPack, APE, TTA, Musepack, DSD or Shorten audio", TO_FLAC),
     Kind(rb"MThd\0", "a MIDI score", "Render it as WAV, as with fluidsynth"),
-    Kind(rb"OggS.{24}(?:Speex|\x7fFLAC|\x80theora|fishead)", "Ogg with Speex, FLAC or video", TO_FLAC),
+    Kind(rb"OggS.{24}(?:Speex|\x7fFLAC|\x80theora|fishead)", "Ogg with Speex, FLAC or video", _FROM_VIDEO),
     Kind(rb"NIST_1A.{,1024}?embedded-", "compressed NIST SPHERE audio", "Convert it to WAV with sph2pipe or ffmpeg"),
     Kind(rb"caff.{,4096}?data\xff{8}", "a CAF file that was streamed, without a length", TO_FLAC),
     Kind(

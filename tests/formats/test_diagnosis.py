@@ -58,7 +58,7 @@ NIFTI = (348).to_bytes(4, "little") + bytes(340) + b"n+1\0"
 FILES = {
     "M4A .*ffmpeg": (b"\0\0\0\x1cftypM4A \0\0\2\0M4A isomiso2", None),
     "AAC .*ffmpeg": (b"\xff\xf1\x4c\x40\x01\x3f\xfc", None),
-    "WebM .*ffmpeg": (b"\x1a\x45\xdf\xa3\x9f\x42\x86\x81\x01", None),
+    "WebM .*out.flac.*frames": (b"\x1a\x45\xdf\xa3\x9f\x42\x86\x81\x01", None),
     "WMA .*ffmpeg": (b"\x30\x26\xb2\x75\x8e\x66\xcf\x11", None),
     "AMR .*ffmpeg": (b"#!AMR\n\x3c", None),
     "netCDF-3 .*nccopy": (b"CDF\x02", None),
