@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import loaderd as ld
 from cli.inspecting import NAMES, NUMBERS, filled, inspect, left_out, other_reading, paint, pasted, rows, save
 
 
@@ -81,3 +82,46 @@ def test_a_column_of_splits_is_pointed_out(tmp_path):
     lines = [f"pictures/{number}.png,{'train' if number % 3 else 'test'}" for number in NUMBERS]
     (tmp_path / "index.csv").write_text("\n".join(["file,part", *lines]))
     assert "'part' seems to divide the rows into test; train" in doubts(inspect(tmp_path))
+
+
+@pytest.mark.parametrize(("other", "is_in_doubt"), [("dogs/puppies/0.png", True), ("preview.png", False)])
+def test_pictures_at_another_depth_may_be_samples(tmp_path, other, is_in_doubt):
+    paint_folders(tmp_path, ["cats"])
+    for name in NAMES:
+        paint(tmp_path / f"dogs/{name}.png", 0)
+    paint(tmp_path / other, 0)
+    output = inspect(tmp_path)
+    assert len(pasted(output)) == 24 and other in left_out(output)
+    assert (other in doubts(output)) == is_in_doubt
+
+
+@pytest.mark.parametrize(("shape", "is_in_doubt"), [((3, 5), True), ((7,), False)])
+def test_only_arrays_like_the_declared_ones_may_be_samples(tmp_path, shape, is_in_doubt):
+    for number in NUMBERS:
+        save(tmp_path / f"{number}.npy", filled(number, 3, 5))
+    for name in NAMES[:3]:
+        save(tmp_path / f"late/{name}.npy", filled(0, *shape))
+    assert ("late/{id}.npy" in doubts(inspect(tmp_path))) == is_in_doubt
+
+
+@pytest.mark.parametrize(("length", "is_a_step"), [(13, True), (11, True), (40, False)])
+def test_cutting_is_advised_only_for_arrays_a_step_apart(tmp_path, length, is_a_step):
+    save(tmp_path / "a.npz", {"frames": rows(NUMBERS, 50, 6), "other": rows(range(length), 2)})
+    said = doubts(inspect(tmp_path))
+    assert "key other: left out" in said and ("[:-1]" in said) == is_a_step
+
+
+@pytest.mark.parametrize("blank", ["", "NaN"])
+def test_numbers_with_a_blank_stay_numbers_and_prevent_a_crop(tmp_path, blank):
+    paint_folders(tmp_path, ["pictures"])
+    lines = [f"pictures/{number}.png,{number + 0.5 if number else blank}" for number in NUMBERS]
+    (tmp_path / "boxes.csv").write_text("\n".join(["file,left", *lines]))
+    samples = list(pasted(inspect(tmp_path)))
+    assert [sample["left"] for sample in samples] == [None, *(number + 0.5 for number in NUMBERS[1:])]
+    assert samples[0]["image"].shape == (90, 70, 3)
+
+
+def test_a_table_without_files_gets_a_remedy_that_works(tmp_path):
+    (tmp_path / "table.csv").write_text("x,y\n1.5,0\n2.5,1\n")
+    [remedy] = re.findall(r"no table here names a data file.* as in (ld\.dataset.*)\)\.", inspect(tmp_path))
+    assert [sample["x"] for sample in eval(f"{remedy}, root=root)", {"ld": ld, "root": tmp_path})] == [1.5, 2.5]

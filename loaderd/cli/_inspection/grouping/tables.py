@@ -119,6 +119,7 @@ def _are_numbers(cells: Sequence[str]) -> bool:
 
 def _reading_of(cells: Sequence[str]) -> dict[str, object]:
     """Choose the arguments of `ld.column` for these cells: a dtype for numbers, or encoding for repeated labels."""
-    if dtype := number_type(cells):
-        return {"dtype": dtype}
+    filled = [cell for cell in cells if cell.strip().lower() not in ("", "nan")]
+    if filled and (dtype := number_type(filled)):
+        return {"dtype": dtype} if len(filled) == len(cells) else {"dtype": dtype, "missing": None}
     return {"encode": True} if all(cells) and 2 * len(set(cells)) <= len(cells) else {}

@@ -11,7 +11,11 @@ from loaderd.errors import examples
 
 def pairing_doubts(chosen: Sequence[Series], eligible: Sequence[Series], table: FoundTable | None) -> Iterator[str]:
     yield from _on_tables_of_rows(chosen, eligible)
-    yield from _on_split_columns(table) if table else _on_folders(chosen)
+    if table:
+        yield from _on_split_columns(table)
+    else:
+        yield from _on_folders(chosen)
+        yield from _on_further_samples(chosen, eligible)
 
 
 def _on_tables_of_rows(chosen: Sequence[Series], eligible: Sequence[Series]) -> Iterator[str]:
@@ -42,6 +46,29 @@ def _on_folders(chosen: Sequence[Series]) -> Iterator[str]:
             "names repeat. If the folders are classes, declare one field with {label} in place of the folder, and "
             'label=ld.column("label", encode=True).'
         )
+
+
+def _on_further_samples(chosen: Sequence[Series], eligible: Sequence[Series]) -> Iterator[str]:
+    """Values like the declared ones may be samples too, which lie deeper or are named in another way."""
+    own, forms = set(map(id, chosen)), {_form(series) for series in chosen if not series.files.has_rows}
+    top = min(series.files.pattern.count("/") for series in chosen)
+    others = [
+        series.files.pattern
+        for series in eligible
+        if id(series) not in own and _form(series) in forms
+        if len(series.values) > 1 or series.files.pattern.count("/") >= top  # a lone one above them is a preview
+    ]
+    if others:
+        yield (
+            f"{_listed(sorted(set(others)))}: left out, though they are like the declared values. If they hold more "
+            "samples, declare them too and add the datasets with +."
+        )
+
+
+def _form(series: Series) -> tuple[object, ...]:
+    """What the values of one field have in common, wherever they lie."""
+    layout, files = series.layouts[0], series.files
+    return (files.format,) if files.format in MEDIA else (files.format, series.key, layout.dtype, layout.shape[1:])
 
 
 def _on_split_columns(table: FoundTable) -> Iterator[str]:

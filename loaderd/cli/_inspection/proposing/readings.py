@@ -160,10 +160,12 @@ class Readings:
         elif self._may_be_tokens and min(lead.lengths.values()) > SMALL_CONTEXT:
             yield f"each integer of {lead.place} is taken for a sample. They may be tokens.", self._tokens
         chosen = set(map(id, self.best.series))
-        if dropped := [series.place for series in self.partners if id(series) not in chosen]:
-            reason = f"{examples(dropped, len(dropped))}: left out for having other lengths than {lead.place}."
-            remedy = "If one is only a step longer, as observations may be, add it with [:-1] before .rows()."
-            yield f"{reason} {remedy}", None
+        if dropped := [series for series in self.partners if id(series) not in chosen]:
+            places = examples((series.place for series in dropped), len(dropped))
+            reason = f"{places}: left out for having other lengths than {lead.place}."
+            if any(_differ_by_a_step(lead, series) for series in dropped):
+                reason += " Some are only a step longer, as observations may be. Cut those with [:-1] before .rows()."
+            yield reason, None
 
     # The candidates
 
@@ -275,6 +277,11 @@ class Readings:
         return (has_row_labels and (self._are_few or rank(lead) > 2)) or (
             self._are_few and rank(lead) > 3 and not self.has_classes
         )
+
+
+def _differ_by_a_step(lead: Series, other: Series) -> bool:
+    shifted = ({ids: length + step for ids, length in lead.lengths.items()} for step in (1, -1))
+    return any(mostly_agree(lengths, other.lengths) for lengths in shifted)
 
 
 def _windows(length: int, stride: int, **shift: int) -> tuple[MethodCall, ...]:
