@@ -4,5 +4,5 @@ Start with `limits` for the memory and CPUs that a process may use, and `shortag
 `ranks` finds a process's place in a distributed run, `rendezvous` lets a node's ranks share memory, and `pooled_limit`
 adds up their parts of it. `memfd`, `mapping`, `heap`, `mounts`, `locks`, `processes` and `descriptors` wrap system
 calls. `environment`, `paths`, `sizes` and `extras` read variables, paths, byte sizes and optional libraries. `causes`
-follows an exception back, and `usage` reads what the kernel counts for a process.
+follows an exception back, `usage` reads what the kernel counts for a process, and `cache_files` saves scans for later.
 """

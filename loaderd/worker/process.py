@@ -141,7 +141,7 @@ class Worker:
             disk_cache = self._disk_cache if is_confined() else settings.disk_cache
             resources = replace(resources, stores=open_stores(index, disk_cache, serve.timeout_s))
             maker = BatchMaker(settings, index, self._code, resources, self._number)
-            tells_traffic = bool(settings.disk_cache or (index and index.buckets))  # no released client has either
+            tells_traffic = bool(settings.disk_cache or (index and index.buckets))  # the first release has neither
             return _ServedJob(SlotFiller(maker, self._code, growth, tells_traffic=tells_traffic))
         except Exception as error:
             return error  # other jobs' batches depend on this worker

@@ -23,7 +23,7 @@ from loaderd.worker.memory_growth import MemoryGrowth
 class SlotFiller:
     """Writes one job's batches into slots. `growth` watches the worker's memory after each batch of user `code`.
 
-    `tells_traffic` must be False if the client may be a released one.
+    `tells_traffic` must be False if the client may be of the first release.
     """
 
     def __init__(
