@@ -14,6 +14,8 @@ SLOW_SAMPLE_S = 250e-6
 SLOW_CALL_S = 2e-3
 SLOW_BYTES_PER_S = 200e6  # large samples may take this much longer
 ROWS_PER_SLEEP = 16  # a single long sleep is a hiccup, not latency
+# A busy disk makes a quick file system wait now and then, so that is given up only once the excess adds up to this.
+TOLERATED_S = 0.25
 THREADED_BATCHES = 64  # before the worker tries reading for itself again
 PROBES = 2
 # Streaks of quick batches. The worker reads 2**streak rows of the next one itself.
@@ -23,11 +25,13 @@ _CONVINCING, _EVERY_ROW = 8, 32
 class LatencyProbe:
     """Decides how many rows the worker reads itself, and how many it leaves to threads.
 
-    After a slow batch, threads do all the reading. Then the worker tries one row itself, then two, then four.
+    Once calls prove slow, threads do all the reading. Then the worker tries one row itself, then two, then four, and
+    gives up at the first slow batch.
     """
 
     def __init__(self) -> None:
         self._streak: int | None = None  # until it is probed; negative while threads do all the reading
+        self._excess_s = [0.0, 0.0]  # of the hints and of the reads: their recent sleep beyond what is allowed
 
     @property
     def is_high(self) -> bool:
@@ -54,11 +58,11 @@ class LatencyProbe:
             return
         after = resource.getrusage(resource.RUSAGE_THREAD)
         asleep_s = time.perf_counter() - began - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
-        sleeps = after.ru_nvcsw - before.ru_nvcsw
-        if sleeps * ROWS_PER_SLEEP >= rows and asleep_s > SLOW_CALL_S + rows * (
-            SLOW_SAMPLE_S + size / SLOW_BYTES_PER_S
-        ):
-            self._streak = -THREADED_BATCHES
+        is_hiccup = (after.ru_nvcsw - before.ru_nvcsw) * ROWS_PER_SLEEP < rows
+        excess_s = (0 if is_hiccup else asleep_s) - rows * (SLOW_SAMPLE_S + size / SLOW_BYTES_PER_S)
+        self._excess_s[is_reading] = max(0.0, self._excess_s[is_reading] + excess_s)
+        if excess_s > SLOW_CALL_S if self.is_high else self._excess_s[is_reading] > TOLERATED_S:
+            self._streak, self._excess_s = -THREADED_BATCHES, [0.0, 0.0]
         elif is_reading:
             self._streak = min(self._streak + 1, _EVERY_ROW)
 
