@@ -50,7 +50,7 @@ def _table(scans: dict[int, ScannedRecords], files: int) -> RecordTable:
         bounds,
         narrowed(starts),
         np.concatenate([scan.sizes for scan in scans.values()]),
-        list(map(tuple, forms)),
+        [(*each,) for each in forms],
         narrowed(form),
         Texts.of(scans[file].stream if file in scans else "" for file in range(files)),
         {file: scan.plan for file, scan in scans.items() if scan.plan is not None},

@@ -220,7 +220,7 @@ class Proposal:
         yield from batching.notes()
         has_blanks = any("missing" in call.keywords for _, call in self._columns)
         if has_blanks or any(series.traits["nulls"] for series in self._chosen):
-            yield "missing=None gives None for a null or a blank, and makes its batch a list. To keep arrays, give a value."
+            yield "missing=None gives None for a blank, and makes its batch a list. To keep arrays, give a value."
         if any(series.traits["packed"] for series in self._chosen):
             yield "unpack=True applies scale_factor, add_offset and _FillValue (as NaN), as xarray does."
         tables = [path for path in self.survey.tables if not self.table or path != self.table.path]
