@@ -25,13 +25,13 @@ _CONVINCING, _EVERY_ROW = 8, 32
 class LatencyProbe:
     """Decides how many rows the worker reads itself, and how many it leaves to threads.
 
-    Once calls prove slow, threads do all the reading. Then the worker tries one row itself, then two, then four, and
-    gives up at the first slow batch.
+    Once calls prove slow, threads do all the reading. Then the worker tries one row itself, then two, then four. Until
+    that has convinced it, one slow batch is enough to go back to threads.
     """
 
     def __init__(self) -> None:
         self._streak: int | None = None  # until it is probed; negative while threads do all the reading
-        self._excess_s = [0.0, 0.0]  # of the hints and of the reads: their recent sleep beyond what is allowed
+        self._excess_s: dict[bool, float] = {}  # the recent sleep beyond what is allowed, by `is_reading`
 
     @property
     def is_high(self) -> bool:
@@ -58,11 +58,12 @@ class LatencyProbe:
             return
         after = resource.getrusage(resource.RUSAGE_THREAD)
         asleep_s = time.perf_counter() - began - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
-        is_hiccup = (after.ru_nvcsw - before.ru_nvcsw) * ROWS_PER_SLEEP < rows
-        excess_s = (0 if is_hiccup else asleep_s) - rows * (SLOW_SAMPLE_S + size / SLOW_BYTES_PER_S)
-        self._excess_s[is_reading] = max(0.0, self._excess_s[is_reading] + excess_s)
-        if excess_s > SLOW_CALL_S if self.is_high else self._excess_s[is_reading] > TOLERATED_S:
-            self._streak, self._excess_s = -THREADED_BATCHES, [0.0, 0.0]
+        excess_s = asleep_s - rows * (SLOW_SAMPLE_S + size / SLOW_BYTES_PER_S)
+        if (after.ru_nvcsw - before.ru_nvcsw) * ROWS_PER_SLEEP < rows:
+            excess_s = min(excess_s, 0.0)
+        total_s = self._excess_s[is_reading] = max(0.0, self._excess_s.get(is_reading, 0.0) + excess_s)
+        if total_s > TOLERATED_S or (self.is_high and excess_s > SLOW_CALL_S):
+            self._streak, self._excess_s = -THREADED_BATCHES, {}
         elif is_reading:
             self._streak = min(self._streak + 1, _EVERY_ROW)
 
