@@ -163,7 +163,11 @@ class Report(NamedTuple):
     memory: tuple[int, int] | None = None  # the id of a worker that runs user code, and its bytes after this batch
 
     def to_list(self, *, with_traffic: bool) -> list[Any]:
-        """Return what goes into the slot. The first release's client takes neither `traffic` nor `memory`."""
+        """Return what goes into the slot.
+
+        The first release's client takes neither `traffic` nor `memory`. Only user code sets the latter, and that always
+        comes with a daemon of the client's own release.
+        """
         return list(self if self.memory or (with_traffic and self.traffic) else self[:-2])
 
 

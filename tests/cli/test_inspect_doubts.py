@@ -104,24 +104,50 @@ def test_only_arrays_like_the_declared_ones_may_be_samples(tmp_path, shape, is_i
     assert ("late/{id}.npy" in doubts(inspect(tmp_path))) == is_in_doubt
 
 
-@pytest.mark.parametrize(("length", "is_a_step"), [(13, True), (11, True), (40, False)])
-def test_cutting_is_advised_only_for_arrays_a_step_apart(tmp_path, length, is_a_step):
+@pytest.mark.parametrize("other", ["test/{}.png", "masks/{}/0.png"])
+def test_held_out_pictures_and_masks_are_no_further_samples(tmp_path, other):
+    paint_folders(tmp_path, ["images/cats/all", "images/dogs/all"])
+    for name in NAMES[:3]:
+        paint(tmp_path / other.format(name), 0)
+    output = inspect(tmp_path)
+    assert other[:5] in left_out(output) and not doubts(output)
+
+
+@pytest.mark.parametrize(("length", "longer"), [(13, ["other"]), (11, ["frames"]), (40, [])])
+def test_cutting_is_advised_for_the_array_that_is_a_step_longer(tmp_path, length, longer):
     save(tmp_path / "a.npz", {"frames": rows(NUMBERS, 50, 6), "other": rows(range(length), 2)})
     said = doubts(inspect(tmp_path))
-    assert "key other: left out" in said and ("[:-1]" in said) == is_a_step
+    assert "key other: left out" in said and re.findall(r"key (\w+) is only a step longer", said) == longer
+
+
+def list_pictures(root, cells):
+    paint_folders(root, ["pictures"])
+    lines = [f"pictures/{number}.png,{cell}" for number, cell in zip(NUMBERS, cells, strict=True)]
+    (root / "boxes.csv").write_text("\n".join(["file,left", *lines]))
 
 
 @pytest.mark.parametrize("blank", ["", "NaN"])
 def test_numbers_with_a_blank_stay_numbers_and_prevent_a_crop(tmp_path, blank):
-    paint_folders(tmp_path, ["pictures"])
-    lines = [f"pictures/{number}.png,{number + 0.5 if number else blank}" for number in NUMBERS]
-    (tmp_path / "boxes.csv").write_text("\n".join(["file,left", *lines]))
+    list_pictures(tmp_path, [blank, *(number + 0.5 for number in NUMBERS[1:])])
     samples = list(pasted(inspect(tmp_path)))
     assert [sample["left"] for sample in samples] == [None, *(number + 0.5 for number in NUMBERS[1:])]
     assert samples[0]["image"].shape == (90, 70, 3)
 
 
+def test_numbers_with_na_are_no_classes_and_prevent_a_crop(tmp_path):
+    list_pictures(tmp_path, ["NA", *[2.5] * 11])
+    output = inspect(tmp_path)
+    sample = pasted(output)[1]
+    assert "numbers in left stay text" in doubts(output)
+    assert sample["left"] == "2.5" and sample["image"].shape == (90, 70, 3)
+
+
+def test_large_whole_numbers_are_not_rounded(tmp_path):
+    list_pictures(tmp_path, ["", *(123456789.0 + number for number in NUMBERS[1:])])
+    assert int(pasted(inspect(tmp_path))[1]["left"]) == 123456790
+
+
 def test_a_table_without_files_gets_a_remedy_that_works(tmp_path):
     (tmp_path / "table.csv").write_text("x,y\n1.5,0\n2.5,1\n")
-    [remedy] = re.findall(r"no table here names a data file.* as in (ld\.dataset.*)\)\.", inspect(tmp_path))
+    [remedy] = re.findall(r"own cells are the data.* as in (ld\.dataset.*)\)\.", inspect(tmp_path))
     assert [sample["x"] for sample in eval(f"{remedy}, root=root)", {"ld": ld, "root": tmp_path})] == [1.5, 2.5]

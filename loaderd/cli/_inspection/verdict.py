@@ -39,14 +39,12 @@ def verdict(snippets: Iterable[Snippet], found: Survey, series: Sequence[Series]
         yield from ("", f"It fails: {failures[0].fault}")
     elif matrices:
         yield f"No sound declaration was found. The data is in {sparse}"
-    elif found.tables and not found.lacking:
-        yield (
-            "No sound declaration was found: no table here names a data file. Inspect a folder that holds both. If the "
-            'cells are the data, declare each column, as in ld.dataset("table.csv", x=ld.column("x", dtype="float32")).'
-        )
     else:
         remedy = "Install what is missing" if found.lacking else "For files without a header, see ld.raw"
-        yield f"No sound declaration was found: nothing here can be read. {remedy}."
+        yield f"No sound declaration was found: no data file here can be read. {remedy}."
+        if found.tables:
+            example = 'ld.dataset("table.csv", x=ld.column("x", dtype="float32"))'
+            yield f"If a table's own cells are the data, declare each column, as in {example}."
 
 
 def _describe_doubt(doubt: Doubt) -> Iterator[str]:

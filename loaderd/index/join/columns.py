@@ -19,7 +19,7 @@ from loaderd.protocol.declaration import ColumnField, Null
 from loaderd.protocol.dtypes import dtype_from_text, exact_array
 
 # How R, NumPy, pandas, Excel and databases write a blank.
-_BLANK_SPELLINGS = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+BLANK_SPELLINGS = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _SLIPS = re.compile(r"(?<=\d)\.0+\Z|(?<=\w)\.\Z|[\u200b\ufeff]")  # zero decimals, a final period, invisible spaces
 
 
@@ -144,7 +144,7 @@ def _doubt_about(labels: list[str]) -> str:
         other = seen.setdefault(_loosely(label), label)
         if _as_seen(other) != _as_seen(label):
             doubts.append(f"{other!r} and {label!r} differ only in case or in a detail of typing")
-        elif label in _BLANK_SPELLINGS:
+        elif label in BLANK_SPELLINGS:
             doubts.append(f"{label!r} may stand for a blank")
     return examples(doubts, len(doubts))
 

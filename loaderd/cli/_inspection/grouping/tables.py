@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 from loaderd.cli._inspection.grouping.file_sets import FileSet, escaped
@@ -14,11 +15,13 @@ from loaderd.cli._inspection.snippet import FieldCall
 from loaderd.cli._inspection.surveying.survey import TEXTS, FoundFile, Survey
 from loaderd.errors import DataError
 from loaderd.formats.csv.table import read_csv
+from loaderd.index.join.columns import BLANK_SPELLINGS
 from loaderd.protocol.declaration import CsvTable
 
 CELLS_TRIED = 3  # the first rows' files may be missing
 PLACES_TRIED = 64  # for each of those cells; "1" is part of many paths
 CELLS_CHECKED = 200
+FLOAT32_WHOLE_LIMIT = 2**24  # beyond it float32 rounds whole numbers, such as ids and times
 
 _PLACEHOLDER = re.compile(r"[^{}:/]+")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -90,14 +93,26 @@ class FoundTable:
         """Propose an `ld.column` field for each column that names no files."""
         for name, cells in self.columns.items():
             if name not in self.naming:
-                yield name, FieldCall("column", (name,), _reading_of(cells))
+                yield name, FieldCall("column", (name,), {} if name in self.numbers_with_words else _reading_of(cells))
+
+    @cached_property
+    def numbers_with_words(self) -> list[str]:
+        """The columns of numbers that spell a blank as NA, NULL or the like, and so cannot be parsed."""
+        return [
+            name
+            for name, cells in self.columns.items()
+            if (numbers := [*{*_filled(cells)} - BLANK_SPELLINGS]) and number_type(numbers)
+            if not BLANK_SPELLINGS.isdisjoint(_filled(cells))
+        ]
 
 
 def number_type(texts: Sequence[str]) -> str | None:
     """Name the dtype to parse these texts as, if all of them are numbers."""
-    return (
-        "int64" if all(map(_INTEGER.fullmatch, texts)) else "float32" if all(map(_DECIMAL.fullmatch, texts)) else None
-    )
+    if all(map(_INTEGER.fullmatch, texts)):
+        return "int64"
+    if not all(map(_DECIMAL.fullmatch, texts)):
+        return None
+    return "float32" if all(abs(float(text)) <= FLOAT32_WHOLE_LIMIT for text in texts) else "float64"
 
 
 def _ways_to_name(cells: Sequence[str], files: Mapping[str, FoundFile]) -> Iterator[tuple[Affixes, float]]:
@@ -117,9 +132,13 @@ def _are_numbers(cells: Sequence[str]) -> bool:
     return all(map(str.isdigit, cells))
 
 
+def _filled(cells: Sequence[str]) -> list[str]:
+    """Leave out the cells that `missing=` fills in a column of numbers."""
+    return [cell for cell in cells if cell.strip().lower() not in ("", "nan")]
+
+
 def _reading_of(cells: Sequence[str]) -> dict[str, object]:
     """Choose the arguments of `ld.column` for these cells: a dtype for numbers, or encoding for repeated labels."""
-    filled = [cell for cell in cells if cell.strip().lower() not in ("", "nan")]
-    if filled and (dtype := number_type(filled)):
+    if (filled := _filled(cells)) and (dtype := number_type(filled)):
         return {"dtype": dtype} if len(filled) == len(cells) else {"dtype": dtype, "missing": None}
     return {"encode": True} if all(cells) and 2 * len(set(cells)) <= len(cells) else {}

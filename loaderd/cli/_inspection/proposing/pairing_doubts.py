@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from loaderd.cli._inspection.grouping.file_sets import MEDIA
 from loaderd.cli._inspection.grouping.series import Series
 from loaderd.cli._inspection.grouping.tables import FoundTable
-from loaderd.cli._inspection.lexicon import HELD_OUT, ROLES, TRAINING
+from loaderd.cli._inspection.lexicon import HELD_OUT, MASKS, ROLES, TRAINING
+from loaderd.cli._inspection.proposing.sample_axis import rank
 from loaderd.errors import examples
 
 
@@ -13,6 +14,11 @@ def pairing_doubts(chosen: Sequence[Series], eligible: Sequence[Series], table: 
     yield from _on_tables_of_rows(chosen, eligible)
     if table:
         yield from _on_split_columns(table)
+        if names := table.numbers_with_words:
+            yield (
+                f"the numbers in {_listed(names)} stay text, since some cells say NA, NULL or the like. Empty those "
+                "cells, and give ld.column a dtype= and a missing= value."
+            )
     else:
         yield from _on_folders(chosen)
         yield from _on_further_samples(chosen, eligible)
@@ -52,13 +58,15 @@ def _on_further_samples(chosen: Sequence[Series], eligible: Sequence[Series]) ->
     """Values like the declared ones may be samples too, which lie deeper or are named in another way."""
     own, forms = set(map(id, chosen)), {_form(series) for series in chosen if not series.files.has_rows}
     top = min(series.files.pattern.count("/") for series in chosen)
-    others = [
-        series.files.pattern
-        for series in eligible
-        if id(series) not in own and _form(series) in forms
-        if len(series.values) > 1 or series.files.pattern.count("/") >= top  # a lone one above them is a preview
-    ]
-    if others:
+    other_roles = (HELD_OUT | MASKS).difference(*(series.words for series in chosen))
+
+    def is_side_file(series: Series) -> bool:
+        """A lone picture above the samples is a preview, and a lone vector lists classes or means."""
+        is_media = series.files.format in MEDIA
+        return len(series.values) == 1 and (series.files.pattern.count("/") < top if is_media else rank(series) < 2)
+
+    alike = (series for series in eligible if id(series) not in own and _form(series) in forms)
+    if others := [each.files.pattern for each in alike if not (each.words & other_roles or is_side_file(each))]:
         yield (
             f"{_listed(sorted(set(others)))}: left out, though they are like the declared values. If they hold more "
             "samples, declare them too and add the datasets with +."

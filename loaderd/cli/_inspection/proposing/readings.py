@@ -163,8 +163,10 @@ class Readings:
         if dropped := [series for series in self.partners if id(series) not in chosen]:
             places = examples((series.place for series in dropped), len(dropped))
             reason = f"{places}: left out for having other lengths than {lead.place}."
-            if any(_differ_by_a_step(lead, series) for series in dropped):
-                reason += " Some are only a step longer, as observations may be. Cut those with [:-1] before .rows()."
+            pairs = (pair for series in dropped for pair in ((series, lead), (lead, series)))
+            if self._axes.best == FIRST and (longer := next((a for a, b in pairs if _is_a_step_longer(a, b)), None)):
+                reason += f" {longer.place} is only a step longer, as observations may be. To keep both, cut it with"
+                reason += " [:-1] before .rows()."
             yield reason, None
 
     # The candidates
@@ -279,9 +281,8 @@ class Readings:
         )
 
 
-def _differ_by_a_step(lead: Series, other: Series) -> bool:
-    shifted = ({ids: length + step for ids, length in lead.lengths.items()} for step in (1, -1))
-    return any(mostly_agree(lengths, other.lengths) for lengths in shifted)
+def _is_a_step_longer(series: Series, other: Series) -> bool:
+    return mostly_agree(series.lengths, {ids: length + 1 for ids, length in other.lengths.items()})
 
 
 def _windows(length: int, stride: int, **shift: int) -> tuple[MethodCall, ...]:
