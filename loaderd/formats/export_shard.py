@@ -81,6 +81,9 @@ class ShardSource(Source):
             values[at] = Verbatim(value) if self.options.get("verbatim") else value
         return values
 
+    def is_packed(self, key: Key) -> bool:
+        return False
+
     def close(self) -> None:
         if "_index" in vars(self):
             self._index[0].close()

@@ -119,11 +119,11 @@ def _plain_cost(field: FieldReader, used: int, spent: int) -> _Cost:
 def _is_decoded_once(field: FieldReader, group: int) -> bool:
     """Return whether the field escapes repeated decoding even without the cache.
 
-    Open files keep some of what they have decoded, and a row can be read alone from a chunk without filters.
+    Open files keep some of what they have decoded, and a row can be read alone from a value without filters.
     """
     table, layout = field.table, field.table.layout_of(group)
     kept = RECENT_BYTES if layout.chunks else RETAINED_BYTES
     if len(table.files) <= SOURCE_LIMIT and len(table.files if table.records else table.file) * layout.nbytes <= kept:
         return True
-    has_whole_rows = layout.chunks is not None and layout.chunks[1:] == layout.shape[1:]
+    has_whole_rows = layout.chunks is None or layout.chunks[1:] == layout.shape[1:]
     return has_whole_rows and not field.decoder.is_packed(group)

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import h5py
 import numpy as np
 import pytest
 
@@ -114,3 +115,19 @@ def test_what_is_decoded_once_is_no_waste(tmp_path, monkeypatch, shuffle):
     read_all(ld.dataset(x=x, y=y, root=tmp_path), shuffle, num_workers=0)
     read_all(compressed(tmp_path, count=COUNT // 4), shuffle, num_workers=0)
     read_all(compressed(tmp_path, count=COUNT, compression=None), shuffle, num_workers=0)
+
+
+@pytest.mark.parametrize("stored_in", ["h5", "export"])
+def test_texts_that_are_read_singly_are_no_waste(tmp_path, monkeypatch, stored_in):
+    monkeypatch.setattr(amplification, "EPOCH_BYTES_MATTER", 0)
+    monkeypatch.setattr(amplification, "RETAINED_BYTES", 0)
+    texts = [b"caption %d" % number for number in range(500)]
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file["text"] = texts
+    data = ld.dataset(text=ld.h5("all.h5", "text").rows(), root=tmp_path)
+    if stored_in == "export":
+        with ld.Loader(data, 100, num_workers=0, framework="numpy") as loader:
+            ld.export(loader, tmp_path / "out")
+        data = ld.exported(tmp_path / "out")
+    with ld.Loader(data, 100, True, num_workers=0, framework="numpy") as loader:
+        assert sorted(text for batch in loader for text in batch["text"]) == sorted(texts)
