@@ -93,17 +93,14 @@ class FoundTable:
         """Propose an `ld.column` field for each column that names no files."""
         for name, cells in self.columns.items():
             if name not in self.naming:
-                yield name, FieldCall("column", (name,), {} if name in self.numbers_with_words else _reading_of(cells))
+                yield name, FieldCall("column", (name,), {} if name in self.numbers_with_na else _reading_of(cells))
 
     @cached_property
-    def numbers_with_words(self) -> list[str]:
+    def numbers_with_na(self) -> list[str]:
         """The columns of numbers that spell a blank as NA, NULL or the like, and so cannot be parsed."""
-        return [
-            name
-            for name, cells in self.columns.items()
-            if (numbers := [*{*_filled(cells)} - BLANK_SPELLINGS]) and number_type(numbers)
-            if not BLANK_SPELLINGS.isdisjoint(_filled(cells))
-        ]
+        distinct = ((name, set(_filled(cells))) for name, cells in self.columns.items())
+        numbers = ((name, list(cells - BLANK_SPELLINGS)) for name, cells in distinct if cells & BLANK_SPELLINGS)
+        return [name for name, cells in numbers if cells and number_type(cells)]
 
 
 def number_type(texts: Sequence[str]) -> str | None:

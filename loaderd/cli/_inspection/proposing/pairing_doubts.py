@@ -14,7 +14,7 @@ def pairing_doubts(chosen: Sequence[Series], eligible: Sequence[Series], table: 
     yield from _on_tables_of_rows(chosen, eligible)
     if table:
         yield from _on_split_columns(table)
-        if names := table.numbers_with_words:
+        if names := table.numbers_with_na:
             yield (
                 f"the numbers in {_listed(names)} stay text, since some cells say NA, NULL or the like. Empty those "
                 "cells, and give ld.column a dtype= and a missing= value."

@@ -148,8 +148,8 @@ class Proposal:
         counts = [series for series in others if series.whole and _is_whole_number(series)]
         # One whole number is a class or a count. Other numbers may be boxes, points or angles.
         numbers = [call.keywords["dtype"] for _, call in self._columns if "dtype" in call.keywords]
-        numbers += ["float32"] * len(self.table.numbers_with_words if self.table else ())
         have_coordinates = len(counts) < len(others) or numbers + ["int64"] * len(counts) not in ([], ["int64"])
+        have_coordinates |= bool(self.table and self.table.numbers_with_na)
         annotations = () if self._columns or self.table else self.survey.annotations
         return Pictures(self.survey.root, images, self._is_held_out, have_coordinates, annotations)
 
