@@ -66,7 +66,9 @@ def run(data, **options):
 def mark(cache, value):
     """Give every cached sample another value, which then shows where a batch has come from."""
     for entry in entries(cache):
-        entry.write_bytes(entry.read_bytes()[: -4 * WIDTH] + np.full(WIDTH, value, "int32").tobytes())
+        with entry.open("r+b") as file:  # a worker that still reads ahead would fill a truncated entry from its source
+            file.seek(-4 * WIDTH, os.SEEK_END)
+            file.write(np.full(WIDTH, value, "int32"))
 
 
 def test_ranks_jobs_and_runs_share_it_until_the_files_are_rewritten(mount, cache, monkeypatch):
