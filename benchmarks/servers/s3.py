@@ -20,6 +20,8 @@ ACCESS_KEY, SECRET_KEY, REGION = "DUMMYACCESSKEY", "dummy-secret-key", "us-east-
 SERVICES = ("s3", "master", "volume", "filer")  # each has an HTTP port and a gRPC port
 START_S = 90
 UPLOADING_THREADS = 8
+# S3's own default. Without a type, SeaweedFS compresses what it can, and inflates up to 8 MiB for each range.
+CONTENT_TYPE = "binary/octet-stream"
 
 
 def environment(endpoint):
@@ -131,4 +133,4 @@ class Bucket:
         return self.root
 
     def _put(self, name, content):
-        self._client.put_object(Bucket=BUCKET, Key=f"{self.prefix}/{name}", Body=content)
+        self._client.put_object(Bucket=BUCKET, Key=f"{self.prefix}/{name}", Body=content, ContentType=CONTENT_TYPE)
